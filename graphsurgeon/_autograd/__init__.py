@@ -1,0 +1,1 @@
+"""Tools that work on a live autograd graph, with no tracing."""

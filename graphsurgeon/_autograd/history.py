@@ -1,0 +1,96 @@
+"""Questions about the autograd history behind a tensor."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsurgeon import _torch
+
+_FREED = "graphsurgeon.freed"
+_slots_by_type: dict[type, list[str]] = {}
+
+
+class HistoryCheck:
+    """Tells whether a backward pass could still go through a tensor's history, without running one."""
+
+    def __init__(self, stop_at: Iterable[Any]) -> None:
+        self._intact: dict[Any, bool] = dict.fromkeys((None, *stop_at), True)
+        self._handles: list[Any] = []
+        self._notes: list[dict[str, Any]] = []
+
+    def intact(self, tensor: Tensor) -> bool:
+        known = self._intact
+        try:
+            stack = [tensor.grad_fn]
+        except RuntimeError:  # A view that autograd refuses to use. Another one would be refused too.
+            return True
+        while stack:
+            node = stack[-1]
+            if node in known:
+                stack.pop()
+                continue
+            assert node is not None
+            parents = [parent for parent, _ in node.next_functions]
+            unknown = [parent for parent in parents if parent not in known]
+            if unknown:
+                stack += unknown
+            else:
+                known[node] = all(known[parent] for parent in parents) and self._holds_its_tensors(node)
+        return known[tensor.grad_fn]
+
+    def still_holds(self) -> bool:
+        """Whether everything found intact so far still is. Far cheaper than asking again."""
+        return all(handle.data is not None for handle in self._handles) and not any(n[_FREED] for n in self._notes)
+
+    def _holds_its_tensors(self, node: Any) -> bool:
+        kind = type(node)
+        if kind.__name__ in ("CopySlices", "CppFunction"):  # These hide what they saved.
+            if node.metadata.get(_FREED, True):
+                return False
+            self._notes.append(node.metadata)
+            return True
+        names = _slots_by_type.get(kind)
+        if names is None:
+            names = _slots_by_type[kind] = _torch.saved_slots(node)
+        try:
+            for name in names:
+                saved = _torch.raw_saved(node, name)
+                for handle in saved if isinstance(saved, tuple) else (saved,):
+                    if handle is not None and handle.data is not None:
+                        self._handles.append(handle)
+                        return True  # A node's tensors are freed together.
+                _torch.unpack_saved(node, name)  # None for an absent argument; raises for a freed one.
+        except RuntimeError:
+            return False
+        return True
+
+
+def watch_write(tensor: Tensor) -> None:
+    """After a write through a view, let `HistoryCheck` see when backward frees the node that it left."""
+    base = _torch.view_base(tensor)
+    node = None if base is None else base.grad_fn
+    if node is None or type(node).__name__ != "CopySlices" or _FREED in node.metadata:
+        return
+    notes = node.metadata
+    notes[_FREED] = False
+
+    def note(_: object) -> None:
+        notes[_FREED] = notes[_FREED] or not _torch.backward_keeps_graph()
+
+    node.register_prehook(note)
+
+
+class _Save(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.save_for_backward(tensor)
+        return tensor.new_empty(0)
+
+
+def twin(tensor: Tensor) -> Tensor:
+    """Another tensor with the same memory and the very same `grad_fn`, which no op can give."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        holder = _Save.apply(tensor)
+        return holder.grad_fn.saved_tensors[0]

@@ -1,0 +1,240 @@
+"""Boundaries: the places where tensors enter or leave a module, a mark or the call itself.
+
+A change at a boundary must act as a hook would, and leave the tensor's other users alone. Those users hold the same
+Python object, so the recorder could not tell them apart. Each tensor that crosses is therefore swapped for a *tag*:
+a view with a slot of its own. Ops are always given the real tensor, so tags add nothing to the autograd graph.
+"""
+
+import sys
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphsurgeon import _torch
+from graphsurgeon._autograd.history import twin
+from graphsurgeon._capture.builder import Builder, LazyTensor
+from graphsurgeon._capture.patches import local
+from graphsurgeon._errors import is_user_code
+from graphsurgeon._graph import tree
+from graphsurgeon._graph.changes import Change, pairs
+from graphsurgeon._graph.names import reachable
+from graphsurgeon._graph.randomness import RandomState
+from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, Node, Place
+
+Changes = dict[Place, tuple[Change, ...]]
+
+
+def mark(value: Any, name: str) -> Any:
+    """Give `value` a name that can be used as a site, and return it. Outside a trace this does nothing.
+
+    Use the returned value: `p = gs.mark(p, "p")`. Code that goes on using the old one does not see a change.
+    """
+    if torch.compiler.is_compiling() or local.recorder is None or local.recorder.builder.depth:
+        return value
+    boundaries = local.recorder.boundaries
+    return boundaries.cross(value, boundaries.place("mark", name), boundaries.undo)
+
+
+def _view(real: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        return real[...]
+    with torch.enable_grad():  # A tag that reaches a custom Function, or outlives the call, must keep the history.
+        return real[...]
+
+
+class Boundaries:
+    def __init__(self, builder: Builder, changes: Changes, caller_random: RandomState | None) -> None:
+        self.builder = builder
+        self.changes = changes
+        self.applied: dict[int, tuple[Change, ...]] = {}
+        self.caller_random = caller_random  # What change functions draw from, so that the call's draws do not shift.
+        self.undo: tree.Undo = []
+        self.hook: str | None = None  # The module whose forward hooks are running.
+        self._calls: Counter[tuple[str, Any]] = Counter()
+        self._tags: dict[int, list[Tensor]] = defaultdict(list)  # By the id of the real tensor.
+        self._hook_tags: dict[int, str] = {}
+
+    def place(self, role: str, owner: Any) -> Place:
+        call = self._calls[role, owner]
+        self._calls[role, owner] = call + 1
+        return Place(role, owner, call)
+
+    def changes_at(self, place: Place) -> tuple[Change, ...]:
+        return self.changes.get(place) or self.changes.get(place._replace(call=None), ())
+
+    def tag(self, slot: int, is_argument: bool = False) -> Tensor | None:
+        """A new object that stands for `slot`, or None for a tensor that has no faithful stand-in."""
+        real = self.builder.values[slot]
+        if type(real) is Tensor and _torch.is_dense(real):
+            tag = _view(real)
+            tag.__dict__ = real.__dict__
+        elif type(real) is Tensor and not real.requires_grad:
+            tag = real.detach()
+        elif type(real) is nn.Parameter and is_argument:
+            tag = _view(real)
+            vars(tag).update(vars(real))
+            _torch.fake_parameter(tag)
+        else:
+            return None
+        self._tags[id(real)].append(tag)
+        self.builder.slot_of[id(tag)] = slot
+        if self.hook is not None:
+            self._hook_tags[id(tag)] = self.hook
+        return tag
+
+    def refresh(self, real: Tensor) -> None:
+        """A view does not follow its base's flags or shape, so make the tags of `real` anew after those change."""
+        with _torch.no_dispatch_modes():
+            for tag in self._tags.get(id(real), ()):
+                _torch.become(tag, _view(real))
+
+    def cross(self, value: Any, place: Place | None, undo: tree.Undo) -> Any:
+        """Record `value` at a boundary, and return it with its changes and with tags for its tensors."""
+        builder = self.builder
+        with _torch.no_function_modes():
+            node = builder.start(BOUNDARY, "" if place is None else place.role)
+            node.place = place
+            node.result, leaves = tree.flatten(value)
+            try:
+                node.inputs = builder.slots(leaves)
+            except LazyTensor:
+                builder.escape("passes on an uninitialized parameter")
+                node.result, leaves, node.inputs = None, [], []
+            reals = [builder.values[slot] for slot in node.inputs]
+        if self.changes and place is not None and (changes := self.changes_at(place)):
+            self.applied[len(builder.tape.nodes)] = changes
+            value, leaves, reals = self._change(node, value, changes)
+        with _torch.no_function_modes(), _torch.no_dispatch_modes():
+            builder.add(node, reals)
+            if node.name == "result":
+                leaves = [_torch.lazy_clone(real) if real.is_inference() else real for real in reals]
+            else:
+                for i, slot in enumerate(node.outputs):
+                    tag = self.tag(slot, node.name == "arguments")
+                    builder.slot_of.setdefault(id(reals[i]), slot)  # Unknown only if a change has just made it.
+                    if tag is None:
+                        node.unpatchable = (*node.unpatchable, slot)
+                    else:
+                        leaves[i] = tag
+            return tree.swap_leaves(value, node.result, leaves, undo)
+
+    def _change(
+        self, node: Node, value: Any, changes: tuple[Change, ...]
+    ) -> tuple[Any, list[Tensor], list[Tensor]]:
+        old = node.result
+        for change in changes:
+            value = tree.edit_at(value, change.path, lambda part, change=change: self.apply(change, part))  # type: ignore[misc]
+        node.result, leaves = tree.flatten(value)
+        sources = {new: node.inputs[ref] for _, ref, new in pairs(old, node.result) if type(new) is tree.Ref}
+        node.inputs = [sources[tree.Ref(i)] for i in range(len(leaves))]
+        return value, leaves, self.reals(leaves)
+
+    def reals(self, tensors: list[Tensor]) -> list[Tensor]:
+        values, slot_of = self.builder.values, self.builder.slot_of
+        return [values[slot_of[id(tensor)]] if id(tensor) in slot_of else tensor for tensor in tensors]
+
+    def apply(self, change: Change, old: Any) -> Any:
+        """What `change` makes of `old`, in tensors that the call is free to write to."""
+        with self.builder.paused():
+            template, leaves = tree.flatten(old)
+            old = tree.build(template, self.reals(leaves))
+            if change.is_new_function and self.caller_random is not None:
+                with _torch.no_function_modes(), self.caller_random.replayed():
+                    new = change(old)
+                    self.caller_random = RandomState()
+            else:
+                new = change(old)
+            template, leaves = tree.flatten(new)
+            with torch.enable_grad():
+                return tree.build(template, [leaf.clone() for leaf in leaves])
+
+    def module_call(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        builder = self.builder
+        if module not in builder.tape.names:
+            builder.add_module(_variable_holding(module), module)
+        if builder.depth or _torch.in_func_transform():
+            if builder.current is not None and builder.current.kind is FUNCTION:
+                builder.escape(f"calls a module inside the custom Function `{builder.current.name}`")
+            return call(module, *args, **kwargs)
+        outer, builder.module = builder.module, module
+        undo: tree.Undo = []
+        try:
+            place = self.place("input", module)
+            if _torch.has_backward_hooks(module):
+                builder.escape("has a backward hook")
+            if _torch.has_forward_hooks(module):
+                result = self._call_with_hooks(call, module, args, kwargs, place, undo)
+            else:
+                args, kwargs = self.cross((args, kwargs), place, undo)
+                result = call(module, *args, **kwargs)
+            result = self.cross(result, Place("output", module, place.call), self.undo)
+        finally:
+            builder.module = outer
+            tree.unswap(undo)
+        return result
+
+    def _call_with_hooks(
+        self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, place: Place, undo: tree.Undo
+    ) -> Any:
+        """Put the input boundary after the user's pre-hooks, and hand all hooks tags, to see which they keep."""
+        recorder, outer = local.recorder, self.hook
+        where = f"`{self.builder.tape.names.path(module) or type(module).__name__}`"
+
+        def is_this_call() -> bool:  # Other threads and recursive calls meet these hooks too.
+            return local.recorder is recorder and self._calls[place.role, module] == expected
+
+        def before(_: nn.Module, args: Any, kwargs: Any = None) -> Any:
+            if not is_this_call():
+                return None
+            crossed = self.cross((args, kwargs), place, undo)
+            self.hook = outer
+            return crossed
+
+        def after(_: nn.Module, __: Any, result: Any) -> Any:
+            if local.recorder is not recorder:
+                return None
+            self.hook = where
+            return self.cross(result, None, self.undo)
+
+        expected = self._calls[place.role, module]
+        try:
+            with module.register_forward_pre_hook(before, with_kwargs=True), module.register_forward_hook(after, prepend=True):
+                self.hook = where
+                args, kwargs = self.cross((args, kwargs), None, undo)
+                return call(module, *args, **kwargs)
+        finally:
+            self.hook = outer
+
+    def close(self) -> None:
+        """Take tags back out of the user's containers, and make those that were kept behave as the real tensors."""
+        builder = self.builder
+        tree.unswap(self.undo)
+        alive = [weakref.ref(tag) for tags in self._tags.values() for tag in tags]
+        self._tags.clear()
+        kept = {id(tag): tag for ref in alive if (tag := ref()) is not None}
+        if not kept:
+            return
+        builder.tape.hooked = {builder.slot_of[key]: self._hook_tags[key] for key in kept if key in self._hook_tags}
+        for state in builder.state.modules:
+            for table in (vars(state.module), _torch.tables(state.module)[1]):
+                table.update({k: builder.values[builder.slot_of[id(v)]] for k, v in table.items() if id(v) in kept})
+        for key, tag in kept.items():
+            real = builder.values[builder.slot_of[key]]
+            if not real.is_leaf and not _torch.is_held_by_torch(tag):
+                _torch.become(tag, twin(real))
+                if real.retains_grad:
+                    tag.retain_grad()
+
+
+def _variable_holding(module: nn.Module) -> str:
+    """A name for a module that the traced callable does not close over, from the code that calls it."""
+    frame = sys._getframe()
+    while frame.f_back is not None and not is_user_code(frame.f_code):
+        frame = frame.f_back
+    used = [(name, frame.f_globals[name]) for name in frame.f_code.co_names if name in frame.f_globals]
+    names = (name for name, found in reachable([*frame.f_locals.items(), *used]) if found is module)
+    return next(names, "").removeprefix("self.") or type(module).__name__

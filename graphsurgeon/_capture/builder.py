@@ -1,0 +1,173 @@
+"""The tape while it grows: which slot each live tensor stands for, and what the kernels did to them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphsurgeon import _torch
+from graphsurgeon._capture.kernels import Audit, Facts, Kernel
+from graphsurgeon._capture.state import ModuleState, SavedState, origin_of
+from graphsurgeon._errors import Source, user_line
+from graphsurgeon._graph.modes import Modes, current_modes
+from graphsurgeon._graph.names import ModuleNames
+from graphsurgeon._graph.randomness import Generator
+from graphsurgeon._graph.tape import Kind, Node, Tape, meta_of
+
+_LITERALS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.empty.memory_format)
+
+
+class Builder(Audit):
+    def __init__(self, stand_ins: dict[int, Tensor]) -> None:
+        super().__init__()
+        self.state = SavedState()
+        self.values: list[Tensor] = []
+        self.results: dict[int, list[Kernel]] = {}
+        self.slot_of: dict[int, int] = {}  # By the id of the object that the user's code holds.
+        self.module: nn.Module | None = None
+        self.depth = 0  # Above zero inside a node, where calls are no longer nodes.
+        self.uses_threads = False
+        self.statistics: set[int] = set()
+        self.hidden_reads: dict[int, Node] = {}  # Externals that custom Functions used without receiving them.
+        self.private = {_torch.storage_id(copy) for copy in stand_ins.values()}  # Storages that only this call has.
+        self.current: Node | None = None
+        self._stand_ins = stand_ins
+        self._replaced: list[Tensor] = []
+        self._modes: dict[tuple[Any, ...], Modes] = {}
+        self._ambient_hooks = _torch.saved_tensor_hooks()
+        self.tape = Tape(ModuleNames(), self.modes(), _torch.attention_backends())
+
+    def modes(self, attention: bool = False) -> Modes:
+        now = current_modes(attention)
+        modes = self._modes.get(now)
+        if modes is None:
+            modes = Modes(*now)
+            # Checkpointing changes no result, and its hooks serve one call only. Hooks around the call are the caller's.
+            if modes.saved_hooks is not None and (
+                modes.saved_hooks == self._ambient_hooks
+                or getattr(modes.saved_hooks[0], "__module__", None) == "torch.utils.checkpoint"
+            ):
+                modes = modes._replace(saved_hooks=None)
+            modes = self._modes[now] = self._modes.setdefault(modes, modes)
+        return modes
+
+    def escape(self, what: str, source: Source | None = None) -> None:
+        """Note the first thing that the call does which the tape cannot repeat."""
+        if self.tape.escape is None:
+            layer = "" if self.module is None else self.tape.names.path(self.module)
+            source = source or user_line()
+            self.tape.escape = f"`{layer}` ({source}) {what}" if layer else f"{source} {what}"
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run a block that is no part of the tape."""
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+
+    def add_module(self, name: str, module: nn.Module) -> None:
+        self.state.modules += map(ModuleState, self.tape.names.add(name, module))
+
+    def start(self, kind: Kind, name: str, attention: bool = False) -> Node:
+        return Node(kind, name, self.modes(attention), self.module, user_line(2))
+
+    def add(self, node: Node, outputs: Sequence[Tensor]) -> None:
+        tape, first = self.tape, len(self.values)
+        node.index = len(tape.nodes)
+        tape.nodes.append(node)
+        if outputs:
+            node.outputs = range(first, first + len(outputs))
+            for tensor in outputs:
+                self._add_slot(tensor, node.index)
+
+    def _add_slot(self, tensor: Tensor, producer: int) -> None:
+        tape = self.tape
+        self.values.append(tensor)
+        tape.producers.append(producer)
+        tape.metas.append(meta_of(tensor))
+        tape.storages.append(_torch.storage_id(tensor))
+
+    def replace(self, slot: int, tensor: Tensor) -> None:
+        """Make `slot` hold a changed value."""
+        self._replaced.append(self.values[slot])  # Its id is still a key of `slot_of`.
+        self.values[slot], self.slot_of[id(tensor)] = tensor, slot
+        self.tape.metas[slot], self.tape.storages[slot] = meta_of(tensor), _torch.storage_id(tensor)
+
+    def slots(self, tensors: Sequence[Tensor]) -> list[int]:
+        slot_of = self.slot_of
+        return [slot_of[id(tensor)] if id(tensor) in slot_of else self._external(tensor) for tensor in tensors]
+
+    def _external(self, met: Tensor) -> int:
+        tensor = self._stand_ins.get(id(met), met)
+        if id(tensor) not in self.slot_of:
+            if nn.parameter.is_lazy(tensor):
+                raise LazyTensor
+            slot = self.slot_of[id(tensor)] = len(self.values)
+            self._add_slot(tensor, -1)
+            self.tape.externals.append(slot)
+            origin = self.state.origins[slot] = origin_of(tensor)
+            if (label := self.tape.names.tensors.get(id(met))) is not None:
+                self.tape.labels[slot] = label
+            elif origin.storage in self.born:
+                self.escape("uses a tensor that was made out of the recorder's sight")
+            elif self.uses_threads and origin.storage not in self.private:
+                self.escape("uses a tensor that another thread may have made")
+            if _torch.has_own_dispatch(tensor):
+                self.escape(f"uses a {type(tensor).__name__}, whose memory we cannot follow")
+        slot = self.slot_of[id(met)] = self.slot_of[id(tensor)]
+        return slot
+
+    def finish_node(self, node: Node) -> None:
+        """Take the effects of the kernels that just ran."""
+        if self.costs:
+            node.costs = self.costs
+        if self.draws:
+            node.draws = self.draws
+        if not (self.written or self.updated):
+            return
+        storages = self.tape.storages
+        written, updated = (set(map(_torch.storage_id, tensors)) for tensors in (self.written, self.updated))
+        node.writes = [slot for slot in node.inputs if storages[slot] in written or storages[slot] in updated]
+        if node.name == "batch_norm":  # Any other node may go on to read what its kernel updated.
+            node.hidden_writes = [slot for slot in node.writes if storages[slot] not in written]
+        unexpected = (written | updated) - {storages[slot] for slot in node.inputs}
+        if unexpected - self.born - self.private or (unexpected and node.kind is not Kind.OP and unexpected & {*storages}):
+            self.escape("writes to a tensor that is not among its arguments", node.source)
+
+    def _stranger(self, tensor: Tensor) -> Any:
+        if self._custom and self.current is not None:
+            slot = self.slot_of.get(id(tensor))
+            if slot is not None and self.tape.producers[slot] >= 0:
+                self.escape(f"calls `{self.current.name}`, which uses a value that it does not take as an argument")
+            elif slot is not None or _torch.storage_id(tensor) not in self.born:
+                self.hidden_reads[self.slots([tensor])[0]] = self.current
+        return super()._stranger(tensor)
+
+    def before_write(self, tensor: Tensor) -> None:
+        storage = _torch.storage_id(tensor)
+        if storage not in self.born:
+            self.state.save_contents(storage, tensor)
+            if storage not in self.state.contents:
+                self.escape("writes to a sparse, nested or quantized tensor that it did not make")
+
+    def before_statistics(self, tensor: Tensor) -> None:
+        self.statistics.add(_torch.storage_id(tensor))
+        self.before_write(tensor)
+
+    def before_draw(self, generator: Generator, state: Tensor) -> None:
+        self.state.random.states.setdefault(generator, state)
+
+    def stray(self, facts: Facts, result: Any) -> None:
+        if facts.op in _LITERALS:  # `torch.from_numpy` and `torch.Tensor(...)` make constants.
+            self.born.discard(_torch.storage_id(result))
+            self.private.add(_torch.storage_id(result))
+        elif not self.depth:
+            self.escape(f"runs `{facts.op}` outside of any torch function, as TorchScript and `Variable(...)` do")
+
+
+class LazyTensor(Exception):
+    """An uninitialized parameter or buffer, which has no shape to record."""

@@ -1,0 +1,121 @@
+"""The process-wide patches that show the recorder what no mode can see.
+
+They are in place only while some thread records, and do nothing in the other threads.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphsurgeon import _torch
+
+
+class _Local(threading.local):
+    recorder: Any = None
+
+
+local = _Local()
+_lock = threading.RLock()
+_users = 0
+_undo = ExitStack()
+_wrapped_functions: set[type] = set()
+
+
+@contextmanager
+def recording_with(recorder: Any) -> Iterator[None]:
+    global _users
+    outer = local.recorder
+    try:
+        with _lock:
+            _users += 1
+            if _users == 1:
+                _install()
+        local.recorder = recorder
+        yield
+    finally:
+        local.recorder = outer
+        with _lock:
+            _users -= 1
+            if not _users:
+                _wrapped_functions.clear()
+                _undo.close()
+
+
+def _patch(owner: Any, name: str, replacement: Any) -> None:
+    if name in vars(owner):
+        _undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        _undo.callback(delattr, owner, name)
+    setattr(owner, name, replacement)
+
+
+def _install() -> None:
+    call_module = getattr(nn.Module, _torch.MODULE_CALL)
+    has_torch_function = torch.overrides.has_torch_function
+
+    def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = local.recorder
+        if recorder is None:
+            return call_module(module, *args, **kwargs)
+        return recorder.boundaries.module_call(call_module, module, args, kwargs)
+
+    def has_other_torch_function(tensors: Any) -> bool:
+        # Attention layers leave their fast path under any function mode, and its padded positions differ.
+        recorder = local.recorder
+        if recorder is None or not sys._getframe(1).f_globals["__name__"].startswith("torch.nn.modules."):
+            return has_torch_function(tensors)
+        with _torch.without_function_mode(recorder):
+            return has_torch_function(tensors)
+
+    _patch(nn.Module, _torch.MODULE_CALL, module_call)
+    _patch(torch.overrides, "has_torch_function", has_other_torch_function)
+    _patch(_torch.BackwardCFunction, "__init__", _function_starts)
+    _patch(threading.Thread, "start", _noting_threads(threading.Thread.start))
+    _patch(ThreadPoolExecutor, "submit", _noting_threads(ThreadPoolExecutor.submit))
+    if "torch._dynamo" in sys.modules:
+        # Dynamo gives up for good on a function that it first meets under a dispatch mode.
+        _undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _function_starts(ctx: Any) -> None:
+    """`Function.apply` makes its context first, while the caller's grad mode still shows, and then looks up `forward`.
+
+    `apply` itself cannot be patched: users keep it under other names, and from torch 2.14 it is native.
+    """
+    recorder = local.recorder
+    if recorder is None or recorder.builder.depth:
+        return
+    function = _torch.function_of(ctx)
+    with _lock:
+        if function not in _wrapped_functions:
+            _wrapped_functions.add(function)
+            _patch(function, "forward", staticmethod(_recorded(function.forward)))
+    recorder.function_starts(ctx)
+
+
+def _recorded(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        recorder = local.recorder
+        if recorder is None or recorder.starting is None:
+            return forward(*args, **kwargs)
+        return recorder.function_call(forward, args, kwargs)
+
+    return recorded
+
+
+def _noting_threads(start: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(start)
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        if local.recorder is not None:
+            local.recorder.builder.uses_threads = True
+        return start(*args, **kwargs)
+
+    return noted

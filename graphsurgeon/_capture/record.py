@@ -1,0 +1,155 @@
+"""Make one real call and record it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from graphsurgeon._capture.boundaries import Boundaries, Changes
+from graphsurgeon._capture.builder import Builder
+from graphsurgeon._capture.kernels import Kernel
+from graphsurgeon._capture.patches import local, recording_with
+from graphsurgeon._capture.recorder import Recorder
+from graphsurgeon._capture.state import SavedState, geometry_of, on_storage
+from graphsurgeon._graph import tree
+from graphsurgeon._graph.changes import Change
+from graphsurgeon._graph.names import parameter_name, reachable
+from graphsurgeon._graph.randomness import RandomState
+from graphsurgeon._graph.tape import FUNCTION, Place, Tape
+
+
+@dataclass(eq=False)
+class Recording:
+    tape: Tape
+    output: Any
+    values: list[Tensor | None]  # By slot. None where the recorded tensor may yet be written behind our back.
+    results: dict[int, list[Kernel]]  # By node.
+    state: SavedState
+    private: frozenset[int]
+    applied: dict[int, tuple[Change, ...]]
+    caller_random: RandomState | None
+
+    def roll_back(self) -> None:
+        self.state.roll_back(self.private)
+
+
+def outside_any_trace(what: str) -> ExitStack:
+    """Hide a block from a trace that this thread is in. That trace then no longer covers its call."""
+    stack = ExitStack()
+    if (outer := local.recorder) is not None:
+        if not outer.builder.depth:
+            outer.builder.escape(what)
+        stack.enter_context(outer.builder.paused())
+    return stack
+
+
+def record(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    changes: Changes | None = None,
+    stand_ins: dict[int, Tensor] | None = None,
+    caller_random: RandomState | None = None,
+) -> Recording:
+    """Call `fn`, with `changes` applied as hooks and with `stand_ins` for some externals. An error undoes the call."""
+    builder = Builder(stand_ins or {})
+    boundaries = Boundaries(builder, changes or {}, caller_random)
+    recorder = Recorder(builder, boundaries)
+    _name_what_it_reaches(builder, fn, args, kwargs)
+    try:
+        try:
+            with recording_with(recorder), builder, recorder:
+                output = _call(boundaries, fn, args, dict(kwargs))
+            _check_python_code(recorder, output)
+        finally:
+            boundaries.close()
+    except BaseException:
+        builder.state.roll_back(frozenset(builder.private))
+        raise
+    _check_shared_memory(builder)
+    return Recording(
+        builder.tape,
+        output,
+        _values_to_hold(builder),
+        builder.results,
+        builder.state,
+        frozenset(builder.private),
+        boundaries.applied,
+        boundaries.caller_random,
+    )
+
+
+def _call(boundaries: Boundaries, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = boundaries.cross((args, kwargs), Place("arguments"), boundaries.undo)
+    output = boundaries.cross(fn(*args, **kwargs), Place("result"), [])
+    # Arguments that the call filled, such as a cache, hold tags too.
+    template, leaves = tree.flatten((args, kwargs))
+    tree.swap_leaves((args, kwargs), template, boundaries.reals(leaves), [])
+    return output
+
+
+def _name_what_it_reaches(builder: Builder, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    given = [(parameter_name(fn, i), value) for i, value in enumerate(args) if isinstance(value, nn.Module)]
+    given += [(name, value) for name, value in kwargs.items() if isinstance(value, nn.Module)]
+    found = list(reachable([("", fn), *given]))
+    for name, value in found:
+        if isinstance(value, nn.Module):
+            builder.add_module(name, value)
+    for name, value in found:
+        if isinstance(value, Tensor):
+            builder.tape.names.tensors.setdefault(id(value), name)
+
+
+def _check_python_code(recorder: Recorder, output: Any) -> None:
+    """Code that runs later, with a value of this call in its closure, would go on using the old value."""
+    builder = recorder.builder
+    tape = builder.tape
+
+    def holds_a_value(thing: Any) -> bool:
+        slots = (builder.slot_of.get(id(found)) for _, found in reachable([("", thing)]))
+        return any(slot is not None and tape.producers[slot] >= 0 for slot in slots)
+
+    for callback, node in recorder.callbacks.items():
+        if holds_a_value(callback):
+            builder.escape(f"gives `{node.name}` a backward function that closes over a value of the call", node.source)
+    flatten = tree.Flattener()
+    flatten(output)
+    for part in flatten.skipped:
+        if holds_a_value(part) or isinstance(part, Iterator):
+            builder.escape(f"returns a {type(part).__name__} whose tensors we cannot take out", tape.result.source)
+    tape.host_randomness = builder.state.random.host_has_drawn()
+    for node in tape.nodes if tape.host_randomness else ():
+        if node.kind is FUNCTION:
+            builder.escape(f"calls `{node.name}`, which may draw from Python's or NumPy's generator", node.source)
+
+
+def _check_shared_memory(builder: Builder) -> None:
+    tape, origins = builder.tape, builder.state.origins
+    for slot, node in builder.hidden_reads.items():
+        if tape.storages[slot] in builder.state.contents:
+            builder.escape(f"calls `{node.name}`, which uses changing state that is not its argument", node.source)
+    for group in set(tape.aliases.group_of.values()):
+        source = tape.nodes[group.writers[0]].source
+        if len(group.externals) > 1 and any(builder.values[slot].requires_grad for slot in group.externals):
+            builder.escape("writes to memory that several inputs or weights share", source)
+        if any(origins[slot].storage not in builder.state.contents for slot in group.externals):
+            builder.escape("writes to a tensor that was made out of the recorder's sight", source)
+
+
+def _values_to_hold(builder: Builder) -> list[Tensor | None]:
+    """The values, but nothing that a later call could overwrite without a trace."""
+    tape = builder.tape
+    values: list[Any] = list(builder.values)
+    if not builder.state.contents or tape.escape is not None:
+        return values
+    for group in set(tape.aliases.group_of.values()):
+        if group.externals and not any(values[slot].requires_grad for slot in group.externals):
+            for slot in group.slots:
+                values[slot] = None  # Rebuilt from the saved contents when needed.
+    pinned = {s: builder.state.contents[s][1].clone() for s in builder.statistics if s in builder.state.contents}
+    for slot, storage in enumerate(tape.storages):
+        if storage in pinned and slot not in tape.aliases.group_of and not values[slot].requires_grad:
+            values[slot] = on_storage(pinned[storage], values[slot], geometry_of(values[slot]))
+    return values

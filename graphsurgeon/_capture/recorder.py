@@ -1,0 +1,242 @@
+"""The function mode that turns each torch call, and each custom Function, into a node."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from graphsurgeon import _torch
+from graphsurgeon._autograd.history import watch_write
+from graphsurgeon._capture.boundaries import Boundaries
+from graphsurgeon._capture.builder import Builder, LazyTensor
+from graphsurgeon._capture.functions import Described, Role, describe
+from graphsurgeon._graph import tree
+from graphsurgeon._graph.changes import change_leaves
+from graphsurgeon._graph.tape import FUNCTION, GRAD, GUARD, LAYOUT_GUARD, OP, Node
+
+_ATOMS, _CONSTANT, _LAYOUT, _ORDINARY = tree.ATOMS, Role.CONSTANT, Role.LAYOUT, Role.ORDINARY
+_RESHAPES_IN_PLACE = frozenset("squeeze_ unsqueeze_ t_ transpose_ swapdims_ swapaxes_ as_strided_ resize_".split())
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, builder: Builder, boundaries: Boundaries) -> None:
+        self.builder, self.boundaries = builder, boundaries
+        self.starting: tuple[Any, Node] | None = None  # A custom Function whose `forward` is about to be called.
+        self.callbacks: dict[Any, Node] = {}  # Python code that backward will call.
+        self._may_be_tracked = _torch.has_global_forward_hooks()
+        self._changes_ops = any(place.role == "op" for place in boundaries.changes)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        builder = self.builder
+        described = describe(func)
+        role = described.role
+        if builder.depth or role is _CONSTANT:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if _torch.in_func_transform():
+            builder.escape("uses a `torch.func` transform")
+            with builder.paused():
+                return func(*args, **(kwargs or {}))
+
+        flatten = tree.Flattener()
+        node = builder.start(OP, described.name, role is Role.ATTENTION)
+        node.func = func
+        node.args = [value if type(value) in _ATOMS else flatten(value) for value in args]
+        if kwargs:
+            node.kwargs = {key: value if type(value) in _ATOMS else flatten(value) for key, value in kwargs.items()}
+        try:
+            node.inputs = builder.slots(flatten.leaves)
+        except LazyTensor:
+            builder.escape("initializes a lazy module")
+            with builder.paused():
+                return func(*args, **(kwargs or {}))
+        values = builder.values
+        reals = [values[slot] for slot in node.inputs]
+
+        if self._may_be_tracked and _called_by_module_tracker():
+            with builder.paused():
+                return node.call(reals)
+        if role is _LAYOUT:
+            result = node.call(reals)
+            if node.inputs and (len(reals) > 1 or not isinstance(reals[0], nn.Parameter)):
+                node.kind, node.result = LAYOUT_GUARD, tree.flatten(result)[0] if type(result) is tuple else result
+                builder.add(node, ())
+            return result
+        if role is not _ORDINARY:
+            self._prepare(node, described, reals)
+        result = self._audited(node, reals, node.call, (reals,))
+        if flatten.skipped:
+            _copy_arrays(node)
+        return self._finish(node, role, result, flatten.leaves, reals)
+
+    def _prepare(self, node: Node, described: Described, reals: list[Tensor]) -> None:
+        builder = self.builder
+        if described.role is Role.GRAD:
+            node.kind = GRAD
+        elif described.role is Role.ESCAPE:
+            builder.escape(described.escape)
+        elif described.role is Role.FLAGS:
+            if node.name == "register_hook":
+                self.callbacks[node.args[1]] = node
+                if builder.tape.storages[node.inputs[0]] not in builder.born:
+                    builder.escape("registers a hook on a tensor that outlives the call")
+            if not (isinstance(reals[0], nn.Parameter) and reals[0].requires_grad and _asks_for_grad(node)):
+                builder.before_write(reals[0])
+                node.writes = node.inputs[:1]
+
+    def _audited(self, node: Node, tensors: list[Tensor], call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        builder = self.builder
+        builder.begin(tensors, node.kind is FUNCTION, bool(node.modes.autocast), node.kind is not GRAD)
+        builder.depth, builder.current = 1, node
+        try:
+            return call(*args)
+        except Exception as error:
+            # Python itself probes with these two, for operators and attributes. Others steer the user's code.
+            if not isinstance(error, (TypeError, AttributeError)):
+                builder.escape(f"catches an error from `{node.name}`")
+            raise
+        finally:
+            builder.depth, builder.current = 0, None
+            builder.end()
+
+    def _finish(self, node: Node, role: Role, result: Any, passed: list[Tensor], reals: list[Tensor]) -> Any:
+        builder = self.builder
+        builder.finish_node(node)
+        if node.name == "register_hook":
+            outputs: list[Tensor] = []
+        else:
+            node.result, outputs = tree.flatten(result)
+        if not node.writes:
+            if not outputs and (not reals or result is NotImplemented):
+                return result
+            if not outputs:
+                node.kind = GUARD if node.kind is OP else node.kind
+            elif len(reals) == 1 and result is reals[0] and builder.tape.producers[node.inputs[0]] < 0:
+                return passed[0]  # `weight.to(dtype)` and the like, where there was nothing to do.
+        builder.add(node, outputs)
+        if builder.kernels:
+            builder.results[node.index] = builder.kernels
+        if node.writes:
+            self._after_writes(node, role)
+        if not outputs:
+            return result
+
+        slot_of, given = builder.slot_of, list(outputs)
+        node.place = self.boundaries.place("op", (node.name, node.source))
+        changes = self.boundaries.changes_at(node.place) if self._changes_ops else ()
+        for i, (tensor, slot) in enumerate(zip(outputs, node.outputs, strict=True)):
+            if id(tensor) not in slot_of:
+                slot_of[id(tensor)] = slot
+                if node.name == "tensor":  # Its memory comes from no kernel.
+                    builder.born.add(builder.tape.storages[slot])
+                if self.boundaries.hook is not None:
+                    given[i] = self._tag(slot, tensor)
+            elif (position := _index(reals, tensor, last="out" in node.kwargs)) < 0:
+                builder.escape(f"calls `{node.name}`, which returns a tensor that it did not make or receive")
+            else:  # It returned an argument. From here on, that object stands for this node's result.
+                given[i] = passed[position]
+                if not node.writes:
+                    node.unpatchable = (*node.unpatchable, slot)
+                if node.writes or not changes:
+                    slot_of[id(given[i])] = slot
+        if changes:
+            given = self._change(node, changes, outputs)
+        if node.result is tree.FIRST:
+            return given[0]
+        return result if all(a is b for a, b in zip(given, outputs, strict=True)) else tree.build(node.result, given)
+
+    def _tag(self, slot: int, otherwise: Tensor) -> Tensor:
+        with _torch.no_dispatch_modes():
+            tag = self.boundaries.tag(slot)
+        return otherwise if tag is None else tag
+
+    def _after_writes(self, node: Node, role: Role) -> None:
+        for slot in node.writes:
+            real = self.builder.values[slot]
+            if real.requires_grad:
+                watch_write(real)
+            if role is Role.FLAGS or node.name in _RESHAPES_IN_PLACE or "out" in node.kwargs:
+                self.boundaries.refresh(real)
+
+    def _change(self, node: Node, changes: tuple[Any, ...], outputs: list[Tensor]) -> list[Tensor]:
+        builder, changed = self.builder, list(outputs)
+        self.boundaries.applied[node.index] = changes
+        for change in changes:
+            change_leaves(node.result, changed, change, self.boundaries.apply)
+        for slot, tensor in zip(node.outputs, changed, strict=True):
+            builder.replace(slot, tensor)
+        return changed
+
+    def function_starts(self, ctx: Any) -> None:
+        builder = self.builder
+        if _torch.in_func_transform():
+            builder.escape("uses a `torch.func` transform")
+            return
+        function = _torch.function_of(ctx)
+        with _torch.no_function_modes():
+            node = builder.start(FUNCTION, function.__name__, attention=True)
+        node.func = function.apply
+        self.callbacks.setdefault(function.backward, node)
+        self.starting = ctx, node
+
+    def function_call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a custom Function's `forward`. Once it returns, autograd puts the history on these very tensors."""
+        assert self.starting is not None
+        (ctx, node), self.starting = self.starting, None
+        builder, flatten = self.builder, tree.Flattener(share=True)
+        with _torch.without_function_mode(self), builder.paused():
+            node.args = [flatten(value) for value in (args[1:] if args and args[0] is ctx else args)]
+            node.kwargs = {key: flatten(value) for key, value in kwargs.items()}
+            self.callbacks.update((value, node) for value in flatten.skipped if callable(value))
+            passed = flatten.leaves
+            node.inputs = builder.slots(passed)
+        with _torch.without_function_mode(self):
+            result = self._audited(node, passed, lambda: _own_outputs(forward(*args, **kwargs), passed, builder), ())
+            with builder.paused():
+                return self._finish(node, _ORDINARY, result, passed, passed)
+
+
+def _own_outputs(result: Any, inputs: list[Tensor], builder: Builder) -> Any:
+    """Autograd would return a view of an input that `forward` hands back unwritten. Do it now, where it is seen."""
+
+    def own(output: Any) -> Any:
+        is_input = isinstance(output, Tensor) and _index(inputs, output) >= 0
+        if is_input and _torch.storage_id(output) not in map(_torch.storage_id, builder.written):
+            return output.view_as(output)
+        return output
+
+    return tuple(map(own, result)) if type(result) is tuple else own(result)
+
+
+def _index(tensors: list[Tensor], tensor: Tensor, last: bool = False) -> int:
+    found = [i for i, other in enumerate(tensors) if other is tensor]
+    return found[-1 if last else 0] if found else -1
+
+
+def _asks_for_grad(node: Node) -> bool:
+    return "requires_grad" in node.name and all((*node.args[1:], *node.kwargs.values()))
+
+
+def _copy_arrays(node: Node) -> None:
+    """A NumPy argument is a constant of the node, so it must not follow later writes."""
+    if (numpy := sys.modules.get("numpy")) is None:
+        return
+
+    def frozen(value: Any) -> Any:
+        if type(value) is tree.Box:
+            value.items = [frozen(item) for item in value.items]
+        return value.copy() if isinstance(value, numpy.ndarray) else value
+
+    node.args = [frozen(value) for value in node.args]
+    node.kwargs = {key: frozen(value) for key, value in node.kwargs.items()}
+
+
+def _called_by_module_tracker() -> bool:
+    """`FlopCounterMode` hangs hooks on every module's tensors. They are not part of the user's program."""
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
+        if frame.f_globals["__name__"] == "torch.utils.module_tracker":
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,142 @@
+"""The state that a call saw: enough to undo the call, or to make it again."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from graphsurgeon import _torch
+from graphsurgeon._graph.randomness import RandomState
+
+
+class ModuleState:
+    """One module's attributes, weights, buffers and children, by reference."""
+
+    __slots__ = ("attributes", "buffers", "children", "module", "parameters")
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.attributes = vars(module).copy()
+        parameters, buffers, children = _torch.tables(module)
+        self.parameters, self.buffers, self.children = parameters.copy(), buffers.copy(), children.copy()
+
+    def restore(self, everything: bool = False) -> None:
+        """Put back buffers, tensor attributes and the training flag.
+
+        Where a tensor was replaced, the other attributes go back too: a cache and its length belong together.
+        """
+        attributes, buffers = vars(self.module), _torch.tables(self.module)[1]
+        if everything or _tensors_differ(attributes, self.attributes) or _tensors_differ(buffers, self.buffers):
+            for now, then in ((attributes, self.attributes), (buffers, self.buffers)):
+                now.update(then)
+                for name in now.keys() - then.keys():
+                    del now[name]
+        attributes["training"] = self.attributes["training"]
+
+
+def _tensors_differ(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    values = ((a.get(name), b.get(name)) for name in a.keys() | b.keys())
+    return any(x is not y and (isinstance(x, Tensor) or isinstance(y, Tensor)) for x, y in values)
+
+
+class Origin(NamedTuple):
+    """An external tensor as the call first met it."""
+
+    tensor: Tensor
+    storage: int
+    geometry: tuple[Any, ...] | None  # Offset, shape and strides; None unless it is dense.
+    requires_grad: bool
+    version: int
+    history: Tensor  # A tensor with the history that it had, which a write in place would replace.
+
+
+def origin_of(tensor: Tensor) -> Origin:
+    geometry = geometry_of(tensor) if _torch.is_dense(tensor) else None
+    history = tensor
+    if not tensor.is_leaf:
+        with _torch.no_dispatch_modes(), torch.enable_grad():
+            history = _torch.lazy_clone(tensor)
+    return Origin(tensor, _torch.storage_id(tensor), geometry, tensor.requires_grad, _torch.version(tensor), history)
+
+
+def geometry_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def on_storage(storage: torch.UntypedStorage, like: Tensor, geometry: tuple[Any, ...]) -> Tensor:
+    return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage, *geometry)
+
+
+class SavedState:
+    def __init__(self) -> None:
+        self.random = RandomState()
+        self.modules: list[ModuleState] = []
+        self.origins: dict[int, Origin] = {}  # By slot.
+        # By storage id: a tensor on that storage, and the storage's bytes before the call touched it.
+        self.contents: dict[int, tuple[Tensor, torch.UntypedStorage]] = {}
+
+    def save_contents(self, storage: int, tensor: Tensor) -> None:
+        if storage not in self.contents and _torch.is_dense(tensor):
+            with _torch.no_dispatch_modes():
+                self.contents[storage] = (tensor.detach(), tensor.untyped_storage().clone())
+
+    def copies(self, slots: Iterable[int]) -> dict[int, Tensor]:
+        """Private stand-ins for written externals as they were, sharing memory where those did."""
+        storages: dict[int, torch.UntypedStorage] = {}
+        made = {}
+        for slot in slots:
+            origin = self.origins[slot]
+            if origin.storage not in storages:
+                storages[origin.storage] = self.contents[origin.storage][1].clone()
+            assert origin.geometry is not None
+            with torch.inference_mode(origin.tensor.is_inference()):
+                made[slot] = copy = on_storage(storages[origin.storage], origin.tensor, origin.geometry)
+                if origin.requires_grad:
+                    made[slot] = origin.history.clone()  # Its gradient still reaches the original.
+                    made[slot].data = copy
+        return made
+
+    def roll_back(self, private: frozenset[int] = frozenset()) -> None:
+        """Undo the call, except on the storages in `private`."""
+        for storage, (tensor, contents) in self.contents.items():
+            if storage not in private and tensor.untyped_storage().nbytes() == contents.nbytes():
+                tensor.untyped_storage().copy_(contents)
+        for origin in self.origins.values():
+            if origin.storage in self.contents and origin.storage not in private:
+                _torch.set_version(origin.tensor, origin.version)
+                if origin.tensor.is_leaf and origin.tensor.requires_grad != origin.requires_grad:
+                    origin.tensor.requires_grad_(origin.requires_grad)
+        for module in self.modules:
+            module.restore()
+        self.random.restore()
+
+    @contextmanager
+    def revisited(self) -> Iterator[dict[int, Tensor]]:
+        """For one block, give modules and generators the state that the call saw, with copies for buffers.
+
+        Yields the copy that stands in for each buffer and each tensor that the call wrote, by the original's id.
+        """
+        written = [slot for slot, origin in self.origins.items() if origin.storage in self.contents]
+        stand_ins = {id(self.origins[slot].tensor): copy for slot, copy in self.copies(written).items()}
+        present = [ModuleState(state.module) for state in self.modules]
+        try:
+            for state in self.modules:
+                state.restore()
+                buffers = _torch.tables(state.module)[1]
+                for name, buffer in buffers.items():
+                    if buffer is not None:
+                        if id(buffer) not in stand_ins:
+                            stand_ins[id(buffer)] = self._copy_of_unused(buffer)
+                        buffers[name] = stand_ins[id(buffer)]
+            with self.random.replayed():
+                yield stand_ins
+        finally:
+            for state in present:
+                state.restore()
+
+    def _copy_of_unused(self, buffer: Tensor) -> Tensor:
+        """No node met this buffer, but code that escapes the recorder may have written it."""
+        saved = self.contents.get(_torch.storage_id(buffer))
+        return buffer.clone() if saved is None else on_storage(saved[1].clone(), buffer, geometry_of(buffer))

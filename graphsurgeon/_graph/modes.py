@@ -1,0 +1,67 @@
+"""The switches that change what an op does without being among its arguments."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from graphsurgeon import _torch
+
+_accelerator = torch.accelerator.current_accelerator()
+_DEVICES = ("cpu",) if _accelerator is None else ("cpu", _accelerator.type)
+_ANY_AUTOCAST_SEES_ALL = set(_DEVICES) <= {"cpu", "cuda", "xpu"}
+
+
+class Modes(NamedTuple):
+    grad: bool
+    inference: bool
+    dtype: torch.dtype
+    autocast: tuple[tuple[str, torch.dtype, bool], ...]  # Device, dtype and caching, where it is on.
+    saved_hooks: tuple[Any, Any] | None
+    attention: tuple[Any, ...] | None = None  # Noted only for the nodes that may use it.
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            self.enter(stack)
+            yield
+
+    def enter(self, stack: ExitStack) -> None:
+        """Switch to these modes until `stack` closes."""
+        if self.inference != torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(self.inference))
+        if self.grad != torch.is_grad_enabled():
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+        if self.dtype != torch.get_default_dtype():
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self.dtype)
+        ambient = _autocast()
+        if self.autocast != ambient:
+            for device, _, _ in ambient:
+                stack.enter_context(torch.autocast(device, enabled=False))
+            for device, dtype, cache in self.autocast:
+                stack.enter_context(torch.autocast(device, dtype, cache_enabled=cache))
+        if self.saved_hooks is not None:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self.saved_hooks))
+        if self.attention is not None and self.attention != _torch.attention_backends():
+            stack.enter_context(torch.nn.attention.sdpa_kernel(list(self.attention), set_priority=True))
+
+
+def _autocast() -> tuple[tuple[str, torch.dtype, bool], ...]:
+    if _ANY_AUTOCAST_SEES_ALL and not _torch.any_autocast():
+        return ()
+    cache = torch.is_autocast_cache_enabled()
+    return tuple((d, torch.get_autocast_dtype(d), cache) for d in _DEVICES if torch.is_autocast_enabled(d))
+
+
+def current_modes(attention: bool = False) -> tuple[Any, ...]:
+    """The fields of `Modes`, as a plain tuple because this runs for every op."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        _autocast(),
+        _torch.saved_tensor_hooks(),
+        _torch.attention_backends() if attention else None,
+    )

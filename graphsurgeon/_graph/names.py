@@ -1,0 +1,121 @@
+"""The names by which a user knows the modules and tensors that a callable reaches."""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from graphsurgeon import _torch
+from graphsurgeon._errors import is_user_code
+
+_MAX_DEPTH = 4
+_MAX_ITEMS = 1000
+
+
+def variables(fn: Any) -> Iterator[tuple[str, Any]]:
+    """What a callable refers to besides its arguments. A bound method's owner has the empty name."""
+    if isinstance(fn, functools.partial):
+        yield "", fn.func
+        with contextlib.suppress(TypeError, ValueError):
+            yield from inspect.signature(fn.func).bind_partial(*fn.args, **fn.keywords).arguments.items()
+    elif isinstance(fn, types.MethodType):
+        yield "", fn.__self__
+        yield "", fn.__func__
+    elif isinstance(fn, types.FunctionType):
+        code = fn.__code__
+        for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # A variable that has no value yet.
+                yield name, cell.cell_contents
+        yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(fn.__defaults__ or ()), strict=False)
+        yield from (fn.__kwdefaults__ or {}).items()
+        if is_user_code(code):
+            yield from ((name, fn.__globals__[name]) for name in _global_names(code) if name in fn.__globals__)
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _global_names(constant)
+
+
+def reachable(roots: list[tuple[str, Any]]) -> Iterator[tuple[str, Tensor | nn.Module]]:
+    """The modules and tensors behind named values, nearest first, through closures, containers and objects."""
+    seen: set[int] = set()
+    for _ in range(_MAX_DEPTH):
+        following: list[tuple[str, Any]] = []
+        for name, value in roots:
+            if isinstance(value, (Tensor, nn.Module)):
+                yield name, value
+                continue
+            if id(value) in seen or isinstance(value, (type, types.ModuleType, str, int, float)):
+                continue
+            seen.add(id(value))
+            if isinstance(value, (functools.partial, types.MethodType, types.FunctionType)):
+                is_method = isinstance(value, types.MethodType)
+                following += [(inner or (name if is_method else ""), item) for inner, item in variables(value)]
+            elif isinstance(value, (list, tuple, dict, set, frozenset)) and len(value) <= _MAX_ITEMS:
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                following += [(join(name, str(key)), item) for key, item in items]
+            elif len(attributes := getattr(value, "__dict__", {})) <= _MAX_ITEMS:
+                following += [(join(name, str(key)), item) for key, item in attributes.items()]
+        roots = following[: 2 * _MAX_ITEMS]
+
+
+def parameter_names(fn: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def parameter_name(fn: Any, position: int) -> str:
+    names = parameter_names(fn)
+    return names[position] if position < len(names) else f"arg{position}"
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class ModuleNames:
+    """Every name of every module that a call may use. A shared module has several; the first is its path."""
+
+    def __init__(self) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        self.tensors: dict[int, str] = {}  # By id: weights, buffers and closed-over tensors.
+        self._paths: dict[int, str] = {}
+
+    def __contains__(self, module: nn.Module) -> bool:
+        return id(module) in self._paths
+
+    def path(self, module: nn.Module) -> str:
+        return self._paths.get(id(module), type(module).__name__)
+
+    def add(self, name: str, root: nn.Module) -> list[nn.Module]:
+        """Name a module and its descendants, and return those that are new."""
+        stem, count = name or type(root).__name__, 0
+        while self.modules.get(name, root) is not root:
+            count += 1
+            name = f"{stem}_{count}"
+        new = []
+        stack: list[tuple[str, nn.Module, tuple[int, ...]]] = [(name, root, ())]
+        while stack:
+            path, module, above = stack.pop()
+            self.modules.setdefault(path, module)
+            parameters, buffers, children = _torch.tables(module)
+            if id(module) not in self._paths:
+                self._paths[id(module)] = path
+                new.append(module)
+                for key, tensor in (*parameters.items(), *buffers.items()):
+                    self.tensors.setdefault(id(tensor), join(path, key))
+            if children:
+                above += (id(module),)
+                below = [(join(path, k), m, above) for k, m in children.items() if m is not None and id(m) not in above]
+                stack += reversed(below)
+        return new

@@ -1,0 +1,88 @@
+"""Random generators: saving their states and putting them back."""
+
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class DeviceGenerator(NamedTuple):
+    """A device's default generator, behind the interface of `torch.Generator`."""
+
+    device: torch.device
+
+    def get_state(self) -> Tensor:
+        return torch.get_device_module(self.device).get_rng_state(self.device)
+
+    def set_state(self, state: Tensor) -> None:
+        torch.get_device_module(self.device).set_rng_state(state, self.device)
+
+
+Generator = torch.Generator | DeviceGenerator
+
+
+def default_generator(device: torch.device) -> Generator:
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    if device.index is None:
+        device = torch.device(device.type, torch.accelerator.current_device_index())
+    return DeviceGenerator(device)
+
+
+def _generators_in_use() -> list[Generator]:
+    generators: list[Generator] = [torch.default_generator]
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is not None:
+        backend = torch.get_device_module(accelerator)
+        if getattr(backend, "is_initialized", backend.is_available)():
+            devices = (torch.device(accelerator.type, i) for i in range(backend.device_count()))
+            generators += map(DeviceGenerator, devices)
+    return generators
+
+
+class Draw(NamedTuple):
+    """One kernel's use of a generator."""
+
+    generator: Generator
+    before: Tensor
+    after: Tensor
+
+
+class RandomState:
+    """The state, at one moment, of PyTorch's, Python's and NumPy's global generators, and of `others`."""
+
+    def __init__(self, others: Iterable[Generator] = ()) -> None:
+        self.states = {generator: generator.get_state() for generator in (*_generators_in_use(), *others)}
+        self._python = random.getstate()
+        self._numpy: Any = sys.modules["numpy.random"].get_state() if "numpy.random" in sys.modules else None
+
+    def host_has_drawn(self) -> bool:
+        """Whether Python's or NumPy's generator has moved since."""
+        return random.getstate() != self._python or self._numpy_has_drawn()
+
+    def _numpy_has_drawn(self) -> bool:
+        if not isinstance(self._numpy, tuple):
+            return False
+        now = sys.modules["numpy.random"].get_state()
+        return now[2:] != self._numpy[2:] or now[1].tobytes() != self._numpy[1].tobytes()
+
+    def restore(self) -> None:
+        for generator, state in self.states.items():
+            generator.set_state(state)
+        random.setstate(self._python)
+        if self._numpy is not None:
+            sys.modules["numpy.random"].set_state(self._numpy)
+
+    @contextmanager
+    def replayed(self) -> Iterator[None]:
+        """Go back to this state for a block, and then return to the present one."""
+        present = RandomState(self.states)
+        self.restore()
+        try:
+            yield
+        finally:
+            present.restore()

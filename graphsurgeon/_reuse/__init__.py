@@ -1,0 +1,1 @@
+"""Runs, and reruns that do only the work that a change makes necessary."""

@@ -1,0 +1,74 @@
+"""Equality of tensors: to the bit, and up to rounding."""
+
+import torch
+from torch import Tensor
+
+from graphsurgeon import _torch
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Whether no op could tell the two apart by their values or layout."""
+    if not (_torch.is_dense(a) and _torch.is_dense(b)) or a.is_meta or a.stride() != b.stride():
+        return False
+    if not torch.equal(a, b):
+        return False
+    if a.is_complex():
+        a, b = (torch.view_as_real(tensor.detach().resolve_conj()) for tensor in (a, b))
+    if not a.is_floating_point():
+        return True
+    bits = _INTEGERS[a.element_size()]  # `equal` takes -0.0 for 0.0, and division does not.
+    return torch.equal(a.detach().resolve_neg().view(bits), b.detach().resolve_neg().view(bits))
+
+
+def default_tolerance(dtype: torch.dtype) -> float:
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return 0.0
+    return {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3}.get(dtype.to_real(), 3e-2)
+
+
+def difference(
+    new: Tensor, old: Tensor, rtol: float | None, atol: float | None, precision: torch.dtype | None = None
+) -> str | None:
+    """How `new` differs from `old` beyond `atol + rtol * |old|`, or None if it does not.
+
+    By default `rtol` suits the dtype, or a lower `precision` that the values went through. `atol` is that share of the
+    mean magnitude, as an element that cancels to zero still carries the rounding of its neighbours.
+    """
+    new, old = _dense(new), _dense(old)
+    if new.shape != old.shape:
+        return f"its shape is {tuple(new.shape)} against {tuple(old.shape)}"
+    if new.is_meta or new.numel() == 0:
+        return None
+    tolerance = default_tolerance(old.dtype)
+    if tolerance and precision is not None:
+        tolerance = max(tolerance, default_tolerance(precision))
+    if tolerance == 0 and not rtol and not atol:
+        return None if torch.equal(new, old) else f"{int((new != old).sum())} of its {old.numel()} elements differ"
+    wide = torch.promote_types(old.dtype, torch.float32)
+    new, old = new.to(wide), old.to(wide)
+    size = old.abs()
+    # Masks hold infinities or the dtype's minimum, which say nothing about the scale of the other elements.
+    ordinary = torch.where(size < _HUGE, size, 0)
+    allowed = (tolerance * ordinary.mean() if atol is None else atol) + (tolerance if rtol is None else rtol) * size
+    gap = (new - old).abs()
+    wrong = ~(((gap <= allowed) & (gap < torch.inf)) | (new == old) | (new.isnan() & old.isnan()))
+    if not wrong.any():
+        return None
+    worst = torch.where(wrong, gap.nan_to_num(torch.inf, torch.inf), -1).argmax()
+    index = tuple(int(i) for i in torch.unravel_index(worst, gap.shape))
+    return (
+        f"the largest difference is {float(gap[index]):.3g} at index {index}, where {float(allowed[index]):.3g} is "
+        f"allowed; {int(wrong.sum())} of {old.numel()} elements differ"
+    )
+
+
+_HUGE = 6e4
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        return tensor.to_padded_tensor(0)
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()

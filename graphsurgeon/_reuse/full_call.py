@@ -1,0 +1,52 @@
+"""The full call behind a fallback and behind `verify=True`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from graphsurgeon._capture.boundaries import Changes
+from graphsurgeon._capture.record import Recording, record
+from graphsurgeon._capture.state import SavedState
+from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._graph import tree
+from graphsurgeon._graph.changes import pairs
+from graphsurgeon._graph.randomness import RandomState
+from graphsurgeon._graph.tape import Tape
+from graphsurgeon._reuse.compare import difference
+
+
+@dataclass(eq=False)
+class Call:
+    """A call as the user first made it."""
+
+    fn: Callable[..., Any]
+    tape: Tape
+    state: SavedState
+
+    def again(self, changes: Changes) -> Recording:
+        """Make the call again with `changes`, on the state that it saw, and leave no mark."""
+        arguments, caller_random = self.tape.arguments, RandomState()
+        with self.state.revisited() as stand_ins, self.tape.modes.entered():
+            tensors = [self.state.origins[slot].tensor for slot in arguments.inputs]
+            args, kwargs = tree.build(arguments.result, [stand_ins.get(id(t), t) for t in tensors])
+            recording = record(self.fn, args, kwargs, changes, stand_ins, caller_random)
+            recording.roll_back()
+        assert recording.caller_random is not None
+        recording.caller_random.restore()  # Only what new change functions drew stays drawn.
+        return recording
+
+
+def verify_output(output: Any, expected: Any, tape: Tape, rtol: float | None, atol: float | None) -> None:
+    (template, tensors), (expected_template, expected_tensors) = tree.flatten(output), tree.flatten(expected)
+    for where, found, wanted in pairs(template, expected_template, "output"):
+        if type(found) is tree.Ref and type(wanted) is tree.Ref:
+            problem = difference(tensors[found], expected_tensors[wanted], rtol, atol, tape.precision)
+        elif type(found) in tree.ATOMS or type(found) is not type(wanted) or type(found) is tree.Box:
+            problem = None if tree.same_template(found, wanted) else "its structure or a Python value is not the same"
+        else:
+            problem = None  # An object that we cannot look into, made anew by each call.
+        if problem is not None:
+            raise GraphSurgeonError(
+                f"The rerun's `{where}` differs from a full call's: {problem}. Most likely a weight or input was "
+                "written through `.data` or NumPy, or the call reads Python state that has changed. Call gs.trace again."
+            )

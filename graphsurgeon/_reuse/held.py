@@ -1,0 +1,77 @@
+"""What a run holds, and whether each value is still as it was recorded."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._autograd.history import HistoryCheck
+from graphsurgeon._capture.kernels import Kernel
+from graphsurgeon._capture.record import Recording
+from graphsurgeon._capture.state import SavedState
+from graphsurgeon._graph.changes import Change
+from graphsurgeon._graph.cost import Cost
+from graphsurgeon._graph.tape import Meta, Tape
+
+
+@dataclass(eq=False)
+class Held:
+    tape: Tape
+    state: SavedState
+    values: list[Tensor | None]  # By slot. A missing value is made again when it is needed.
+    versions: list[int]
+    differentiable: list[bool]
+    metas: list[Meta]
+    results: dict[int, list[Kernel]]  # By node: what playback hands back.
+    changes: dict[int, tuple[Change, ...]]
+    costs: dict[int, Sequence[Cost]] = field(default_factory=dict)  # Where shapes differ from the tape's.
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Held":
+        tape, count = recording.tape, len(recording.values)
+        held = cls(
+            tape,
+            recording.state,
+            recording.values,
+            [0] * count,
+            [False] * count,
+            tape.metas,
+            recording.results,
+            recording.applied,
+        )
+        held.stamp(range(count))
+        return held
+
+    def fork(self, changes: dict[int, tuple[Change, ...]]) -> "Held":
+        return replace(
+            self,
+            values=self.values.copy(),
+            versions=self.versions.copy(),
+            differentiable=self.differentiable.copy(),
+            results=self.results.copy(),
+            costs=self.costs.copy(),
+            changes=changes,
+        )
+
+    def stamp(self, slots: Iterable[int]) -> None:
+        values, versions, differentiable, version = self.values, self.versions, self.differentiable, _torch.version
+        for slot in slots:
+            if (value := values[slot]) is not None:
+                versions[slot], differentiable[slot] = version(value), value.requires_grad
+
+    def has(self, slot: int) -> bool:
+        """Whether the slot's value is here, and the user has not written to it since."""
+        value = self.values[slot]
+        return (
+            value is not None
+            and _torch.version(value) == self.versions[slot]
+            and value.requires_grad == self.differentiable[slot]
+        )
+
+    def history_check(self) -> HistoryCheck:
+        """The histories that the user brought along are not ours to rebuild, so the check stops at them."""
+        given = [tensor for changes in self.changes.values() for change in changes for tensor in change.tensors]
+        # An external's `history` is a clone, one step past the node that it had.
+        clones = [origin.history.grad_fn for origin in self.state.origins.values() if origin.history is not origin.tensor]
+        return HistoryCheck([*(tensor.grad_fn for tensor in given), *(c.next_functions[0][0] for c in clones if c)])

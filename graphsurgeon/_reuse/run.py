@@ -1,0 +1,330 @@
+"""`trace` and `Run`: the public face of recording and rerunning."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._capture.boundaries import Changes
+from graphsurgeon._capture.record import Recording, outside_any_trace, record
+from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
+from graphsurgeon._graph import tree
+from graphsurgeon._graph.changes import Change, with_change
+from graphsurgeon._graph.graph import Graph
+from graphsurgeon._graph.report import COMPUTED, REUSED, Report
+from graphsurgeon._graph.sites import Sites, Target, listed
+from graphsurgeon._graph.tape import Place, Tape
+from graphsurgeon._reuse.compare import difference
+from graphsurgeon._reuse.full_call import Call, verify_output
+from graphsurgeon._reuse.held import Held
+from graphsurgeon._reuse.keep import Kept
+from graphsurgeon._reuse.plan import Goal, Plan, Touched, make_plan
+from graphsurgeon._reuse.replay import Replay
+from graphsurgeon._reuse.stale import Watch, watch_externals
+
+_MAX_PLANS = 256
+
+
+def trace(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None = None, *, keep: Any = None) -> "Run":
+    """Call `fn(*args, **kwargs)` once, for real, and record it.
+
+    The call has its usual effects on buffers, caches and random state. If it raises, those on buffers and random
+    state are undone.
+
+    Args:
+        fn: A module, or any callable.
+        args: A tuple of arguments, or one tensor.
+        kwargs: Keyword arguments.
+        keep: The only sites that will be changed or read. The run then holds only what they need.
+
+    Example:
+        >>> run = gs.trace(lambda a, b: a.exp() + b, (torch.zeros(2), torch.ones(2)))
+        >>> run.rerun({"b": torch.full((2,), 5.0)}).report.reused
+        ['exp']
+    """
+    if isinstance(args, Tensor):
+        args = (args,)
+    if not callable(fn):
+        raise GraphSurgeonError(f"gs.trace needs a module or a function to call, and got a {type(fn).__name__}.")
+    if not isinstance(args, tuple) or not isinstance(kwargs, Mapping | None):
+        raise GraphSurgeonError(
+            f"gs.trace takes a tuple of arguments and a dict of keywords, and got a {type(args).__name__} and a "
+            f"{type(kwargs).__name__}. Write gs.trace(fn, (value,)), or gs.trace(fn, (), keywords)."
+        )
+    with outside_any_trace("calls gs.trace"):
+        recording = record(fn, args, dict(kwargs or {}))
+        try:
+            return Run._of(recording, _Lineage(Call(fn, recording.tape, recording.state), keep))
+        except BaseException:
+            recording.roll_back()
+            raise
+
+
+@dataclass(eq=False)
+class _Lineage:
+    """What a run takes over from its parent, whichever way it was made."""
+
+    call: Call
+    keep: Any
+    changes: Changes = field(default_factory=dict)
+    watches: tuple[tuple[Watch, Sites], ...] = ()
+    change_watches: dict[Change, Watch] = field(default_factory=dict)
+
+
+class Run:
+    """One recorded call: its graph and its values. Made by `gs.trace` and by `rerun`.
+
+    Attributes:
+        report: What was computed, spliced and reused.
+    """
+
+    __module__ = "graphsurgeon"
+
+    def __init__(
+        self, held: Held, lineage: _Lineage, sites: Sites, kept: Kept | None, output: Any, report: Report
+    ) -> None:
+        self._live: tuple[Held, _Lineage, Sites, Any] | None = (held, lineage, sites, output)
+        self._kept = kept
+        self._plans: dict[Goal, Plan] = {}
+        self.report = report
+        if kept is not None:
+            kept.prune(held)
+
+    @classmethod
+    def _of(cls, recording: Recording, lineage: _Lineage, fallback: str | None = None) -> "Run":
+        tape, held = recording.tape, Held.of(recording)
+        sites = Sites(tape, lineage.call.fn)
+        kept = None if lineage.keep is None else Kept(held, sites, lineage.keep, strict=fallback is None)
+        lineage = replace(lineage, watches=(*lineage.watches[:1], (watch_externals(recording), sites)))
+        report = Report(tape, {}, COMPUTED, [cost for node in tape.nodes for cost in node.costs], {}, fallback)
+        return cls(held, lineage, sites, kept, recording.output, report)
+
+    def _parts(self) -> tuple[Held, _Lineage, Sites, Any]:
+        if self._live is None:
+            raise GraphSurgeonError("This run was released, and holds no values. Call gs.trace again.")
+        return self._live
+
+    @property
+    def output(self) -> Any:
+        """What the call returned."""
+        return self._parts()[3]
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The call as a graph, with this run's changes in it."""
+        held, _, sites, _ = self._parts()
+        externals = {slot: origin.tensor for slot, origin in held.state.origins.items()}
+        return Graph(held.tape, sites, externals, held.metas, held.changes, self.report)
+
+    def release(self) -> None:
+        """Let go of all values now. Its reruns, and tensors that you took from it, stay valid."""
+        self._live = None
+        self._plans.clear()
+        vars(self).pop("graph", None)
+
+    def __repr__(self) -> str:
+        return "Run(released)" if self._live is None else f"Run({self.report})"
+
+    def __getitem__(self, site: Any) -> Any:
+        """The value at one site, as it was at that point of the call, even if a later op overwrote it."""
+        held, _, sites, output = self._parts()
+        target = sites.one(site)
+        if target.node is held.tape.result and not target.path and all(map(held.has, target.slots)):
+            return output
+        self._check_kept([target], "read")
+        with outside_any_trace("reads another run"):
+            return self._read(target)
+
+    __iter__ = None  # Otherwise Python would iterate through `__getitem__`.
+
+    def _read(self, target: Target) -> Any:
+        held, lineage, _, _ = self._parts()
+        node, slots = target.node, target.slots
+        if all(held.has(slot) and not held.tape.aliases.overwritten(slot, node.index) for slot in slots):
+            values: list[Any] = [held.values[slot] for slot in slots]
+        else:
+            self._check_fresh()
+            try:
+                if held.tape.escape is not None:
+                    raise Inexact(held.tape.escape)
+                goal = Goal(tuple(slots), node.index, _touched(held.tape, held.changes), is_rerun=False)
+                values = Replay(held, make_plan(held, goal), held.changes).run()
+            except Inexact as reason:
+                seen: list[Any] = []
+                lineage.call.again(_added(lineage.changes, node.place, Change(target, seen.append, held.tape)))
+                warn_fallback(f"Reading `{target.label}` took a full call: {reason}.")
+                return seen[0]
+        # Nothing would tell us of a write to an inference tensor, so never hand out our own.
+        values = [_torch.lazy_clone(value) if value.is_inference() else value for value in values]
+        return tree.build(target.template, {slot - node.outputs[0]: v for slot, v in zip(slots, values, strict=True)})
+
+    def rerun(
+        self,
+        changes: Mapping[Any, Any],
+        *,
+        assume_equal: Any = (),
+        rtol: float | None = None,
+        atol: float | None = None,
+        verify: bool = False,
+    ) -> "Run":
+        """What the recorded call would have returned with `changes`, doing only the work that they make necessary.
+
+        It keeps the call's random draws and grad mode, and writes no buffer and no tensor of yours. It shares reused
+        tensors and their autograd nodes with this run, so sum the two losses or pass `retain_graph=True`.
+
+        Args:
+            changes: For each site a new value, or a function from the site's value to a new one. Either acts as a
+                forward hook would. A function may match several values, and may write to what it is given.
+            assume_equal: Sites whose values stay the same up to rounding. This is checked. What follows them keeps
+                its recorded values and gets the new autograd history.
+            rtol: The relative tolerance of `assume_equal` and `verify`. The default suits the dtype.
+            atol: Their absolute tolerance. The default follows the size of the values.
+            verify: Also make the full call, and raise if its output differs.
+        """
+        held, lineage, sites, _ = self._parts()
+        new = self._parse(changes)
+        is_empty = isinstance(assume_equal, (list, tuple, set, frozenset)) and not assume_equal
+        assumed = [] if is_empty or assume_equal is None else sites.all(assume_equal)
+        self._check_kept([*(target for target, _, _ in new), *assumed], "changed or assumed equal")
+        self._check_fresh()
+        lineage = _descend(lineage, new, sites)
+        with outside_any_trace("calls rerun"):
+            try:
+                run = self._replay(new, lineage, assumed, rtol, atol)
+            except Inexact as reason:
+                why = str(reason)
+            else:
+                if verify:
+                    verify_output(run.output, lineage.call.again(lineage.changes).output, held.tape, rtol, atol)
+                return run
+            return self._fall_back(new, lineage, why)
+
+    def _parse(self, changes: Mapping[Any, Any]) -> list[tuple[Target, Change, bool]]:
+        """Each target with its change, and whether the change would also apply to further calls of the target."""
+        held, _, sites, _ = self._parts()
+        if not isinstance(changes, Mapping):
+            raise GraphSurgeonError(f"rerun takes a dict from sites to changes, and got a {type(changes).__name__}.")
+        parsed = []
+        for site, new in changes.items():
+            targets = sites.all(site) if callable(new) else [sites.one(site)]
+            spreads = callable(new) and sites.covers_every_call(site)
+            parsed += [(target, Change(target, new, held.tape), spreads) for target in targets]
+        return parsed
+
+    def _check_kept(self, targets: list[Target], action: str) -> None:
+        if self._kept is not None and (others := [t.label for t in targets if not self._kept.covers(t)]):
+            raise GraphSurgeonError(
+                f"{listed(others)} cannot be {action}: this run keeps only {listed(self._kept.labels)}. "
+                "Add it to `keep=`, and trace again."
+            )
+
+    def _check_fresh(self) -> None:
+        _, lineage, sites, _ = self._parts()
+        for watch, owner in (*lineage.watches, *((watch, sites) for watch in lineage.change_watches.values())):
+            if (problem := watch.problem()) is not None:
+                label, what = problem
+                name = owner.describe_external(label) if isinstance(label, int) else f"`{label}`"
+                raise GraphSurgeonError(f"This run is stale: {name} was {what} since. Call gs.trace again.")
+
+    def _replay(
+        self,
+        new: list[tuple[Target, Change, bool]],
+        lineage: _Lineage,
+        assumed: list[Target],
+        rtol: float | None,
+        atol: float | None,
+    ) -> "Run":
+        held, _, sites, _ = self._parts()
+        tape = held.tape
+        if tape.escape is not None:
+            raise Inexact(tape.escape)
+        changes = dict(held.changes)
+        for target, change, _ in new:
+            _check_separable(target, change)
+            changes[target.node.index] = with_change(changes.get(target.node.index, ()), change)
+        fresh = frozenset(slot for target, _, _ in new for slot in target.slots)
+        claims = {slot: target for target in assumed for slot in target.slots}
+        goal = Goal(tuple(tape.result.outputs), tape.result.index, _touched(tape, changes), fresh, frozenset(claims))
+        plan = self._plan(held, goal)
+        for slot, module in tape.hooked.items():
+            if plan.dirty[slot]:
+                raise Inexact(f"a forward hook on {module} keeps a tensor, and has to see the new one")
+
+        def check_claim(slot: int, value: Tensor) -> None:
+            target = claims[slot]
+            recorded = tree.flatten(self._read(target))[1][target.slots.index(slot)]
+            if (problem := difference(value, recorded, rtol, atol, tape.precision)) is not None:
+                raise GraphSurgeonError(
+                    f"`{target.label}` ({target.node.source}) is not equal to its recorded value: {problem}. "
+                    "Take it out of `assume_equal=`, or widen `rtol=` and `atol=` if this is only rounding."
+                )
+
+        replay = Replay(held, plan, changes, check_claim)
+        # Values without history are handed out as lazy copies, so that a write to one run's output spares the others.
+        leaves = [
+            value if value.requires_grad or tape.storages[slot] in tape.external_storages else _torch.lazy_clone(value)
+            for slot, value in zip(goal.wanted, replay.run(), strict=True)
+        ]
+        report = Report(tape, replay.statuses, REUSED, replay.spent, replay.held.costs)
+        return Run(replay.held, lineage, sites, self._kept, tree.build(tape.result.result, leaves), report)
+
+    def _plan(self, held: Held, goal: Goal) -> Plan:
+        plan = self._plans.get(goal)
+        if plan is None or not plan.still_holds(held):
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[goal] = make_plan(held, goal)
+        return plan
+
+    def _fall_back(self, new: list[tuple[Target, Change, bool]], lineage: _Lineage, reason: str) -> "Run":
+        try:
+            recording = lineage.call.again(lineage.changes)
+        except RuntimeError as error:
+            reshapes = [change.reshapes for _, change, _ in new if change.reshapes]
+            if isinstance(error, GraphSurgeonError) or not reshapes:
+                raise
+            raise GraphSurgeonError(f"{reshapes[0]}, which the rest of the call rejects: {error}") from error
+        warn_fallback(f"rerun made a full call: {reason}.")
+        return Run._of(recording, lineage, reason)
+
+
+def _touched(tape: Tape, changes: dict[int, tuple[Change, ...]]) -> frozenset[tuple[int, Touched]]:
+    return frozenset((index, Touched.by(tape.nodes[index], chain)) for index, chain in changes.items())
+
+
+def _added(changes: Changes, place: Place | None, change: Change) -> Changes:
+    assert place is not None
+    earlier = changes.get(place) or changes.get(place._replace(call=None), ())
+    return {**changes, place: with_change(earlier, change)}
+
+
+def _descend(lineage: _Lineage, new: list[tuple[Target, Change, bool]], sites: Sites) -> _Lineage:
+    changes = lineage.changes
+    for target, change, _ in new:
+        changes = _added(changes, target.node.place, change)
+    for target, change, spreads in new:
+        place = target.node.place
+        if spreads and place is not None and place.role not in ("arguments", "result") and sites.is_last_call(place):
+            changes = _added(changes, place._replace(call=None), change)
+    watches = {
+        change: lineage.change_watches.get(change) or Watch((change.label, tensor) for tensor in change.tensors)
+        for chain in changes.values()
+        for change in chain
+        if change.tensors
+    }
+    return replace(lineage, changes=changes, change_watches=watches)
+
+
+def _check_separable(target: Target, change: Change) -> None:
+    """Raise `Inexact` where the recording cannot tell the target's users from other users of its tensors."""
+    node, own = target.node, tree.refs(target.template)
+    if not own:
+        if change.function is not None or not change.equals(target.template):
+            raise Inexact(f"`{target.label}` ({node.source}) is not a tensor, so its value is part of the recording")
+    elif target.path and sum(ref in own for ref in tree.refs(node.result)) > len(own):
+        raise Inexact(f"`{target.label}` ({node.source}) was the very same tensor as one passed beside it")
+    elif any(slot in node.unpatchable for slot in target.slots):
+        raise Inexact(f"`{target.label}` ({node.source}) is a tensor that other code holds under the same name")
