@@ -327,4 +327,4 @@ def _check_separable(target: Target, change: Change) -> None:
     elif target.path and sum(ref in own for ref in tree.refs(node.result)) > len(own):
         raise Inexact(f"`{target.label}` ({node.source}) was the very same tensor as one passed beside it")
     elif any(slot in node.unpatchable for slot in target.slots):
-        raise Inexact(f"`{target.label}` ({node.source}) is a tensor that other code holds under the same name")
+        raise Inexact(f"`{target.label}` ({node.source}) is a weight, a tensor subclass, or its op's own input")

@@ -1,0 +1,46 @@
+"""distilgpt2 with 16 tokens: what tracing costs, and a patched rerun against the remaining layers run by hand."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import graphsurgeon as gs
+from benchmarks.timing import Row, Settings, assert_agree, race, ratio
+
+
+def load(device: str) -> tuple[Any, Tensor]:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device).eval()
+    return model, torch.randint(50_000, (1, 16), device=device)
+
+
+def by_hand(model: Any, block: int, hidden: Tensor) -> Tensor:
+    for layer in model.transformer.h[block + 1 :]:
+        hidden = layer(hidden)
+    return model.lm_head(model.transformer.ln_f(hidden))
+
+
+def rerun(run: gs.Run, block: int, hidden: Tensor) -> Tensor:
+    return run.rerun({f"transformer.h.{block}": hidden}).output.logits
+
+
+def measure(settings: Settings) -> Iterator[Row]:
+    model, ids = load(settings.device)
+    options = {"use_cache": False}
+    for mode, context in (("no_grad", torch.no_grad), ("with grad", torch.enable_grad)):
+        with context():
+            contenders = {"eager": partial(model, ids, **options), "trace": partial(gs.trace, model, ids, options)}
+            times = race(contenders, settings)
+            yield ratio(f"distilgpt2, {mode}", "trace, in forwards", times["trace"], times["eager"], "<= 1.35")
+            run = gs.trace(model, ids, options)
+            for block in range(len(model.transformer.h)):
+                hidden = run[f"transformer.h.{block}"].detach() + torch.randn(1, 16, 768, device=settings.device)
+                contenders = {"hand": partial(by_hand, model, block, hidden), "rerun": partial(rerun, run, block, hidden)}
+                assert_agree([contenders["rerun"]()], [contenders["hand"]()])
+                times = race(contenders, Settings(settings.device, settings.seconds / 2, False))
+                title = f"distilgpt2, {mode}, block {block} patched"
+                yield ratio(title, "rerun / by hand", times["rerun"], times["hand"], "<= 1.10")

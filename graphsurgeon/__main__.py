@@ -1,0 +1,5 @@
+"""`python -m graphsurgeon`."""
+
+from graphsurgeon._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,123 @@
+"""The ray field, evaluated at two points of each ray: with two forwards, and with a trace and a rerun."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor, nn
+
+from graphsurgeon._capture.kernels import Audit
+from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._graph.cost import count_flops
+from graphsurgeon._graph.sites import input_of
+from graphsurgeon._report.draw import draw
+from graphsurgeon._reuse.run import Run, trace
+
+Method = Callable[["RayField", Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class RayField(nn.Module):
+    """For the ray through `x` with direction `d`: how far along it the surface is, and that point."""
+
+    def __init__(self, depth: int = 9, width: int = 512) -> None:
+        super().__init__()
+        blocks = [(nn.Linear(width if i else 6, width), nn.LayerNorm(width), nn.LeakyReLU()) for i in range(depth)]
+        self.net = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(width, 1))
+
+    def forward(self, d: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        moment = torch.cross(x, d, dim=-1)
+        y = self.net(torch.cat((d, moment), dim=-1))
+        return y, torch.cross(d, moment, dim=-1) + d * y
+
+
+def rays(count: int, device: str = "cpu", dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    d, x = torch.randn(2, count, 3, device=device, dtype=dtype)
+    return nn.functional.normalize(d, dim=-1).requires_grad_(), x
+
+
+def two_forwards(field: RayField, d: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
+    y1, x2 = field(d, x1)
+    return y1, field(d, x2.detach())[0]
+
+
+def _both_runs(field: RayField, d: Tensor, x1: Tensor) -> tuple[Run, Run]:
+    first = trace(field, (d, x1))
+    return first, first.rerun({"x": first.output[1].detach()}, assume_equal=[input_of(field.net)])
+
+
+def with_rerun(field: RayField, d: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
+    first, second = _both_runs(field, d, x1)
+    return first.output[0], second.output[0]
+
+
+def forward(method: Method, field: RayField, d: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    return method(field, d, x)
+
+
+def with_slope(method: Method, field: RayField, d: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    y1, y2 = method(field, d, x)
+    return y1, torch.autograd.grad(y2.sum(), d, create_graph=True)[0]
+
+
+def training_step(method: Method, field: RayField, d: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    y, slope = with_slope(method, field, d, x)
+    loss = y.square().mean() + slope.norm(dim=-1).mean()
+    return torch.autograd.grad(loss, list(field.parameters()))
+
+
+WORK = {"forward": forward, "with dy/dd": with_slope, "training step": training_step}
+
+
+def _flops(action: Callable[[], Any]) -> int:
+    """Counted from the kernels that really run. `FlopCounterMode` cannot follow `autograd.grad` to a leaf."""
+    audit = Audit()
+    audit.begin((), custom=False, autocast=False, keep_results=False)
+    with audit:
+        action()
+    return count_flops(audit.costs)
+
+
+def _seconds(actions: list[Callable[[], Any]], device: str, rounds: int = 5) -> list[float]:
+    times: list[list[float]] = [[] for _ in actions]
+    for _ in range(rounds):
+        for action, taken in zip(actions, times, strict=True):
+            start = time.perf_counter()
+            action()
+            torch.get_device_module(device).synchronize()
+            taken.append(time.perf_counter() - start)
+    return [statistics.median(taken) for taken in times]
+
+
+def _largest_error(device: str) -> float:
+    """In float64, so that rounding cannot hide a wrong second derivative."""
+    field, (d, x) = RayField().to(device, torch.float64), rays(64, device, torch.float64)
+    results = [[t for work in WORK.values() for t in work(method, field, d, x)] for method in (two_forwards, with_rerun)]
+    return max(float((a - b).detach().abs().max()) for a, b in zip(*results, strict=True))
+
+
+def run_demo(picture: Path, device: str, count: int) -> None:
+    torch.manual_seed(0)
+    console = Console(highlight=False, markup=False)
+    draw(_both_runs(RayField(depth=1).to(device), *rays(count, device))[1], picture)
+    error = _largest_error(device)
+    if not error < 1e-9:
+        raise GraphSurgeonError(f"The rerun differs from two forwards by {error:.1e}. Please report this.")
+    field, (d, x) = RayField().to(device), rays(count, device)
+    table = Table(title=f"A ray field at two points of each of {count} rays, on {device}")
+    table.add_column("Work")
+    for heading in ("GFLOP, two forwards", "GFLOP, rerun", "ms, two forwards", "ms, rerun", "Speedup"):
+        table.add_column(heading.replace(", ", "\n"), justify="right")
+    for name, work in WORK.items():
+        actions: list[Callable[[], Any]] = [partial(work, method, field, d, x) for method in (two_forwards, with_rerun)]
+        flops, (slow, fast) = [_flops(action) for action in actions], _seconds(actions, device)
+        cells = [*(f"{count / 1e9:.1f}" for count in flops), f"{slow * 1e3:.0f}", f"{fast * 1e3:.0f}"]
+        table.add_row(name, *cells, f"{slow / fast:.2f}x")
+    console.print(table)
+    console.print(f"Values and gradients of first and second order match eager PyTorch (error {error:.0e}).")
+    console.print(f"Wrote {picture}: the same rerun with a network of one block.")
