@@ -39,7 +39,10 @@ def measure(settings: Settings) -> Iterator[Row]:
             run = gs.trace(model, ids, options)
             for block in range(len(model.transformer.h)):
                 hidden = run[f"transformer.h.{block}"].detach() + torch.randn(1, 16, 768, device=settings.device)
-                contenders = {"hand": partial(by_hand, model, block, hidden), "rerun": partial(rerun, run, block, hidden)}
+                contenders = {
+                    "hand": partial(by_hand, model, block, hidden),
+                    "rerun": partial(rerun, run, block, hidden),
+                }
                 assert_agree([contenders["rerun"]()], [contenders["hand"]()])
                 times = race(contenders, Settings(settings.device, settings.seconds / 2, False))
                 title = f"distilgpt2, {mode}, block {block} patched"

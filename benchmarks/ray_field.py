@@ -18,7 +18,10 @@ def measure(settings: Settings) -> Iterator[Row]:
         d, x = rays(count, settings.device)
         for (name, work), target in zip(WORK.items(), targets, strict=True):
             title = f"ray field, {count} rays, {name}"
-            contenders = {"eager": partial(work, two_forwards, field, d, x), "rerun": partial(work, with_rerun, field, d, x)}
+            contenders = {
+                "eager": partial(work, two_forwards, field, d, x),
+                "rerun": partial(work, with_rerun, field, d, x),
+            }
             assert_agree(contenders["rerun"](), contenders["eager"](), 2e-2)
             failure = None
             if settings.compile:

@@ -76,9 +76,7 @@ WORK = {"forward": forward, "with dy/dd": with_slope, "training step": training_
 
 def _flops(action: Callable[[], Any]) -> int:
     """Counted from the kernels that really run. `FlopCounterMode` cannot follow `autograd.grad` to a leaf."""
-    audit = Audit()
-    audit.begin((), custom=False, autocast=False, keep_results=False)
-    with audit:
+    with Audit() as audit:
         action()
     return count_flops(audit.costs)
 
@@ -97,7 +95,9 @@ def _seconds(actions: list[Callable[[], Any]], device: str, rounds: int = 5) -> 
 def _largest_error(device: str) -> float:
     """In float64, so that rounding cannot hide a wrong second derivative."""
     field, (d, x) = RayField().to(device, torch.float64), rays(64, device, torch.float64)
-    results = [[t for work in WORK.values() for t in work(method, field, d, x)] for method in (two_forwards, with_rerun)]
+    results = [
+        [t for work in WORK.values() for t in work(method, field, d, x)] for method in (two_forwards, with_rerun)
+    ]
     return max(float((a - b).detach().abs().max()) for a, b in zip(*results, strict=True))
 
 

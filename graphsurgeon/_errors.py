@@ -38,26 +38,31 @@ class Source(NamedTuple):
 _OURS = os.path.dirname(__file__) + os.sep
 _EXAMPLES = _OURS + "_demo"
 _LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep, os.path.join(os.path.dirname(os.__file__), "contextlib"))
-_is_user_file: dict[str, bool] = {}
+
+
+class _UserFiles(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        return self.setdefault(file, file.startswith(_EXAMPLES) or not file.startswith(_LIBRARIES))
+
+
+is_user_file = _UserFiles()
 
 
 def is_user_code(code: CodeType) -> bool:
-    file = code.co_filename
-    known = _is_user_file.get(file)
-    if known is None:
-        known = _is_user_file[file] = file.startswith(_EXAMPLES) or not file.startswith(_LIBRARIES)
-    return known
+    return is_user_file[code.co_filename]
 
 
-def user_line(skip: int = 1) -> Source:
-    """The innermost line on the stack that is neither PyTorch's nor ours, looking from `skip` frames up."""
-    frame = sys._getframe(skip)
-    while True:
-        code = frame.f_code
-        known = _is_user_file.get(code.co_filename)
-        if known or (known is None and is_user_code(code)) or frame.f_back is None:
-            return tuple.__new__(Source, (code.co_filename, frame.f_lineno))
+def user_frame() -> FrameType:
+    """The innermost frame on the stack that is neither PyTorch's nor ours."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and not is_user_code(frame.f_code):
         frame = frame.f_back
+    return frame
+
+
+def user_line() -> Source:
+    frame = user_frame()
+    return Source(frame.f_code.co_filename, frame.f_lineno)
 
 
 def warn_fallback(message: str) -> None:

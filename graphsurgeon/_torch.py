@@ -1,5 +1,6 @@
 """Every private PyTorch name that we use. `tests/test_torch_contracts.py` pins what we assume of each."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ fx_name = _get_qualified_name
 no_function_modes = _C.DisableTorchFunction
 no_dispatch_modes = _C._DisableTorchDispatch
 any_autocast = _C._is_any_autocast_enabled
+count_dispatch_modes = _C._len_torch_dispatch_stack
 in_func_transform = _C._are_functorch_transforms_active
 is_copy_on_write = _C._is_cow_tensor
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
@@ -32,6 +34,8 @@ _top_saved_hooks = _C._autograd._top_saved_tensors_default_hooks
 
 class KernelMode(TorchDispatchMode):
     """A dispatch mode that leaves alone the process-wide flags of its base, which threads would race on."""
+
+    supports_higher_order_operators = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -53,16 +57,23 @@ def storage_id(tensor: Tensor) -> int:
         return id(tensor)
 
 
+def storage_ids(tensors: list[Tensor]) -> list[int]:
+    try:
+        return list(map(_storage_id, tensors))
+    except RuntimeError:
+        return list(map(storage_id, tensors))
+
+
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 def lazy_clone(tensor: Tensor) -> Tensor:
     """A copy that shares memory until either side is written."""
-    if tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized:
+    if not tensor.is_nested and not tensor.is_quantized:
         try:
             return _lazy_clone(tensor)
-        except RuntimeError:  # Memory that PyTorch does not own, such as a NumPy array's.
+        except RuntimeError:  # No storage, or memory that PyTorch does not own, such as a NumPy array's.
             pass
     return tensor.clone()
 
@@ -70,6 +81,14 @@ def lazy_clone(tensor: Tensor) -> Tensor:
 def version(tensor: Tensor) -> int:
     """The count of in-place writes that autograd knows of. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: list[Any]) -> list[int]:
+    """`version` of each, and zero for None."""
+    try:
+        return [0 if tensor is None else tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [0 if tensor is None else version(tensor) for tensor in tensors]
 
 
 def set_version(tensor: Tensor, count: int) -> None:
@@ -81,13 +100,12 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def become(tensor: Tensor, other: Tensor) -> None:
-    """Make the Python object `tensor` stand for what `other` is. `other` must not be used again."""
+def become(tensor: Any, other: Any) -> bool:
+    """Make the object `tensor` stand for the new tensor `other`, unless PyTorch itself holds one of them."""
+    if any(each._use_count() > 1 for each in (other, tensor)):  # A swap would corrupt their reference counts.
+        return False
     _C._swap_tensor_impl(tensor, other)
-
-
-def is_held_by_torch(tensor: Tensor) -> bool:
-    return tensor._use_count() > 1
+    return True
 
 
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
@@ -96,6 +114,12 @@ def saved_tensor_hooks() -> tuple[Any, Any] | None:
 
 def attention_backends() -> tuple[Any, ...]:
     """The enabled attention backends, in order of priority."""
+    flags = [getattr(_C, f"_get_{name}_sdp_enabled")() for name in ("cudnn", "flash", "mem_efficient", "math")]
+    return _attention_backends(*flags, *_C._get_sdp_priority_order())
+
+
+@functools.cache
+def _attention_backends(*_: int) -> tuple[Any, ...]:
     return tuple(_cur_sdpa_kernel_backends(with_priority=True))
 
 
@@ -108,6 +132,11 @@ def is_composite(op: OpOverload) -> bool:
 
 def call_composite(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def bare_op(op: Any) -> Any:
+    """The op without its Python wrapper."""
+    return op._op if type(op) is OpOverload else op
 
 
 def schema_arguments(op: OpOverload) -> list[Any]:
@@ -124,13 +153,16 @@ def saved_slots(node: Any) -> list[str]:
     return [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
 
 
-def raw_saved(node: Any, name: str) -> Any:
-    """A handle on a saved tensor, or a tuple of them. Its `.data` is None once backward has freed it."""
-    return getattr(node, "_raw_saved_" + name)
+def has_saved(node: Any, name: str) -> bool:
+    """Whether a tensor is saved under `name`. Once backward has freed it, this is false or raises."""
+    handles = getattr(node, "_raw_saved_" + name)  # Raw pointers, which dangle after a backward: never keep them.
+    return any(h is not None and h.data is not None for h in (handles if isinstance(handles, tuple) else (handles,)))
 
 
 def unpack_saved(node: Any, name: str) -> Any:
-    return node.saved_tensors if name == "tensors" and hasattr(node, "_forward_cls") else getattr(node, "_saved_" + name)
+    return (
+        node.saved_tensors if name == "tensors" and hasattr(node, "_forward_cls") else getattr(node, "_saved_" + name)
+    )
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
@@ -163,7 +195,12 @@ def has_global_forward_hooks() -> bool:
 
 def fake_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
+
+
+def is_custom_op(func: Any) -> bool:
+    name = func.name() if isinstance(func, OpOverload) else getattr(func, "_qualified_op_name", "aten::")
+    return not name.startswith("aten::")
 
 
 def is_higher_order(func: Any) -> bool:

@@ -48,7 +48,11 @@ def assert_close(found, expected, tolerance=1e-8):
 
 
 def loss_of(output):
-    terms = [(t * torch.linspace(-1, 2, t.numel()).view(t.shape).to(t)).sin().sum() for t in tensors_in(output) if t.requires_grad]
+    terms = [
+        (t * torch.linspace(-1, 2, t.numel()).view(t.shape).to(t)).sin().sum()
+        for t in tensors_in(output)
+        if t.requires_grad
+    ]
     return sum(terms) if terms else None
 
 
@@ -60,9 +64,7 @@ def gradients(output, leaves, order=2):
         loss = loss_of(output)
         if loss is None or not leaves:
             break
-        output = torch.autograd.grad(
-            loss, leaves, create_graph=level + 1 < order, retain_graph=True, allow_unused=True
-        )
+        output = torch.autograd.grad(loss, leaves, create_graph=level + 1 < order, retain_graph=True, allow_unused=True)
         found += [torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(leaves, output, strict=True)]
     return found + [torch.zeros_like(leaf) for leaf in leaves] * (order - len(found) // max(1, len(leaves)))
 

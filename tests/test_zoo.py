@@ -142,4 +142,8 @@ def test_the_fx_graph_runs(name):
     if name == "state_updates":  # A graph holds ops, and `self.last = ...` is none.
         twin.model.last = torch.ones_like(twin.model.last)
     assert_twins_agree(case.call(), case, twin.call(), twin)
-    assert_close([b for n, b in case.model.named_buffers() if n != "last"], [b for n, b in twin.model.named_buffers() if n != "last"], case.tolerance)
+    assert_close(
+        [b for n, b in case.model.named_buffers() if n != "last"],
+        [b for n, b in twin.model.named_buffers() if n != "last"],
+        case.tolerance,
+    )

@@ -5,6 +5,7 @@ Building a case twice gives twins, so that one can be handed to eager PyTorch an
 
 import contextlib
 import copy
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,7 +69,7 @@ def rand(*shape):
 
 
 def mlp(*widths):
-    layers = [m for a, b in zip(widths, widths[1:], strict=False) for m in (nn.Linear(a, b), nn.Tanh())]
+    layers = [m for a, b in itertools.pairwise(widths) for m in (nn.Linear(a, b), nn.Tanh())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -324,7 +325,9 @@ def _resnet(training, **options):
     model = pytest.importorskip("torchvision").models.resnet18(num_classes=3).train(training)
     for parameter in model.parameters():  # Comparing eleven million gradients would take most of the suite's time.
         parameter.requires_grad_(parameter.numel() < 10_000)
-    return Case(model.float(), (torch.randn(4, 3, 33, 33).float().requires_grad_(),), order=1, tolerance=1e-3, **options)
+    return Case(
+        model.float(), (torch.randn(4, 3, 33, 33).float().requires_grad_(),), order=1, tolerance=1e-3, **options
+    )
 
 
 @case
@@ -359,7 +362,9 @@ def _language_model(family):
         return hf.LlamaForCausalLM(hf.LlamaConfig(num_key_value_heads=1, **sizes))
     if family == "bert":
         return hf.BertModel(hf.BertConfig(max_position_embeddings=16, **sizes))
-    return hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=16, num_layers=2, num_heads=2))
+    return hf.T5ForConditionalGeneration(
+        hf.T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=16, num_layers=2, num_heads=2)
+    )
 
 
 def _padded(family):
@@ -373,7 +378,9 @@ def _padded(family):
 def _cached(family):
     model, prompt, ids = _language_model(family).eval(), torch.randint(1, 20, (2, 4)), torch.tensor([[3, 4], [5, 6]])
     with torch.no_grad():
-        cache = model(prompt, **({"decoder_input_ids": prompt} if family == "t5" else {}), use_cache=True).past_key_values
+        cache = model(
+            prompt, **({"decoder_input_ids": prompt} if family == "t5" else {}), use_cache=True
+        ).past_key_values
     args, kwargs = (ids,), {"attention_mask": torch.tensor([[1] * 6, [0] + [1] * 5])}
     if family == "t5":
         return Case(

@@ -17,7 +17,7 @@ class HistoryCheck:
 
     def __init__(self, stop_at: Iterable[Any]) -> None:
         self._intact: dict[Any, bool] = dict.fromkeys((None, *stop_at), True)
-        self._handles: list[Any] = []
+        self._witnesses: list[tuple[Any, str]] = []  # A node, and one thing that it had saved.
         self._notes: list[dict[str, Any]] = []
 
     def intact(self, tensor: Tensor) -> bool:
@@ -42,7 +42,11 @@ class HistoryCheck:
 
     def still_holds(self) -> bool:
         """Whether everything found intact so far still is. Far cheaper than asking again."""
-        return all(handle.data is not None for handle in self._handles) and not any(n[_FREED] for n in self._notes)
+        try:
+            holds = all(_torch.has_saved(node, name) for node, name in self._witnesses)
+        except RuntimeError:
+            return False
+        return holds and not any(notes[_FREED] for notes in self._notes)
 
     def _holds_its_tensors(self, node: Any) -> bool:
         kind = type(node)
@@ -56,11 +60,9 @@ class HistoryCheck:
             names = _slots_by_type[kind] = _torch.saved_slots(node)
         try:
             for name in names:
-                saved = _torch.raw_saved(node, name)
-                for handle in saved if isinstance(saved, tuple) else (saved,):
-                    if handle is not None and handle.data is not None:
-                        self._handles.append(handle)
-                        return True  # A node's tensors are freed together.
+                if _torch.has_saved(node, name):
+                    self._witnesses.append((node, name))
+                    return True  # A node's tensors are freed together.
                 _torch.unpack_saved(node, name)  # None for an absent argument; raises for a freed one.
         except RuntimeError:
             return False
@@ -70,7 +72,7 @@ class HistoryCheck:
 def watch_write(tensor: Tensor) -> None:
     """After a write through a view, let `HistoryCheck` see when backward frees the node that it left."""
     base = _torch.view_base(tensor)
-    node = None if base is None else base.grad_fn
+    node: Any = None if base is None else base.grad_fn
     if node is None or type(node).__name__ != "CopySlices" or _FREED in node.metadata:
         return
     notes = node.metadata

@@ -5,9 +5,8 @@ Python object, so the recorder could not tell them apart. Each tensor that cross
 a view with a slot of its own. Ops are always given the real tensor, so tags add nothing to the autograd graph.
 """
 
-import sys
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -18,14 +17,16 @@ from graphsurgeon import _torch
 from graphsurgeon._autograd.history import twin
 from graphsurgeon._capture.builder import Builder, LazyTensor
 from graphsurgeon._capture.patches import local
-from graphsurgeon._errors import is_user_code
+from graphsurgeon._errors import Source, user_frame, user_line
 from graphsurgeon._graph import tree
 from graphsurgeon._graph.changes import Change, pairs
 from graphsurgeon._graph.names import reachable
 from graphsurgeon._graph.randomness import RandomState
-from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, Node, Place
+from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, CallCounter, Node, Place
 
 Changes = dict[Place, tuple[Change, ...]]
+
+_ONE_ARGUMENT = tree.flatten(((torch.empty(0),), {}))[0]  # The template of most module calls.
 
 
 def mark(value: Any, name: str) -> Any:
@@ -36,7 +37,7 @@ def mark(value: Any, name: str) -> Any:
     if torch.compiler.is_compiling() or local.recorder is None or local.recorder.builder.depth:
         return value
     boundaries = local.recorder.boundaries
-    return boundaries.cross(value, boundaries.place("mark", name), boundaries.undo)
+    return boundaries.cross(value, boundaries.calls.next("mark", name), boundaries.undo, user_line())
 
 
 def _view(real: Tensor) -> Tensor:
@@ -50,18 +51,14 @@ class Boundaries:
     def __init__(self, builder: Builder, changes: Changes, caller_random: RandomState | None) -> None:
         self.builder = builder
         self.changes = changes
+        self._may_skip_tags = not changes and not _torch.has_global_forward_hooks()
         self.applied: dict[int, tuple[Change, ...]] = {}
         self.caller_random = caller_random  # What change functions draw from, so that the call's draws do not shift.
         self.undo: tree.Undo = []
         self.hook: str | None = None  # The module whose forward hooks are running.
-        self._calls: Counter[tuple[str, Any]] = Counter()
+        self.calls = CallCounter()
         self._tags: dict[int, list[Tensor]] = defaultdict(list)  # By the id of the real tensor.
         self._hook_tags: dict[int, str] = {}
-
-    def place(self, role: str, owner: Any) -> Place:
-        call = self._calls[role, owner]
-        self._calls[role, owner] = call + 1
-        return Place(role, owner, call)
 
     def changes_at(self, place: Place) -> tuple[Change, ...]:
         return self.changes.get(place) or self.changes.get(place._replace(call=None), ())
@@ -90,48 +87,59 @@ class Boundaries:
         """A view does not follow its base's flags or shape, so make the tags of `real` anew after those change."""
         with _torch.no_dispatch_modes():
             for tag in self._tags.get(id(real), ()):
-                _torch.become(tag, _view(real))
+                if not _torch.become(tag, _view(real)):
+                    self.builder.escape("changes the flags or shape of a tensor that a custom Function has saved")
 
-    def cross(self, value: Any, place: Place | None, undo: tree.Undo) -> Any:
+    def cross(self, value: Any, place: Place | None, undo: tree.Undo, source: Source | None = None) -> Any:
         """Record `value` at a boundary, and return it with its changes and with tags for its tensors."""
         builder = self.builder
+        node = Node(
+            BOUNDARY, "" if place is None else place.role, builder.modes(), builder.module, source or builder.source
+        )
+        node.place = place
+        changes = self.changes_at(place) if self.changes and place is not None else ()
         with _torch.no_function_modes():
-            node = builder.start(BOUNDARY, "" if place is None else place.role)
-            node.place = place
-            node.result, leaves = tree.flatten(value)
+            is_input = node.name == "input"
+            if is_input and len(value[0]) == 1 and not value[1] and type(value[0][0]) is Tensor:
+                node.result, leaves = _ONE_ARGUMENT, [value[0][0]]
+            else:
+                node.result, leaves = tree.flatten(value)
             try:
                 node.inputs = builder.slots(leaves)
             except LazyTensor:
                 builder.escape("passes on an uninitialized parameter")
-                node.result, leaves, node.inputs = None, [], []
-            reals = [builder.values[slot] for slot in node.inputs]
-        if self.changes and place is not None and (changes := self.changes_at(place)):
+                node.result, leaves = None, []
+        if changes:
             self.applied[len(builder.tape.nodes)] = changes
-            value, leaves, reals = self._change(node, value, changes)
+            value, leaves = self._change(node, value, changes)
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
-            builder.add(node, reals)
+            if changes:
+                builder.add(node, self.reals(leaves))
+                for slot in node.outputs:
+                    builder.slot_of.setdefault(id(builder.values[slot]), slot)
+            else:
+                builder.add_passing(node)
             if node.name == "result":
-                leaves = [_torch.lazy_clone(real) if real.is_inference() else real for real in reals]
+                leaves = [_torch.lazy_clone(real) if real.is_inference() else real for real in self.reals(leaves)]
             else:
                 for i, slot in enumerate(node.outputs):
                     tag = self.tag(slot, node.name == "arguments")
-                    builder.slot_of.setdefault(id(reals[i]), slot)  # Unknown only if a change has just made it.
                     if tag is None:
                         node.unpatchable = (*node.unpatchable, slot)
                     else:
                         leaves[i] = tag
+            if node.result is _ONE_ARGUMENT:
+                return (leaves[0],), value[1]
             return tree.swap_leaves(value, node.result, leaves, undo)
 
-    def _change(
-        self, node: Node, value: Any, changes: tuple[Change, ...]
-    ) -> tuple[Any, list[Tensor], list[Tensor]]:
+    def _change(self, node: Node, value: Any, changes: tuple[Change, ...]) -> tuple[Any, list[Tensor]]:
         old = node.result
         for change in changes:
             value = tree.edit_at(value, change.path, lambda part, change=change: self.apply(change, part))  # type: ignore[misc]
         node.result, leaves = tree.flatten(value)
         sources = {new: node.inputs[ref] for _, ref, new in pairs(old, node.result) if type(new) is tree.Ref}
         node.inputs = [sources[tree.Ref(i)] for i in range(len(leaves))]
-        return value, leaves, self.reals(leaves)
+        return value, leaves
 
     def reals(self, tensors: list[Tensor]) -> list[Tensor]:
         values, slot_of = self.builder.values, self.builder.slot_of
@@ -160,22 +168,52 @@ class Boundaries:
             if builder.current is not None and builder.current.kind is FUNCTION:
                 builder.escape(f"calls a module inside the custom Function `{builder.current.name}`")
             return call(module, *args, **kwargs)
-        outer, builder.module = builder.module, module
+        outer = builder.module, builder.source
+        builder.source, builder.module = builder.line(2), module
         undo: tree.Undo = []
         try:
-            place = self.place("input", module)
+            place = self.calls.next("input", module)
             if _torch.has_backward_hooks(module):
                 builder.escape("has a backward hook")
             if _torch.has_forward_hooks(module):
                 result = self._call_with_hooks(call, module, args, kwargs, place, undo)
+            elif (
+                self._may_skip_tags
+                and len(args) == 1
+                and not kwargs
+                and type(args[0]) is Tensor
+                and _keeps_nothing(module)
+            ):
+                return self._call_without_tags(call, module, args[0], place)
             else:
                 args, kwargs = self.cross((args, kwargs), place, undo)
                 result = call(module, *args, **kwargs)
-            result = self.cross(result, Place("output", module, place.call), self.undo)
+            result = self.cross(result, tuple.__new__(Place, ("output", module, place.call)), self.undo)
         finally:
-            builder.module = outer
-            tree.unswap(undo)
+            builder.module, builder.source = outer
+            if undo:
+                tree.unswap(undo)
         return result
+
+    def _call_without_tags(self, call: Callable[..., Any], module: nn.Module, tensor: Tensor, place: Place) -> Any:
+        """Most calls are of layers that keep no tensor. No other holder can appear, so renaming is enough."""
+        builder, slot_of = self.builder, self.builder.slot_of
+        outside = slot_of.get(id(tensor))
+        if outside is None:
+            with _torch.no_function_modes():
+                (outside,) = builder.slots([tensor])
+        modes = builder.modes()
+        slot_of[id(tensor)] = inside = builder.add_renaming(place, modes, _ONE_ARGUMENT, outside)
+        try:
+            result = call(module, tensor)
+            made = slot_of.get(id(result), -1)
+            place = tuple.__new__(Place, ("output", module, place.call))
+            if result is tensor or made <= inside:
+                return self.cross(result, place, self.undo)
+            slot_of[id(result)] = builder.add_renaming(place, modes, tree.FIRST, made)
+            return result
+        finally:
+            slot_of[id(tensor)] = outside
 
     def _call_with_hooks(
         self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, place: Place, undo: tree.Undo
@@ -185,7 +223,7 @@ class Boundaries:
         where = f"`{self.builder.tape.names.path(module) or type(module).__name__}`"
 
         def is_this_call() -> bool:  # Other threads and recursive calls meet these hooks too.
-            return local.recorder is recorder and self._calls[place.role, module] == expected
+            return local.recorder is recorder and self.calls[place.role, module] == expected
 
         def before(_: nn.Module, args: Any, kwargs: Any = None) -> Any:
             if not is_this_call():
@@ -200,9 +238,12 @@ class Boundaries:
             self.hook = where
             return self.cross(result, None, self.undo)
 
-        expected = self._calls[place.role, module]
+        expected = self.calls[place.role, module]
         try:
-            with module.register_forward_pre_hook(before, with_kwargs=True), module.register_forward_hook(after, prepend=True):
+            with (
+                module.register_forward_pre_hook(before, with_kwargs=True),
+                module.register_forward_hook(after, prepend=True),
+            ):
                 self.hook = where
                 args, kwargs = self.cross((args, kwargs), None, undo)
                 return call(module, *args, **kwargs)
@@ -224,17 +265,23 @@ class Boundaries:
                 table.update({k: builder.values[builder.slot_of[id(v)]] for k, v in table.items() if id(v) in kept})
         for key, tag in kept.items():
             real = builder.values[builder.slot_of[key]]
-            if not real.is_leaf and not _torch.is_held_by_torch(tag):
-                _torch.become(tag, twin(real))
-                if real.retains_grad:
-                    tag.retain_grad()
+            if not real.is_leaf and _torch.become(tag, twin(real)) and real.retains_grad:
+                tag.retain_grad()
+
+
+def _keeps_nothing(module: nn.Module) -> bool:
+    """Whether only PyTorch's own stateless code sees the module's input and output."""
+    own = vars(module)
+    return (
+        type(module).__module__.startswith("torch.nn.modules.")
+        and not _torch.tables(module)[2]
+        and "forward" not in own
+    )
 
 
 def _variable_holding(module: nn.Module) -> str:
     """A name for a module that the traced callable does not close over, from the code that calls it."""
-    frame = sys._getframe()
-    while frame.f_back is not None and not is_user_code(frame.f_code):
-        frame = frame.f_back
+    frame = user_frame()
     used = [(name, frame.f_globals[name]) for name in frame.f_code.co_names if name in frame.f_globals]
     names = (name for name, found in reachable([*frame.f_locals.items(), *used]) if found is module)
     return next(names, "").removeprefix("self.") or type(module).__name__

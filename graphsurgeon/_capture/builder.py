@@ -1,5 +1,6 @@
 """The tape while it grows: which slot each live tensor stands for, and what the kernels did to them."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
-from graphsurgeon._capture.kernels import Audit, Facts, Kernel
-from graphsurgeon._capture.state import ModuleState, SavedState, origin_of
-from graphsurgeon._errors import Source, user_line
+from graphsurgeon._capture.kernels import Audit, Facts, Kernels
+from graphsurgeon._capture.state import ModuleState, SavedState
+from graphsurgeon._errors import Source, is_user_file, user_line
+from graphsurgeon._graph import tree
 from graphsurgeon._graph.modes import Modes, current_modes
 from graphsurgeon._graph.names import ModuleNames
 from graphsurgeon._graph.randomness import Generator
-from graphsurgeon._graph.tape import Kind, Node, Tape, meta_of
+from graphsurgeon._graph.tape import BOUNDARY, Kind, Node, Place, Tape, meta_of
 
 _LITERALS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.empty.memory_format)
 
@@ -22,11 +24,13 @@ _LITERALS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.empty.memory_form
 class Builder(Audit):
     def __init__(self, stand_ins: dict[int, Tensor]) -> None:
         super().__init__()
+        self.active = False
         self.state = SavedState()
         self.values: list[Tensor] = []
-        self.results: dict[int, list[Kernel]] = {}
+        self.results: dict[int, Kernels] = {}
         self.slot_of: dict[int, int] = {}  # By the id of the object that the user's code holds.
         self.module: nn.Module | None = None
+        self.source = user_line()  # The line that called `module`.
         self.depth = 0  # Above zero inside a node, where calls are no longer nodes.
         self.uses_threads = False
         self.statistics: set[int] = set()
@@ -40,11 +44,10 @@ class Builder(Audit):
         self.tape = Tape(ModuleNames(), self.modes(), _torch.attention_backends())
 
     def modes(self, attention: bool = False) -> Modes:
-        now = current_modes(attention)
-        modes = self._modes.get(now)
+        modes = self._modes.get(now := current_modes(attention))
         if modes is None:
             modes = Modes(*now)
-            # Checkpointing changes no result, and its hooks serve one call only. Hooks around the call are the caller's.
+            # Checkpointing changes no result, and its hooks serve one call only. Outer hooks are the caller's.
             if modes.saved_hooks is not None and (
                 modes.saved_hooks == self._ambient_hooks
                 or getattr(modes.saved_hooks[0], "__module__", None) == "torch.utils.checkpoint"
@@ -73,23 +76,50 @@ class Builder(Audit):
         self.state.modules += map(ModuleState, self.tape.names.add(name, module))
 
     def start(self, kind: Kind, name: str, attention: bool = False) -> Node:
-        return Node(kind, name, self.modes(attention), self.module, user_line(2))
+        return Node(kind, name, self.modes(attention), self.module, self.line(2))
+
+    def line(self, skip: int) -> Source:
+        """`user_line`, but it stops at the module call in progress, whose line is known."""
+        frame: Any = sys._getframe(skip)
+        while frame is not None:
+            code = frame.f_code
+            if code.co_name == "module_call" and self.module is not None:
+                break
+            if is_user_file[code.co_filename]:
+                return tuple.__new__(Source, (code.co_filename, frame.f_lineno))
+            frame = frame.f_back
+        return self.source
 
     def add(self, node: Node, outputs: Sequence[Tensor]) -> None:
-        tape, first = self.tape, len(self.values)
-        node.index = len(tape.nodes)
+        tape, values = self.tape, self.values
+        node.index = index = len(tape.nodes)
         tape.nodes.append(node)
         if outputs:
-            node.outputs = range(first, first + len(outputs))
+            node.outputs = range(len(values), len(values) + len(outputs))
             for tensor in outputs:
-                self._add_slot(tensor, node.index)
+                values.append(tensor)
+                tape.producers.append(index)
+                tape.metas.append(meta_of(tensor))
+                tape.storages.append(_torch.storage_id(tensor))
 
-    def _add_slot(self, tensor: Tensor, producer: int) -> None:
-        tape = self.tape
-        self.values.append(tensor)
-        tape.producers.append(producer)
-        tape.metas.append(meta_of(tensor))
-        tape.storages.append(_torch.storage_id(tensor))
+    def add_passing(self, node: Node) -> None:
+        """Add a boundary whose outputs are its inputs."""
+        tape, values = self.tape, self.values
+        node.index = index = len(tape.nodes)
+        tape.nodes.append(node)
+        node.outputs = range(len(values), len(values) + len(node.inputs))
+        for slot in node.inputs:
+            values.append(values[slot])
+            tape.producers.append(index)
+            tape.metas.append(tape.metas[slot])
+            tape.storages.append(tape.storages[slot])
+
+    def add_renaming(self, place: Place, modes: Modes, template: Any, slot: int) -> int:
+        """Add a boundary for one tensor, and return its new slot."""
+        node = Node(BOUNDARY, place.role, modes, self.module, self.source)
+        node.place, node.result, node.inputs = place, template, (slot,)
+        self.add_passing(node)
+        return node.outputs[0]
 
     def replace(self, slot: int, tensor: Tensor) -> None:
         """Make `slot` hold a changed value."""
@@ -104,19 +134,22 @@ class Builder(Audit):
     def _external(self, met: Tensor) -> int:
         tensor = self._stand_ins.get(id(met), met)
         if id(tensor) not in self.slot_of:
-            if nn.parameter.is_lazy(tensor):
+            if isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer)):
                 raise LazyTensor
+            tape, storage = self.tape, _torch.storage_id(tensor)
             slot = self.slot_of[id(tensor)] = len(self.values)
-            self._add_slot(tensor, -1)
-            self.tape.externals.append(slot)
-            origin = self.state.origins[slot] = origin_of(tensor)
+            self.values.append(tensor)
+            tape.producers.append(-1)
+            tape.metas.append(meta_of(tensor))
+            tape.storages.append(storage)
+            self.state.add_external(slot, tensor, storage)
             if (label := self.tape.names.tensors.get(id(met))) is not None:
                 self.tape.labels[slot] = label
-            elif origin.storage in self.born:
+            elif storage in self.born:
                 self.escape("uses a tensor that was made out of the recorder's sight")
-            elif self.uses_threads and origin.storage not in self.private:
+            elif self.uses_threads and storage not in self.private:
                 self.escape("uses a tensor that another thread may have made")
-            if _torch.has_own_dispatch(tensor):
+            if type(tensor) is not nn.Parameter and _torch.has_own_dispatch(tensor):
                 self.escape(f"uses a {type(tensor).__name__}, whose memory we cannot follow")
         slot = self.slot_of[id(met)] = self.slot_of[id(tensor)]
         return slot
@@ -124,28 +157,36 @@ class Builder(Audit):
     def finish_node(self, node: Node) -> None:
         """Take the effects of the kernels that just ran."""
         if self.costs:
-            node.costs = self.costs
+            node.costs, self.costs = self.costs, []
         if self.draws:
-            node.draws = self.draws
+            node.draws, self.draws = self.draws, []
         if not (self.written or self.updated):
             return
         storages = self.tape.storages
         written, updated = (set(map(_torch.storage_id, tensors)) for tensors in (self.written, self.updated))
+        self.written, self.updated = [], []
         node.writes = [slot for slot in node.inputs if storages[slot] in written or storages[slot] in updated]
         if node.name == "batch_norm":  # Any other node may go on to read what its kernel updated.
             node.hidden_writes = [slot for slot in node.writes if storages[slot] not in written]
         unexpected = (written | updated) - {storages[slot] for slot in node.inputs}
-        if unexpected - self.born - self.private or (unexpected and node.kind is not Kind.OP and unexpected & {*storages}):
+        if unexpected - self.born - self.private or (
+            unexpected and node.kind is not Kind.OP and unexpected & {*storages}
+        ):
             self.escape("writes to a tensor that is not among its arguments", node.source)
 
-    def _stranger(self, tensor: Tensor) -> Any:
-        if self._custom and self.current is not None:
-            slot = self.slot_of.get(id(tensor))
-            if slot is not None and self.tape.producers[slot] >= 0:
-                self.escape(f"calls `{self.current.name}`, which uses a value that it does not take as an argument")
-            elif slot is not None or _torch.storage_id(tensor) not in self.born:
-                self.hidden_reads[self.slots([tensor])[0]] = self.current
-        return super()._stranger(tensor)
+    def find_hidden_reads(self, node: Node, kernels: Kernels) -> None:
+        """Look for tensors that a custom Function used without receiving them."""
+        own = {id(tensor) for tensor in kernels.inputs}
+        for kernel in kernels.kernels:
+            for tensor in tree.flatten((kernel.args, kernel.kwargs))[1]:
+                slot = self.slot_of.get(id(tensor))
+                if id(tensor) in own:
+                    continue
+                if slot is not None and self.tape.producers[slot] >= 0:
+                    self.escape(f"calls `{node.name}`, which uses a value that it does not take as an argument")
+                elif slot is not None or _torch.storage_id(tensor) not in self.born:
+                    self.hidden_reads[self.slots([tensor])[0]] = node
+            own.update(map(id, tree.flatten(kernel.result)[1]))
 
     def before_write(self, tensor: Tensor) -> None:
         storage = _torch.storage_id(tensor)

@@ -13,6 +13,7 @@ class Role(enum.Enum):
     ORDINARY = enum.auto()
     CONSTANT = enum.auto()  # Reads what no change can alter, such as the dtype.
     LAYOUT = enum.auto()  # Reads a shape, a stride or a flag.
+    VIEW = enum.auto()  # Always gives a view, so it has no kernels worth watching.
     FLAGS = enum.auto()  # Changes a tensor in place without running a kernel.
     ATTENTION = enum.auto()  # Obeys `sdpa_kernel`.
     GRAD = enum.auto()
@@ -31,6 +32,7 @@ _ROLES = {
     "hash is_acceptable",
     Role.LAYOUT: "shape size dim ndim ndimension numel nelement nbytes len stride storage_offset is_contiguous "
     "is_same_size requires_grad is_leaf retains_grad is_inference",
+    Role.VIEW: "view view_as t T mT transpose permute split chunk unbind squeeze unsqueeze expand expand_as unflatten",
     Role.FLAGS: "requires_grad_ set_requires_grad detach_ retain_grad register_hook",
     Role.ATTENTION: "scaled_dot_product_attention multi_head_attention_forward",
 }
@@ -77,4 +79,6 @@ def describe(func: Any) -> Described:
         return Described(name, Role.ESCAPE, f"calls the higher-order op `{name}`")
     if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
         return Described(name, Role.ESCAPE, f"communicates through `{name}`")
+    if not (getattr(func, "__module__", None) or "torch").startswith("torch") or _torch.is_custom_op(func):
+        return Described(name, Role.ORDINARY)  # Its name promises nothing.
     return Described(name, *_BY_NAME.get(name, (Role.ORDINARY, "")))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
-from graphsurgeon._graph.cost import Cost, cost_of, is_costly, shapes_of
+from graphsurgeon._graph.cost import Cost, cost_of, is_costly
 from graphsurgeon._graph.randomness import Draw, Generator, default_generator
 
 aten = torch.ops.aten
@@ -23,7 +23,7 @@ class Facts:
     """What an op's schema says, and what it leaves out."""
 
     def __init__(self, op: Any) -> None:
-        self.op = op
+        self.op, self.call = op, _torch.bare_op(op)
         is_op = isinstance(op, _torch.OpOverload)
         arguments = _torch.schema_arguments(op) if is_op else []
         places = {argument.name: (i, argument.name) for i, argument in enumerate(arguments)}
@@ -31,36 +31,43 @@ class Facts:
         is_aten = is_op and op.namespace == "aten"
         self.composite = is_op and _torch.is_composite(op)
         self.costly = is_op and is_costly(packet)
-        self.is_detach = packet is aten.detach
         self.view = is_op and (op.is_view or packet in _SECRET_VIEWS)
         self.free = self.view or packet in _ALLOCATORS
         self.random = not is_aten or torch.Tag.nondeterministic_seeded in op.tags  # Custom ops need not say.
+        self.has_dropout = "dropout_p" in places or "dropout" in places
         # Batch norm kernels update their running statistics without declaring it, and without a new `_version`.
         has_statistics = is_aten and "running_mean" in places and "backward" not in op.name()
         self.statistics = [places["running_mean"], places["running_var"]] if has_statistics else []
         self.training: Argument | bool = places.get("training", has_statistics and "_no_" not in op.name())
         written = [places[a.name] for a in arguments if a.alias_info is not None and a.alias_info.is_write]
         self.writes = [place for place in written if place not in self.statistics]
+        self.has_effects = bool(self.writes or self.statistics or self.random)
 
 
-_facts: dict[int, Facts] = {}
+class _FactTable(dict[int, Facts]):
+    """By the op's id, which is far quicker to hash than the op."""
+
+    def of(self, op: Any) -> Facts:
+        return self.get(id(op)) or self.setdefault(id(op), Facts(op))
 
 
-def facts_of(op: Any) -> Facts:
-    facts = _facts.get(id(op))
-    if facts is None:
-        facts = _facts[id(op)] = Facts(op)
-    return facts
+FACTS = _FactTable()
 
 
 class Kernel(NamedTuple):
-    """A kernel as it ran. Its tensors are named by tokens, which say where in the node they came from."""
-
-    key: tuple[Any, ...]
-    first_token: int
-    result: Any  # A copy-on-write snapshot, or None for a kernel that is cheaper to run, or has to run.
+    facts: Facts
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any  # Kept for its identity, by which later kernels refer to it. It may have been written since.
+    snapshot: Any  # Copy-on-write. None for a kernel that is cheaper to run, or has to run.
     draw: Draw | None
-    writes: bool
+
+
+class Kernels(NamedTuple):
+    """What ran under one node."""
+
+    inputs: Sequence[Tensor]
+    kernels: list[Kernel]
 
 
 def tensors_at(places: Sequence[Argument], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -74,87 +81,30 @@ def tensors_at(places: Sequence[Argument], args: Sequence[Any], kwargs: dict[str
 def snapshot(result: Any) -> Any:
     if isinstance(result, Tensor):
         return _torch.lazy_clone(result)
-    return type(result)(map(snapshot, result)) if type(result) in (tuple, list) else result
+    return type(result)([snapshot(item) for item in result]) if type(result) in (tuple, list) else result
 
 
-class KernelTokens(_torch.KernelMode):
-    """Names each tensor inside a node by its origin, so that a kernel can be recognised in another call."""
-
-    supports_higher_order_operators = True
-
-    def begin(self, inputs: Sequence[Tensor], custom: bool, autocast: bool) -> None:
-        self._tokens: dict[int, Any] = {id(tensor): (i,) for i, tensor in enumerate(inputs)}
-        self._alive: list[Any] = []  # An id names a tensor only while it lives.
-        self._custom, self._autocast = custom, autocast
-
-    def _key(self, values: Any) -> list[Any]:
-        tokens = self._tokens
-        return [
-            (tokens.get(id(value)) or self._stranger(value))
-            if isinstance(value, Tensor)
-            else (self._key(value) if type(value) is list else value)
-            for value in values
-        ]
-
-    def _stranger(self, tensor: Tensor) -> Any:
-        # A torch function meets other tensors only as literals and in autocast's cache. A custom Function may
-        # take them from anywhere, so there they match nothing.
-        return object() if self._custom else (shapes_of(tensor), tensor.dtype)
-
-    def _is_cached_cast(self, op: Any, args: Sequence[Any]) -> bool:
-        """Autocast may or may not run this kernel next time, so its result is always treated as a stranger."""
-        return op is _TO_COPY and not self._custom and args[0].requires_grad and args[0].is_leaf
-
-    def _name(self, result: Any, first: int | None) -> int:
-        """Give a kernel's results tokens from `first` on, or tokens that match nothing. Returns their number."""
-        self._alive.append(result)
-        if type(result) not in (tuple, list):
-            self._tokens[id(result)] = object() if first is None else (first,)
-            return 1
-        for i, item in enumerate(result):
-            self._tokens[id(item)] = object() if first is None else (first + i,)
-        return len(result)
-
-    def _pass_on(self, op: Any, args: Sequence[Any]) -> Tensor:
-        """Autograd detaches what it saves, so these kernels come and go with `requires_grad`. They name nothing new."""
-        result = op(*args)
-        if (token := self._tokens.get(id(args[0]))) is not None:
-            self._alive.append(result)
-            self._tokens[id(result)] = token
-        return result
-
-    def _decompose(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self:
-            return _torch.call_composite(op, args, kwargs)
-
-    @staticmethod
-    def _decomposes(args: Sequence[Any]) -> bool:
-        return all(_torch.is_dense(value) for value in args if isinstance(value, Tensor))
+def decomposed(mode: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Show `mode` the kernels of a composite op, as it would see them outside `inference_mode`."""
+    with mode:
+        return _torch.call_composite(op, args, kwargs)
 
 
-_TO_COPY = aten._to_copy.default
+def decomposes(args: Sequence[Any]) -> bool:
+    return all(_torch.is_dense(value) for value in args if isinstance(value, Tensor))
 
 
-class Audit(KernelTokens):
-    """Records the kernels between `begin` and `end`. Subclasses say what to do about what it finds."""
+class Audit(_torch.KernelMode):
+    """Records the kernels of a node. Subclasses say what to do about what it finds."""
 
     def __init__(self) -> None:
-        self.active = False
+        self.active = True  # Whether kernels belong to a node.
         self.born: set[int] = set()  # The storages that kernels made.
-
-    def begin(self, inputs: Sequence[Tensor], custom: bool, autocast: bool, keep_results: bool = True) -> None:
-        super().begin(inputs, custom, autocast)
-        self.active = True
-        self.kernels: list[Kernel] = []
+        self.kernels: list[Kernel] | None = None  # Set it to a list to keep results.
         self.costs: list[Cost] = []
         self.draws: list[Draw] = []
         self.written: list[Tensor] = []
-        self.updated: list[Tensor] = []
-        self._keep_results, self._count = keep_results, len(inputs)
-
-    def end(self) -> None:
-        self.active = False
-        self._alive.clear()
+        self.updated: list[Tensor] = []  # Running statistics.
 
     def before_write(self, tensor: Tensor) -> None:
         """A kernel is about to write to `tensor`."""
@@ -169,54 +119,51 @@ class Audit(KernelTokens):
         """A kernel ran outside of any node."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        facts = _facts.get(id(op)) or facts_of(op)
+        facts = FACTS.get(id(op)) or FACTS.of(op)
         kwargs = kwargs or {}
-        if facts.composite and self._decomposes(args):
-            return self._decompose(op, args, kwargs)
-        active = self.active
-        if facts.is_detach and active:
-            return self._pass_on(op, args)
-        if facts.writes or facts.statistics:
-            self._note_writes(facts, args, kwargs)
+        if facts.composite and decomposes(args):
+            return decomposed(self, op, args, kwargs)
         draw = None
-        if facts.random:
-            generator = _generator(args, kwargs)
-            before = generator.get_state()
-            self.before_draw(generator, before)
-            result = op(*args, **kwargs)
-            after = generator.get_state()
-            draw = None if same_state(before, after) else Draw(generator, before, after)
+        if facts.has_effects:
+            result, draw = self._with_effects(facts, args, kwargs)
         else:
-            result = op(*args, **kwargs)
-        if not (facts.writes or facts.view):
+            result = facts.call(*args, **kwargs)
+        if not (facts.view or facts.writes):
             for tensor in result if type(result) in (tuple, list) else (result,):
                 if isinstance(tensor, Tensor):
                     self.born.add(_torch.storage_id(tensor))
-        if not active:
+        if not self.active:
             self.stray(facts, result)
             return result
-        if draw is not None:
-            self.draws.append(draw)
         if facts.costly:
             self.costs.append(cost_of(op, args, kwargs, result))
-        if self._keep_results and not (self._autocast and self._is_cached_cast(op, args)):
-            key = (id(op), self._key(args), self._key(kwargs.values()) if kwargs else None)
+        if self.kernels is not None:
             kept = None if facts.free or facts.writes else snapshot(result)
-            self.kernels.append(tuple.__new__(Kernel, (key, self._count, kept, draw, bool(facts.writes))))
-            self._count += self._name(result, self._count)
+            self.kernels.append(tuple.__new__(Kernel, (facts, args, kwargs, result, kept, draw)))
         return result
 
-    def _note_writes(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        written = tensors_at(facts.writes, args, kwargs)
-        statistics = tensors_at(facts.statistics, args, kwargs)
-        for tensor in written:
+    def _with_effects(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Draw | None]:
+        for tensor in tensors_at(facts.writes, args, kwargs):
             self.before_write(tensor)
-        for tensor in statistics:
+            if self.active:
+                self.written.append(tensor)
+        for tensor in tensors_at(facts.statistics, args, kwargs):
             self.before_statistics(tensor)
+            if self.active and updates_statistics(facts, args):
+                self.updated.append(tensor)
+        if not facts.random:
+            return facts.call(*args, **kwargs), None
+        generator = _generator(args, kwargs)
+        before = generator.get_state()
+        self.before_draw(generator, before)
+        result = facts.call(*args, **kwargs)
+        draw = Draw(generator, before, generator.get_state())
+        # Drawing nothing this time says little (`rrelu` draws by value), unless a dropout rate of zero is the reason.
+        if facts.has_dropout and same_state(before, draw.after):
+            return result, None
         if self.active:
-            self.written += written
-            if updates_statistics(facts, args):
-                self.updated += statistics
+            self.draws.append(draw)
+        return result, draw
 
 
 def updates_statistics(facts: Facts, args: Sequence[Any]) -> bool:

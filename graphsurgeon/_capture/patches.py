@@ -4,6 +4,7 @@ They are in place only while some thread records, and do nothing in the other th
 """
 
 import functools
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -79,6 +80,10 @@ def _install() -> None:
     _patch(_torch.BackwardCFunction, "__init__", _function_starts)
     _patch(threading.Thread, "start", _noting_threads(threading.Thread.start))
     _patch(ThreadPoolExecutor, "submit", _noting_threads(ThreadPoolExecutor.submit))
+    if gc.isenabled():
+        # A recording makes thousands of objects that all stay alive. Scanning them took a fifth of its time.
+        _undo.callback(gc.enable)
+        gc.disable()
     if "torch._dynamo" in sys.modules:
         # Dynamo gives up for good on a function that it first meets under a dispatch mode.
         _undo.enter_context(torch.compiler.set_stance("force_eager"))

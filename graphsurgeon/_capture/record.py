@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from graphsurgeon._capture.boundaries import Boundaries, Changes
 from graphsurgeon._capture.builder import Builder
-from graphsurgeon._capture.kernels import Kernel
+from graphsurgeon._capture.kernels import Kernels
 from graphsurgeon._capture.patches import local, recording_with
 from graphsurgeon._capture.recorder import Recorder
 from graphsurgeon._capture.state import SavedState, geometry_of, on_storage
@@ -25,7 +25,7 @@ class Recording:
     tape: Tape
     output: Any
     values: list[Tensor | None]  # By slot. None where the recorded tensor may yet be written behind our back.
-    results: dict[int, list[Kernel]]  # By node.
+    results: dict[int, Kernels]  # By node.
     state: SavedState
     private: frozenset[int]
     applied: dict[int, tuple[Change, ...]]
@@ -134,7 +134,7 @@ def _check_shared_memory(builder: Builder) -> None:
         source = tape.nodes[group.writers[0]].source
         if len(group.externals) > 1 and any(builder.values[slot].requires_grad for slot in group.externals):
             builder.escape("writes to memory that several inputs or weights share", source)
-        if any(origins[slot].storage not in builder.state.contents for slot in group.externals):
+        if any(slot not in origins for slot in group.externals):
             builder.escape("writes to a tensor that was made out of the recorder's sight", source)
 
 

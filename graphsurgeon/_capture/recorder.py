@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -12,11 +13,13 @@ from graphsurgeon._autograd.history import watch_write
 from graphsurgeon._capture.boundaries import Boundaries
 from graphsurgeon._capture.builder import Builder, LazyTensor
 from graphsurgeon._capture.functions import Described, Role, describe
+from graphsurgeon._capture.kernels import Kernels
 from graphsurgeon._graph import tree
-from graphsurgeon._graph.changes import change_leaves
+from graphsurgeon._graph.changes import Change, change_leaves
 from graphsurgeon._graph.tape import FUNCTION, GRAD, GUARD, LAYOUT_GUARD, OP, Node
 
-_ATOMS, _CONSTANT, _LAYOUT, _ORDINARY = tree.ATOMS, Role.CONSTANT, Role.LAYOUT, Role.ORDINARY
+_ATOMS = tree.ATOMS
+_ORDINARY, _CONSTANT, _LAYOUT, _VIEW, _ATTENTION = Role.ORDINARY, Role.CONSTANT, Role.LAYOUT, Role.VIEW, Role.ATTENTION
 _RESHAPES_IN_PLACE = frozenset("squeeze_ unsqueeze_ t_ transpose_ swapdims_ swapaxes_ as_strided_ resize_".split())
 
 
@@ -39,9 +42,9 @@ class Recorder(TorchFunctionMode):
             with builder.paused():
                 return func(*args, **(kwargs or {}))
 
-        flatten = tree.Flattener()
-        node = builder.start(OP, described.name, role is Role.ATTENTION)
+        node = builder.start(OP, described.name, role is _ATTENTION)
         node.func = func
+        flatten = tree.Flattener()
         node.args = [value if type(value) in _ATOMS else flatten(value) for value in args]
         if kwargs:
             node.kwargs = {key: value if type(value) in _ATOMS else flatten(value) for key, value in kwargs.items()}
@@ -63,9 +66,25 @@ class Recorder(TorchFunctionMode):
                 node.kind, node.result = LAYOUT_GUARD, tree.flatten(result)[0] if type(result) is tuple else result
                 builder.add(node, ())
             return result
-        if role is not _ORDINARY:
-            self._prepare(node, described, reals)
-        result = self._audited(node, reals, node.call, (reals,))
+        if role is _VIEW and len(reals) == 1 and type(reals[0]) is Tensor and _torch.count_dispatch_modes() == 1:
+            builder.kernels = []
+            with _torch.no_dispatch_modes():
+                try:
+                    result = node.call(reals)
+                except (RuntimeError, IndexError):
+                    builder.escape(f"catches an error from `{node.name}`")
+                    raise
+        else:
+            if role is not _ORDINARY:
+                self._prepare(node, described, reals)
+            result = self._audited(node, node.call, reals)
+        is_new = type(result) is Tensor and id(result) not in builder.slot_of
+        if is_new and reals and not (node.writes or flatten.skipped or self._changes_ops or self.boundaries.hook):
+            # A short cut through `_finish` for nearly all ops.
+            node.result, builder.slot_of[id(result)] = tree.FIRST, len(values)
+            builder.add(node, (result,))
+            builder.results[node.index] = tuple.__new__(Kernels, (reals, builder.kernels))
+            return result
         if flatten.skipped:
             _copy_arrays(node)
         return self._finish(node, role, result, flatten.leaves, reals)
@@ -85,24 +104,23 @@ class Recorder(TorchFunctionMode):
                 builder.before_write(reals[0])
                 node.writes = node.inputs[:1]
 
-    def _audited(self, node: Node, tensors: list[Tensor], call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def _audited(self, node: Node, call: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
         builder = self.builder
-        builder.begin(tensors, node.kind is FUNCTION, bool(node.modes.autocast), node.kind is not GRAD)
-        builder.depth, builder.current = 1, node
+        builder.kernels = None if node.kind is GRAD else []  # It is never played back.
+        builder.depth, builder.current, builder.active = 1, node, True
         try:
-            return call(*args)
+            return call(tensors)
         except Exception as error:
             # Python itself probes with these two, for operators and attributes. Others steer the user's code.
             if not isinstance(error, (TypeError, AttributeError)):
                 builder.escape(f"catches an error from `{node.name}`")
             raise
         finally:
-            builder.depth, builder.current = 0, None
-            builder.end()
+            builder.depth, builder.current, builder.active = 0, None, False
+            builder.finish_node(node)
 
     def _finish(self, node: Node, role: Role, result: Any, passed: list[Tensor], reals: list[Tensor]) -> Any:
         builder = self.builder
-        builder.finish_node(node)
         if node.name == "register_hook":
             outputs: list[Tensor] = []
         else:
@@ -115,16 +133,17 @@ class Recorder(TorchFunctionMode):
             elif len(reals) == 1 and result is reals[0] and builder.tape.producers[node.inputs[0]] < 0:
                 return passed[0]  # `weight.to(dtype)` and the like, where there was nothing to do.
         builder.add(node, outputs)
-        if builder.kernels:
-            builder.results[node.index] = builder.kernels
+        if builder.kernels is not None:
+            builder.results[node.index] = tuple.__new__(Kernels, (reals, builder.kernels))
         if node.writes:
             self._after_writes(node, role)
         if not outputs:
             return result
 
         slot_of, given = builder.slot_of, list(outputs)
-        node.place = self.boundaries.place("op", (node.name, node.source))
-        changes = self.boundaries.changes_at(node.place) if self._changes_ops else ()
+        changes: tuple[Change, ...] = ()
+        if self._changes_ops:
+            changes = self.boundaries.changes_at(self.boundaries.calls.next("op", (node.name, node.source)))
         for i, (tensor, slot) in enumerate(zip(outputs, node.outputs, strict=True)):
             if id(tensor) not in slot_of:
                 slot_of[id(tensor)] = slot
@@ -159,7 +178,7 @@ class Recorder(TorchFunctionMode):
             if role is Role.FLAGS or node.name in _RESHAPES_IN_PLACE or "out" in node.kwargs:
                 self.boundaries.refresh(real)
 
-    def _change(self, node: Node, changes: tuple[Any, ...], outputs: list[Tensor]) -> list[Tensor]:
+    def _change(self, node: Node, changes: tuple[Change, ...], outputs: list[Tensor]) -> list[Tensor]:
         builder, changed = self.builder, list(outputs)
         self.boundaries.applied[node.index] = changes
         for change in changes:
@@ -192,8 +211,9 @@ class Recorder(TorchFunctionMode):
             passed = flatten.leaves
             node.inputs = builder.slots(passed)
         with _torch.without_function_mode(self):
-            result = self._audited(node, passed, lambda: _own_outputs(forward(*args, **kwargs), passed, builder), ())
+            result = self._audited(node, lambda _: _own_outputs(forward(*args, **kwargs), passed, builder), passed)
             with builder.paused():
+                builder.find_hidden_reads(node, Kernels(passed, builder.kernels or []))
                 return self._finish(node, _ORDINARY, result, passed, passed)
 
 
@@ -220,13 +240,11 @@ def _asks_for_grad(node: Node) -> bool:
 
 def _copy_arrays(node: Node) -> None:
     """A NumPy argument is a constant of the node, so it must not follow later writes."""
-    if (numpy := sys.modules.get("numpy")) is None:
-        return
 
     def frozen(value: Any) -> Any:
         if type(value) is tree.Box:
             value.items = [frozen(item) for item in value.items]
-        return value.copy() if isinstance(value, numpy.ndarray) else value
+        return value.copy() if isinstance(value, np.ndarray) else value
 
     node.args = [frozen(value) for value in node.args]
     node.kwargs = {key: frozen(value) for key, value in node.kwargs.items()}

@@ -42,23 +42,13 @@ def _tensors_differ(a: dict[str, Any], b: dict[str, Any]) -> bool:
 
 
 class Origin(NamedTuple):
-    """An external tensor as the call first met it."""
+    """An external tensor before the call wrote to it."""
 
     tensor: Tensor
     storage: int
-    geometry: tuple[Any, ...] | None  # Offset, shape and strides; None unless it is dense.
+    geometry: tuple[Any, ...]  # Offset, shape and strides.
     requires_grad: bool
     version: int
-    history: Tensor  # A tensor with the history that it had, which a write in place would replace.
-
-
-def origin_of(tensor: Tensor) -> Origin:
-    geometry = geometry_of(tensor) if _torch.is_dense(tensor) else None
-    history = tensor
-    if not tensor.is_leaf:
-        with _torch.no_dispatch_modes(), torch.enable_grad():
-            history = _torch.lazy_clone(tensor)
-    return Origin(tensor, _torch.storage_id(tensor), geometry, tensor.requires_grad, _torch.version(tensor), history)
 
 
 def geometry_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -73,14 +63,32 @@ class SavedState:
     def __init__(self) -> None:
         self.random = RandomState()
         self.modules: list[ModuleState] = []
-        self.origins: dict[int, Origin] = {}  # By slot.
+        self.externals: dict[int, Tensor] = {}  # By slot, like the next two.
+        self.histories: dict[int, Tensor] = {}  # For non-leaves: a clone with the history that a write would replace.
+        self.origins: dict[int, Origin] = {}
+        self._slots_on: dict[int, list[int]] = {}
         # By storage id: a tensor on that storage, and the storage's bytes before the call touched it.
         self.contents: dict[int, tuple[Tensor, torch.UntypedStorage]] = {}
+
+    def add_external(self, slot: int, tensor: Tensor, storage: int) -> None:
+        self.externals[slot] = tensor
+        self._slots_on.setdefault(storage, []).append(slot)
+        if not tensor.is_leaf:
+            with _torch.no_dispatch_modes(), torch.enable_grad():
+                self.histories[slot] = _torch.lazy_clone(tensor)
+        if storage in self.contents:
+            self._note_origin(slot, storage)
+
+    def _note_origin(self, slot: int, storage: int) -> None:
+        tensor = self.externals[slot]
+        self.origins[slot] = Origin(tensor, storage, geometry_of(tensor), tensor.requires_grad, _torch.version(tensor))
 
     def save_contents(self, storage: int, tensor: Tensor) -> None:
         if storage not in self.contents and _torch.is_dense(tensor):
             with _torch.no_dispatch_modes():
                 self.contents[storage] = (tensor.detach(), tensor.untyped_storage().clone())
+            for slot in self._slots_on.get(storage, ()):
+                self._note_origin(slot, storage)
 
     def copies(self, slots: Iterable[int]) -> dict[int, Tensor]:
         """Private stand-ins for written externals as they were, sharing memory where those did."""
@@ -90,11 +98,10 @@ class SavedState:
             origin = self.origins[slot]
             if origin.storage not in storages:
                 storages[origin.storage] = self.contents[origin.storage][1].clone()
-            assert origin.geometry is not None
-            with torch.inference_mode(origin.tensor.is_inference()):
+            with torch.inference_mode(origin.tensor.is_inference()), torch.enable_grad():
                 made[slot] = copy = on_storage(storages[origin.storage], origin.tensor, origin.geometry)
                 if origin.requires_grad:
-                    made[slot] = origin.history.clone()  # Its gradient still reaches the original.
+                    made[slot] = self.histories.get(slot, origin.tensor).clone()  # Gradients reach the original.
                     made[slot].data = copy
         return made
 
@@ -104,7 +111,7 @@ class SavedState:
             if storage not in private and tensor.untyped_storage().nbytes() == contents.nbytes():
                 tensor.untyped_storage().copy_(contents)
         for origin in self.origins.values():
-            if origin.storage in self.contents and origin.storage not in private:
+            if origin.storage not in private:
                 _torch.set_version(origin.tensor, origin.version)
                 if origin.tensor.is_leaf and origin.tensor.requires_grad != origin.requires_grad:
                     origin.tensor.requires_grad_(origin.requires_grad)
@@ -118,8 +125,7 @@ class SavedState:
 
         Yields the copy that stands in for each buffer and each tensor that the call wrote, by the original's id.
         """
-        written = [slot for slot, origin in self.origins.items() if origin.storage in self.contents]
-        stand_ins = {id(self.origins[slot].tensor): copy for slot, copy in self.copies(written).items()}
+        stand_ins = {id(self.origins[slot].tensor): copy for slot, copy in self.copies(self.origins).items()}
         present = [ModuleState(state.module) for state in self.modules]
         try:
             for state in self.modules:

@@ -27,6 +27,9 @@ class Change:
     def is_new_function(self) -> bool:
         return self.function is not None and self._random is None
 
+    def named_tensors(self) -> dict[str, Tensor]:
+        return {name: self.tensors[ref] for name, ref in tree.walk(self._template, self.label) if type(ref) is tree.Ref}
+
     def equals(self, template: Any) -> bool:
         return tree.same_template(self._template, template)
 

@@ -26,7 +26,7 @@ def shapes_of(value: Any) -> Any:
         if value.is_nested:  # Counted as one batch of sequences of the mean length.
             return Size((value.size(0), value.numel() // max(1, value.size(0) * value.size(-1)), value.size(-1)))
         return value.shape
-    return type(value)(map(shapes_of, value)) if type(value) in (tuple, list) else value
+    return type(value)([shapes_of(item) for item in value]) if type(value) in (tuple, list) else value
 
 
 def cost_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Cost:

@@ -137,11 +137,17 @@ class FxBuilder:
 
     def _add_arguments(self, sites: Sites) -> None:
         node = self._tape.arguments
-        changed = {ref for change in self._changes.get(0, ()) for ref in tree.refs(tree.template_at(node.result, change.path))}
-        placeholders = []
-        for _, name, path in sorted(sites.arguments, key=lambda argument: math.inf if argument[0] is None else argument[0]):
+        changed = {
+            ref for change in self._changes.get(0, ()) for ref in tree.refs(tree.template_at(node.result, change.path))
+        }
+        placeholders: list[tuple[fx.Node, str, tree.Path]] = []
+        for _, name, path in sorted(
+            sites.arguments, key=lambda argument: math.inf if argument[0] is None else argument[0]
+        ):
             is_usable = name.isidentifier() and not keyword.iskeyword(name) and name != "self"
-            placeholders.append((self._create("placeholder", name if is_usable else f"arg{len(placeholders)}", name), name, path))
+            placeholders.append(
+                (self._create("placeholder", name if is_usable else f"arg{len(placeholders)}", name), name, path)
+            )
         for placeholder, name, path in placeholders:
             self._unpack(placeholder, tree.template_at(node.result, path), node, name)
         for ref, slot in enumerate(node.outputs):
@@ -263,7 +269,10 @@ def _under(modes: Modes, entry: Modes, node: Node) -> Callable[..., Any]:
         with modes.entered():
             return node.func(*args, **kwargs)
 
-    labels = {"grad": "enable_grad" if modes.grad else "no_grad", "autocast": "autocast" if modes.autocast else "no_autocast"}
+    labels = {
+        "grad": "enable_grad" if modes.grad else "no_grad",
+        "autocast": "autocast" if modes.autocast else "no_autocast",
+    }
     differing = [labels.get(field, field) for field in Modes._fields if getattr(modes, field) != getattr(entry, field)]
     return fx_runtime.named("_".join([node.name, "under", *differing]), call)
 

@@ -1,11 +1,11 @@
 """Random generators: saving their states and putting them back."""
 
 import random
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,7 +58,7 @@ class RandomState:
     def __init__(self, others: Iterable[Generator] = ()) -> None:
         self.states = {generator: generator.get_state() for generator in (*_generators_in_use(), *others)}
         self._python = random.getstate()
-        self._numpy: Any = sys.modules["numpy.random"].get_state() if "numpy.random" in sys.modules else None
+        self._numpy: Any = np.random.get_state()
 
     def host_has_drawn(self) -> bool:
         """Whether Python's or NumPy's generator has moved since."""
@@ -67,15 +67,14 @@ class RandomState:
     def _numpy_has_drawn(self) -> bool:
         if not isinstance(self._numpy, tuple):
             return False
-        now = sys.modules["numpy.random"].get_state()
+        now: Any = np.random.get_state()
         return now[2:] != self._numpy[2:] or now[1].tobytes() != self._numpy[1].tobytes()
 
     def restore(self) -> None:
         for generator, state in self.states.items():
             generator.set_state(state)
         random.setstate(self._python)
-        if self._numpy is not None:
-            sys.modules["numpy.random"].set_state(self._numpy)
+        np.random.set_state(self._numpy)
 
     @contextmanager
     def replayed(self) -> Iterator[None]:

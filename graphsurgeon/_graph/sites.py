@@ -138,7 +138,7 @@ class Sites:
         return not (isinstance(site, str) and (_CALL.search(site) or site.startswith("%")))
 
     def is_last_call(self, place: Place) -> bool:
-        return place.call == len(self._calls[place.role, place.owner]) - 1
+        return place.call == len(self._calls.get((place.role, place.owner), ())) - 1
 
     @cached_property
     def argument_leaves(self) -> dict[int, str]:
@@ -173,7 +173,7 @@ class Sites:
         return found or _unknown(site.__name__, {type(module).__name__ for module in modules}, "called module class")
 
     def _numbered(self, role: str, owner: Any, name: str) -> list[Target]:
-        calls = sorted(self._calls.get((role, owner), ()), key=lambda node: node.place.call)  # type: ignore
+        calls = sorted(self._calls.get((role, owner), ()), key=lambda node: node.place and node.place.call or 0)
         return [Target(node, (), f"{name}#{i}" if len(calls) > 1 else name) for i, node in enumerate(calls)]
 
     def _outputs(self, module: nn.Module) -> list[Target]:
@@ -202,9 +202,11 @@ class Sites:
     def _ops(self, name: str) -> list[Target]:
         nodes, names = self._tape.nodes, self._tape.node_names
         found = [
-            Target(nodes[i], (), f"%{names[i]}") for i in names if name in (nodes[i].name, nodes[i].name.rstrip("_"))
+            Target(nodes[i], (), f"%{names[i]}")
+            for i in names
+            if name in (nodes[i].name, nodes[i].name.rstrip("_")) and nodes[i].outputs
         ]
-        return found or _unknown(name, {nodes[i].name for i in names}, "op")
+        return found or _unknown(name, {nodes[i].name for i in names if nodes[i].outputs}, "op")
 
     def _argument(self, node: Node, arguments: list[Any], wanted: int | str, owner: str) -> Target:
         for position, name, path in arguments:
@@ -231,7 +233,11 @@ class Sites:
             name, rest = text[:end], text[end:]
             call = _CALL.match(rest)
             is_pattern = "*" in name or "?" in name
-            owners = self._matching(name) if is_pattern else self._named(name, modules_only, whole=not rest or bool(call))
+            if is_pattern and rest.startswith("."):
+                break
+            owners = (
+                self._matching(name) if is_pattern else self._named(name, modules_only, whole=not rest or bool(call))
+            )
             if call and owners:
                 number, rest = int(call[1]), rest[call.end() :]
                 chosen = [[calls[number]] for calls in owners if -len(calls) <= number < len(calls)]
@@ -266,7 +272,11 @@ class Sites:
             if name == "output":
                 return [[Target(tape.result, (), name)]]
             if name.startswith("%"):
-                return [[Target(tape.nodes[i], (), name)] for i, known in tape.node_names.items() if known == name[1:]]
+                return [
+                    [Target(tape.nodes[i], (), name)]
+                    for i, known in tape.node_names.items()
+                    if known == name[1:] and tape.nodes[i].outputs
+                ]
             for position, known, path in self.arguments:
                 target = Target(tape.arguments, path, name)
                 if known == name and not isinstance(target.template, nn.Module):

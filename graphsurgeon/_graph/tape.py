@@ -1,9 +1,10 @@
 """The structure of one recorded call. It holds no values: those are a run's, indexed by slot."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -39,55 +40,49 @@ class Place(NamedTuple):
     call: int | None = 0  # Which of the owner's calls. None stands for those that the recording did not make.
 
 
+class CallCounter(dict[tuple[str, Any], int]):
+    def next(self, role: str, owner: Any) -> Place:
+        call = self.get((role, owner), 0)
+        self[role, owner] = call + 1
+        return tuple.__new__(Place, (role, owner, call))
+
+
 class Node:
     """One step of a call. The templates `args`, `kwargs` and `result` index `inputs` and `outputs`."""
 
-    __slots__ = (
-        "args",
-        "costs",
-        "draws",
-        "func",
-        "hidden_writes",
-        "index",
-        "inputs",
-        "kind",
-        "kwargs",
-        "modes",
-        "module",
-        "name",
-        "outputs",
-        "place",
-        "result",
-        "source",
-        "unpatchable",
-        "writes",
-    )
+    # Most nodes keep most of these defaults, and not setting them makes recording faster.
+    index = -1
+    func: Any = None
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = MappingProxyType({})
+    result: Any = None
+    inputs: Sequence[int] = ()
+    outputs = range(0)
+    writes: Sequence[int] = ()  # The input slots that it changes in place.
+    hidden_writes: Sequence[int] = ()  # Those of them that its result does not depend on: running statistics.
+    draws: Sequence[Draw] = ()
+    costs: Sequence[Cost] = ()
+    place: Place | None = None  # Of a boundary. `Tape.place` has those of ops too.
+    unpatchable: Sequence[int] = ()  # Outputs whose users cannot be told from other users of the tensor.
 
     def __init__(self, kind: Kind, name: str, modes: Modes, module: Any, source: Source) -> None:
-        self.kind, self.name, self.modes, self.module, self.source = kind, name, modes, module, source
-        self.index = -1
-        self.func: Any = None
-        self.args: Sequence[Any] = ()
-        self.kwargs: dict[str, Any] = _NO_KWARGS
-        self.result: Any = None
-        self.inputs: Sequence[int] = ()
-        self.outputs: range = _NO_SLOTS
-        self.writes: Sequence[int] = ()  # The input slots that it changes in place.
-        self.hidden_writes: Sequence[int] = ()  # Those of them that its result does not depend on: running statistics.
-        self.draws: Sequence[Draw] = ()
-        self.costs: Sequence[Cost] = ()
-        self.place: Place | None = None
-        self.unpatchable: Sequence[int] = ()  # Outputs whose users cannot be told from other users of the tensor.
+        self.kind = kind
+        self.name = name
+        self.modes = modes
+        self.module = module
+        self.source = source
+
+    @property
+    def is_op_site(self) -> bool:
+        return self.kind is not BOUNDARY and bool(self.outputs)
 
     def call(self, tensors: Sequence[Any]) -> Any:
         args = [tensors[a] if type(a) is _Ref else _build(a, tensors) if type(a) is _Box else a for a in self.args]
         if self.kwargs:
-            return self.func(*args, **{name: _build(value, tensors) for name, value in self.kwargs.items()})
+            return self.func(*args, **{k: _build(v, tensors) for k, v in self.kwargs.items()})
         return self.func(*args)
 
 
-_NO_KWARGS: dict[str, Any] = {}
-_NO_SLOTS = range(0)
 _Ref, _Box, _build = tree.Ref, tree.Box, tree.build
 
 
@@ -112,7 +107,6 @@ class Tape:
     producers: list[int] = field(default_factory=list)  # By slot: a node's index, or -1 for an external.
     metas: list[Meta] = field(default_factory=list)
     storages: list[int] = field(default_factory=list)
-    externals: list[int] = field(default_factory=list)
     labels: dict[int, str] = field(default_factory=dict)  # The names of externals, where they have one.
     hooked: dict[int, str] = field(default_factory=dict)  # Slots that a forward hook kept, and where that hook is.
     host_randomness: bool = False  # Whether the call drew from Python's or NumPy's generator.
@@ -129,6 +123,10 @@ class Tape:
     @cached_property
     def aliases(self) -> Aliases:
         return Aliases(self)
+
+    @cached_property
+    def externals(self) -> list[int]:
+        return [slot for slot, producer in enumerate(self.producers) if producer < 0]
 
     @cached_property
     def external_storages(self) -> set[int]:
@@ -150,6 +148,17 @@ class Tape:
         namespace.create_name("output", None)
         ops = (node for node in self.nodes if node.kind in (OP, FUNCTION, GRAD))
         return {node.index: namespace.create_name(node.name, None) for node in ops}
+
+    def draws_after(self, index: int) -> bool:
+        return any(node.draws for node in self.nodes[index + 1 :])
+
+    def place(self, node: Node) -> Place:
+        return node.place or self._op_places[node.index]
+
+    @cached_property
+    def _op_places(self) -> dict[int, Place]:
+        calls = CallCounter()
+        return {node.index: calls.next("op", (node.name, node.source)) for node in self.nodes if node.is_op_site}
 
     def locate(self, node: Node) -> str:
         """A node's layer and line, for a message."""

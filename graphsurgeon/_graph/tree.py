@@ -32,6 +32,10 @@ class Ref(int):
     __slots__ = ()
 
 
+_REFS = [Ref(index) for index in range(32)]
+FIRST = _REFS[0]
+
+
 class Attr(str):
     """A key that names an attribute rather than an item."""
 
@@ -70,18 +74,20 @@ class Flattener:
         self._share = share  # Leave containers that hold no tensor in the template as they are.
 
     def __call__(self, value: Any) -> Any:
-        cls = type(value)
-        if cls in ATOMS:
-            return value
         if isinstance(value, Tensor):
             ref = self._refs.get(id(value))
             if ref is None:
-                ref = self._refs[id(value)] = Ref(len(self.leaves))
+                count = len(self.leaves)
+                ref = self._refs[id(value)] = _REFS[count] if count < len(_REFS) else Ref(count)
                 self.leaves.append(value)
             return ref
+        cls = type(value)
+        if cls in ATOMS:
+            return value
         if cls is tuple:
             self._budget -= len(value)
-            return Box(tuple, range(len(value)), [v if type(v) in ATOMS else self(v) for v in value])
+            items = [v if type(v) in ATOMS else self(v) for v in value]
+            return Box(tuple, range(len(value)), items)
         if cls is slice:
             return Box(slice, _SLICE_KEYS, [self(value.start), self(value.stop), self(value.step)])
         is_container = isinstance(value, (tuple, list, dict, deque))
@@ -171,10 +177,7 @@ def flatten(value: Any) -> tuple[Any, list[Tensor]]:
     return flattener(value), flattener.leaves
 
 
-FIRST = Ref(0)
-
-
-def build(template: Any, leaves: Sequence[Any]) -> Any:
+def build(template: Any, leaves: Sequence[Any] | dict[int, Any]) -> Any:
     """A value in new containers, with `leaves` for its tensors."""
     kind = type(template)
     if kind is Ref:
@@ -214,7 +217,7 @@ def assemble(box: Box, children: list[Any]) -> Any:
 
 def _get(container: Any, key: Any) -> Any:
     if type(key) is Attr:
-        own = getattr(container, "__dict__", ())
+        own = getattr(container, "__dict__", {})
         return own[key] if key in own else getattr(container, key, None)
     if isinstance(container, dict):
         return dict.get(container, key)
@@ -228,9 +231,9 @@ def _set(container: Any, key: Any, child: Any) -> None:
         else:
             vars(container)[str(key)] = child
     elif isinstance(container, dict):
-        own = getattr(container, "__dict__", ())
+        own = getattr(container, "__dict__", {})
         if key in own and key in container and own[key] is dict.__getitem__(container, key):
-            own[key] = child  # type: ignore[index]
+            own[key] = child
         _dict_base(type(container)).__setitem__(container, key, child)
     else:
         container[key] = child

@@ -48,11 +48,12 @@ def difference(
         return None if torch.equal(new, old) else f"{int((new != old).sum())} of its {old.numel()} elements differ"
     wide = torch.promote_types(old.dtype, torch.float32)
     new, old = new.to(wide), old.to(wide)
-    size = old.abs()
+    size, gap = old.abs(), (new - old).abs()
+    if atol is None and rtol is None and bool((gap.max() <= tolerance * size.mean()) & (size.max() < _HUGE)):
+        return None  # The usual case, in a few kernels.
     # Masks hold infinities or the dtype's minimum, which say nothing about the scale of the other elements.
     ordinary = torch.where(size < _HUGE, size, 0)
     allowed = (tolerance * ordinary.mean() if atol is None else atol) + (tolerance if rtol is None else rtol) * size
-    gap = (new - old).abs()
     wrong = ~(((gap <= allowed) & (gap < torch.inf)) | (new == old) | (new.isnan() & old.isnan()))
     if not wrong.any():
         return None

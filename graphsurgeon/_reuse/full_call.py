@@ -27,7 +27,7 @@ class Call:
         """Make the call again with `changes`, on the state that it saw, and leave no mark."""
         arguments, caller_random = self.tape.arguments, RandomState()
         with self.state.revisited() as stand_ins, self.tape.modes.entered():
-            tensors = [self.state.origins[slot].tensor for slot in arguments.inputs]
+            tensors = [self.state.externals[slot] for slot in arguments.inputs]
             args, kwargs = tree.build(arguments.result, [stand_ins.get(id(t), t) for t in tensors])
             recording = record(self.fn, args, kwargs, changes, stand_ins, caller_random)
             recording.roll_back()
@@ -48,5 +48,5 @@ def verify_output(output: Any, expected: Any, tape: Tape, rtol: float | None, at
         if problem is not None:
             raise GraphSurgeonError(
                 f"The rerun's `{where}` differs from a full call's: {problem}. Most likely a weight or input was "
-                "written through `.data` or NumPy, or the call reads Python state that has changed. Call gs.trace again."
+                "written through `.data` or NumPy, or the call reads Python state that has changed. Trace again."
             )

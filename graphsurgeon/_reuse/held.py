@@ -1,13 +1,13 @@
 """What a run holds, and whether each value is still as it was recorded."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import HistoryCheck
-from graphsurgeon._capture.kernels import Kernel
+from graphsurgeon._capture.kernels import Kernels
 from graphsurgeon._capture.record import Recording
 from graphsurgeon._capture.state import SavedState
 from graphsurgeon._graph.changes import Change
@@ -23,25 +23,18 @@ class Held:
     versions: list[int]
     differentiable: list[bool]
     metas: list[Meta]
-    results: dict[int, list[Kernel]]  # By node: what playback hands back.
+    results: dict[int, Kernels]  # By node: what playback hands back.
     changes: dict[int, tuple[Change, ...]]
     costs: dict[int, Sequence[Cost]] = field(default_factory=dict)  # Where shapes differ from the tape's.
 
     @classmethod
     def of(cls, recording: Recording) -> "Held":
-        tape, count = recording.tape, len(recording.values)
-        held = cls(
-            tape,
-            recording.state,
-            recording.values,
-            [0] * count,
-            [False] * count,
-            tape.metas,
-            recording.results,
-            recording.applied,
+        tape, values = recording.tape, recording.values
+        differentiable = [value is not None and value.requires_grad for value in values]
+        versions = _torch.versions(values)
+        return cls(
+            tape, recording.state, values, versions, differentiable, tape.metas, recording.results, recording.applied
         )
-        held.stamp(range(count))
-        return held
 
     def fork(self, changes: dict[int, tuple[Change, ...]]) -> "Held":
         return replace(
@@ -54,11 +47,11 @@ class Held:
             changes=changes,
         )
 
-    def stamp(self, slots: Iterable[int]) -> None:
-        values, versions, differentiable, version = self.values, self.versions, self.differentiable, _torch.version
-        for slot in slots:
-            if (value := values[slot]) is not None:
-                versions[slot], differentiable[slot] = version(value), value.requires_grad
+    def stamp(self, slots: list[int]) -> None:
+        values = [self.values[slot] for slot in slots]
+        for slot, value, version in zip(slots, values, _torch.versions(values), strict=True):
+            if value is not None:
+                self.versions[slot], self.differentiable[slot] = version, value.requires_grad
 
     def has(self, slot: int) -> bool:
         """Whether the slot's value is here, and the user has not written to it since."""
@@ -72,6 +65,6 @@ class Held:
     def history_check(self) -> HistoryCheck:
         """The histories that the user brought along are not ours to rebuild, so the check stops at them."""
         given = [tensor for changes in self.changes.values() for change in changes for tensor in change.tensors]
-        # An external's `history` is a clone, one step past the node that it had.
-        clones = [origin.history.grad_fn for origin in self.state.origins.values() if origin.history is not origin.tensor]
+        # Each of these clones is one step past the node that its external had.
+        clones = [clone.grad_fn for clone in self.state.histories.values()]
         return HistoryCheck([*(tensor.grad_fn for tensor in given), *(c.next_functions[0][0] for c in clones if c)])

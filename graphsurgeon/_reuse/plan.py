@@ -144,14 +144,16 @@ class _Planner:
         for slot in goal.wanted:
             self._need(slot, goal.end + 1, goal.is_rerun)
         unfinished: set[Group] = set()
+        assumed_at = self.assumed_at
         for node in reversed(self.tape.nodes[: goal.end + 1]):
             index = node.index
-            for slot in self.assumed_at.get(index, ()):
+            for slot in assumed_at.get(index, ()):
                 if stirred[slot] or slot in self.stopped:
                     stirred[slot] = 1
                     self._need(slot, index + 1, False)
             if node.kind is BOUNDARY:
-                self._select_boundary(node)
+                if stirred.find(1, node.outputs.start, node.outputs.stop) >= 0:
+                    self._select_boundary(node)
             elif index in self.active or index in self.forced_nodes:
                 groups = written_by.get(index, ())
                 if (
@@ -182,6 +184,10 @@ class _Planner:
                     self._need(node.inputs[ref], None, node.modes.grad)
                     pairs.append((node.inputs[ref], slot))
                 (plan.made if needed[slot] else plan.dropped).append(slot)
+        if not refs:
+            if pairs:
+                plan.steps.append(tuple.__new__(Step, (node, False, pairs, False)))
+            return
         changed = [slot for ref in refs if stirred[slot := node.outputs[ref]]]
         changes = any(needed[slot] or slot in self.goal.fresh for slot in changed)
         if changes and reads:
@@ -206,7 +212,9 @@ class _Planner:
         if (
             value is not None
             and self.held.has(slot)
-            and not (with_history and self.history is not None and value.requires_grad and not self.history.intact(value))
+            and not (
+                with_history and self.history is not None and value.requires_grad and not self.history.intact(value)
+            )
         ):
             self.result.frontier.add(slot)
         elif group is not None and producer <= group.writers[-1]:

@@ -3,56 +3,96 @@
 Autograd runs above this mode, so the new history is the one that eager PyTorch would build, at every order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from graphsurgeon._capture.kernels import Kernel, KernelTokens, facts_of, snapshot
+from graphsurgeon import _torch
+from graphsurgeon._capture.kernels import FACTS, Facts, Kernel, Kernels, decomposed, decomposes, snapshot
 from graphsurgeon._graph.cost import Cost, cost_of
+from graphsurgeon._graph.tape import FUNCTION, Node
+
+_TO_COPY = torch.ops.aten._to_copy.default
+_STRANGER = object()
 
 
-class Playback(KernelTokens):
+class Playback(_torch.KernelMode):
+    """A kernel is handed back if it is the same op on the counterparts of the recorded tensors.
+
+    Position alone would not do: autocast's cache, strides and `requires_grad` all change the sequence.
+    """
+
     def __init__(self, spent: list[Cost]) -> None:
         self._spent = spent
-        self.runs_updates = False  # Whether running statistics have to be updated, because something reads them.
 
-    def load(self, kernels: Sequence[Kernel], inputs: Sequence[Tensor], custom: bool, autocast: bool) -> None:
-        self.begin(inputs, custom, autocast)
-        self._kernels, self._next = kernels, 0
+    def load(self, node: Node, recorded: Kernels, inputs: Sequence[Tensor], runs_updates: bool) -> None:
+        """With `runs_updates`, kernels that update running statistics run for real, as something reads those."""
+        self._node, self._kernels, self._next, self._runs_updates = node, recorded.kernels, 0, runs_updates
+        # By id: the recorded tensor that this one equals, or None if it is the result of a kernel that missed.
+        self._counterparts: dict[int, Any] = dict(zip(map(id, inputs), recorded.inputs, strict=True))
+        self._alive: list[Any] = []  # An id names a tensor only while it lives.
         self.missed = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        facts = facts_of(op)
+        facts = FACTS.get(id(op)) or FACTS.of(op)
         kwargs = kwargs or {}
-        if facts.composite and self._decomposes(args):
-            return self._decompose(op, args, kwargs)
-        if facts.is_detach:
-            return self._pass_on(op, args)
-        if self._autocast and self._is_cached_cast(op, args):
-            return op(*args, **kwargs)
-        kernel = self._find((id(op), self._key(args), self._key(kwargs.values()) if kwargs else None))
-        if kernel is not None and kernel.result is not None and not (facts.statistics and self.runs_updates):
-            result = snapshot(kernel.result)
+        if facts.composite and decomposes(args):
+            return decomposed(self, op, args, kwargs)
+        if op is _TO_COPY and self._node.modes.autocast and args[0].requires_grad and args[0].is_leaf:
+            return op(*args, **kwargs)  # A cast that autocast may cache. Cached or not, it is a stranger.
+        kernel = self._find(facts, args, kwargs)
+        if kernel is not None and kernel.snapshot is not None and not (facts.statistics and self._runs_updates):
+            result = snapshot(kernel.snapshot)
             if kernel.draw is not None:
                 kernel.draw.generator.set_state(kernel.draw.after)
         else:
-            result = op(*args, **kwargs)
+            result = facts.call(*args, **kwargs)
             if kernel is None and facts.writes:
-                self._next = len(self._kernels)  # Tokens no longer tell what a tensor holds.
+                self._next = len(self._kernels)  # A tensor may no longer equal its counterpart.
             if facts.costly:
                 self._spent.append(cost_of(op, args, kwargs, result))
             self.missed = self.missed or facts.costly or (kernel is None and not facts.free)
-        self._name(result, None if kernel is None else kernel.first_token)
+        self._alive.append(result)
+        if type(result) in (tuple, list):
+            for i, item in enumerate(result):
+                self._counterparts[id(item)] = None if kernel is None else kernel.result[i]
+        else:
+            self._counterparts[id(result)] = None if kernel is None else kernel.result
         return result
 
-    def _find(self, key: tuple[Any, ...]) -> Kernel | None:
-        """Kernels match by op and by the origin of their inputs: `requires_grad` and strides can change the sequence."""
+    def _find(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel | None:
         for position in range(self._next, len(self._kernels)):
             kernel = self._kernels[position]
-            if kernel.key == key:
+            if (
+                kernel.facts is facts
+                and len(args) == len(kernel.args)
+                and self._match(args, kernel.args)
+                and kwargs.keys() == kernel.kwargs.keys()
+                and (not kwargs or self._match(kwargs.values(), kernel.kwargs.values()))
+            ):
                 self._next = position + 1
                 return kernel
-            if kernel.writes:
+            if kernel.facts.writes:
                 break
         return None
+
+    def _match(self, new: Iterable[Any], old: Iterable[Any]) -> bool:
+        for a, b in zip(new, old, strict=False):
+            if isinstance(b, Tensor):
+                counterpart = self._counterparts.get(id(a), _STRANGER)
+                if counterpart is not b and not (counterpart is _STRANGER and self._stranger_matches(a, b)):
+                    return False
+            elif type(b) is list:
+                if type(a) is not list or len(a) != len(b) or not self._match(a, b):
+                    return False
+            elif type(a) is not type(b) or a != b:
+                return False
+        return True
+
+    def _stranger_matches(self, new: Any, old: Tensor) -> bool:
+        """A torch function meets other tensors only as literals and cached casts; a custom Function, from anywhere."""
+        if self._node.kind is FUNCTION or not isinstance(new, Tensor) or new.is_nested or old.is_nested:
+            return new is old
+        return new.shape == old.shape and new.dtype == old.dtype

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import watch_write
-from graphsurgeon._capture.kernels import Audit, same_state
+from graphsurgeon._capture.kernels import Audit, Kernels, same_state
 from graphsurgeon._errors import Inexact
 from graphsurgeon._graph import tree
 from graphsurgeon._graph.aliases import Group
@@ -37,7 +37,9 @@ class _StrictAudit(Audit):
     def __init__(self, node: Node, tensors: list[Tensor], where: str) -> None:
         super().__init__()
         self._where = where
-        self._allowed = {_torch.storage_id(t) for t, slot in zip(tensors, node.inputs, strict=True) if slot in node.writes}
+        self._allowed = {
+            _torch.storage_id(t) for t, slot in zip(tensors, node.inputs, strict=True) if slot in node.writes
+        }
         self._inputs = set(map(_torch.storage_id, tensors))
 
     def before_write(self, tensor: Tensor) -> None:
@@ -51,7 +53,7 @@ class Replay:
         parent: Held,
         plan: Plan,
         changes: dict[int, tuple[Change, ...]],
-        check_assumed: Callable[[int, Tensor], None] | None = None,
+        check_assumed: Callable[[int, Tensor], Tensor] | None = None,
     ) -> None:
         self.parent, self.plan, self.tape = parent, plan, parent.tape
         self.held = parent.fork(changes)
@@ -100,7 +102,7 @@ class Replay:
 
     def _note_shapes(self) -> None:
         held = self.held
-        for slot in self.plan.made:
+        for slot in [slot for slot in self.plan.made if self._levels[slot] == NEW_VALUE]:
             value, shape = held.values[slot], held.metas[slot].shape
             if value is not None and shape is not None and not value.is_nested and value.shape != shape:
                 if held.metas is self.parent.metas:
@@ -124,7 +126,9 @@ class Replay:
 
         tensors = [values[slot] for slot in node.inputs]
         self._enter(node.modes)
-        outputs = self._outputs(node, self._draw(node, tensors, level) if node.draws else self._call(node, tensors, level))
+        outputs = self._outputs(
+            node, self._draw(node, tensors, level) if node.draws else self._call(node, tensors, level)
+        )
         if self._aliases.group_of or node.unpatchable:
             self._check_aliasing(node, tensors, outputs, step.changes)
         if step.changes:
@@ -178,10 +182,16 @@ class Replay:
         index = self.tape.producers[slot]
         if self._levels[slot] == NEW_VALUE:
             assert self._check_assumed is not None
-            self._check_assumed(slot, self._values[slot])
+            new = self._values[slot]
+            old = self._check_assumed(slot, new)
             # A change that is written later no longer shares those writes with the tensor that it replaced.
-            if not (index in self._touched and self._aliases.overwritten(slot, index)):
-                self._levels[slot] = self._level_of_equal(slot, self._values[slot])
+            parted = index in self._touched and self._aliases.overwritten(slot, index)
+            # Random ops fill memory in order, so other strides mean another mask.
+            redrawn = _torch.is_dense(new) and new.stride() != old.stride() and self.tape.draws_after(index)
+            if not (parted or redrawn):
+                self._levels[slot] = self._level_of_equal(slot, new)
+            elif slot in self.plan.barriers:
+                raise Inexact(f"the value assumed equal at {self.tape.nodes[index].source} has other strides")
         if slot in self.plan.barriers:
             self._values[slot], self._levels[slot] = self.parent.values[slot], SAME
 
@@ -212,9 +222,8 @@ class Replay:
                 generator.set_state(state)
             result = self._call(node, tensors, level)
             ends = {draw.generator: draw.after for draw in node.draws}
-            if not all(same_state(generator.get_state(), state) for generator, state in ends.items()) and any(
-                later.draws for later in self.tape.nodes[node.index + 1 :]
-            ):
+            in_step = all(same_state(generator.get_state(), state) for generator, state in ends.items())
+            if not in_step and self.tape.draws_after(node.index):
                 raise Inexact(f"{self.tape.locate(node)} now draws another amount of random numbers in `{node.name}`")
             return result
         finally:
@@ -223,12 +232,13 @@ class Replay:
 
     def _call(self, node: Node, tensors: list[Tensor], level: int) -> Any:
         index, held = node.index, self.held
-        custom, autocast = node.kind is FUNCTION, bool(node.modes.autocast)
-        kernels = held.results.get(index)
-        if level < NEW_VALUE and kernels is not None and node.kind is not GRAD:
+        custom, kernels = node.kind is FUNCTION, held.results.get(index)
+        if level < NEW_VALUE and kernels is not None and not kernels.kernels and not custom:
+            self.statuses[index] = SPLICED
+            return self._protected(node, tensors)
+        if level < NEW_VALUE and kernels is not None:
             playback = self._playback
-            playback.load(kernels, tensors, custom, autocast)
-            playback.runs_updates = index in self._aliases.written_by
+            playback.load(node, kernels, tensors, index in self._aliases.written_by)
             with playback:
                 result = self._protected(node, tensors)
             self.statuses[index] = COMPUTED if playback.missed else SPLICED
@@ -244,7 +254,7 @@ class Replay:
             held.costs.pop(index, None)
             return self._protected(node, tensors)
         audit = _StrictAudit(node, tensors, self.tape.locate(node)) if custom else Audit()
-        audit.begin(tensors, custom, autocast, keeps)
+        audit.kernels = [] if keeps else None
         try:
             with audit:
                 result = self._protected(node, tensors)
@@ -256,8 +266,8 @@ class Replay:
             raise Inexact(f"{self.tape.locate(node)} now draws random numbers in `{node.name}`")
         self.spent += audit.costs
         held.costs[index] = audit.costs
-        if keeps:
-            held.results[index] = audit.kernels
+        if audit.kernels is not None:
+            held.results[index] = Kernels(tensors, audit.kernels)
         return result
 
     def _is_reshaped(self, node: Node, tensors: list[Tensor]) -> bool:
@@ -279,7 +289,8 @@ class Replay:
         """`reshape` and `contiguous` copy or not by their input's strides, which decides what a later write reaches."""
         overwritten, storages = self._aliases.overwritten, self.tape.storages
         matters = any(overwritten(slot, node.index) for slot in (*node.inputs, *node.outputs))
-        if not (matters or (node.unpatchable and self.tape.reads_history)) or (is_changed and len(outputs) == 1):
+        # An op that returned its input took over all of that object's later users, so it has to do so again.
+        if not (matters or node.unpatchable) or (is_changed and len(outputs) == 1):
             return
         recorded, now = {storages[slot] for slot in node.inputs}, set(map(_torch.storage_id, inputs))
         for slot, tensor in zip(node.outputs, outputs, strict=True):

@@ -116,8 +116,7 @@ class Run:
     def graph(self) -> Graph:
         """The call as a graph, with this run's changes in it."""
         held, _, sites, _ = self._parts()
-        externals = {slot: origin.tensor for slot, origin in held.state.origins.items()}
-        return Graph(held.tape, sites, externals, held.metas, held.changes, self.report)
+        return Graph(held.tape, sites, held.state.externals, held.metas, held.changes, self.report)
 
     def release(self) -> None:
         """Let go of all values now. Its reruns, and tensors that you took from it, stay valid."""
@@ -154,7 +153,9 @@ class Run:
                 values = Replay(held, make_plan(held, goal), held.changes).run()
             except Inexact as reason:
                 seen: list[Any] = []
-                lineage.call.again(_added(lineage.changes, node.place, Change(target, seen.append, held.tape)))
+                lineage.call.again(
+                    _added(lineage.changes, held.tape.place(node), Change(target, seen.append, held.tape))
+                )
                 warn_fallback(f"Reading `{target.label}` took a full call: {reason}.")
                 return seen[0]
         # Nothing would tell us of a write to an inference tensor, so never hand out our own.
@@ -190,7 +191,7 @@ class Run:
         assumed = [] if is_empty or assume_equal is None else sites.all(assume_equal)
         self._check_kept([*(target for target, _, _ in new), *assumed], "changed or assumed equal")
         self._check_fresh()
-        lineage = _descend(lineage, new, sites)
+        lineage = _descend(lineage, new, held.tape, sites)
         with outside_any_trace("calls rerun"):
             try:
                 run = self._replay(new, lineage, assumed, rtol, atol)
@@ -253,7 +254,7 @@ class Run:
             if plan.dirty[slot]:
                 raise Inexact(f"a forward hook on {module} keeps a tensor, and has to see the new one")
 
-        def check_claim(slot: int, value: Tensor) -> None:
+        def check_claim(slot: int, value: Tensor) -> Tensor:
             target = claims[slot]
             recorded = tree.flatten(self._read(target))[1][target.slots.index(slot)]
             if (problem := difference(value, recorded, rtol, atol, tape.precision)) is not None:
@@ -261,6 +262,7 @@ class Run:
                     f"`{target.label}` ({target.node.source}) is not equal to its recorded value: {problem}. "
                     "Take it out of `assume_equal=`, or widen `rtol=` and `atol=` if this is only rounding."
                 )
+            return recorded
 
         replay = Replay(held, plan, changes, check_claim)
         # Values without history are handed out as lazy copies, so that a write to one run's output spares the others.
@@ -295,22 +297,21 @@ def _touched(tape: Tape, changes: dict[int, tuple[Change, ...]]) -> frozenset[tu
     return frozenset((index, Touched.by(tape.nodes[index], chain)) for index, chain in changes.items())
 
 
-def _added(changes: Changes, place: Place | None, change: Change) -> Changes:
-    assert place is not None
+def _added(changes: Changes, place: Place, change: Change) -> Changes:
     earlier = changes.get(place) or changes.get(place._replace(call=None), ())
     return {**changes, place: with_change(earlier, change)}
 
 
-def _descend(lineage: _Lineage, new: list[tuple[Target, Change, bool]], sites: Sites) -> _Lineage:
+def _descend(lineage: _Lineage, new: list[tuple[Target, Change, bool]], tape: Tape, sites: Sites) -> _Lineage:
     changes = lineage.changes
     for target, change, _ in new:
-        changes = _added(changes, target.node.place, change)
+        changes = _added(changes, tape.place(target.node), change)
     for target, change, spreads in new:
         place = target.node.place
         if spreads and place is not None and place.role not in ("arguments", "result") and sites.is_last_call(place):
             changes = _added(changes, place._replace(call=None), change)
     watches = {
-        change: lineage.change_watches.get(change) or Watch((change.label, tensor) for tensor in change.tensors)
+        change: lineage.change_watches.get(change) or Watch(change.named_tensors())
         for chain in changes.values()
         for change in chain
         if change.tensors

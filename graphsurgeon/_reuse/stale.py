@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from graphsurgeon._reuse.compare import difference
 _watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 _lock = threading.Lock()
 _listening = False
+_Place = tuple[str, dict[str, Any], str, Any]  # A module's path, one of its tables, a key and its value.
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -31,12 +32,13 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 class Watch:
     """Labelled tensors as they are now, and the places where modules keep them."""
 
-    def __init__(self, tensors: Iterable[tuple[Any, Tensor]], places: Iterable[tuple[str, dict[str, Any], str]] = ()) -> None:
+    def __init__(self, tensors: dict[Any, Tensor], places: Sequence[_Place] = ()) -> None:
         global _listening
-        self._tensors = [(label, tensor, _stamp(tensor)) for label, tensor in tensors]
-        self._places = [(label, table, key, table.get(key)) for label, table, key in places]
+        self._labels, self._tensors = list(tensors), list(tensors.values())
+        self._stamps = _stamps(self._tensors)
+        self._places = places
         # Inference tensors count no writes, but a write ends their sharing with a lazy copy.
-        self._copies = [(label, t, _torch.lazy_clone(t)) for label, t, _ in self._tensors if t.is_inference()]
+        self._copies = [(label, t, _torch.lazy_clone(t)) for label, t in tensors.items() if t.is_inference()]
         self._stepped: Any = None
         with _lock:
             _watches.add(self)
@@ -46,18 +48,18 @@ class Watch:
 
     def note_step(self, stepped: set[int]) -> None:
         if self._stepped is None:
-            self._stepped = next((label for label, tensor, _ in self._tensors if id(tensor) in stepped), None)
+            self._stepped = next((self._labels[i] for i, t in enumerate(self._tensors) if id(t) in stepped), None)
 
     def problem(self) -> tuple[Any, str] | None:
         """The label of a tensor that has changed, and what happened to it."""
         if self._stepped is not None:
             return self._stepped, "stepped by an optimizer"
-        for label, tensor, stamp in self._tensors:
-            if (now := _stamp(tensor)) != stamp:
-                return label, next(what for what, a, b in zip(_EVENTS, now, stamp, strict=True) if a != b)
-        for label, table, key, value in self._places:
+        for what, now, then in zip(_EVENTS, _stamps(self._tensors), self._stamps, strict=True):
+            if now != then:
+                return next(label for label, a, b in zip(self._labels, now, then, strict=True) if a != b), what
+        for owner, table, key, value in self._places:
             if table.get(key) is not value:
-                return label, "replaced"
+                return join(owner, key), "replaced"
         for label, tensor, copy in self._copies:
             if not _torch.is_copy_on_write(tensor) and difference(tensor, copy, 0, 0):
                 return label, "written"
@@ -67,16 +69,15 @@ class Watch:
 _EVENTS = ("written", "given other data", "frozen or unfrozen")
 
 
-def _stamp(tensor: Tensor) -> tuple[int, int, bool]:
-    return _torch.version(tensor), _torch.storage_id(tensor), tensor.requires_grad
+def _stamps(tensors: list[Tensor]) -> tuple[list[Any], ...]:
+    return _torch.versions(tensors), _torch.storage_ids(tensors), [tensor.requires_grad for tensor in tensors]
 
 
 def watch_externals(recording: Recording) -> Watch:
     """Watch, by slot, the externals that a rerun would read, and by name the modules and weights that held them."""
-    tape, origins = recording.tape, recording.state.origins
-    tensors = [(slot, origin.tensor) for slot, origin in origins.items() if recording.values[slot] is origin.tensor]
-    used = {id(origin.tensor) for origin in origins.values()}
-    used.update(id(node.module) for node in tape.nodes)
+    tape, externals = recording.tape, recording.state.externals
+    tensors = {slot: tensor for slot, tensor in externals.items() if recording.values[slot] is tensor}
+    used = {*map(id, externals.values()), *[id(node.module) for node in tape.nodes]}
     places = []
     for state in reversed(recording.state.modules):  # Children come before their parents.
         parameters, _, children = _torch.tables(state.module)
@@ -84,5 +85,5 @@ def watch_externals(recording: Recording) -> Watch:
             for key, value in table.items():
                 if id(value) in used and value is not None:
                     used.add(id(state.module))
-                    places.append((join(tape.names.path(state.module), key), table, key))
+                    places.append((tape.names.path(state.module), table, key, value))
     return Watch(tensors, places)

@@ -1,0 +1,123 @@
+"""The fx and networkx views, the picture and the demo."""
+
+import copy
+import os
+import subprocess
+import sys
+import xml.etree.ElementTree as ET
+
+import networkx as nx
+import pytest
+import torch
+from torch import nn
+
+import graphsurgeon as gs
+from tests.oracle import assert_close
+from tests.zoo import mlp
+
+
+def test_the_fx_graph_is_real_and_shares_weights():
+    net = mlp(4, 8, 2)
+    module = gs.trace(net, torch.randn(3, 4)).graph.fx
+    assert isinstance(module, torch.fx.GraphModule)
+    assert "torch.tanh(linear)" in module.print_readable(print_output=False)
+    assert {k: id(p) for k, p in module.named_parameters()} == {k: id(p) for k, p in net.named_parameters()}
+    x = torch.randn(5, 4)
+    assert_close([module(x), torch.fx.Interpreter(module).run(x), copy.deepcopy(module)(x)], [net(x)] * 3)
+    (tanh,) = module.graph.find_nodes(op="call_function", target=torch.tanh)
+    tanh.target = torch.relu
+    module.recompile()
+    assert_close(module(x), net[2](net[0](x).relu()))
+
+
+def test_the_fx_graph_checks_its_guards():
+    module = gs.trace(lambda x: x.view(x.shape[0] * 2) if x.sum() > 0 else x, torch.ones(3, 2)).graph.fx
+    assert module(torch.ones(3, 2)).shape == (6,)
+    for x, message in ((-torch.ones(3, 2), "`bool` at test_graph.py"), (torch.ones(4, 2), r"`shape`.*\(3, 2\)")):
+        with pytest.raises(gs.GraphSurgeonError, match=message):
+            module(x)
+
+
+def test_an_incomplete_graph_refuses_to_run():
+    module = gs.trace(lambda x: torch.from_numpy(x.numpy() * 2), torch.ones(2)).graph.fx
+    with pytest.raises(gs.GraphSurgeonError, match="NumPy"):
+        module(torch.ones(2))
+
+
+def test_a_reruns_graph_has_its_changes():
+    net, x = mlp(4, 4, 4), torch.randn(2, 4)
+    new = gs.trace(net, torch.randn(2, 4)).rerun({"1": lambda h: h * 2})
+    assert_close(new.graph.fx(x), net[2](net[:2](x) * 2))
+
+
+def test_networkx_nodes_say_where_they_come_from_and_what_they_cost():
+    net = mlp(4, 8)
+    line = sys._getframe().f_lineno + 1
+    graph = gs.trace(lambda x: net(x).relu(), torch.randn(3, 4)).graph.to_networkx()
+    assert graph.nodes["linear"] == {
+        "op": "linear",
+        "module": "net.0",
+        "source": f"{__file__}:{line}",
+        "shape": (3, 8),
+        "dtype": torch.float32,
+        "flops": 2 * 3 * 4 * 8,
+        "bytes": 3 * 8 * 4,
+        "status": "computed",
+    }
+    assert set(graph.predecessors("linear")) == {"x", "net_0_weight", "net_0_bias"}
+    assert nx.shortest_path(graph, "x", "output") == ["x", "linear", "relu", "output"]
+
+
+def test_networkx_edges_follow_writes_through_views():
+    def f(a, b):
+        h = a.clone()
+        h[0].add_(b)
+        return h.sum()
+
+    assert nx.has_path(gs.trace(f, (torch.ones(2), torch.tensor(1.0))).graph.to_networkx(), "b", "output")
+
+
+def svg_nodes(path):
+    nodes = {}
+    for group in ET.parse(path).iterfind(".//{*}g[@class='node']"):
+        fill = next(item.get("fill") for item in group.iter() if item.get("fill") not in (None, "none"))
+        nodes[group.find("{*}title").text] = fill, [text.text for text in group.iterfind(".//{*}text")]
+    return nodes
+
+
+def test_the_picture_colours_computed_spliced_and_reused_nodes(tmp_path):
+    x = torch.ones(2, requires_grad=True)
+    run = gs.trace(lambda a, b: a.abs().exp() * b.sin(), (x, torch.ones(2)))
+    gs.draw(run.rerun({"a": -x}), tmp_path / "x.svg")
+    nodes = svg_nodes(tmp_path / "x.svg")
+    assert len({nodes[name][0] for name in ("abs_1", "exp", "sin")}) == 3
+    assert nodes["exp"][0] == nodes["mul"][0]
+    assert all(word in (tmp_path / "x.svg").read_text() for word in (">computed<", ">spliced<", ">reused<"))
+
+
+def test_names_come_out_as_typed(tmp_path):
+    name = '<b>&amp;"{\\N}名'
+    model = nn.Sequential()
+    model.add_module(name, nn.Tanh())
+    gs.draw(gs.trace(model, torch.ones(2)), tmp_path / "x.svg")
+    assert svg_nodes(tmp_path / "x.svg")["tanh"][1] == ["tanh", f"{name} 2"]
+
+
+def test_draw_refuses_what_it_cannot_do(tmp_path):
+    run = gs.trace(torch.sin, torch.ones(2))
+    for thing, path in ((run, tmp_path / "x.txt"), (run, tmp_path / "missing" / "x.svg"), (nn.Tanh(), None)):
+        with pytest.raises(gs.GraphSurgeonError):
+            gs.draw(thing, path)
+
+
+def test_the_demo_needs_no_system_dot(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "graphsurgeon", "demo", "--rays", "16"],
+        cwd=tmp_path,
+        env={**os.environ, "PATH": "", "PYTHONPATH": os.path.dirname(os.path.dirname(gs.__file__))},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "match eager PyTorch" in done.stdout
+    assert "linear" in svg_nodes(tmp_path / "rerun.svg")

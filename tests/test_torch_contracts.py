@@ -1,0 +1,134 @@
+"""What we assume of PyTorch beyond its documentation. A failure here says which assumption a release broke."""
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from graphsurgeon import _torch
+from graphsurgeon._autograd.history import HistoryCheck, twin
+from graphsurgeon._capture.kernels import FACTS, Audit
+from tests.oracle import kernels_run_by
+
+aten = torch.ops.aten
+
+
+def test_a_lazy_clone_shares_memory_until_a_write_and_has_its_own_version():
+    original = torch.ones(4)[1:]
+    clone = _torch.lazy_clone(original)
+    assert _torch.is_copy_on_write(original)
+    assert (clone.storage_offset(), clone.stride()) == (1, (1,))
+    original.add_(1)
+    assert not _torch.is_copy_on_write(original)
+    assert (clone.tolist(), _torch.version(clone)) == ([1, 1, 1], 0)
+
+
+def test_storage_ids_follow_views_and_survive_lazy_clones():
+    x = torch.ones(4)
+    before = _torch.storage_id(x)
+    clone = _torch.lazy_clone(x)
+    x.add_(1)
+    assert before == _torch.storage_id(x) == _torch.storage_id(x.data[1:]) != _torch.storage_id(clone)
+
+
+def test_a_function_makes_its_context_in_the_callers_grad_mode_before_it_looks_up_forward(monkeypatch):
+    events = []
+
+    class Probe(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + 1)
+
+    def starts(ctx):
+        events.append((_torch.function_of(ctx), torch.is_grad_enabled()))
+        Probe.forward = staticmethod(lambda ctx, x: events.append(made := x + 2) or made)
+
+    apply = Probe.apply
+    monkeypatch.setattr(_torch.BackwardCFunction, "__init__", starts)
+    output = apply(torch.zeros(1, requires_grad=True))
+    assert events[0] == (Probe, True)
+    assert events[1] is output
+
+
+def test_modules_are_called_through_one_method(monkeypatch):
+    monkeypatch.setattr(nn.Module, _torch.MODULE_CALL, lambda module, x: "patched")
+    assert nn.Tanh()(torch.ones(1)) == "patched"
+
+
+def test_function_modes_see_getters_and_autograd_grad():
+    seen = []
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones((), requires_grad=True)
+    with Spy() as spy:
+        torch.autograd.grad(x, x), x.shape
+        with _torch.without_function_mode(spy):
+            x.sin()
+    assert seen == [torch.autograd.grad, torch.Tensor.shape.__get__]
+
+
+def test_batch_norm_writes_without_a_version():
+    norm = nn.BatchNorm1d(2)
+    before = _torch.version(norm.running_mean)
+    norm(torch.randn(3, 2)).sum().backward()
+    assert _torch.version(norm.running_mean) == before
+    assert FACTS.of(aten.native_batch_norm.default).statistics
+    assert not FACTS.of(aten.native_batch_norm_backward.default).statistics
+
+
+def test_random_kernels_say_so():
+    for op in (aten.bernoulli_.float, aten.rrelu_with_noise.default, aten._scaled_dot_product_flash_attention.default):
+        assert FACTS.of(op).random
+    assert not FACTS.of(aten.mm.default).random
+
+
+def test_composite_ops_are_opened_under_inference_mode():
+    with torch.inference_mode(), Audit() as audit:
+        nn.functional.linear(torch.ones(2, 3), torch.ones(4, 3))
+    assert [cost.packet for cost in audit.costs] == [aten.mm]
+
+
+def test_disabling_dispatch_hides_kernels():
+    def hidden():
+        with _torch.no_dispatch_modes():
+            torch.ones(1)
+
+    assert not kernels_run_by(hidden)
+
+
+@pytest.mark.parametrize(
+    "use", [torch.sin, lambda x: x[torch.tensor([0])], lambda x: nn.functional.layer_norm(x, (2,))]
+)
+def test_freed_history_shows_without_a_backward(use):
+    y = use(torch.ones(2, requires_grad=True))
+    check = HistoryCheck(())
+    y.sum().backward(retain_graph=True)
+    assert check.intact(y)
+    assert check.still_holds()
+    y.sum().backward()
+    assert not check.still_holds()
+    assert not HistoryCheck(()).intact(y)
+
+
+def test_one_object_can_become_a_twin_with_the_same_history():
+    real = torch.ones(2, requires_grad=True) * 2
+    other = real[...]
+    _torch.become(other, twin(real))
+    assert other.grad_fn is real.grad_fn
+    other.detach().add_(1)
+    assert (real.tolist(), _torch.version(real)) == ([3, 3], 1)
+
+
+def test_versions_can_be_put_back():
+    x = torch.ones(1).add_(1)
+    _torch.set_version(x, 0)
+    assert _torch.version(x) == 0
+
+
+def test_attention_backends_and_saved_tensor_hooks_can_be_read():
+    backend = torch.nn.attention.SDPBackend.MATH
+    with torch.nn.attention.sdpa_kernel(backend), torch.autograd.graph.saved_tensors_hooks(abs, abs):
+        assert (_torch.attention_backends(), _torch.saved_tensor_hooks()) == ((backend,), (abs, abs))
+    assert _torch.saved_tensor_hooks() is None
