@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor, nn
 
-from graphsurgeon._capture.kernels import Audit
+from graphsurgeon._base.cost import count_flops
+from graphsurgeon._base.kernels import Audit
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._graph.cost import count_flops
 from graphsurgeon._graph.sites import input_of
 from graphsurgeon._report.draw import draw
 from graphsurgeon._reuse.run import Run, trace

@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import HistoryCheck, twin
-from graphsurgeon._capture.kernels import FACTS, Audit
+from graphsurgeon._base.kernels import FACTS, Audit
 from tests.oracle import kernels_run_by
 
 aten = torch.ops.aten

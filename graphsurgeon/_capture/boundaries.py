@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import twin
+from graphsurgeon._base import tree
+from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._base.tracing import local
 from graphsurgeon._capture.builder import Builder, LazyTensor
-from graphsurgeon._capture.patches import local
 from graphsurgeon._errors import Source, user_frame, user_line
-from graphsurgeon._graph import tree
 from graphsurgeon._graph.changes import Change, pairs
 from graphsurgeon._graph.names import reachable
-from graphsurgeon._graph.randomness import RandomState
 from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, CallCounter, Node, Place
 
 Changes = dict[Place, tuple[Change, ...]]

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
-from graphsurgeon._capture.kernels import Audit, Facts, Kernels
+from graphsurgeon._base import tree
+from graphsurgeon._base.kernels import Audit, Facts, Kernels
+from graphsurgeon._base.modes import Modes, current_modes
+from graphsurgeon._base.randomness import Generator
 from graphsurgeon._capture.state import ModuleState, SavedState
 from graphsurgeon._errors import Source, is_user_file, user_line
-from graphsurgeon._graph import tree
-from graphsurgeon._graph.modes import Modes, current_modes
 from graphsurgeon._graph.names import ModuleNames
-from graphsurgeon._graph.randomness import Generator
 from graphsurgeon._graph.tape import BOUNDARY, Kind, Node, Place, Tape, meta_of
 
 _LITERALS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.empty.memory_format)

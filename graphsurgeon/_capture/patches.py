@@ -9,52 +9,28 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from graphsurgeon import _torch
+from graphsurgeon._base.patching import Patches, compiler_paused
+from graphsurgeon._base.tracing import local
 
-
-class _Local(threading.local):
-    recorder: Any = None
-
-
-local = _Local()
-_lock = threading.RLock()
-_users = 0
-_undo = ExitStack()
 _wrapped_functions: set[type] = set()
 
 
 @contextmanager
 def recording_with(recorder: Any) -> Iterator[None]:
-    global _users
     outer = local.recorder
-    try:
-        with _lock:
-            _users += 1
-            if _users == 1:
-                _install()
-        local.recorder = recorder
-        yield
-    finally:
-        local.recorder = outer
-        with _lock:
-            _users -= 1
-            if not _users:
-                _wrapped_functions.clear()
-                _undo.close()
-
-
-def _patch(owner: Any, name: str, replacement: Any) -> None:
-    if name in vars(owner):
-        _undo.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        _undo.callback(delattr, owner, name)
-    setattr(owner, name, replacement)
+    with _patches.installed(), compiler_paused():
+        try:
+            local.recorder = recorder
+            yield
+        finally:
+            local.recorder = outer
 
 
 def _install() -> None:
@@ -75,18 +51,19 @@ def _install() -> None:
         with _torch.without_function_mode(recorder):
             return has_torch_function(tensors)
 
-    _patch(nn.Module, _torch.MODULE_CALL, module_call)
-    _patch(torch.overrides, "has_torch_function", has_other_torch_function)
-    _patch(_torch.BackwardCFunction, "__init__", _function_starts)
-    _patch(threading.Thread, "start", _noting_threads(threading.Thread.start))
-    _patch(ThreadPoolExecutor, "submit", _noting_threads(ThreadPoolExecutor.submit))
+    _patches.set(nn.Module, _torch.MODULE_CALL, module_call)
+    _patches.set(torch.overrides, "has_torch_function", has_other_torch_function)
+    _patches.set(_torch.BackwardCFunction, "__init__", _function_starts)
+    _patches.set(threading.Thread, "start", _noting_threads(threading.Thread.start))
+    _patches.set(ThreadPoolExecutor, "submit", _noting_threads(ThreadPoolExecutor.submit))
     if gc.isenabled():
         # A recording makes thousands of objects that all stay alive. Scanning them took a fifth of its time.
-        _undo.callback(gc.enable)
+        _patches.undo.callback(gc.enable)
         gc.disable()
-    if "torch._dynamo" in sys.modules:
-        # Dynamo gives up for good on a function that it first meets under a dispatch mode.
-        _undo.enter_context(torch.compiler.set_stance("force_eager"))
+    _patches.undo.callback(_wrapped_functions.clear)
+
+
+_patches = Patches(_install)
 
 
 def _function_starts(ctx: Any) -> None:
@@ -98,10 +75,10 @@ def _function_starts(ctx: Any) -> None:
     if recorder is None or recorder.builder.depth:
         return
     function = _torch.function_of(ctx)
-    with _lock:
+    with _patches.lock:
         if function not in _wrapped_functions:
             _wrapped_functions.add(function)
-            _patch(function, "forward", staticmethod(_recorded(function.forward)))
+            _patches.set(function, "forward", staticmethod(_recorded(function.forward)))
     recorder.function_starts(ctx)
 
 

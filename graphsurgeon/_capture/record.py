@@ -1,22 +1,21 @@
 """Make one real call and record it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
+from graphsurgeon._base import tree
+from graphsurgeon._base.kernels import Kernels
+from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._capture.boundaries import Boundaries, Changes
 from graphsurgeon._capture.builder import Builder
-from graphsurgeon._capture.kernels import Kernels
-from graphsurgeon._capture.patches import local, recording_with
+from graphsurgeon._capture.patches import recording_with
 from graphsurgeon._capture.recorder import Recorder
 from graphsurgeon._capture.state import SavedState, geometry_of, on_storage
-from graphsurgeon._graph import tree
 from graphsurgeon._graph.changes import Change
 from graphsurgeon._graph.names import parameter_name, reachable
-from graphsurgeon._graph.randomness import RandomState
 from graphsurgeon._graph.tape import FUNCTION, Place, Tape
 
 
@@ -33,16 +32,6 @@ class Recording:
 
     def roll_back(self) -> None:
         self.state.roll_back(self.private)
-
-
-def outside_any_trace(what: str) -> ExitStack:
-    """Hide a block from a trace that this thread is in. That trace then no longer covers its call."""
-    stack = ExitStack()
-    if (outer := local.recorder) is not None:
-        if not outer.builder.depth:
-            outer.builder.escape(what)
-        stack.enter_context(outer.builder.paused())
-    return stack
 
 
 def record(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
-from graphsurgeon._graph.randomness import RandomState
+from graphsurgeon._base.randomness import RandomState
 
 
 class ModuleState:

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from graphsurgeon._base import tree
+from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._errors import GraphSurgeonError, Inexact
-from graphsurgeon._graph import tree
-from graphsurgeon._graph.randomness import RandomState
 from graphsurgeon._graph.sites import Target
 from graphsurgeon._graph.tape import Meta, Tape, meta_of
 

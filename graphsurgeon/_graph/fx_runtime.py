@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from graphsurgeon._base import tree
 from graphsurgeon._errors import GraphSurgeonError, Inexact
-from graphsurgeon._graph import tree
 from graphsurgeon._graph.changes import Change, change_leaves
 
 

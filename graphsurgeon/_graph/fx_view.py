@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from graphsurgeon import _torch
-from graphsurgeon._graph import fx_runtime, tree
+from graphsurgeon._base import tree
+from graphsurgeon._base.modes import Modes
+from graphsurgeon._graph import fx_runtime
 from graphsurgeon._graph.changes import Change
-from graphsurgeon._graph.modes import Modes
 from graphsurgeon._graph.report import Report
 from graphsurgeon._graph.sites import Sites
 from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, Meta, Node, Tape

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from graphsurgeon._graph.cost import Cost, count_flops
+from graphsurgeon._base.cost import Cost, count_flops
 from graphsurgeon._graph.tape import Tape
 
 REUSED, SPLICED, COMPUTED, SKIPPED = "reused", "spliced", "computed", "skipped"

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from graphsurgeon._base import tree
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._graph import tree
 from graphsurgeon._graph.names import parameter_names
 from graphsurgeon._graph.tape import Node, Place, Tape
 
@@ -173,7 +173,7 @@ class Sites:
         return found or _unknown(site.__name__, {type(module).__name__ for module in modules}, "called module class")
 
     def _numbered(self, role: str, owner: Any, name: str) -> list[Target]:
-        calls = sorted(self._calls.get((role, owner), ()), key=lambda node: node.place and node.place.call or 0)
+        calls = sorted(self._calls.get((role, owner), ()), key=lambda node: self._tape.place(node).call or 0)
         return [Target(node, (), f"{name}#{i}" if len(calls) > 1 else name) for i, node in enumerate(calls)]
 
     def _outputs(self, module: nn.Module) -> list[Target]:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._base.cost import Cost
+from graphsurgeon._base.modes import Modes
+from graphsurgeon._base.randomness import Draw
 from graphsurgeon._errors import Source
-from graphsurgeon._graph import tree
 from graphsurgeon._graph.aliases import Aliases
-from graphsurgeon._graph.cost import Cost
-from graphsurgeon._graph.modes import Modes
 from graphsurgeon._graph.names import ModuleNames
-from graphsurgeon._graph.randomness import Draw
 
 
 class Kind(enum.Enum):

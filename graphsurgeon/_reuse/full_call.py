@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from graphsurgeon._base import tree
+from graphsurgeon._base.compare import difference
+from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._capture.boundaries import Changes
 from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._capture.state import SavedState
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._graph import tree
 from graphsurgeon._graph.changes import pairs
-from graphsurgeon._graph.randomness import RandomState
 from graphsurgeon._graph.tape import Tape
-from graphsurgeon._reuse.compare import difference
 
 
 @dataclass(eq=False)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import HistoryCheck
-from graphsurgeon._capture.kernels import Kernels
+from graphsurgeon._base.cost import Cost
+from graphsurgeon._base.kernels import Kernels
 from graphsurgeon._capture.record import Recording
 from graphsurgeon._capture.state import SavedState
 from graphsurgeon._graph.changes import Change
-from graphsurgeon._graph.cost import Cost
 from graphsurgeon._graph.tape import Meta, Tape
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphsurgeon._autograd.history import HistoryCheck
-from graphsurgeon._graph import tree
+from graphsurgeon._base import tree
 from graphsurgeon._graph.aliases import Group
 from graphsurgeon._graph.changes import Change
 from graphsurgeon._graph.tape import BOUNDARY, GRAD, GUARD, LAYOUT_GUARD, Node

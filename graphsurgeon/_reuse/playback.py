@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
-from graphsurgeon._capture.kernels import FACTS, Facts, Kernel, Kernels, decomposed, decomposes, snapshot
-from graphsurgeon._graph.cost import Cost, cost_of
+from graphsurgeon._base.cost import Cost, cost_of
+from graphsurgeon._base.kernels import FACTS, Facts, Kernel, Kernels, decomposed, decomposes, snapshot
 from graphsurgeon._graph.tape import FUNCTION, Node
 
 _TO_COPY = torch.ops.aten._to_copy.default

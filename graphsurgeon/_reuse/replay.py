@@ -9,17 +9,17 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import watch_write
-from graphsurgeon._capture.kernels import Audit, Kernels, same_state
+from graphsurgeon._base import tree
+from graphsurgeon._base.compare import same_bits
+from graphsurgeon._base.cost import Cost, count_flops
+from graphsurgeon._base.kernels import Audit, Kernels, same_state
+from graphsurgeon._base.modes import Modes
+from graphsurgeon._base.randomness import Generator
 from graphsurgeon._errors import Inexact
-from graphsurgeon._graph import tree
 from graphsurgeon._graph.aliases import Group
 from graphsurgeon._graph.changes import Change, change_leaves
-from graphsurgeon._graph.cost import Cost, count_flops
-from graphsurgeon._graph.modes import Modes
-from graphsurgeon._graph.randomness import Generator
 from graphsurgeon._graph.report import COMPUTED, SKIPPED, SPLICED
 from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, GRAD, GUARD, LAYOUT_GUARD, Node, meta_of
-from graphsurgeon._reuse.compare import same_bits
 from graphsurgeon._reuse.held import Held
 from graphsurgeon._reuse.plan import Plan, Step
 from graphsurgeon._reuse.playback import Playback

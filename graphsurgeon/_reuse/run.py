@@ -8,16 +8,17 @@ from typing import Any
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._base.compare import difference
+from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._capture.boundaries import Changes
-from graphsurgeon._capture.record import Recording, outside_any_trace, record
+from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
-from graphsurgeon._graph import tree
 from graphsurgeon._graph.changes import Change, with_change
 from graphsurgeon._graph.graph import Graph
 from graphsurgeon._graph.report import COMPUTED, REUSED, Report
 from graphsurgeon._graph.sites import Sites, Target, listed
 from graphsurgeon._graph.tape import Place, Tape
-from graphsurgeon._reuse.compare import difference
 from graphsurgeon._reuse.full_call import Call, verify_output
 from graphsurgeon._reuse.held import Held
 from graphsurgeon._reuse.keep import Kept

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from graphsurgeon import _torch
+from graphsurgeon._base.compare import difference
 from graphsurgeon._capture.record import Recording
 from graphsurgeon._graph.names import join
-from graphsurgeon._reuse.compare import difference
 
 _watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 _lock = threading.Lock()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
-from graphsurgeon._graph.cost import Cost, cost_of, is_costly
-from graphsurgeon._graph.randomness import Draw, Generator, default_generator
+from graphsurgeon._base.cost import Cost, cost_of, is_costly
+from graphsurgeon._base.randomness import Draw, Generator, default_generator
 
 aten = torch.ops.aten
 

@@ -1,0 +1,1 @@
+"""Small tools that know PyTorch, and nothing of tapes or runs."""

@@ -1,0 +1,27 @@
+"""The trace that this thread is in, for code that a trace cannot follow."""
+
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+
+class _Local(threading.local):
+    recorder: Any = None
+
+
+local = _Local()
+
+
+def escape_any_trace(what: str) -> None:
+    """Tell a trace in progress that its recording will not cover its call, and why."""
+    if local.recorder is not None and not local.recorder.builder.depth:
+        local.recorder.builder.escape(what)
+
+
+def outside_any_trace(what: str) -> ExitStack:
+    """Escape, and also hide a block from the trace."""
+    escape_any_trace(what)
+    stack = ExitStack()
+    if local.recorder is not None:
+        stack.enter_context(local.recorder.builder.paused())
+    return stack
