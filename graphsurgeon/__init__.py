@@ -1,9 +1,27 @@
 """Record a PyTorch call as a graph, and then do only the work that a change makes necessary."""
 
+from graphsurgeon._autograd.check_writes import check_writes
+from graphsurgeon._autograd.rewirable import rewirable
+from graphsurgeon._autograd.shims import graft, with_backward
+from graphsurgeon._autograd.state import update_buffer
 from graphsurgeon._capture.boundaries import mark
 from graphsurgeon._errors import FallbackWarning, GraphSurgeonError
 from graphsurgeon._graph.sites import input_of, op
 from graphsurgeon._report.draw import draw
 from graphsurgeon._reuse.run import Run, trace
 
-__all__ = ["FallbackWarning", "GraphSurgeonError", "Run", "draw", "input_of", "mark", "op", "trace"]
+__all__ = [
+    "FallbackWarning",
+    "GraphSurgeonError",
+    "Run",
+    "check_writes",
+    "draw",
+    "graft",
+    "input_of",
+    "mark",
+    "op",
+    "rewirable",
+    "trace",
+    "update_buffer",
+    "with_backward",
+]

@@ -37,12 +37,14 @@ class Source(NamedTuple):
 
 _OURS = os.path.dirname(__file__) + os.sep
 _EXAMPLES = _OURS + "_demo"
-_LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep, os.path.join(os.path.dirname(os.__file__), "contextlib"))
+_LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 class _UserFiles(dict[str, bool]):
     def __missing__(self, file: str) -> bool:
-        return self.setdefault(file, file.startswith(_EXAMPLES) or not file.startswith(_LIBRARIES))
+        is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+        return self.setdefault(file, file.startswith(_EXAMPLES) or not (is_standard or file.startswith(_LIBRARIES)))
 
 
 is_user_file = _UserFiles()

@@ -1,8 +1,8 @@
 """Every private PyTorch name that we use. `tests/test_torch_contracts.py` pins what we assume of each."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ count_dispatch_modes = _C._len_torch_dispatch_stack
 in_func_transform = _C._are_functorch_transforms_active
 is_copy_on_write = _C._is_cow_tensor
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+running_node = _C._current_autograd_node
+running_pass = _C._current_graph_task_id
 MODULE_CALL = "_call_impl"
 
 _storage_id = _C._storage_id
@@ -62,6 +64,18 @@ def storage_ids(tensors: list[Tensor]) -> list[int]:
         return list(map(_storage_id, tensors))
     except RuntimeError:
         return list(map(storage_id, tensors))
+
+
+def component_storages(tensor: Tensor) -> list[int]:
+    """The storages inside a tensor that is not strided."""
+    if tensor.is_sparse:
+        return [storage_id(tensor._values()), storage_id(tensor._indices())]
+    names = ("values", "offsets", "crow_indices", "col_indices", "ccol_indices", "row_indices")
+    found = []
+    for name in names:
+        with contextlib.suppress(RuntimeError, AttributeError):
+            found.append(storage_id(getattr(tensor.detach(), name)()))
+    return found
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -165,6 +179,24 @@ def unpack_saved(node: Any, name: str) -> Any:
     )
 
 
+def packed_value(node: Any, name: str) -> Any:
+    """What saved-tensor hooks made of the tensor saved under `name`."""
+    handle = getattr(node, "_raw_saved_" + name, None)
+    return None if handle is None else handle.data
+
+
+def saved_flag(node: Any, *names: str, default: bool) -> bool:
+    return next((getattr(node, "_saved_" + name) for name in names if hasattr(node, "_saved_" + name)), default)
+
+
+def kind_of_saved_hooks(pack: Any) -> str:
+    """Whose pack hook this is: "checkpoint" for a checkpointed block, "internal" for PyTorch's other machinery."""
+    name = getattr(pack, "__qualname__", "")
+    if name.startswith("_checkpoint_hook."):
+        return "checkpoint"
+    return "internal" if name.startswith(("_recomputation_hook.", "_swap_with_cloned.")) else "other"
+
+
 def has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
@@ -207,7 +239,7 @@ def is_higher_order(func: Any) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator)
 
 
-@contextmanager
+@contextlib.contextmanager
 def without_function_mode(mode: Any) -> Iterator[None]:
     """Take `mode` off the stack for a block, if it is on top."""
     count = _C._len_torch_function_stack()

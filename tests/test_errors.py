@@ -23,6 +23,7 @@ def raises(match):
         ((torch.zeros(2, 4),), "it is a tensor, and the change gives a tuple of 1"),
         (3.0, "the change gives a value of type float"),
         (None, "the change gives None"),
+        (lambda module, args, output: output, "must take one argument"),
         (lambda h: h.double(), "float64"),
         (lambda h: {"h": h}, "a dict with 'h'"),
         (torch.zeros(2, 5), r"had shape \(2, 4\), and the change has \(2, 5\)"),

@@ -71,7 +71,24 @@ def uses_a_backward_hook(x):
     return layer(x)
 
 
+def writes_to_sparse_values(x):
+    sparse = x.detach().to_sparse()
+    sparse.values().mul_(2)
+    return sparse.to_dense() * x
+
+
+def reuses_an_array(x):
+    array = np.zeros(1, "f")
+    for i in range(3):
+        array[:] = i
+        x = x + torch.from_numpy(array) + torch.as_tensor(array)
+    return x
+
+
 PROGRAMS = {
+    "deepcopy": (lambda x: copy.deepcopy(x.detach()) * x, "deepcopy"),
+    "sparse write": (writes_to_sparse_values, "sparse"),
+    "array write": (reuses_an_array, "NumPy array"),
     "branch": (lambda x: x.sin() if x.sum() > 0 else x.cos(), "`bool`"),
     "item": (lambda x: x * x.max().item(), "`item`"),
     "tolist": (lambda x: x * sum(x.tolist()), "`tolist`"),
@@ -140,6 +157,22 @@ def test_the_full_call_sees_the_recorded_state_and_leaves_no_mark():
     torch.manual_seed(1)
     expected = twin(x + 5, [])
     assert_same_at_every_order(new.output, [x, *model.parameters()], expected, [x, *twin.parameters()], tolerance=1e-4)
+
+
+def test_a_write_that_only_the_new_branch_makes_goes_to_a_copy():
+    y = torch.ones(2)
+    run = gs.trace(lambda x, y: y.mul_(3) if x > 0 else y, (torch.tensor(-1.0), y))
+    assert falls_back(run, {"x": torch.tensor(1.0)}, "`bool`").output.tolist() == [3, 3]
+    assert y.tolist() == [1, 1]
+
+
+def test_tensors_hung_on_the_result_are_kept():
+    def f(x):
+        y = x * 2
+        y.aux = x + 1
+        return y
+
+    assert falls_back(gs.trace(f, torch.ones(1)), {0: torch.zeros(1)}, "attributes").output.aux == 1
 
 
 def test_a_fallback_is_a_run_like_any_other():

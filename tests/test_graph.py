@@ -44,6 +44,14 @@ def test_an_incomplete_graph_refuses_to_run():
         module(torch.ones(2))
 
 
+@pytest.mark.parametrize("seed", [lambda: torch.manual_seed(0), lambda: torch.default_generator.manual_seed(5)])
+def test_a_call_that_seeds_reruns_but_has_no_runnable_graph(seed):
+    run = gs.trace(lambda x: (seed(), x + torch.rand(2))[1], torch.zeros(2))
+    assert_close(run.rerun({0: torch.ones(2)}).output, run.output + 1, 1e-6)
+    with pytest.raises(gs.GraphSurgeonError, match="seeded"):
+        run.graph.fx(torch.zeros(2))
+
+
 def test_a_reruns_graph_has_its_changes():
     net, x = mlp(4, 4, 4), torch.randn(2, 4)
     new = gs.trace(net, torch.randn(2, 4)).rerun({"1": lambda h: h * 2})

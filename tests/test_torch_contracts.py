@@ -121,6 +121,27 @@ def test_one_object_can_become_a_twin_with_the_same_history():
     assert (real.tolist(), _torch.version(real)) == ([3, 3], 1)
 
 
+def test_a_backward_pass_and_its_running_node_can_be_seen():
+    seen = []
+    hooks = (lambda tensor: [tensor.detach()], lambda packed: seen.append((packed, _torch.running_node())) or packed[0])
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
+        y = torch.ones((), requires_grad=True).sin()
+    y.register_hook(lambda _: seen.append((_torch.running_pass() >= 0, _torch.backward_keeps_graph())))
+    y.backward(retain_graph=True)
+    assert seen == [(True, True), (_torch.packed_value(y.grad_fn, "self"), y.grad_fn)]
+
+
+def test_a_checkpoints_hooks_can_be_told_from_others():
+    kinds = []
+
+    def block(x):
+        kinds.append(_torch.kind_of_saved_hooks(_torch.saved_tensor_hooks()[0]))
+        return x.sin()
+
+    torch.utils.checkpoint.checkpoint(block, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    assert kinds == ["checkpoint", "internal"]
+
+
 def test_versions_can_be_put_back():
     x = torch.ones(1).add_(1)
     _torch.set_version(x, 0)

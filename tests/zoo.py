@@ -153,13 +153,24 @@ class Product(torch.autograd.Function):
         return grad @ weight.T, x.T @ grad
 
 
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(result := x.exp())
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
 straight_through = StraightThrough.apply
 
 
 @around
 def custom_functions(self, x):
     h = Reverse.apply(straight_through(self.first(x) * 3), 0.5)
-    h, largest = Product.apply(DoubleInPlace.apply(h.sin()), self.first.weight)
+    h, largest = Product.apply(DoubleInPlace.apply(Exp.apply(h).sin()), self.first.weight)
     return self.second(h), largest
 
 

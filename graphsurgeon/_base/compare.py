@@ -12,14 +12,20 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     """Whether no op could tell the two apart by their values or layout."""
     if not (_torch.is_dense(a) and _torch.is_dense(b)) or a.is_meta or a.stride() != b.stride():
         return False
-    if not torch.equal(a, b):
+    return torch.equal(a, b) and same_contents(a.detach(), b.detach())  # The first is quicker to say no.
+
+
+def same_contents(a: Tensor, b: Tensor) -> bool:
+    """Equality of dense tensors, bit by bit: `torch.equal` takes -0.0 for 0.0, and finds NaN unlike itself."""
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
-    if a.is_complex():
-        a, b = (torch.view_as_real(tensor.detach().resolve_conj()) for tensor in (a, b))
-    if not a.is_floating_point():
-        return True
-    bits = _INTEGERS[a.element_size()]  # `equal` takes -0.0 for 0.0, and division does not.
-    return torch.equal(a.detach().resolve_neg().view(bits), b.detach().resolve_neg().view(bits))
+    return a.is_meta or torch.equal(_as_integers(a), _as_integers(b))
+
+
+def _as_integers(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.resolve_neg().view(_INTEGERS[tensor.element_size()])
 
 
 def default_tolerance(dtype: torch.dtype) -> float:

@@ -123,11 +123,13 @@ class Audit(_torch.KernelMode):
         kwargs = kwargs or {}
         if facts.composite and decomposes(args):
             return decomposed(self, op, args, kwargs)
-        draw = None
-        if facts.has_effects:
+        if not self.active:
+            with _torch.no_function_modes():  # Between nodes the recorder is on, and would take this for a node.
+                result, draw = self._with_effects(facts, args, kwargs)
+        elif facts.has_effects:
             result, draw = self._with_effects(facts, args, kwargs)
         else:
-            result = facts.call(*args, **kwargs)
+            result, draw = facts.call(*args, **kwargs), None
         if not (facts.view or facts.writes):
             for tensor in result if type(result) in (tuple, list) else (result,):
                 if isinstance(tensor, Tensor):

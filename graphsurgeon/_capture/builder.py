@@ -39,6 +39,8 @@ class Builder(Audit):
         self.current: Node | None = None
         self._stand_ins = stand_ins
         self._replaced: list[Tensor] = []
+        self._detached: set[int] = set()
+        self.borrowed: list[tuple[Tensor, Tensor]] = []  # Tensors on NumPy's memory, each with a copy.
         self._modes: dict[tuple[Any, ...], Modes] = {}
         self._ambient_hooks = _torch.saved_tensor_hooks()
         self.tape = Tape(ModuleNames(), self.modes(), _torch.attention_backends())
@@ -49,8 +51,7 @@ class Builder(Audit):
             modes = Modes(*now)
             # Checkpointing changes no result, and its hooks serve one call only. Outer hooks are the caller's.
             if modes.saved_hooks is not None and (
-                modes.saved_hooks == self._ambient_hooks
-                or getattr(modes.saved_hooks[0], "__module__", None) == "torch.utils.checkpoint"
+                modes.saved_hooks == self._ambient_hooks or _is_checkpoints(modes.saved_hooks)
             ):
                 modes = modes._replace(saved_hooks=None)
             modes = self._modes[now] = self._modes.setdefault(modes, modes)
@@ -145,8 +146,8 @@ class Builder(Audit):
             self.state.add_external(slot, tensor, storage)
             if (label := self.tape.names.tensors.get(id(met))) is not None:
                 self.tape.labels[slot] = label
-            elif storage in self.born:
-                self.escape("uses a tensor that was made out of the recorder's sight")
+            elif storage in self.born or storage in self._detached:
+                self.escape("uses a tensor made by no torch function, as by `Variable`, `Parameter` or `as_subclass`")
             elif self.uses_threads and storage not in self.private:
                 self.escape("uses a tensor that another thread may have made")
             if type(tensor) is not nn.Parameter and _torch.has_own_dispatch(tensor):
@@ -206,8 +207,23 @@ class Builder(Audit):
         if facts.op in _LITERALS:  # `torch.from_numpy` and `torch.Tensor(...)` make constants.
             self.born.discard(_torch.storage_id(result))
             self.private.add(_torch.storage_id(result))
-        elif not self.depth:
-            self.escape(f"runs `{facts.op}` outside of any torch function, as TorchScript and `Variable(...)` do")
+            self.note_if_borrowed(result)
+        elif self.depth:
+            return
+        elif facts.op is torch.ops.aten.detach.default:  # Autograd does this to save a custom Function's result.
+            self._detached.add(_torch.storage_id(result))
+        else:
+            self.escape(f"runs `{facts.op}` from code that we cannot see, such as TorchScript or a C++ extension")
+
+    def note_if_borrowed(self, tensor: Tensor) -> None:
+        with _torch.no_function_modes(), _torch.no_dispatch_modes():
+            if _torch.is_dense(tensor) and not tensor.untyped_storage().resizable():
+                self.borrowed.append((tensor, tensor.detach().clone()))
+
+
+def _is_checkpoints(hooks: tuple[Any, Any]) -> bool:
+    inner = getattr(hooks[0], "checked", None)  # `check_writes` wraps the hooks that it meets.
+    return _torch.kind_of_saved_hooks((inner or hooks)[0]) == "checkpoint"
 
 
 class LazyTensor(Exception):

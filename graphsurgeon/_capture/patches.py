@@ -18,6 +18,7 @@ from torch import nn
 from graphsurgeon import _torch
 from graphsurgeon._base.patching import Patches, compiler_paused
 from graphsurgeon._base.tracing import local
+from graphsurgeon._errors import user_line
 
 _wrapped_functions: set[type] = set()
 
@@ -56,6 +57,7 @@ def _install() -> None:
     _patches.set(_torch.BackwardCFunction, "__init__", _function_starts)
     _patches.set(threading.Thread, "start", _noting_threads(threading.Thread.start))
     _patches.set(ThreadPoolExecutor, "submit", _noting_threads(ThreadPoolExecutor.submit))
+    _patches.set(torch, "manual_seed", _noting_seeds(torch.manual_seed))
     if gc.isenabled():
         # A recording makes thousands of objects that all stay alive. Scanning them took a fifth of its time.
         _patches.undo.callback(gc.enable)
@@ -91,6 +93,16 @@ def _recorded(forward: Callable[..., Any]) -> Callable[..., Any]:
         return recorder.function_call(forward, args, kwargs)
 
     return recorded
+
+
+def _noting_seeds(manual_seed: Callable[[int], Any]) -> Callable[[int], Any]:
+    @functools.wraps(manual_seed)
+    def noted(seed: int) -> Any:
+        if local.recorder is not None:
+            local.recorder.builder.tape.seeded_at = user_line()
+        return manual_seed(seed)
+
+    return noted
 
 
 def _noting_threads(start: Callable[..., Any]) -> Callable[..., Any]:

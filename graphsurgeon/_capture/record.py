@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from graphsurgeon import _torch
 from graphsurgeon._base import tree
-from graphsurgeon._base.kernels import Kernels
+from graphsurgeon._base.compare import same_contents
+from graphsurgeon._base.kernels import Kernels, same_state
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._capture.boundaries import Boundaries, Changes
 from graphsurgeon._capture.builder import Builder
@@ -26,12 +29,12 @@ class Recording:
     values: list[Tensor | None]  # By slot. None where the recorded tensor may yet be written behind our back.
     results: dict[int, Kernels]  # By node.
     state: SavedState
-    private: frozenset[int]
+    touched: frozenset[int]  # The user's storages that the call wrote, or whose statistics it used.
     applied: dict[int, tuple[Change, ...]]
     caller_random: RandomState | None
 
     def roll_back(self) -> None:
-        self.state.roll_back(self.private)
+        self.state.roll_back(self.touched)
 
 
 def record(
@@ -55,16 +58,17 @@ def record(
         finally:
             boundaries.close()
     except BaseException:
-        builder.state.roll_back(frozenset(builder.private))
+        builder.state.roll_back(_users_storages(builder))
         raise
     _check_shared_memory(builder)
+    _check_seeding(builder)
     return Recording(
         builder.tape,
         output,
         _values_to_hold(builder),
         builder.results,
         builder.state,
-        frozenset(builder.private),
+        _users_storages(builder),
         boundaries.applied,
         boundaries.caller_random,
     )
@@ -91,6 +95,27 @@ def _name_what_it_reaches(builder: Builder, fn: Any, args: tuple[Any, ...], kwar
             builder.tape.names.tensors.setdefault(id(value), name)
 
 
+def _users_storages(builder: Builder) -> frozenset[int]:
+    """Of the saved storages, those known to be older than the call. Some, as `deepcopy`'s, come from no kernel."""
+    state, tape = builder.state, builder.tape
+    if not state.contents:
+        return frozenset()
+    tables = [table for module in state.modules for table in (module.attributes, module.parameters, module.buffers)]
+    known = [value for table in tables for value in table.values() if isinstance(value, Tensor)]
+    known += [state.externals[slot] for slot in (*tape.labels, *(tape.arguments.inputs if tape.nodes else ()))]
+    storages = {_torch.storage_id(tensor) for tensor in known if not nn.parameter.is_lazy(tensor)}
+    return frozenset((storages & state.contents.keys()) - builder.private)
+
+
+def _check_seeding(builder: Builder) -> None:
+    states = dict(builder.state.random.states)
+    for node in builder.tape.nodes:
+        for draw in node.draws:
+            if not same_state(states[draw.generator], draw.before):
+                builder.tape.seeded_at = builder.tape.seeded_at or node.source
+            states[draw.generator] = draw.after
+
+
 def _check_python_code(recorder: Recorder, output: Any) -> None:
     """Code that runs later, with a value of this call in its closure, would go on using the old value."""
     builder = recorder.builder
@@ -105,6 +130,8 @@ def _check_python_code(recorder: Recorder, output: Any) -> None:
             builder.escape(f"gives `{node.name}` a backward function that closes over a value of the call", node.source)
     flatten = tree.Flattener()
     flatten(output)
+    if any(holds_a_value(vars(tensor)) for tensor in flatten.leaves if vars(tensor)):
+        builder.escape("returns a tensor that has other tensors as attributes", tape.result.source)
     for part in flatten.skipped:
         if holds_a_value(part) or isinstance(part, Iterator):
             builder.escape(f"returns a {type(part).__name__} whose tensors we cannot take out", tape.result.source)
@@ -119,6 +146,14 @@ def _check_shared_memory(builder: Builder) -> None:
     for slot, node in builder.hidden_reads.items():
         if tape.storages[slot] in builder.state.contents:
             builder.escape(f"calls `{node.name}`, which uses changing state that is not its argument", node.source)
+    written = {tape.storages[slot]: node for node in tape.nodes for slot in node.writes}
+    for tensor, copy in builder.borrowed:
+        if _torch.storage_id(tensor) not in written and not same_contents(tensor.detach(), copy):
+            builder.escape("makes a tensor on a NumPy array, and then writes to the array", tape.result.source)
+    for slot, value in enumerate(builder.values if written else ()):
+        if value.layout is not torch.strided:  # It shares memory with the dense tensors of its values and indices.
+            for storage in written.keys() & {tape.storages[slot], *_torch.component_storages(value)}:
+                builder.escape("writes to memory that belongs to a sparse or nested tensor", written[storage].source)
     for group in set(tape.aliases.group_of.values()):
         source = tape.nodes[group.writers[0]].source
         if len(group.externals) > 1 and any(builder.values[slot].requires_grad for slot in group.externals):

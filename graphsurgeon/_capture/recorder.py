@@ -87,6 +87,8 @@ class Recorder(TorchFunctionMode):
             return result
         if flatten.skipped:
             _copy_arrays(node)
+            if isinstance(result, Tensor):
+                builder.note_if_borrowed(result)
         return self._finish(node, role, result, flatten.leaves, reals)
 
     def _prepare(self, node: Node, described: Described, reals: list[Tensor]) -> None:

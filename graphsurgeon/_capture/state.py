@@ -105,13 +105,13 @@ class SavedState:
                     made[slot].data = copy
         return made
 
-    def roll_back(self, private: frozenset[int] = frozenset()) -> None:
-        """Undo the call, except on the storages in `private`."""
+    def roll_back(self, storages: frozenset[int]) -> None:
+        """Undo what the call did to modules, to generators and to `storages`."""
         for storage, (tensor, contents) in self.contents.items():
-            if storage not in private and tensor.untyped_storage().nbytes() == contents.nbytes():
+            if storage in storages and tensor.untyped_storage().nbytes() == contents.nbytes():
                 tensor.untyped_storage().copy_(contents)
         for origin in self.origins.values():
-            if origin.storage not in private:
+            if origin.storage in storages:
                 _torch.set_version(origin.tensor, origin.version)
                 if origin.tensor.is_leaf and origin.tensor.requires_grad != origin.requires_grad:
                     origin.tensor.requires_grad_(origin.requires_grad)
@@ -120,12 +120,13 @@ class SavedState:
         self.random.restore()
 
     @contextmanager
-    def revisited(self) -> Iterator[dict[int, Tensor]]:
+    def revisited(self, more: dict[int, Tensor]) -> Iterator[dict[int, Tensor]]:
         """For one block, give modules and generators the state that the call saw, with copies for buffers.
 
         Yields the copy that stands in for each buffer and each tensor that the call wrote, by the original's id.
         """
         stand_ins = {id(self.origins[slot].tensor): copy for slot, copy in self.copies(self.origins).items()}
+        stand_ins.update(more)
         present = [ModuleState(state.module) for state in self.modules]
         try:
             for state in self.modules:

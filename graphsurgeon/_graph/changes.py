@@ -1,5 +1,6 @@
 """A change: a value for a site, or a function from the site's value to a new one."""
 
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,12 @@ class Change:
         self._random: RandomState | None = None
         # A template of its own, so that the user's containers are neither changed nor read again later.
         self._template, self.tensors = tree.flatten(None if self.function is not None else new)
-        if self.function is None:
+        if isinstance(new, types.FunctionType) and self.function is not None:
+            if new.__code__.co_argcount - len(new.__defaults__ or ()) > 1:
+                raise GraphSurgeonError(
+                    f"The function for `{self.label}` must take one argument, the value, as in `lambda h: h * 2`."
+                )
+        elif self.function is None:
             self._check(target.template, [tape.metas[slot] for slot in target.node.outputs], new)
 
     @property

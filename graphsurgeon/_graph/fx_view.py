@@ -51,6 +51,8 @@ class FxBuilder:
         self._add_arguments(sites)
         if tape.escape is not None:
             self._helper(fx_runtime.unrecorded, tape.escape)
+        elif tape.seeded_at is not None:
+            self._helper(fx_runtime.unrecorded, f"the random generator is seeded at or before {tape.seeded_at}")
         for node in tape.nodes[1:]:
             if node.kind is BOUNDARY:
                 self._add_boundary(node)

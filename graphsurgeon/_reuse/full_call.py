@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
 from graphsurgeon._base.randomness import RandomState
@@ -25,14 +27,23 @@ class Call:
 
     def again(self, changes: Changes) -> Recording:
         """Make the call again with `changes`, on the state that it saw, and leave no mark."""
+        recording = self._record(changes, {})
+        origins = recording.state.origins
+        if unexpected := [slot for slot, origin in origins.items() if origin.storage in recording.touched]:
+            # A new branch wrote to a tensor of the user's. Undoing that has spoilt the result, so give it a copy.
+            copies = recording.state.copies(unexpected)
+            recording = self._record(changes, {id(origins[slot].tensor): copy for slot, copy in copies.items()})
+        assert recording.caller_random is not None
+        recording.caller_random.restore()  # Only what new change functions drew stays drawn.
+        return recording
+
+    def _record(self, changes: Changes, more_stand_ins: dict[int, Tensor]) -> Recording:
         arguments, caller_random = self.tape.arguments, RandomState()
-        with self.state.revisited() as stand_ins, self.tape.modes.entered():
+        with self.state.revisited(more_stand_ins) as stand_ins, self.tape.modes.entered():
             tensors = [self.state.externals[slot] for slot in arguments.inputs]
             args, kwargs = tree.build(arguments.result, [stand_ins.get(id(t), t) for t in tensors])
             recording = record(self.fn, args, kwargs, changes, stand_ins, caller_random)
             recording.roll_back()
-        assert recording.caller_random is not None
-        recording.caller_random.restore()  # Only what new change functions drew stays drawn.
         return recording
 
 

@@ -212,7 +212,8 @@ class Replay:
         except Inexact:
             raise
         except Exception as error:
-            raise Inexact(f"{self.tape.locate(node)} raised {type(error).__name__} in `{node.name}`") from error
+            first_line = (str(error).splitlines() or [repr(error)])[0].rstrip(".")
+            raise Inexact(f"{self.tape.locate(node)} raised in `{node.name}`: {first_line}") from error
 
     def _draw(self, node: Node, tensors: list[Tensor], level: int) -> Any:
         starts: dict[Generator, Tensor] = {draw.generator: draw.before for draw in reversed(node.draws)}

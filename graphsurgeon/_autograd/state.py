@@ -1,0 +1,89 @@
+"""Updating state that a loss uses and no optimizer trains."""
+
+import difflib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graphsurgeon import _torch
+from graphsurgeon._errors import GraphSurgeonError
+
+
+def update_buffer(module: nn.Module, name: str, value: Any) -> None:
+    """Set a module's buffer, tensor attribute or parameter to a detached copy of `value`.
+
+    A buffer or attribute is replaced by a new tensor, so a pending backward still sees the old value. A parameter is
+    written in place, so its optimizer keeps it, and a pending backward that needs the old value raises.
+
+    Args:
+        module: The module. Where it holds the same tensor under several names, all get the new one.
+        name: The tensor's name, or its dotted path.
+        value: A tensor, a NumPy value or a number. It takes the old tensor's device and dtype, and broadcasts.
+
+    Example:
+        >>> norm = torch.nn.BatchNorm1d(2)
+        >>> gs.update_buffer(norm, "running_mean", 3)
+        >>> norm.running_mean
+        tensor([3., 3.])
+    """
+    owner, key, old = _find(module, name)
+    # A tensor made under `inference_mode` could not be used in training afterwards.
+    with torch.inference_mode(old is not None and old.is_inference()), torch.no_grad():
+        new = _converted(value, old, name)
+        if old is None:
+            setattr(owner, key, new)
+        elif isinstance(old, nn.Parameter) or (old.is_leaf and old.requires_grad):
+            old.copy_(new)
+            torch.clear_autocast_cache()  # It would go on serving a cast of the old value.
+        else:
+            for holder in module.modules():
+                for table in (_torch.tables(holder)[1], vars(holder)):
+                    table.update({key: new for key, held in table.items() if held is old})
+
+
+def _find(module: nn.Module, name: str) -> tuple[nn.Module, str, Tensor | None]:
+    if not isinstance(module, nn.Module) or not isinstance(name, str):
+        raise GraphSurgeonError('gs.update_buffer takes a module and a name, as in (model, "radius", value).')
+    path, _, key = name.rpartition(".")
+    owner = dict(module.named_modules(remove_duplicate=False)).get(path) if path else module
+    if owner is not None:
+        parameters, buffers, _ = _torch.tables(owner)
+        old = buffers.get(key, parameters.get(key, vars(owner).get(key)))
+        if isinstance(old, Tensor) or key in buffers:
+            return owner, key, old
+        if hasattr(owner, key):
+            raise GraphSurgeonError(
+                f"Cannot update `{name}`: {type(owner).__name__} does not store a tensor under that name. "
+                f"Make it a buffer with `register_buffer({key!r}, ...)`, or name the tensor that it is computed from."
+            )
+    known = [known for known, _ in (*module.named_buffers(), *module.named_parameters())]
+    near = difflib.get_close_matches(name, known)
+    advice = f"Did you mean `{near[0]}`?" if near else "Register it first, with `register_buffer`."
+    raise GraphSurgeonError(f"{type(module).__name__} has no tensor `{name}`. {advice}")
+
+
+def _converted(value: Any, old: Tensor | None, name: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        try:
+            # Through NumPy a Python float keeps all its digits. Only a new buffer takes the default dtype.
+            is_python = old is None and not isinstance(value, (np.ndarray, np.generic))
+            value = torch.tensor(value) if is_python else torch.from_numpy(np.array(value, order="C"))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise GraphSurgeonError(
+                f"Cannot update `{name}` with a {type(value).__name__}. Pass a tensor, a NumPy value or a number."
+            ) from error
+    if old is None:
+        return value.detach().clone()
+    if value.is_complex() and not old.is_complex():
+        raise GraphSurgeonError(f"Cannot update `{name}`: it is {old.dtype}, and the value is complex. Take `.real`.")
+    shape = value.shape
+    try:
+        value = (value.reshape(()) if value.numel() == 1 else value).detach().expand(old.shape)
+    except RuntimeError as error:
+        raise GraphSurgeonError(
+            f"Cannot update `{name}`: it has shape {tuple(old.shape)}, and the value has {tuple(shape)}. "
+            "Reshape the value, or assign the attribute to change its shape."
+        ) from error
+    return torch.empty_like(old).copy_(value)
