@@ -14,7 +14,7 @@ from rich.table import Table
 
 from benchmarks.timing import Row, Settings
 
-NAMES = ("ray_field", "patching", "memory", "shims")
+NAMES = ("ray_field", "patching", "memory", "shims", "rewrites")
 # glibc hands large blocks back to the system and faults them in again, which favours whoever allocates least.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 

@@ -9,6 +9,10 @@ from graphsurgeon._errors import FallbackWarning, GraphSurgeonError
 from graphsurgeon._graph.sites import input_of, op
 from graphsurgeon._report.draw import draw
 from graphsurgeon._reuse.run import Run, trace
+from graphsurgeon._rewrite.edits import extract, insert_after, replace, rewrite, wrap
+from graphsurgeon._rewrite.optimize import optimize
+from graphsurgeon._rewrite.partial import partial
+from graphsurgeon._rewrite.split import split
 
 __all__ = [
     "FallbackWarning",
@@ -16,12 +20,20 @@ __all__ = [
     "Run",
     "check_writes",
     "draw",
+    "extract",
     "graft",
     "input_of",
+    "insert_after",
     "mark",
     "op",
+    "optimize",
+    "partial",
+    "replace",
     "rewirable",
+    "rewrite",
+    "split",
     "trace",
     "update_buffer",
     "with_backward",
+    "wrap",
 ]

@@ -25,6 +25,7 @@ count_dispatch_modes = _C._len_torch_dispatch_stack
 in_func_transform = _C._are_functorch_transforms_active
 is_copy_on_write = _C._is_cow_tensor
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+forward_ad_enabled = torch.autograd.forward_ad._set_fwd_grad_enabled
 running_node = _C._current_autograd_node
 running_pass = _C._current_graph_task_id
 MODULE_CALL = "_call_impl"
@@ -64,6 +65,17 @@ def storage_ids(tensors: list[Tensor]) -> list[int]:
         return list(map(_storage_id, tensors))
     except RuntimeError:
         return list(map(storage_id, tensors))
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The dense tensor in which a sparse one keeps its values, or any other tensor itself."""
+    if tensor.is_sparse:
+        return tensor._values()
+    return (
+        tensor.values()
+        if tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+        else tensor
+    )
 
 
 def component_storages(tensor: Tensor) -> list[int]:
@@ -195,6 +207,22 @@ def kind_of_saved_hooks(pack: Any) -> str:
     if name.startswith("_checkpoint_hook."):
         return "checkpoint"
     return "internal" if name.startswith(("_recomputation_hook.", "_swap_with_cloned.")) else "other"
+
+
+def in_custom_function() -> bool:
+    """Whether this runs inside a custom Function's `forward`, which alone turns off forward-mode AD."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def hook_tables() -> list[dict[Any, Any]]:
+    everywhere = vars(torch.nn.modules.module)
+    return [everywhere[f"_global_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre")]
+
+
+def share_own_tensors(module: torch.nn.Module, original: torch.nn.Module) -> None:
+    """Make `module` use the very tables in which `original` keeps its own parameters and buffers."""
+    names = ("_parameters", "_buffers", "_non_persistent_buffers_set")
+    vars(module).update({name: vars(original)[name] for name in names})
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:

@@ -19,6 +19,8 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    if "torchvision" in page.read_text():
+        pytest.importorskip("torchvision")
     text, namespace = page.read_text(), {"__name__": "page"}
     for block in BLOCK.finditer(text):
         lines_above = "\n" * text.count("\n", 0, block.start("code"))

@@ -72,3 +72,23 @@ def test_every_site_reads_as_it_was_at_that_point(steps, edits):
         warnings.simplefilter("ignore", gs.FallbackWarning)
         run = gs.trace(setup.program, (setup.x, setup.y)).rerun(setup.changes(edits))
         assert_close([run[site] for site in seen], list(seen.values()))
+
+
+@settings(max_examples=EXAMPLES // 2)
+@given(programs.steps, st.sampled_from(["optimize", "partial"]))
+def test_rewritten_programs_equal_eager(steps, kind):
+    steps = [(name, first + repeat, second) for name, first, second in steps[:7] for repeat in (0, 1)]  # Much to merge.
+    twin, setup = Setup.of(steps), Setup.of(steps)
+    module = gs.optimize(setup.program) if kind == "optimize" else gs.partial(setup.program, y=setup.y)
+    for _ in range(2):
+        try:
+            expected = twin.call()
+            gradients(expected, twin.leaves)
+        except RuntimeError:
+            assume(False)
+        state = torch.get_rng_state()
+        torch.manual_seed(0)
+        found = module(setup.x, setup.y) if kind == "optimize" else module(setup.x)
+        assert_same_at_every_order(found, setup.leaves, expected, twin.leaves)
+        assert_close([setup.program.state, setup.y, torch.get_rng_state()], [twin.program.state, twin.y, state])
+        assume(not (twin.program.state.requires_grad or twin.y.requires_grad))

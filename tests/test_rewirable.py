@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
 from tests.oracle import assert_close, assert_same_at_every_order, costly_kernels_run_by
@@ -147,6 +148,26 @@ def test_inside_a_trace_it_works_and_reruns_fall_back():
     assert_same_at_every_order(run.output, [d], head(d.exp()), [d])
     with pytest.warns(gs.FallbackWarning, match="gs.rewirable"):
         assert_same_at_every_order(run.rerun({"d": other}).output, [other], head(other.exp()), [other])
+
+
+def test_under_torch_compile():
+    d = torch.randn(4, requires_grad=True)
+    compiled = torch.compile(lambda d: rewired(torch.sin, torch.exp, [d]), backend="aot_eager")
+    assert_same_at_every_order(compiled(d), [d], d.exp().sin(), [d], order=1)
+
+
+def test_a_shim_in_the_old_history_makes_up_no_gradient():
+    d = torch.randn(4, requires_grad=True)
+    p, rewire = gs.rewirable(gs.with_backward(d, lambda grad: grad / grad.norm()), wrt=[d])
+    rewire(lambda d: d * 1)
+    assert_close(torch.autograd.grad(p.sum(), d), torch.ones(4))
+
+
+def test_a_reentrant_checkpoint_is_refused():
+    d, made = torch.randn(4, requires_grad=True), []
+    checkpoint(lambda d: made.extend(gs.rewirable(d, wrt=[d])) or made[0], d, use_reentrant=True)
+    with pytest.raises(gs.GraphSurgeonError, match="reentrant"):
+        made[1](lambda d: d)
 
 
 def test_the_network_runs_once():

@@ -97,6 +97,7 @@ def test_under_torch_func(shim, plain):
 def test_forward_mode():
     x = torch.randn(4, dtype=torch.float64)
     assert_close(*(torch.func.hessian(lambda x, f=f: f(x).sum())(x) for f in PAIRS["graft"]))
+    assert_close(*(torch.func.jacfwd(torch.func.jacfwd(f))(x) for f in PAIRS["graft"]))
     with pytest.raises(gs.GraphSurgeonError, match="jacrev"):
         torch.func.jacfwd(PAIRS["with_backward"][0])(x)
 
@@ -106,6 +107,15 @@ def test_under_torch_compile(shim, plain):
     x = torch.randn(4, dtype=torch.float64, requires_grad=True)
     compiled = torch.compile(shim, fullgraph=True, backend="aot_eager")
     assert_same_at_every_order(compiled(x), [x], plain(x), [x], order=1)
+
+
+@each_shim
+def test_under_a_compiled_transform(shim, plain):
+    x = torch.randn(4, dtype=torch.float64, requires_grad=True)
+    for transform in (torch.vmap, lambda f: torch.func.grad(lambda x: f(x).sum())):
+        torch.compiler.reset()
+        compiled = torch.compile(transform(shim), backend="aot_eager")
+        assert_same_at_every_order(compiled(x), [x], transform(plain)(x), [x], order=1)
 
 
 def test_a_fixed_point_layer_matches_long_unrolling():

@@ -188,10 +188,23 @@ def test_pytorch_alone_gives_the_wrong_gradient(call, write):
     assert x.grad == 30
 
 
-def test_a_buffer_replaced_under_a_checkpoint_is_caught():
+@pytest.mark.parametrize("sparse", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_tensors_values_count(sparse):
+    matrix = sparse(torch.eye(2))
+    with gs.check_writes():
+        loss = torch.sparse.mm(matrix, rand(2, 1)).sum()
+        loss.backward(retain_graph=True)
+        matrix.values().data.mul_(2)
+    with pytest.raises(gs.GraphSurgeonError, match="overwritten"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("call", ["checkpoint", "reentrant"])
+def test_a_buffer_replaced_under_a_checkpoint_is_caught(call):
     model = Scaled()
     with gs.check_writes():
-        y = CALLS["checkpoint"](model, rand(1))
+        y = CALLS[call](model, rand(1))
         gs.update_buffer(model, "scale", 30)
         with pytest.raises(gs.GraphSurgeonError, match=r"checkpointed block.*another value"):
             y.backward()
@@ -220,7 +233,9 @@ def test_statistics_count_in_eval_mode():
 def test_ordinary_training_raises_nothing_and_trains_the_same(call, device):
     def train(context):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(True), nn.Dropout(), Scaled()).to(device)
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.RReLU(inplace=True), nn.Dropout(), Scaled()).to(
+            device
+        )
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
         with context():
             for _ in range(3):

@@ -16,7 +16,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
 from graphsurgeon._base.kernels import FACTS, tensors_at, updates_statistics
 from graphsurgeon._base.patching import Patches, compiler_paused
-from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._errors import GraphSurgeonError, Source, user_line
 
 _DETACH = torch.ops.aten.detach.default
 
@@ -93,19 +93,19 @@ def _checking(hooks: tuple[Any, Any] | None, region: _Region | None = None) -> t
             region.check()
         tensor = saved.alias if hooks is None else hooks[1](packed.inner)
         if region is not None and not is_exempt and saved.copy is not None:
-            _check_recomputed(saved, tensor)
+            _check_recomputed(_torch.sparse_values(tensor), saved.copy, saved.source)
         return tensor
 
     pack.checked = hooks  # type: ignore[attr-defined]
     return pack, unpack
 
 
-def _check_recomputed(saved: Saved, tensor: Tensor) -> None:
-    assert saved.copy is not None
-    if (problem := difference(tensor, saved.copy, None, None)) is not None:
+def _check_recomputed(tensor: Tensor, copy: Tensor, source: Source) -> None:
+    if (problem := difference(tensor, copy, None, None)) is not None:
         raise GraphSurgeonError(
-            f"The checkpointed block that saved {saved.describe()} at {saved.source} now computes another value: "
-            f"{problem}. Something that it reads was replaced after the forward pass. Update state after backward."
+            f"The checkpointed block at {source} computes another value in backward than it did before: {problem}. "
+            "Either state that it reads was replaced, so update that after backward; or a layer in it updates its own "
+            "state, as spectral norm does, so move that layer out of the block."
         )
 
 
@@ -120,7 +120,12 @@ def _is_scratch(packed: _Packed) -> bool:
     return any(_torch.packed_value(node, slot) is packed for slot in slots)
 
 
-_WORKSPACES = {"MkldnnRnnLayerBackward0": ("result3",), "CudnnRnnBackward0": ("result3",)}  # Backward writes to these.
+_WORKSPACES = {  # The kernel itself, or its backward, writes to these after they are saved.
+    "MkldnnRnnLayerBackward0": ("result3",),
+    "CudnnRnnBackward0": ("result3",),
+    "RreluWithNoiseBackward0": ("noise",),
+    "RreluWithNoiseBackward1": ("noise",),
+}
 
 
 def _install() -> None:
@@ -150,7 +155,7 @@ def _install() -> None:
             result = forward(ctx, *args)
         finally:
             _local.regions.remove(region)
-        ctx.run_function = _after(region.check, ctx.run_function)
+        ctx.run_function = _checked_again(region, ctx.run_function, result)
         return result
 
     def set_data(tensor: Tensor, data: Tensor) -> None:  # It runs no kernel.
@@ -164,10 +169,16 @@ def _install() -> None:
     _patches.set(CheckpointFunction, "forward", staticmethod(forward_checked))
 
 
-def _after(check: Callable[[], None], function: Callable[..., Any]) -> Callable[..., Any]:
+def _checked_again(region: _Region, function: Callable[..., Any], first: Any) -> Callable[..., Any]:
+    """A reentrant checkpoint saves nothing inside its block, so compare the block's results instead."""
+    source, copies = user_line(), [tensor.detach().clone() for tensor in tree.flatten(first)[1]]
+
     def checked(*args: Any) -> Any:
-        check()
-        return function(*args)
+        region.check()
+        result = function(*args)
+        for tensor, copy in zip(tree.flatten(result)[1], copies, strict=False):
+            _check_recomputed(tensor, copy, source)
+        return result
 
     return checked
 

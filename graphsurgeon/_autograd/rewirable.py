@@ -111,7 +111,17 @@ def rewirable(p: Tensor, *, wrt: Tensor | Iterable[Tensor]) -> tuple[Tensor, Cal
         >>> torch.autograd.grad(y, x)
         (tensor(40.),)
     """
+    if torch.compiler.is_compiling():  # A compiled backward would keep the route that it had when it was compiled.
+        copy, rewire = torch.compiler.disable(_rewirable)(p, wrt)
+        return copy, torch.compiler.disable(rewire)
+    return _rewirable(p, wrt)
+
+
+def _rewirable(p: Tensor, wrt: Tensor | Iterable[Tensor]) -> tuple[Tensor, Callable[..., None]]:
     require_differentiable("gs.rewirable", "p", p)
+    if _torch.in_func_transform():
+        raise GraphSurgeonError("gs.rewirable does not work under `torch.func`. Use `torch.autograd.grad` with it.")
+    was_in_function = _torch.in_custom_function()
     wrt = [wrt] if isinstance(wrt, Tensor) else list(wrt)
     if not wrt or not all(isinstance(tensor, Tensor) for tensor in wrt):
         raise GraphSurgeonError("gs.rewirable needs one or more tensors in `wrt`, as in `wrt=[d, *net.parameters()]`.")
@@ -125,6 +135,10 @@ def rewirable(p: Tensor, *, wrt: Tensor | Iterable[Tensor]) -> tuple[Tensor, Cal
         """Give the tensor, and all that was computed from it, the history of `fn(*wrt)`."""
         if not callable(fn):
             raise _error(f"it takes a function of `wrt`, and got a {type(fn).__name__}. Write `rewire(lambda d: ...)`")
+        if was_in_function and not _torch.in_custom_function():
+            raise _error(
+                "the tensor was made in a reentrant checkpoint, which has no history yet. Use `use_reentrant=False`"
+            )
         for position, (now, then) in enumerate(zip(_torch.versions(wrt), versions, strict=True)):
             if now != then:
                 raise _error(f"`wrt[{position}]` was written since gs.rewirable. Rewire first, or write to a copy")

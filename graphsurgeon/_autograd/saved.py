@@ -36,19 +36,20 @@ class Saved:
         self.source = user_line()
         self._object = weakref.ref(tensor)  # Weak, because a node that saves its own result would never be freed.
         self._origin = "" if tensor.grad_fn is None else f"the result of {tensor.grad_fn.name().split('Backward')[0]}"
-        self._memory = memory = _memories.setdefault(_torch.storage_id(tensor), _Memory())
-        self._writes, self._version = memory.writes, _torch.version(tensor)
         self.alias = tensor.detach()
+        self._contents = contents = _torch.sparse_values(self.alias)
+        self._memory = memory = _memories.setdefault(_torch.storage_id(contents), _Memory())
+        self._writes, self._version = memory.writes, _torch.version(tensor)
         # A checkpoint's reads are noted below autograd, where an alias does not share the version.
         self._versioned = tensor if in_checkpoint else self.alias
         self.copy: Tensor | None = None
-        if _torch.is_dense(tensor) and not _torch.has_own_dispatch(tensor):
+        if _torch.is_dense(contents) and not _torch.has_own_dispatch(tensor):
             # A real copy: a write through a NumPy array would reach a lazy one too, and a checksum can collide.
-            geometry = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+            geometry = (contents.storage_offset(), contents.shape, contents.stride(), contents.dtype)
             with _torch.no_dispatch_modes():
                 self.copy = memory.copies.get(geometry)
-                if self.copy is None or not same_contents(self.alias, self.copy):
-                    self.copy = memory.copies[geometry] = self.alias.clone()
+                if self.copy is None or not same_contents(contents, self.copy):
+                    self.copy = memory.copies[geometry] = contents.clone()
 
     def describe(self) -> str:
         original = self._object()
@@ -61,9 +62,9 @@ class Saved:
             return f"written in place{where or ' outside the `check_writes` block'}"
         if self.copy is None:
             return None
-        original = self._object()
+        original = self._object() if self._contents is self.alias else None
         with _torch.no_dispatch_modes():
-            if not same_contents(self.alias, self.copy):
+            if not same_contents(self._contents, self.copy):
                 return f"overwritten{where or ' through NumPy, or through `.data` outside the `check_writes` block'}"
             moved = original is not None and _torch.storage_id(original) != _torch.storage_id(self.alias)
             if original is not None and moved and not same_contents(original.detach(), self.copy):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphsurgeon import _torch
 from graphsurgeon._errors import GraphSurgeonError, Source
 
 # Each shim has two classes because `torch.compile` refuses a Function with a `jvp` or with side effects in `backward`.
@@ -31,8 +32,13 @@ class CompiledGraft(torch.autograd.Function):
 
 class Graft(CompiledGraft):
     @staticmethod
-    def jvp(ctx: Any, _: Tensor, tangent: Tensor) -> Tensor:
-        return tangent.clone()
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def jvp(ctx: Any, _: Tensor | None, tangent: Tensor) -> Tensor:
+        with _torch.forward_ad_enabled(True):  # Otherwise the tangent loses its own tangent, for a second derivative.
+            return tangent.clone()
 
 
 def graft(value: Tensor, source: Tensor) -> Tensor:
@@ -56,7 +62,7 @@ def graft(value: Tensor, source: Tensor) -> Tensor:
         )
     if source.shape != value.shape or source.dtype != value.dtype or source.device != value.device:
         source = source.to(value).expand_as(value)
-    return (CompiledGraft if torch.compiler.is_compiling() else Graft).apply(value.detach(), source)
+    return _shim(Graft, CompiledGraft, value.detach(), source)
 
 
 class CompiledCustomGradient(torch.autograd.Function):
@@ -79,9 +85,12 @@ class CustomGradient(CompiledCustomGradient):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Any], output: Tensor) -> None:
         ctx.fn, ctx.running = inputs[1], set()
+        ctx.set_materialize_grads(False)  # Where no gradient arrives, `fn` must not make one up.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        if grad is None:
+            return None, None
         if (thread := threading.get_ident()) in ctx.running:
             raise GraphSurgeonError(
                 f"The function given to gs.with_backward ({_where(ctx.fn)}) differentiates through that call's own "
@@ -130,7 +139,19 @@ def with_backward(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     require_differentiable("gs.with_backward", "x", x)
     if not callable(fn):
         raise GraphSurgeonError(f"gs.with_backward needs a function of the gradient, and got a {type(fn).__name__}.")
-    return (CompiledCustomGradient if torch.compiler.is_compiling() else CustomGradient).apply(x, fn)
+    return _shim(CustomGradient, CompiledCustomGradient, x, fn)
+
+
+def _shim(eager: Any, compiled: Any, *args: Any) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return eager.apply(*args)
+    if _torch.in_func_transform():  # There, dynamo drops a Function's backward without a word.
+        return torch.compiler.disable(_call)(eager, *args)
+    return compiled.apply(*args)
+
+
+def _call(function: Any, *args: Any) -> Tensor:
+    return function.apply(*args)
 
 
 def require_differentiable(caller: str, name: str, value: Any) -> None:

@@ -78,7 +78,7 @@ def _converted(value: Any, old: Tensor | None, name: str) -> Tensor:
         return value.detach().clone()
     if value.is_complex() and not old.is_complex():
         raise GraphSurgeonError(f"Cannot update `{name}`: it is {old.dtype}, and the value is complex. Take `.real`.")
-    shape = value.shape
+    shape, value = value.shape, value.to_dense()
     try:
         value = (value.reshape(()) if value.numel() == 1 else value).detach().expand(old.shape)
     except RuntimeError as error:

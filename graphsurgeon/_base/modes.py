@@ -20,6 +20,7 @@ class Modes(NamedTuple):
     autocast: tuple[tuple[str, torch.dtype, bool], ...]  # Device, dtype and caching, where it is on.
     saved_hooks: tuple[Any, Any] | None
     attention: tuple[Any, ...] | None = None  # Noted only for the nodes that may use it.
+    region: int | None = None  # Which checkpointed block this is in. Only rewritten modules act on it.
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -53,6 +54,14 @@ def _autocast() -> tuple[tuple[str, torch.dtype, bool], ...]:
         return ()
     cache = torch.is_autocast_cache_enabled()
     return tuple((d, torch.get_autocast_dtype(d), cache) for d in _DEVICES if torch.is_autocast_enabled(d))
+
+
+def is_checkpoints(hooks: tuple[Any, Any] | None) -> bool:
+    """Whether these saved-tensor hooks are those of a checkpointed block, perhaps wrapped by `check_writes`."""
+    return (
+        hooks is not None
+        and _torch.kind_of_saved_hooks((getattr(hooks[0], "checked", None) or hooks)[0]) == "checkpoint"
+    )
 
 
 def current_modes(attention: bool = False) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""The trace that this thread is in, for code that a trace cannot follow."""
+"""The trace and the edits that this thread is in."""
 
 import threading
 from contextlib import ExitStack
@@ -7,6 +7,7 @@ from typing import Any
 
 class _Local(threading.local):
     recorder: Any = None
+    editors: tuple[Any, ...] = ()  # Those of the rewritten modules whose original code is running, outermost first.
 
 
 local = _Local()

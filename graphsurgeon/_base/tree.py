@@ -12,6 +12,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -73,6 +74,12 @@ class Flattener:
         self._budget = math.inf
         self._share = share  # Leave containers that hold no tensor in the template as they are.
 
+    def keep_whole(self, containers: Sequence[Any]) -> None:
+        """Make these existing containers leaves, so that `build` refers to them rather than copying them."""
+        for container in containers:
+            self._refs[id(container)] = Ref(len(self.leaves))
+            self.leaves.append(container)
+
     def __call__(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             ref = self._refs.get(id(value))
@@ -88,10 +95,12 @@ class Flattener:
             self._budget -= len(value)
             items = [v if type(v) in ATOMS else self(v) for v in value]
             return Box(tuple, range(len(value)), items)
+        if id(value) in self._refs:
+            return self._refs[id(value)]
         if cls is slice:
             return Box(slice, _SLICE_KEYS, [self(value.start), self(value.stop), self(value.step)])
         is_container = isinstance(value, (tuple, list, dict, deque))
-        if id(value) in self._open or len(self._open) > _MAX_DEPTH or not (is_container or _is_plain_object(value)):
+        if id(value) in self._open or len(self._open) > _MAX_DEPTH or not (is_container or is_plain_object(value)):
             self.skipped.append(value)
             return value
         box = self._box(value) if is_container or self._budget < math.inf else self._bounded(value)
@@ -126,7 +135,7 @@ class Flattener:
 _SLICE_KEYS = (Attr("start"), Attr("stop"), Attr("step"))
 
 
-def _is_plain_object(value: Any) -> bool:
+def is_plain_object(value: Any) -> bool:
     cls: Any = type(value)
     if isinstance(value, _OPAQUE):
         return False
@@ -265,6 +274,58 @@ def unswap(undo: Undo) -> None:
         container, key, old, new = undo.pop()
         if _get(container, key) is new:
             _set(container, key, old)
+
+
+def containers(value: Any, template: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each mutable container of a value, with its path."""
+    if type(template) is Box and template.cls is not slice:
+        if not isinstance(value, tuple):
+            yield path, value
+        for place, (key, item) in enumerate(zip(template.keys, template.items, strict=True)):
+            if type(item) is Box:
+                yield from containers(_get(value, key), item, (*path, place))
+
+
+def children(container: Any) -> dict[Any, Any]:
+    keys, values, _ = _open_up(container)
+    return dict(zip(keys, values, strict=True))
+
+
+def refill(container: Any, new: dict[Any, Any]) -> None:
+    """Make `new` the `children` of a mutable container."""
+    if isinstance(container, (list, deque)):
+        container.clear()
+        container.extend(child for key, child in new.items() if type(key) is not Attr)
+    for key in children(container).keys() - new.keys():
+        if type(key) is Attr:
+            object.__delattr__(container, key)
+        else:
+            _dict_base(type(container)).__delitem__(container, key)
+    for key, child in new.items():
+        _set(container, key, child)
+
+
+def frozen(template: Any, leaf: Callable[[Ref], Any] = int) -> Any:
+    """A hashable value that is equal only for templates that `same_template` would accept. Keep the template alive."""
+    cls = type(template)
+    if cls is Ref:
+        return Ref, leaf(template)
+    if cls is Box:
+        return template.cls, tuple(template.keys), *[frozen(item, leaf) for item in template.items]
+    if cls in ATOMS:
+        return cls, repr(template) if cls is float or cls is complex else template
+    if isinstance(template, (set, frozenset)):
+        return cls, frozenset(template)
+    if isinstance(template, (np.generic, np.ndarray)):
+        return cls, template.shape, template.dtype, template.tobytes()
+    return cls, id(template)
+
+
+def path_of(template: Any, ref: int) -> Path:
+    if type(template) is not Box:
+        return ()
+    place = next(place for place, item in enumerate(template.items) if ref in refs(item))
+    return (place, *path_of(template.items[place], ref))
 
 
 def template_at(template: Any, path: Path) -> Any:

@@ -34,7 +34,11 @@ def mark(value: Any, name: str) -> Any:
 
     Use the returned value: `p = gs.mark(p, "p")`. Code that goes on using the old one does not see a change.
     """
-    if torch.compiler.is_compiling() or local.recorder is None or local.recorder.builder.depth:
+    if torch.compiler.is_compiling():
+        return value
+    for editor in reversed(local.editors):
+        value = editor.mark(value, name)
+    if local.recorder is None or local.recorder.builder.depth:
         return value
     boundaries = local.recorder.boundaries
     return boundaries.cross(value, boundaries.calls.next("mark", name), boundaries.undo, user_line())
@@ -179,6 +183,7 @@ class Boundaries:
                 result = self._call_with_hooks(call, module, args, kwargs, place, undo)
             elif (
                 self._may_skip_tags
+                and not local.editors
                 and len(args) == 1
                 and not kwargs
                 and type(args[0]) is Tensor

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.kernels import Audit, Facts, Kernels
-from graphsurgeon._base.modes import Modes, current_modes
+from graphsurgeon._base.modes import Modes, current_modes, is_checkpoints
 from graphsurgeon._base.randomness import Generator
 from graphsurgeon._capture.state import ModuleState, SavedState
 from graphsurgeon._errors import Source, is_user_file, user_line
@@ -24,6 +24,7 @@ _LITERALS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.empty.memory_form
 class Builder(Audit):
     def __init__(self, stand_ins: dict[int, Tensor]) -> None:
         super().__init__()
+        self.is_dry = False  # A dry run stops at its first escape, before that can do anything irreversible.
         self.active = False
         self.state = SavedState()
         self.values: list[Tensor] = []
@@ -42,6 +43,7 @@ class Builder(Audit):
         self._detached: set[int] = set()
         self.borrowed: list[tuple[Tensor, Tensor]] = []  # Tensors on NumPy's memory, each with a copy.
         self._modes: dict[tuple[Any, ...], Modes] = {}
+        self._regions: dict[Any, int] = {}
         self._ambient_hooks = _torch.saved_tensor_hooks()
         self.tape = Tape(ModuleNames(), self.modes(), _torch.attention_backends())
 
@@ -50,10 +52,11 @@ class Builder(Audit):
         if modes is None:
             modes = Modes(*now)
             # Checkpointing changes no result, and its hooks serve one call only. Outer hooks are the caller's.
-            if modes.saved_hooks is not None and (
-                modes.saved_hooks == self._ambient_hooks or _is_checkpoints(modes.saved_hooks)
-            ):
+            if modes.saved_hooks == self._ambient_hooks:
                 modes = modes._replace(saved_hooks=None)
+            elif is_checkpoints(modes.saved_hooks):
+                region = self._regions.setdefault(modes.saved_hooks, len(self._regions))
+                modes = modes._replace(saved_hooks=None, region=region)
             modes = self._modes[now] = self._modes.setdefault(modes, modes)
         return modes
 
@@ -63,6 +66,14 @@ class Builder(Audit):
             layer = "" if self.module is None else self.tape.names.path(self.module)
             source = source or user_line()
             self.tape.escape = f"`{layer}` ({source}) {what}" if layer else f"{source} {what}"
+        if self.is_dry:
+            raise Escaped(self.tape.escape)
+
+    def note_error(self, node: Node) -> None:
+        """An op raised. If the call goes on, its code caught the error, and that is a branch without a guard."""
+        is_dry, self.is_dry = self.is_dry, False
+        self.escape(f"catches an error from `{node.name}`")
+        self.is_dry = is_dry
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -192,6 +203,8 @@ class Builder(Audit):
     def before_write(self, tensor: Tensor) -> None:
         storage = _torch.storage_id(tensor)
         if storage not in self.born:
+            if self.is_dry and set(self.state.has_history_on(storage)) - set(self.tape.arguments.inputs):
+                self.escape("writes to state that has an autograd history, which a dry run cannot undo")
             self.state.save_contents(storage, tensor)
             if storage not in self.state.contents:
                 self.escape("writes to a sparse, nested or quantized tensor that it did not make")
@@ -221,9 +234,8 @@ class Builder(Audit):
                 self.borrowed.append((tensor, tensor.detach().clone()))
 
 
-def _is_checkpoints(hooks: tuple[Any, Any]) -> bool:
-    inner = getattr(hooks[0], "checked", None)  # `check_writes` wraps the hooks that it meets.
-    return _torch.kind_of_saved_hooks((inner or hooks)[0]) == "checkpoint"
+class Escaped(BaseException):
+    """Ends a dry run. The user's `except Exception` must not catch it."""
 
 
 class LazyTensor(Exception):

@@ -1,6 +1,6 @@
 """The process-wide patches that show the recorder what no mode can see.
 
-They are in place only while some thread records, and do nothing in the other threads.
+They are in place only while some thread records or edits, and do nothing in the other threads.
 """
 
 import functools
@@ -40,9 +40,12 @@ def _install() -> None:
 
     def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder = local.recorder
+        call = call_module
+        for editor in reversed(local.editors):
+            call = functools.partial(editor.module_call, call)
         if recorder is None:
-            return call_module(module, *args, **kwargs)
-        return recorder.boundaries.module_call(call_module, module, args, kwargs)
+            return call(module, *args, **kwargs)
+        return recorder.boundaries.module_call(call, module, args, kwargs)
 
     def has_other_torch_function(tensors: Any) -> bool:
         # Attention layers leave their fast path under any function mode, and its padded positions differ.
@@ -66,6 +69,7 @@ def _install() -> None:
 
 
 _patches = Patches(_install)
+seeing_module_calls = _patches.installed
 
 
 def _function_starts(ctx: Any) -> None:

@@ -30,6 +30,8 @@ class Recording:
     results: dict[int, Kernels]  # By node.
     state: SavedState
     touched: frozenset[int]  # The user's storages that the call wrote, or whose statistics it used.
+    literals: set[int]  # The storages of constants that the call made out of the recorder's sight.
+    hidden_reads: list[int]  # The slots that custom Functions used without receiving them.
     applied: dict[int, tuple[Change, ...]]
     caller_random: RandomState | None
 
@@ -44,8 +46,12 @@ def record(
     changes: Changes | None = None,
     stand_ins: dict[int, Tensor] | None = None,
     caller_random: RandomState | None = None,
+    dry: Callable[..., Any] | None = None,
 ) -> Recording:
-    """Call `fn`, with `changes` applied as hooks and with `stand_ins` for some externals. An error undoes the call."""
+    """Call `fn`, with `changes` applied as hooks and with `stand_ins` for some externals. An error undoes the call.
+
+    For a dry run, `dry(boundaries, args, kwargs)` makes the call, and the first escape raises `Escaped`.
+    """
     builder = Builder(stand_ins or {})
     boundaries = Boundaries(builder, changes or {}, caller_random)
     recorder = Recorder(builder, boundaries)
@@ -53,7 +59,9 @@ def record(
     try:
         try:
             with recording_with(recorder), builder, recorder:
-                output = _call(boundaries, fn, args, dict(kwargs))
+                builder.is_dry = dry is not None
+                output = _call(boundaries, fn, args, dict(kwargs), dry)
+                builder.is_dry = False
             _check_python_code(recorder, output)
         finally:
             boundaries.close()
@@ -69,14 +77,19 @@ def record(
         builder.results,
         builder.state,
         _users_storages(builder),
+        builder.private,
+        list(builder.hidden_reads),
         boundaries.applied,
         boundaries.caller_random,
     )
 
 
-def _call(boundaries: Boundaries, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(
+    boundaries: Boundaries, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dry: Any
+) -> Any:
     args, kwargs = boundaries.cross((args, kwargs), Place("arguments"), boundaries.undo)
-    output = boundaries.cross(fn(*args, **kwargs), Place("result"), [])
+    output = fn(*args, **kwargs) if dry is None else dry(boundaries, args, kwargs)
+    output = boundaries.cross(output, Place("result"), [])
     # Arguments that the call filled, such as a cache, hold tags too.
     template, leaves = tree.flatten((args, kwargs))
     tree.swap_leaves((args, kwargs), template, boundaries.reals(leaves), [])

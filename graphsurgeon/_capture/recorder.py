@@ -72,7 +72,7 @@ class Recorder(TorchFunctionMode):
                 try:
                     result = node.call(reals)
                 except (RuntimeError, IndexError):
-                    builder.escape(f"catches an error from `{node.name}`")
+                    builder.note_error(node)
                     raise
         else:
             if role is not _ORDINARY:
@@ -115,7 +115,7 @@ class Recorder(TorchFunctionMode):
         except Exception as error:
             # Python itself probes with these two, for operators and attributes. Others steer the user's code.
             if not isinstance(error, (TypeError, AttributeError)):
-                builder.escape(f"catches an error from `{node.name}`")
+                builder.note_error(node)
             raise
         finally:
             builder.depth, builder.current, builder.active = 0, None, False

@@ -79,6 +79,9 @@ class SavedState:
         if storage in self.contents:
             self._note_origin(slot, storage)
 
+    def has_history_on(self, storage: int) -> list[int]:
+        return [slot for slot in self._slots_on.get(storage, ()) if slot in self.histories]
+
     def _note_origin(self, slot: int, storage: int) -> None:
         tensor = self.externals[slot]
         self.origins[slot] = Origin(tensor, storage, geometry_of(tensor), tensor.requires_grad, _torch.version(tensor))
@@ -113,6 +116,8 @@ class SavedState:
         for origin in self.origins.values():
             if origin.storage in storages:
                 _torch.set_version(origin.tensor, origin.version)
+                if not origin.requires_grad and not origin.tensor.is_leaf and _torch.view_base(origin.tensor) is None:
+                    origin.tensor.detach_()  # The write gave it a history.
                 if origin.tensor.is_leaf and origin.tensor.requires_grad != origin.requires_grad:
                     origin.tensor.requires_grad_(origin.requires_grad)
         for module in self.modules:

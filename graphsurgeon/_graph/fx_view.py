@@ -30,16 +30,10 @@ class FxBuilder:
     The others are helpers: guards, and steps into or out of containers.
     """
 
-    def __init__(
-        self,
-        tape: Tape,
-        sites: Sites,
-        externals: dict[int, Tensor],
-        metas: list[Meta],
-        changes: dict[int, tuple[Change, ...]],
-        report: Report,
-    ) -> None:
-        self._tape, self._externals, self._metas, self._changes, self._report = tape, externals, metas, changes, report
+    def __init__(self, tape: Tape, externals: dict[int, Tensor], metas: list[Meta], report: Report) -> None:
+        self._tape, self._externals, self._metas, self._report = tape, externals, metas, report
+        self._changes: dict[int, tuple[Change, ...]] = {}
+        self.paths: dict[int, str] = {}  # Where the module keeps each external, by slot.
         self.graph = fx.Graph()
         self._attributes: dict[str, Any] = {}
         self._nodes: dict[int, fx.Node] = {}
@@ -48,6 +42,11 @@ class FxBuilder:
         self._names = _torch.FxNamespace()
         for name in ("output", *tape.node_names.values()):  # Helpers must not take the names that reports use.
             self._names.create_name(name, None)
+
+    def add_whole_call(self, sites: Sites, changes: dict[int, tuple[Change, ...]]) -> "FxBuilder":
+        tape, self._changes = self._tape, changes
+        if header := _with_statement(tape.modes):
+            self.graph.on_generate_code(lambda _: lambda body: [header, *_indented(body)])
         self._add_arguments(sites)
         if tape.escape is not None:
             self._helper(fx_runtime.unrecorded, tape.escape)
@@ -64,6 +63,7 @@ class FxBuilder:
         output = self.graph.output(self._value(result.result, result.outputs))
         self._describe(output, "output", result, result.outputs)
         output.meta["after"] = self._writers(result.outputs)
+        return self
 
     def module(self) -> fx.GraphModule:
         root = nn.Module()
@@ -78,8 +78,6 @@ class FxBuilder:
                 owner.register_buffer(name, value)
             else:
                 setattr(owner, name, value)
-        if header := _with_statement(self._tape.modes):
-            self.graph.on_generate_code(lambda _: lambda body: [header, *_indented(body)])
         return fx.GraphModule(root, self.graph)
 
     def _create(self, op: str, target: Any, name: str, args: Sequence[Any] = (), kwargs: Any = None) -> fx.Node:
@@ -102,6 +100,7 @@ class FxBuilder:
             label = self._tape.labels.get(slot)
             node = self._nodes[slot] = self._attribute(label or f"constant{len(self._attributes)}", tensor)
             self._describe(node, "parameter" if isinstance(tensor, nn.Parameter) else "buffer", None, [slot])
+            self.paths[slot] = str(node.target)
             node.meta["module"] = (label or "").rpartition(".")[0]
         return self._nodes[slot]
 
@@ -196,7 +195,7 @@ class FxBuilder:
     def _call(self, node: Node, name: str) -> fx.Node:
         args = [self._value(arg, node.inputs) for arg in node.args]
         kwargs = {key: self._value(value, node.inputs) for key, value in node.kwargs.items()}
-        modes, entry = node.modes, self._tape.modes
+        modes, entry = node.modes._replace(region=None), self._tape.modes
         if modes.attention is not None and modes.attention == self._tape.attention:
             modes = modes._replace(attention=None)
         if modes != entry and node.kind is not LAYOUT_GUARD:

@@ -31,7 +31,7 @@ class Graph:
         report: Report,
     ) -> None:
         self._tape = tape
-        self._builder = lambda: FxBuilder(tape, sites, externals, metas, changes, report)
+        self._builder = lambda: FxBuilder(tape, externals, metas, report).add_whole_call(sites, changes)
 
     @cached_property
     def fx(self) -> torch.fx.GraphModule:

@@ -33,14 +33,14 @@ def variables(fn: Any) -> Iterator[tuple[str, Any]]:
         yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(fn.__defaults__ or ()), strict=False)
         yield from (fn.__kwdefaults__ or {}).items()
         if is_user_code(code):
-            yield from ((name, fn.__globals__[name]) for name in _global_names(code) if name in fn.__globals__)
+            yield from ((name, fn.__globals__[name]) for name in global_names(code) if name in fn.__globals__)
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
+def global_names(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+            yield from global_names(constant)
 
 
 def reachable(roots: list[tuple[str, Any]]) -> Iterator[tuple[str, Tensor | nn.Module]]:

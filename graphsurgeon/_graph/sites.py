@@ -16,27 +16,32 @@ from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._graph.names import parameter_names
 from graphsurgeon._graph.tape import Node, Place, Tape
 
-_STEP = re.compile(r"""\.(?P<attr>\w+)|\[(?P<item>-?\d+|'[^']*'|"[^"]*")\]""")
-_CALL = re.compile(r"#(-?\d+)")
+STEP = re.compile(r"""\.(?P<attr>\w+)|\[(?P<item>-?\d+|'[^']*'|"[^"]*")\]""")
+CALL = re.compile(r"#(-?\d+)")
 _MAX_LISTED = 8
 
 
 @dataclass(frozen=True)
-class _InputOf:
+class InputOf:
     module: Any
     arg: int | str
 
     def __repr__(self) -> str:
-        shown = repr(self.module) if isinstance(self.module, str) else _short(self.module)
+        shown = repr(self.module) if isinstance(self.module, str) else short(self.module)
         return f"input_of({shown})" if self.arg == 0 else f"input_of({shown}, {self.arg!r})"
 
 
 @dataclass(frozen=True)
-class _Op:
+class Op:
     name: str
+    within: Any = None
 
     def __repr__(self) -> str:
-        return f"op({self.name!r})"
+        within = "" if self.within is None else f", within={short(self.within)}"
+        return f"op({self.name!r}{within})"
+
+    def matches(self, name: str) -> bool:
+        return self.name in (name, name.rstrip("_"))
 
 
 def input_of(module_or_path: Any, arg: int | str = 0) -> Any:
@@ -44,17 +49,18 @@ def input_of(module_or_path: Any, arg: int | str = 0) -> Any:
 
     A change there acts as a forward pre-hook would: the tensor's other users keep the old value.
     """
-    return _InputOf(tuple(module_or_path) if isinstance(module_or_path, list) else module_or_path, arg)
+    return InputOf(tuple(module_or_path) if isinstance(module_or_path, list) else module_or_path, arg)
 
 
-def op(name: str) -> Any:
+def op(name: str, *, within: Any = None) -> Any:
     """The site of every call of an op, by its name in PyTorch.
 
     `op("relu")` matches `torch.relu`, `F.relu`, `x.relu()` and `x.relu_()`; `op("add")` matches `+` and `+=` too.
+    `within`, a site of modules, keeps only the ops that those modules' own `forward` calls, and not their children's.
     """
     if not isinstance(name, str):
         raise GraphSurgeonError(f'`op` takes a name, as in gs.op("relu"), and got {name!r}.')
-    return _Op(name)
+    return Op(name, tuple(within) if isinstance(within, list) else within)
 
 
 class Target(NamedTuple):
@@ -73,10 +79,19 @@ class Target(NamedTuple):
         return [self.node.outputs[ref] for ref in dict.fromkeys(tree.refs(self.template))]
 
 
-def _short(site: Any) -> str:
+def short(site: Any) -> str:
     if isinstance(site, nn.Module):
         return f"<{type(site).__name__}>"
     return site.__name__ if isinstance(site, type) else str(site)
+
+
+def fits(name: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase("." + name, pattern)
+
+
+def name_ends(text: str) -> list[int]:
+    """Where the name in a site may end, longest first. Dots separate modules and attributes alike."""
+    return [len(text), *(match.start() for match in reversed(list(re.finditer(r"[.\[#]", text))))]
 
 
 def listed(labels: list[str]) -> str:
@@ -112,7 +127,7 @@ class Sites:
         targets = self.all(site)
         if len(targets) > 1:
             raise GraphSurgeonError(
-                f"`{_short(site)}` matches {len(targets)} values, and one is needed here: "
+                f"`{short(site)}` matches {len(targets)} values, and one is needed here: "
                 f"{listed([t.label for t in targets])}. Name one of them."
             )
         return targets[0]
@@ -122,7 +137,7 @@ class Sites:
         if isinstance(site, (list, tuple, frozenset, set)) and site:
             targets = {(t.node.index, t.path): t for item in site for t in self.all(item)}
             return [targets[key] for key in sorted(targets)]
-        if isinstance(site, bool) or not isinstance(site, (int, str, nn.Module, type, _InputOf, _Op)):
+        if isinstance(site, bool) or not isinstance(site, (int, str, nn.Module, type, InputOf, Op)):
             raise GraphSurgeonError(
                 f"A {type(site).__name__} is not a site. Use an argument's position or name, a module or its path, "
                 "a module class, a name given to gs.mark, gs.input_of(...), gs.op(...), or a list of those."
@@ -134,8 +149,8 @@ class Sites:
     def covers_every_call(self, site: Any) -> bool:
         if isinstance(site, (list, tuple, frozenset, set)):
             return all(map(self.covers_every_call, site))
-        site = site.module if isinstance(site, _InputOf) else site
-        return not (isinstance(site, str) and (_CALL.search(site) or site.startswith("%")))
+        site = site.module if isinstance(site, InputOf) else site
+        return not (isinstance(site, str) and (CALL.search(site) or site.startswith("%")))
 
     def is_last_call(self, place: Place) -> bool:
         return place.call == len(self._calls.get((place.role, place.owner), ())) - 1
@@ -162,15 +177,15 @@ class Sites:
             return [self._argument(self._tape.arguments, self.arguments, site, "The call")]
         if isinstance(site, str):
             return self._parse(site)
-        if isinstance(site, _Op):
-            return self._ops(site.name)
-        if isinstance(site, _InputOf):
+        if isinstance(site, Op):
+            return self._ops(site)
+        if isinstance(site, InputOf):
             return self._inputs(site)
         if isinstance(site, nn.Module):
             return self._outputs(site) or self._never_called(site)
         modules = [owner for role, owner in self._calls if role == "output"]
         found = [target for module in modules if isinstance(module, site) for target in self._outputs(module)]
-        return found or _unknown(site.__name__, {type(module).__name__ for module in modules}, "called module class")
+        return found or unknown(site.__name__, {type(module).__name__ for module in modules}, "called module class")
 
     def _numbered(self, role: str, owner: Any, name: str) -> list[Target]:
         calls = sorted(self._calls.get((role, owner), ()), key=lambda node: self._tape.place(node).call or 0)
@@ -199,14 +214,14 @@ class Sites:
     def _marks(self) -> list[str]:
         return [owner for role, owner in self._calls if role == "mark"]
 
-    def _ops(self, name: str) -> list[Target]:
-        nodes, names = self._tape.nodes, self._tape.node_names
-        found = [
-            Target(nodes[i], (), f"%{names[i]}")
-            for i in names
-            if name in (nodes[i].name, nodes[i].name.rstrip("_")) and nodes[i].outputs
-        ]
-        return found or _unknown(name, {nodes[i].name for i in names if nodes[i].outputs}, "op")
+    def _ops(self, site: Op) -> list[Target]:
+        nodes = [self._tape.nodes[index] for index in self._tape.node_names]
+        if site.within is not None:
+            modules = {target.node.module for target in self.all(site.within)}
+            nodes = [node for node in nodes if node.module in modules]
+        nodes = [node for node in nodes if node.outputs]
+        found = [Target(n, (), f"%{self._tape.node_names[n.index]}") for n in nodes if site.matches(n.name)]
+        return found or unknown(site.name, {node.name for node in nodes}, "op")
 
     def _argument(self, node: Node, arguments: list[Any], wanted: int | str, owner: str) -> Target:
         for position, name, path in arguments:
@@ -215,7 +230,7 @@ class Sites:
         given = listed([name for _, name, _ in arguments]) or "none"
         raise GraphSurgeonError(f"{owner} received no argument {wanted!r}. Its arguments were: {given}.")
 
-    def _inputs(self, site: _InputOf) -> list[Target]:
+    def _inputs(self, site: InputOf) -> list[Target]:
         found = []
         for output in self._parse(site.module, True) if isinstance(site.module, str) else self.all(site.module):
             place = output.node.place
@@ -223,15 +238,13 @@ class Sites:
                 raise GraphSurgeonError(f"`input_of` needs a module, and `{output.label}` is not one.")
             node = next(n for n in self._calls["input", place.owner] if n.place and n.place.call == place.call)
             target = self._argument(node, arguments_of(node, place.owner), site.arg, f"`{output.label}`")
-            found.append(target._replace(label=repr(_InputOf(output.label, site.arg))))
+            found.append(target._replace(label=repr(InputOf(output.label, site.arg))))
         return found
 
     def _parse(self, text: str, modules_only: bool = False) -> list[Target]:
-        # Dots separate modules and attributes alike, so take the longest start that names something.
-        ends = [len(text), *(match.start() for match in reversed(list(re.finditer(r"[.\[#]", text))))]
-        for end in ends:
+        for end in name_ends(text):
             name, rest = text[:end], text[end:]
-            call = _CALL.match(rest)
+            call = CALL.match(rest)
             is_pattern = "*" in name or "?" in name
             if is_pattern and rest.startswith("."):
                 break
@@ -253,16 +266,13 @@ class Sites:
         known = ["output", *(name for _, name, _ in self.arguments), *self._marks(), *self._called_modules()]
         if text in self._tape.names.tensors.values():
             raise GraphSurgeonError(f"`{text}` is a weight or buffer, not a site. Name the module that uses it.")
-        return _unknown(text, [f"%{n}" for n in self._tape.node_names.values()] if text[:1] == "%" else known, "site")
+        return unknown(text, [f"%{n}" for n in self._tape.node_names.values()] if text[:1] == "%" else known, "site")
 
     def _matching(self, pattern: str) -> list[list[Target]]:
-        def matches(name: str) -> bool:
-            return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase("." + name, pattern)
-
         if "[" in pattern:  # An index into the value, never a character class.
             return []
-        modules = {id(module): module for name, module in self._called_modules().items() if matches(name)}
-        marks = [self._numbered("mark", name, name) for name in self._marks() if matches(name)]
+        modules = {id(module): module for name, module in self._called_modules().items() if fits(name, pattern)}
+        marks = [self._numbered("mark", name, name) for name in self._marks() if fits(name, pattern)]
         return [self._outputs(module) for module in modules.values()] + marks
 
     def _named(self, name: str, modules_only: bool, whole: bool) -> list[list[Target]]:
@@ -296,11 +306,11 @@ class Sites:
     def _descend(self, target: Target, rest: str, text: str) -> Target | None:
         """The leaf that `rest` spells, or None where the text is more likely a misspelt name."""
         while rest:
-            step, box = _STEP.match(rest), target.template
+            step, box = STEP.match(rest), target.template
             if step is None or (step["attr"] and type(box) is not tree.Box):
                 return None
             key = step["attr"] or ast.literal_eval(step["item"])
-            place = _place_of(box, key) if type(box) is tree.Box else None
+            place = place_of(box, key) if type(box) is tree.Box else None
             if place is None:
                 parts = listed([target.label + tree.spell(k) for k in box.keys]) if type(box) is tree.Box else ""
                 has = f"Its parts are {parts}." if parts else "It has no parts; index the value itself instead."
@@ -311,7 +321,7 @@ class Sites:
         return target
 
 
-def _place_of(box: tree.Box, key: int | str) -> int | None:
+def place_of(box: tree.Box, key: int | str) -> int | None:
     keys = list(getattr(box.cls, "_fields", None) or getattr(box.cls, "__match_args__", ()))
     if issubclass(box.cls, tuple) and key in keys:
         return keys.index(key)
@@ -323,7 +333,7 @@ def _place_of(box: tree.Box, key: int | str) -> int | None:
     return key % count if isinstance(key, int) and -count <= key < count else None
 
 
-def _unknown(name: str, known: Any, what: str) -> Any:
+def unknown(name: str, known: Any, what: str) -> Any:
     known = sorted(set(known))
     near = [k for k in known if k.endswith("." + name)][:3] or difflib.get_close_matches(name, known)
     advice = f"Did you mean {listed(near)}?" if near else f"This run has {listed(known) or 'none'}."

@@ -1,0 +1,106 @@
+"""Rewritten modules, warm, with what their first call costs and how many calls repay it."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import graphsurgeon as gs
+from benchmarks.patching import load
+from benchmarks.timing import Row, Settings, assert_agree, first_line, race, ratio
+from graphsurgeon._demo import RayField, rays, two_forwards
+
+Work = Callable[[], Any]
+
+
+def compare(title: str, base: Work, ours: Work, target: str, settings: Settings, **peers: Work) -> Iterator[Row]:
+    expected, start = base(), time.perf_counter()
+    found = ours()
+    first_call = time.perf_counter() - start
+    assert_agree(found, expected)
+    contenders = {"base": base, "ours": ours}
+    for name, peer in peers.items():
+        if name == "compile" and not settings.compile:
+            continue
+        try:
+            assert_agree(peer(), expected)
+            contenders[name] = peer
+        except Exception as error:
+            yield Row(title, f"speedup of {name}", None, note=first_line(error))
+    times = race(contenders, settings)
+    yield ratio(title, "speedup", times["base"], times["ours"], f">= {target}")
+    for name in list(contenders)[2:]:
+        yield ratio(title, f"speedup of {name}", times["base"], times[name])
+    slow, fast = (statistics.median(times[name]) for name in ("base", "ours"))
+    repaid = f"repaid after {math.ceil((first_call - fast) / (slow - fast))} calls" if slow > 1.05 * fast else ""
+    yield Row(title, "first call, seconds", first_call, note=repaid)
+
+
+def signed_distance(settings: Settings) -> Iterator[Row]:
+    layers = [layer for i in range(8) for layer in (nn.Linear(256 if i else 3, 256), nn.Softplus(100))]
+    net = nn.Sequential(*layers, nn.Linear(256, 1)).to(settings.device)
+    x = torch.randn(4096, 3, device=settings.device, requires_grad=True)
+
+    def loss(x: Tensor, share: bool = False) -> Tensor:
+        value = net(x)
+        (normal,) = torch.autograd.grad((value if share else net(x)).sum(), x, create_graph=True)
+        return value.abs().mean() + (normal.norm(dim=-1) - 1).square().mean()
+
+    def step(fn: Callable[[Tensor], Tensor]) -> Work:
+        return lambda: torch.autograd.grad(fn(x), list(net.parameters()))
+
+    peers = {"hand": step(partial(loss, share=True)), "compile": step(torch.compile(loss))}
+    yield from compare("optimize: SDF training step", step(loss), step(gs.optimize(loss)), "1.4", settings, **peers)
+
+
+def ray_field(settings: Settings) -> Iterator[Row]:
+    field, (d, x) = RayField().to(settings.device), rays(4096, settings.device)
+    both = partial(two_forwards, field)
+    fast = gs.optimize(both, assume_equal=[gs.input_of(field.net)])
+    yield from compare("optimize: ray field, forward", partial(both, d, x), partial(fast, d, x), "1.85", settings)
+
+
+def translation(settings: Settings) -> Iterator[Row]:
+    from transformers import AutoModelForSeq2SeqLM
+
+    model = AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small").to(settings.device).eval()
+    source, target = (torch.randint(32_000, (1, length), device=settings.device) for length in (256, 8))
+
+    def logits(fn: Any, **kwargs: Any) -> Work:
+        return torch.no_grad()(lambda: [fn(decoder_input_ids=target, use_cache=False, **kwargs).logits])
+
+    with torch.no_grad():
+        encoded = model.encoder(source)
+    peers = {"compile": logits(torch.compile(model), encoder_outputs=encoded), "plain": logits(model, input_ids=source)}
+    by_hand, ours = logits(model, encoder_outputs=encoded), logits(gs.partial(model, source))
+    yield from compare("partial: t5-small, against encoder_outputs=", by_hand, ours, "1.6", settings, **peers)
+
+
+@torch.no_grad()
+def _forward(fn: Any, *args: Any, **kwargs: Any) -> list[Tensor]:
+    output = fn(*args, **kwargs)
+    return [getattr(output, "logits", output)]
+
+
+def nothing_to_share(settings: Settings) -> Iterator[Row]:
+    model, ids = load(settings.device)
+    calls = (partial(_forward, fn, ids, use_cache=False) for fn in (model, gs.optimize(model)))
+    yield from compare("optimize: distilgpt2", next(calls), next(calls), "0.97", settings)
+    try:
+        from torchvision.models import resnet18
+    except ImportError as error:
+        yield Row("optimize: resnet18", "speedup", None, note=first_line(error))
+        return
+    model, image = resnet18().to(settings.device).eval(), torch.randn(1, 3, 224, 224, device=settings.device)
+    calls = (partial(_forward, fn, image) for fn in (model, gs.optimize(model)))
+    yield from compare("optimize: resnet18", next(calls), next(calls), "0.97", settings)
+
+
+def measure(settings: Settings) -> Iterator[Row]:
+    for part in (signed_distance, ray_field, translation, nothing_to_share):
+        yield from part(settings)

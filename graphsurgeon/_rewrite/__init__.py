@@ -1,0 +1,1 @@
+"""Rewrites of a call that give an ordinary `nn.Module`."""

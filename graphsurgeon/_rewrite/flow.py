@@ -1,0 +1,81 @@
+"""A tape's data flow without its boundaries, which is what passes work on."""
+
+from collections.abc import Iterable
+
+import torch
+
+from graphsurgeon._graph.aliases import Group
+from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, Node
+from graphsurgeon._rewrite.dry_run import DryRun
+
+_DYNAMIC = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+class Flow:
+    def __init__(self, dry: DryRun) -> None:
+        """The inputs' shapes and strides are guarded, so guards on layouts that follow from them are left out."""
+        self.dry, self.tape = dry, dry.tape
+        tape = self.tape
+        self.group_of = tape.aliases.group_of
+        self.real = real = list(range(len(tape.producers)))  # By slot: the first slot that held its tensor.
+        self.nodes: list[Node] = []
+        self.fragile: set[int] = set()  # The nodes that may find that the recording does not hold for a call.
+        varying: set[int] = set()
+        for node in tape.nodes[1:]:
+            varies = any(real[slot] in varying for slot in node.inputs) or self._is_dynamic(node)
+            if node.kind is BOUNDARY:
+                for source, slot in zip(node.inputs, node.outputs, strict=True):
+                    real[slot] = real[source]
+            elif node.unpatchable and len(node.outputs) == 1 and not varies and (source := self._passed_on(node)) >= 0:
+                real[node.outputs[0]] = real[source]  # It had nothing to do, as `contiguous` often has not.
+            elif varies or node.kind is not LAYOUT_GUARD:
+                self.nodes.append(node)
+                if varies:
+                    varying.update(node.outputs)
+                if node.kind in (GUARD, LAYOUT_GUARD) or (varies and len(node.outputs) > 1):
+                    self.fragile.add(node.index)
+        self.inputs = list(tape.arguments.outputs)
+        self.outputs = [real[slot] for slot in tape.result.outputs]
+        self.assigned = [] if dry.effects is None else [real[slot] for slot in dry.effects.node.outputs]
+
+    def _passed_on(self, node: Node) -> int:
+        values = self.dry.recording.values
+        result = values[node.outputs[0]]
+        return next((slot for slot in node.inputs if result is not None and values[slot] is result), -1)
+
+    def _is_dynamic(self, node: Node) -> bool:
+        if node.kind is FUNCTION or any(self.tape.metas[slot].shape is None for slot in node.outputs):
+            return True
+        recorded = self.dry.recording.results.get(node.index)
+        return recorded is not None and any(_DYNAMIC & set(getattr(k.facts.op, "tags", ())) for k in recorded.kernels)
+
+    def is_free(self, node: Node) -> bool:
+        """Whether it only makes views or reads a layout."""
+        recorded = self.dry.recording.results.get(node.index)
+        return node.kind is LAYOUT_GUARD or (recorded is not None and all(k.facts.view for k in recorded.kernels))
+
+    def sources(self, slots: Iterable[int], reader: int) -> set[int]:
+        """The nodes that give `slots` the values that node `reader` sees."""
+        found = set()
+        for slot in slots:
+            found.add(self.tape.producers[self.real[slot]])
+            if (group := self.group_of.get(slot)) is not None:
+                found.add(max((writer for writer in group.writers if writer < reader), default=-1))
+        return found - {-1, 0}
+
+    def with_ancestors(self, roots: Iterable[int]) -> set[int]:
+        needed = set(roots)
+        for node in reversed(self.nodes):
+            if node.index in needed:
+                needed |= self.sources(node.inputs, node.index)
+        return needed
+
+    def has_effects(self, node: Node) -> bool:
+        """Whether it has to run even if nothing uses its result."""
+        return bool(node.draws or node.writes) or node.kind in (GUARD, LAYOUT_GUARD, FUNCTION)
+
+    def groups(self, node: Node) -> set[Group]:
+        return {self.group_of[slot] for slot in (*node.inputs, *node.outputs) if slot in self.group_of}
+
+    def name(self, node: Node) -> str:
+        return f"{self.tape.node_names.get(node.index, node.name)} at {self.tape.locate(node)}"

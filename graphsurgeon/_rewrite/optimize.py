@@ -1,0 +1,153 @@
+"""`optimize`: merge common subexpressions, remove dead code, fold constants."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from graphsurgeon._base import tree
+from graphsurgeon._graph.tape import FUNCTION, GRAD, OP, Node
+from graphsurgeon._rewrite import splice
+from graphsurgeon._rewrite.dry_run import DryRun
+from graphsurgeon._rewrite.emit import KEPT, Emitter
+from graphsurgeon._rewrite.engine import Engine
+from graphsurgeon._rewrite.flow import Flow
+from graphsurgeon._rewrite.module import Rewritten, require_callable, signature_of
+from graphsurgeon._rewrite.variant import Program, RewriteReport
+
+
+def optimize(fn: Any, *, assume_equal: Any = (), rtol: float | None = None, atol: float | None = None) -> nn.Module:
+    """A module that computes what `fn` does, with shared subcomputations run once. It shares `fn`'s parameters.
+
+    Args:
+        fn: A module, or any callable.
+        assume_equal: Sites that occur several times in a call, each time with the same value up to rounding. This is
+            checked at every call. What follows a repeat keeps the first one's values, under its own autograd history.
+        rtol: The relative tolerance of that check, as in `rerun`.
+        atol: Its absolute tolerance.
+
+    Example:
+        >>> twice = gs.optimize(lambda x: x.exp() + x.exp())
+        >>> twice(torch.zeros(1)), len(twice.gs_report.changed)
+        (tensor([2.]), 1)
+    """
+    require_callable("gs.optimize", fn)
+    sites = list(assume_equal) if isinstance(assume_equal, (list, tuple, set)) else [assume_equal]
+    return Rewritten(_Optimize(fn, sites, rtol, atol), signature_of(fn))
+
+
+class _Optimize(Engine):
+    name = "gs.optimize"
+
+    def __init__(self, fn: Any, assumed: list[Any], rtol: float | None, atol: float | None) -> None:
+        super().__init__(fn)
+        self._assumed, self._tolerance = assumed, (rtol, atol)
+
+    def compile(self, dry: DryRun, report: RewriteReport) -> Program | None:
+        flow = Flow(dry)
+        claims = splice.claims(flow, self._assumed)
+        nodes = remove_dead_code(flow, claims, report)
+        folded = fold_constants(flow, nodes, report)
+        merged = merge_repeats(flow, nodes, report)
+        spliced = splice.find_repeats(flow, [node for node in nodes if node.index not in merged], claims, report)
+        gone = {*folded, *merged}
+        saved = [node for node in flow.nodes if node not in nodes or node.index in gone]
+        if not claims and all(map(flow.is_free, saved)):
+            report.changed.clear()
+            return None
+
+        emitter = Emitter(flow, flow.inputs, shares_history=bool(merged))
+        emitter.special = dict.fromkeys(folded, partial(_emit_constant, flow))
+        emitter.special.update({index: partial(_emit_same_as, first) for index, first in merged.items()})
+        splice.emit(emitter, flow, spliced)
+        steps = splice.add_checks(emitter, flow, list(nodes), claims, *self._tolerance)
+        emitter.add(steps)
+        storages = flow.tape.storages
+        shared: dict[int, Any] = {storages[s]: KEPT for index in folded for s in flow.tape.nodes[index].outputs}
+        for index, first in merged.items():
+            for slot, other in zip(flow.tape.nodes[index].outputs, first.outputs, strict=True):
+                shared.setdefault(storages[slot], shared.get(storages[other], storages[other]))
+        report.graphs.append(emitter.finish(emitter.result(shared.get)))
+        return Program(report.graphs[0], flow, steps)
+
+
+def remove_dead_code(flow: Flow, claims: Sequence[splice.Claim], report: RewriteReport) -> dict[Node, None]:
+    """The nodes that stay. Writes and random draws stay even if their results are unused."""
+    wanted = [*flow.outputs, *flow.assigned, *(slot for claim in claims for slot in (claim.slot, claim.first))]
+    roots = flow.sources(wanted, len(flow.tape.nodes)) | {node.index for node in flow.nodes if flow.has_effects(node)}
+    live = flow.with_ancestors(roots)
+    report.changed += [f"removed {flow.name(node)}: nothing uses it" for node in flow.nodes if node.index not in live]
+    return dict.fromkeys(node for node in flow.nodes if node.index in live)
+
+
+def fold_constants(flow: Flow, nodes: dict[Node, None], report: RewriteReport) -> list[int]:
+    """The nodes that depend on no input, weight or buffer, whose recorded values serve every call."""
+    values, folded = flow.dry.recording.values, []
+    constant: set[int] = set()
+    for node in nodes:
+        outputs = [values[slot] for slot in node.outputs]
+        if (
+            node.kind is OP
+            and not (node.draws or node.writes or flow.groups(node) or node.modes.region is not None)
+            and all(flow.real[slot] in constant for slot in node.inputs)
+            and all(value is not None and not value.requires_grad for value in outputs)
+        ):
+            constant.update(node.outputs)
+            folded.append(node.index)
+            report.changed.append(f"folded {flow.name(node)} into a constant")
+    return folded
+
+
+def merge_repeats(flow: Flow, nodes: dict[Node, None], report: RewriteReport) -> dict[int, Node]:
+    """For each node that repeats an earlier one, that one."""
+    same = {slot: slot for slot in flow.real}
+    writes: dict[Any, int] = {}  # By group: its latest writer.
+    differentiated = {flow.real[node.inputs[r]] for node in nodes if node.kind is GRAD for r in tree.refs(node.args[1])}
+    seen: dict[Any, Node] = {}
+    merged = {}
+    for node in nodes:
+        key = splice.node_key(node, [(same[flow.real[s]], writes.get(flow.group_of.get(s))) for s in node.inputs])
+        writes.update(dict.fromkeys(flow.tape.aliases.written_by.get(node.index, ()), node.index))
+        first = seen.setdefault(key, node)
+        if first is node or not node.outputs:
+            continue
+        if (reason := _why_apart(flow, first, node, differentiated)) is not None:
+            report.refused.append(f"kept {flow.name(node)} apart from {flow.name(first)}: {reason}")
+            continue
+        merged[node.index] = first
+        same.update(zip(node.outputs, first.outputs, strict=True))
+        report.changed.append(f"merged {flow.name(node)} into {flow.name(first)}")
+    return merged
+
+
+def _why_apart(flow: Flow, first: Node, node: Node, differentiated: set[int]) -> str | None:
+    outputs = (*first.outputs, *node.outputs)
+    if node.draws:
+        return "it draws random numbers"
+    if node.writes:
+        return "it updates state"
+    if node.kind is FUNCTION:
+        return "a custom backward need not be linear in its gradient"
+    if node.modes.region is not None:
+        return "it is checkpointed"
+    if any(flow.tape.aliases.overwritten(slot, flow.tape.producers[slot]) for slot in outputs):
+        return "its value is written later"
+    if differentiated.intersection(outputs):
+        return "an inner `autograd.grad` differentiates with respect to it"
+    values = flow.dry.recording.values
+    if any(value is not None and value.is_leaf and value.requires_grad for value in (values[s] for s in node.outputs)):
+        return "it makes a leaf that gathers its own gradient"
+    return None
+
+
+def _emit_constant(flow: Flow, emitter: Emitter, node: Node) -> None:
+    for slot in node.outputs:
+        value = flow.dry.recording.values[slot]
+        assert value is not None
+        emitter.put(slot, emitter.constant(value))
+
+
+def _emit_same_as(first: Node, emitter: Emitter, node: Node) -> None:
+    for slot, other in zip(node.outputs, first.outputs, strict=True):
+        emitter.put(slot, emitter.get(other))

@@ -1,0 +1,165 @@
+"""`partial`: do once the work that depends only on bound arguments and weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from graphsurgeon._autograd.history import HistoryCheck
+from graphsurgeon._base import tree
+from graphsurgeon._graph.names import parameter_name
+from graphsurgeon._graph.tape import FUNCTION, Node
+from graphsurgeon._reuse.stale import Watch
+from graphsurgeon._rewrite.dry_run import DryRun
+from graphsurgeon._rewrite.emit import KEPT, Emitter
+from graphsurgeon._rewrite.engine import Engine
+from graphsurgeon._rewrite.flow import Flow
+from graphsurgeon._rewrite.module import Rewritten, require_callable, signature_of
+from graphsurgeon._rewrite.variant import Program, RewriteReport
+
+
+def partial(fn: Any, /, *args: Any, **kwargs: Any) -> nn.Module:
+    """A module like `functools.partial(fn, *args, **kwargs)` that does the work on the bound arguments only once.
+
+    It does that work again when a weight, a bound tensor, the grad mode or autocast changes, and when a backward pass
+    has freed its history. After a write through `.data` or NumPy, call its `reset()`.
+
+    Example:
+        >>> scaled = gs.partial(lambda a, b: a.exp() * b, torch.zeros(2))
+        >>> scaled(torch.tensor([1.0, 2.0])), len(scaled.gs_report.changed)
+        (tensor([1., 2.]), 1)
+    """
+    require_callable("gs.partial", fn)
+    bound = functools.partial(fn.forward if isinstance(fn, nn.Module) else fn, *args, **kwargs)
+    named = [*((parameter_name(fn, i), value) for i, value in enumerate(args)), *kwargs.items()]
+    return Partial(_Partial(fn, args, kwargs), signature_of(bound), named)
+
+
+class Partial(Rewritten):
+    def reset(self) -> None:
+        """Forget the kept values, so that the next call computes them again."""
+        self._gs_engine.reset()
+
+
+class _Partial(Engine):
+    name = "gs.partial"
+
+    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__(fn)
+        self._args, self._kwargs = args, kwargs
+
+    def arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
+        return (*self._args, *args), {**self._kwargs, **kwargs}, frozenset(self._kwargs.keys() - kwargs.keys())
+
+    def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        super().convert(convert)
+        template, tensors = tree.flatten((self._args, self._kwargs))
+        moved = [tensor if isinstance(tensor, nn.Parameter) else convert(tensor) for tensor in tensors]
+        if any(new is not old for new, old in zip(moved, tensors, strict=True)):
+            self._args, self._kwargs = tree.build(template, moved)
+
+    def compile(self, dry: DryRun, report: RewriteReport) -> Program | None:
+        flow = Flow(dry)
+        args, kwargs = dry.tape.arguments.result.items
+        parts = [
+            *args.items[: len(self._args)],
+            *(v for k, v in zip(kwargs.keys, kwargs.items, strict=True) if k in self.extra),
+        ]
+        positions = sorted({ref for part in parts for ref in tree.refs(part)})
+        bound = [flow.inputs[position] for position in positions]
+        fixed = _fixed_nodes(flow, bound, report)
+        if all(map(flow.is_free, fixed)):
+            return None
+        report.changed += [f"kept the result of {flow.name(node)}" for node in fixed if not flow.is_free(node)]
+        rest = [node for node in flow.nodes if node not in fixed]
+        made = {slot for node in fixed for slot in node.outputs}
+        used = (*flow.outputs, *flow.assigned, *(flow.real[slot] for node in rest for slot in node.inputs))
+        kept = sorted(made.intersection(used))
+
+        once = Emitter(flow, bound, shares_history=True)
+        once.add(list(fixed))
+        each = Emitter(flow, [*flow.inputs, *kept], shares_history=True)
+        each.add(rest)
+        storages = {dry.tape.storages[slot] for slot in made} - dry.tape.external_storages
+        report.graphs += [
+            once.finish(tuple(map(once.get, kept))),
+            each.finish(each.result(lambda storage: KEPT if storage in storages else None)),
+        ]
+        # Batch norm writes its statistics without a trace, but it counts its batches in a buffer beside them.
+        modules = {node.module for node in fixed if node.module is not None and node.name == "batch_norm"}
+        cache = _Cache(report.graphs[0], report.graphs[1], positions, list(modules))
+        return Program(cache, flow, [*fixed, *rest], reset=cache.reset)
+
+
+def _fixed_nodes(flow: Flow, bound: list[int], report: RewriteReport) -> dict[Node, None]:
+    """The nodes whose results are the same at every call, and are left alone by the other nodes."""
+    tape, values = flow.tape, flow.dry.recording.values
+    updated = {tape.storages[slot] for node in flow.nodes for slot in node.writes} & tape.external_storages
+    moving_groups: set[Any] = set()
+    while True:
+        slots = {slot for slot in (*bound, *tape.externals) if tape.storages[slot] not in updated}
+        fixed: dict[Node, None] = {}
+        refused, count = [], len(moving_groups)
+        for node in flow.nodes:
+            if all(flow.real[slot] in slots for slot in node.inputs):
+                outputs = [value for slot in node.outputs if (value := values[slot]) is not None]
+                if node.draws:
+                    reason = "it draws random numbers"
+                elif node.kind is FUNCTION and any(value.requires_grad for value in outputs):
+                    reason = "a custom backward need not be linear in its gradient"
+                elif flow.groups(node) & moving_groups or any(
+                    v.is_leaf and v.requires_grad and not flow.is_free(node) for v in outputs
+                ):
+                    reason = "each call writes to its result, or gathers a gradient in it"
+                else:
+                    fixed[node] = None
+                    slots.update(node.outputs)
+                    continue
+                refused.append(f"repeats {flow.name(node)}: {reason}")
+            elif node.hidden_writes and flow.real[node.inputs[0]] in slots:
+                refused.append(f"repeats {flow.name(node)}: it updates state")
+            # It runs after all fixed nodes, so it must neither write their memory nor need it as it was earlier.
+            moving_groups.update(group for group in flow.groups(node) if group.writers[-1] >= node.index)
+        if len(moving_groups) == count:
+            report.refused += refused
+            return fixed
+
+
+class _Cache:
+    def __init__(
+        self, once: fx.GraphModule, each: fx.GraphModule, positions: list[int], norms: list[nn.Module]
+    ) -> None:
+        self._once, self._each, self._positions, self._norms = once, each, positions, norms
+        self._entry: tuple[list[Tensor], tuple[Tensor, ...], Watch, HistoryCheck] | None = None
+
+    def reset(self) -> None:
+        self._entry = None
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        bound, entry = [tensors[position] for position in self._positions], self._entry
+        if (
+            entry is None
+            or any(new is not old for new, old in zip(bound, entry[0], strict=True))
+            or entry[2].problem() is not None
+            or not entry[3].still_holds()
+        ):
+            entry = self._entry = None  # Free the old values first.
+            entry = self._entry = self._compute(bound)
+        return self._each(*tensors, *entry[1])
+
+    def _compute(self, bound: list[Tensor]) -> tuple[list[Tensor], tuple[Tensor, ...], Watch, HistoryCheck]:
+        kept = self._once(*bound)
+        used = [*bound, *self._once.parameters(), *self._once.buffers()]
+        history = HistoryCheck(tensor.grad_fn for tensor in used)
+        if not all([history.intact(tensor) for tensor in kept]):
+            history = _Unknowable(())
+        counters = [buffer for norm in self._norms for buffer in norm.buffers()]
+        return bound, kept, Watch(dict(enumerate((*used, *counters)))), history
+
+
+class _Unknowable(HistoryCheck):
+    """For a history with nodes that hide whether backward has freed them."""
+
+    def still_holds(self) -> bool:
+        return False

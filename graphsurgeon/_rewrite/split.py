@@ -1,0 +1,166 @@
+"""`split`: cut a call in two."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphsurgeon._base import tree
+from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._graph.changes import Change
+from graphsurgeon._graph.sites import Target, listed
+from graphsurgeon._rewrite.cut import Cut
+from graphsurgeon._rewrite.dry_run import DryRun, Unrecordable, dry_run
+from graphsurgeon._rewrite.engine import MAX_VARIANTS, Engine
+from graphsurgeon._rewrite.module import Rewritten, require_callable, signature_of
+from graphsurgeon._rewrite.python_state import Private
+from graphsurgeon._rewrite.variant import Program, RewriteReport
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def split(fn: Any, args: Any, kwargs: Mapping[str, Any] | None = None, *, at: Any) -> tuple[nn.Module, nn.Module]:
+    """Two modules, `front` and `back`, such that `back(front(*args))` is `fn(*args)`. Both share `fn`'s parameters.
+
+    `front` computes the sites in `at` and what they depend on, and returns a dict of every tensor that crosses the cut.
+    `back` takes such a dict at any batch size, without `front` having run: it traces on a stand-in for the example.
+
+    Example:
+        >>> net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+        >>> front, back = gs.split(net, torch.randn(3, 4), at="1")
+        >>> list(front(torch.randn(3, 4))), back({"1": torch.randn(5, 8)}).shape
+        (['1'], torch.Size([5, 2]))
+    """
+    require_callable("gs.split", fn)
+    args = (args,) if isinstance(args, Tensor) else args
+    if not isinstance(args, tuple):
+        raise GraphSurgeonError(f"gs.split takes a tuple of example arguments, and got a {type(args).__name__}.")
+    examples = _Examples()
+    front, back = _Front(fn, at, examples), _Back(fn, at, examples)
+    try:
+        examples.add(Cut(front.trace(args, dict(kwargs or {}), False), at).shapes, args, dict(kwargs or {}))
+    except Unrecordable as reason:
+        raise GraphSurgeonError(f"gs.split needs a graph of this call, and {reason}. Split a part of it.") from None
+    features = inspect.Signature([inspect.Parameter("features", inspect.Parameter.POSITIONAL_OR_KEYWORD)])
+    return Rewritten(front, signature_of(fn)), Rewritten(back, features)
+
+
+class _Examples(Private):
+    """Arguments that are known to give features of some shapes. The user's own example comes first and stays."""
+
+    def __init__(self) -> None:
+        self.known: OrderedDict[Any, tuple[Shapes, Any, list[Tensor]]] = OrderedDict()
+
+    def add(self, shapes: Shapes, args: Any, kwargs: dict[str, Any]) -> None:
+        template, tensors = tree.flatten((args, kwargs))
+        copies = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
+        self.known.setdefault(frozenset(shapes.items()), (shapes, template, copies))
+        if len(self.known) > MAX_VARIANTS:
+            del self.known[list(self.known)[1]]
+
+    def stand_ins(self, wanted: Shapes) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Guesses at arguments that give features of the `wanted` shapes, the likeliest first."""
+        for shapes, template, tensors in sorted(self.known.values(), key=lambda known: known[0] != wanted):
+            if shapes.keys() != wanted.keys() or any(len(shapes[key]) != len(wanted[key]) for key in shapes):
+                continue
+            sizes = {a: b for key in shapes for a, b in zip(shapes[key], wanted[key], strict=True) if a != b}
+            for dims in ((0,), (1,), range(8)) if sizes else ((),):
+                yield tree.build(template, [_resized(tensor, dims, sizes) for tensor in tensors])
+
+
+def _resized(tensor: Tensor, dims: Any, sizes: dict[int, int]) -> Tensor:
+    resized = tensor.detach()
+    for dim, size in enumerate(tensor.shape):
+        if dim in dims and size in sizes:
+            resized = resized.index_select(dim, torch.arange(sizes[size], device=tensor.device) % size)
+    return resized.requires_grad_(tensor.requires_grad)
+
+
+class _Half(Engine):
+    name = "gs.split"
+    needs_graph = True
+
+    def __init__(self, fn: Any, at: Any, examples: _Examples) -> None:
+        super().__init__(fn)
+        self._at, self._examples = at, examples
+
+    def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        super().convert(convert)
+        for _, _, tensors in self._examples.known.values():
+            tensors[:] = [convert(tensor.detach()).requires_grad_(tensor.requires_grad) for tensor in tensors]
+
+    def _stand_in_run(self, shapes: Shapes) -> tuple[DryRun, Any, dict[str, Any]] | None:
+        for args, kwargs in self._examples.stand_ins(shapes):
+            try:
+                dry = dry_run(self.fn, self.fn, (), args, kwargs)
+            except Unrecordable:
+                raise
+            except (RuntimeError, ValueError, IndexError, AssertionError):
+                continue  # A wrong guess at which dimension is the batch.
+            if Cut(dry, self._at).shapes == shapes:
+                return dry, args, kwargs
+        return None
+
+
+class _Front(_Half):
+    def trace(self, args: Any, kwargs: dict[str, Any], after_failure: bool) -> DryRun:
+        self._latest = (args, kwargs)
+        return super().trace(args, kwargs, after_failure)
+
+    def compile(self, dry: DryRun, report: RewriteReport) -> Program:
+        cut = Cut(dry, self._at)
+        (args, kwargs), self._latest = self._latest, None  # type: ignore[assignment]
+        # `back` sees the features and not the branches that led to them, so those must not matter to it.
+        other = self._stand_in_run(cut.shapes) if cut.branches else None
+        if other is not None and Cut(other[0], self._at).back_code() != cut.back_code():
+            raise GraphSurgeonError(
+                f"A Python value read at {dry.tape.locate(cut.branches[0])} decides what happens after the cut, and "
+                "for this input it differs from the example's. Split again with this input, or cut before that line."
+            )
+        self._examples.add(cut.shapes, args, kwargs)
+        report.changed += [f"`{key}` crosses the cut" for key in cut.shapes]
+        return cut.front(report)
+
+
+class _Back(_Half):
+    def arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
+        (features,) = given if len(given := (*args, *kwargs.values())) == 1 else (None,)
+        if not isinstance(features, Mapping) or not all(isinstance(value, Tensor) for value in features.values()):
+            raise GraphSurgeonError(f"`back` takes one dict of tensors, as `front` returns it, with {self._keys()}.")
+        keys = tuple(sorted(features))
+        # A view each, so that one tensor under two keys is still two inputs.
+        values = [features[key] for key in keys]
+        values = [
+            value[...] if any(value is other for other in values[:i]) else value for i, value in enumerate(values)
+        ]
+        return (dict(zip(keys, values, strict=True)),), {}, keys
+
+    def _keys(self) -> str:
+        return "the keys " + listed(list(next(iter(self._examples.known.values()))[0]))
+
+    def trace(self, args: Any, kwargs: dict[str, Any], after_failure: bool) -> DryRun:
+        (features,) = args
+        shapes = {key: tuple(value.shape) for key, value in features.items()}
+        if (found := self._stand_in_run(shapes)) is None:
+            example = next(iter(self._examples.known.values()))[0]
+            raise GraphSurgeonError(
+                f"`back` got features of the shapes {shapes}, and the example's are {example}. Pass the same keys; "
+                "if more than the batch size differs, call `front` once on such an input."
+            )
+        dry, args, kwargs = found
+        if not after_failure:
+            return dry
+        # The code after the cut branches on these values, so trace it on them rather than on the stand-in's.
+        changes: dict[Any, tuple[Change, ...]] = {}
+        for key, slot in Cut(dry, self._at).crossing.items():
+            node = dry.tape.nodes[dry.tape.producers[slot]]
+            path = tree.path_of(node.result, slot - node.outputs.start)
+            change = Change(Target(node, path, key), features[key].detach(), dry.tape)
+            changes[dry.tape.place(node)] = (*changes.get(dry.tape.place(node), ()), change)
+        return dry_run(self.fn, self.fn, (), args, kwargs, changes)
+
+    def compile(self, dry: DryRun, report: RewriteReport) -> Program:
+        return Cut(dry, self._at).back(report)

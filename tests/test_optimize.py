@@ -1,0 +1,247 @@
+"""`gs.optimize` and `gs.partial`: what they share, and what they must leave alone."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import graphsurgeon as gs
+from graphsurgeon._demo import RayField, rays, two_forwards
+from tests.oracle import assert_close, assert_same_at_every_order, costly_kernels_run_by, kernels_run_by
+from tests.zoo import StraightThrough, mlp, rand
+
+
+def warm_kernels(module, *args):
+    module(*args)
+    return kernels_run_by(lambda: module(*args))
+
+
+def assert_same(module, fn, *args, leaves=()):
+    results = []
+    for call in (module, fn):
+        torch.manual_seed(1)
+        results.append(call(*args))
+    leaves = [*args, *leaves]
+    assert_same_at_every_order(results[0], leaves, results[1], leaves, tolerance=1e-5)
+    return results[0]
+
+
+class Normalized(nn.Linear):
+    def forward(self, x):
+        return super().forward(x / x.abs().max())
+
+
+def test_one_chain_remains_across_module_calls():
+    layers = nn.ModuleList(Normalized(4, 4) for _ in range(3))
+
+    def f(x):
+        return sum(layer(x) for layer in layers)
+
+    fast, x = gs.optimize(f), rand(2, 4)
+    assert_same(fast, f, x, leaves=layers.parameters())
+    counts = warm_kernels(fast, x)
+    assert [counts[name] for name in ("abs", "max", "div", "addmm")] == [1, 1, 1, 3]
+    assert len(fast.gs_report.changed) == 6
+
+
+def test_a_value_and_its_gradient_share_one_forward():
+    net = mlp(3, 8, 1)
+
+    def loss(x):
+        (normal,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
+        return net(x).abs().mean() + (normal.norm(dim=-1) - 1).square().mean()
+
+    fast, x = gs.optimize(loss), rand(5, 3)
+    assert_same(fast, loss, x, leaves=net.parameters())
+    assert warm_kernels(fast, x)["addmm"] == 2
+
+
+def test_constants_that_only_compare_equal_do_not_merge():
+    def f(n, x):
+        return n + 1, n + 1.0, 1 / (x * 0.0), 1 / (x * -0.0), x.sin() + x.sin()
+
+    assert_same(gs.optimize(f), f, torch.arange(3), torch.ones(3))
+
+
+def unused_write(x):
+    h = x.exp() * 1
+    h[0].add_(1)
+    return h + x.exp()
+
+
+def written_later(x):
+    a, b = x * 2, x * 2
+    a.add_(1)
+    return a * b
+
+
+def read_around_a_write(x):
+    h = x * 1
+    before = h + 1
+    h.mul_(2)
+    return before, h + 1
+
+
+def other_grad_mode(x):
+    with torch.no_grad():
+        fixed = x.sin()
+    return fixed * x.sin()
+
+
+def differentiated(x):
+    a, b = x.sin(), x.sin()
+    return torch.autograd.grad((a * 2 + b * b).sum(), a, create_graph=True)[0]
+
+
+def unused_draw(x):
+    torch.rand(3)
+    return F.dropout(x) + F.dropout(x) + torch.rand(3)
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (unused_write, None),
+        (written_later, "written later"),
+        (read_around_a_write, None),
+        (other_grad_mode, None),
+        (differentiated, "autograd.grad"),
+        (unused_draw, "random"),
+        (lambda x: StraightThrough.apply(x) * StraightThrough.apply(x), "custom backward"),
+    ],
+)
+def test_what_must_not_merge(fn, reason):
+    def f(x):
+        return fn(x), x.cos() + x.cos()
+
+    fast = gs.optimize(f)
+    assert_same(fast, f, rand(3))
+    assert fast.gs_report.graphs
+    assert reason is None or any(reason in line for line in fast.gs_report.refused)
+
+
+def test_outputs_stay_distinct_and_constants_stay_constant():
+    fast = gs.optimize(lambda x: (x.sin(), x.sin()[:], torch.arange(2) * 2, x.exp() * 0 + x.tan())[:3])
+    for _ in range(2):
+        first, second, constant = fast(torch.zeros(2))
+        first.add_(1)
+        assert (second.tolist(), constant.tolist()) == ([0, 0], [0, 2])
+        constant.zero_()
+    counts = warm_kernels(fast, torch.zeros(2))
+    assert [counts[name] for name in ("sin", "arange", "exp", "tan")] == [1, 0, 0, 0]
+
+
+def test_a_checkpointed_block_stays_checkpointed():
+    block = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.Tanh())
+    twin, x = copy.deepcopy(block), rand(3, 2, 2, 2)
+
+    def build(block):
+        return lambda x: checkpoint(block, x.sin() + x.sin(), use_reentrant=False).square().sum()
+
+    found, expected = gs.optimize(build(block))(x), build(twin)(x)
+    assert block[1].num_batches_tracked == 1
+    assert kernels_run_by(found.backward)["convolution"] == 1
+    expected.backward()
+    assert_close([block.state_dict(), block[0].weight.grad], [twin.state_dict(), twin[0].weight.grad], 1e-5)
+
+
+@pytest.mark.parametrize("grad", [True, False])
+def test_assume_equal_runs_the_network_once(grad):
+    field, (d, x) = RayField(2, 8).double(), rays(4, dtype=torch.float64)
+    field.net[2].inplace = True
+    fast = gs.optimize(lambda d, x: two_forwards(field, d, x), assume_equal=[gs.input_of(field.net)])
+    leaves = [d, *field.parameters()]
+    with torch.set_grad_enabled(grad):
+        assert_same_at_every_order(fast(d, x), leaves, two_forwards(field, d, x), leaves, order=3)
+        assert costly_kernels_run_by(lambda: fast(d, x)) == 3
+
+
+def test_a_false_assumption_raises_and_leaves_state_alone():
+    net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    fast, a = gs.optimize(lambda a, b: net(a) + net(b), assume_equal=[gs.input_of(net)]), torch.randn(3, 2)
+    fast(a, a.clone())
+    state = copy.deepcopy(net.state_dict())
+    with pytest.raises(gs.GraphSurgeonError, match="largest difference is 1"):
+        fast(a, a + 1)
+    assert_close(net.state_dict(), state, 0)
+    with pytest.raises(gs.GraphSurgeonError, match="several times"):
+        gs.optimize(net, assume_equal=["0"])(a)
+
+
+class CrossAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4).eval()
+        self.q, self.k, self.v = (nn.ModuleList(nn.Linear(4, 4) for _ in range(2)) for _ in range(3))
+
+    def forward(self, x, context):
+        context = self.norm(context)
+        for q, k, v in zip(self.q, self.k, self.v, strict=True):
+            x = x + (q(x) @ k(context).T).softmax(-1) @ v(context)
+        return x
+
+
+def test_keys_and_values_are_projected_once():
+    model, context = CrossAttention(), rand(5, 4)
+    bound, inputs = gs.partial(model, context=context), [rand(3, 4) for _ in range(10)]
+    leaves = [context, *model.parameters()]
+    assert_same_at_every_order([bound(x) for x in inputs], leaves, [model(x, context) for x in inputs], leaves, 2, 1e-4)
+    assert kernels_run_by(lambda: [bound(x) for x in inputs])["addmm"] == 2 * 10
+    other = rand(6, 4)
+    assert_close(bound(inputs[0], context=other), model(inputs[0], other), 1e-6)
+
+
+def fused_step(model, context):
+    model.k[0].weight.grad = torch.ones(4, 4)
+    torch.optim.Adam([model.k[0].weight], 0.5, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        fused_step,
+        lambda model, context: context.mul_(2),
+        lambda model, context: model.load_state_dict(CrossAttention().state_dict()),
+        lambda model, context: setattr(model.k[0], "weight", nn.Parameter(torch.ones(4, 4))),
+        lambda model, context: gs.update_buffer(model.norm, "running_mean", 3),
+        lambda model, context: (model.norm.train()(context + 5), model.norm.eval()),
+    ],
+)
+def test_partial_refreshes_by_itself(event):
+    model, context, x = CrossAttention(), torch.randn(5, 4), torch.randn(3, 4)
+    bound = gs.partial(model, context=context)
+    before = bound(x)
+    event(model, context)
+    assert_close(bound(x), model(x, context), 1e-6)
+    assert not torch.allclose(bound(x), before)
+
+
+def test_partial_follows_modes_and_reset_covers_data_writes():
+    model, context, x = CrossAttention(), torch.randn(5, 4), torch.randn(3, 4)
+    bound = gs.partial(model, context=context)
+    for mode in (torch.no_grad, torch.enable_grad, torch.inference_mode, lambda: torch.autocast("cpu")):
+        with mode():
+            found, expected = bound(x), model(x, context)
+        assert_close(found, expected, 1e-6)
+        assert found.requires_grad == expected.requires_grad
+    model.k[0].weight.data.mul_(2)
+    bound.reset()
+    assert_close(bound(x), model(x, context), 1e-6)
+    assert_close(bound.double()(x.double()), model(x.double(), context.double()))
+
+
+def test_partial_hands_out_copies_and_draws_afresh():
+    def f(a, b):
+        h = a.exp()
+        total = a * 2
+        total += b
+        return h, F.dropout(h) * total
+
+    a = torch.randn(20)
+    bound = gs.partial(f, a)
+    for _ in range(2):
+        assert_same(bound, lambda b: f(a, b), torch.randn(20))[0].zero_()
+    assert not torch.equal(bound(a)[1], bound(a)[1])

@@ -1,0 +1,110 @@
+"""Every rewrite, on every awkward model, against eager PyTorch. A fallback fails these tests."""
+
+import copy
+
+import pytest
+import torch
+
+import graphsurgeon as gs
+from tests.oracle import assert_close, tensors_in
+from tests.test_zoo import assert_twins_agree, called_modules
+from tests.zoo import build, every_case
+
+
+def optimized(case, twin, name):
+    def twice(fn):  # Something to share, so that the generated graph runs.
+        return lambda first, *rest, **kwargs: (first.sin(), fn(first, *rest, **kwargs), first.sin())
+
+    case.fn, twin.fn = gs.optimize(twice(case.fn)), twice(twin.fn)
+
+
+def bound(case, twin, name):
+    def with_context(fn):
+        return lambda context, *args, **kwargs: (context.exp(), fn(*args, **kwargs))
+
+    inner = with_context(twin.fn)
+    case.fn, twin.fn = gs.partial(with_context(case.fn), torch.ones(2)), lambda *a, **k: inner(torch.ones(2), *a, **k)
+
+
+def edited(case, twin, name):
+    paths = called_modules(name, most=3)
+    if name.endswith("fast_path") or not paths:
+        pytest.skip("no child module is called")
+    case.fn = gs.rewrite(case.fn, gs.insert_after([case.model.get_submodule(p) for p in paths], lambda h: h * 1.5))
+    for path in paths:
+        twin.model.get_submodule(path).register_forward_hook(lambda _, __, h: h * 1.5)
+
+
+def halved(case, twin, name):
+    paths = called_modules(name, most=3)
+    if name.endswith(("fast_path", "cached")) or not paths:
+        pytest.skip("no child module is called, or the call fills its arguments")
+    with case.mode():
+        front, back = gs.split(case.fn, case.args, case.kwargs, at=case.model.get_submodule(paths[len(paths) // 2]))
+    case.fn = lambda *args, **kwargs: back(front(*args, **kwargs))
+
+
+def other_batch_size(case):
+    size = case.args[0].shape[0]
+
+    def cut(value):
+        return (
+            torch.cat([value, value[:1]]).detach().requires_grad_(value.requires_grad)
+            if torch.is_tensor(value) and len(value) == size
+            else value
+        )
+
+    case.args, case.kwargs = tuple(map(cut, case.args)), {key: cut(value) for key, value in case.kwargs.items()}
+
+
+def new_hook(case):
+    next(m for m in case.model.modules() if not list(m.children())).register_forward_pre_hook(
+        lambda _, args: (args[0] * 2, *args[1:]) if args[0].is_floating_point() else None
+    )
+
+
+def new_attribute(case):
+    for module in case.model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.45
+        elif isinstance(getattr(module, "eps", None), float):
+            module.eps = 0.1
+
+
+def other_input(case):
+    case.args = (case.other_input(), *case.args[1:])
+
+
+def flip_mode(case):
+    case.model.train(not case.model.training)
+
+
+FIXED_BATCH = ("dropout", "writes_through_views", "chosen_attention_backend")
+
+
+@pytest.mark.parametrize("rewrite", [optimized, bound, edited, halved])
+@every_case
+def test_a_rewrite_follows_its_twin_through_changes(name, rewrite):
+    case, twin = build(name), build(name)
+    rewrite(case, twin, name)
+    events = [lambda case: None, other_input, flip_mode, new_attribute, new_hook, other_batch_size]
+    if name in FIXED_BATCH or name.endswith("cached"):
+        events.pop()
+    if name == "transformer_encoder":  # In eval mode its attention kernel has no second derivative.
+        case.order = 1
+    if name.startswith("resnet"):
+        events = events[1:3]
+    fresh = copy.deepcopy((case.args[1:], case.kwargs)) if name.endswith("cached") else None
+    for event in events:
+        for each in (case, twin):
+            if fresh is not None:
+                rest, each.kwargs = copy.deepcopy(fresh)
+                each.args = (each.args[0], *rest)
+            event(each)
+        found, state = case.call(), torch.get_rng_state()
+        expected = twin.call()
+        assert torch.equal(state, torch.get_rng_state())
+        assert_close(*([list(c.model.buffers()), tensors_in((c.args, c.kwargs))] for c in (case, twin)), case.tolerance)
+        assert_twins_agree(found, case, expected, twin)
+        if rewrite is not halved:
+            assert case.fn.gs_report.graphs
