@@ -66,7 +66,7 @@ class _Partial(Engine):
             *args.items[: len(self._args)],
             *(v for k, v in zip(kwargs.keys, kwargs.items, strict=True) if k in self.extra),
         ]
-        positions = sorted({ref for part in parts for ref in tree.refs(part)})
+        positions = sorted({int(ref) for part in parts for ref in tree.refs(part)})
         bound = [flow.inputs[position] for position in positions]
         fixed = _fixed_nodes(flow, bound, report)
         if all(map(flow.is_free, fixed)):
