@@ -171,6 +171,13 @@ def test_a_false_assumption_raises_and_leaves_state_alone():
         gs.optimize(net, assume_equal=["0"])(a)
 
 
+def test_different_sites_can_be_equated():
+    net, a = mlp(2, 2), rand(3, 2)
+    fast, b = gs.optimize(lambda a, b: net(a) * net(b), assume_equal=[["a", "b"]]), (a * 1).detach().requires_grad_()
+    assert_same(fast, lambda a, b: net(a) * net(b), a, b)
+    assert costly_kernels_run_by(lambda: fast(a, b)) == 1
+
+
 class CrossAttention(nn.Module):
     def __init__(self):
         super().__init__()

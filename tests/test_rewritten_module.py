@@ -184,6 +184,15 @@ def test_rewrites_stack_and_can_be_traced():
     assert [key for key in stacked.state_dict() if "gs_edits" in key] == ["gs_edits.0.head.delta", "gs_edits.1.weight"]
 
 
+def test_an_outer_rewrite_guards_what_the_inner_one_reaches():
+    net, options, x = mlp(4, 4, 4), {"scale": 1}, torch.randn(2, 4)
+    inner = gs.partial(lambda settings, x: net(x) * settings["scale"] + net(x), options)
+    for outer in (gs.optimize(inner), gs.optimize(nn.Sequential(*gs.split(inner, x, at=net[1])))):
+        for scale in (1, 2):
+            options["scale"] = scale
+            assert_close(outer(x), net(x) * (options["scale"] + 1), 1e-6)
+
+
 @every_kind
 def test_under_torch_compile(kind):
     torch.compiler.reset()

@@ -26,8 +26,11 @@ def text(value: str) -> str:
 
 
 def label(title: str, details: str) -> str:
-    below = f'<BR/><FONT POINT-SIZE="9" COLOR="#333333">{_escaped(details)}</FONT>' if details.strip() else ""
-    return f"<{_escaped(title)}{below}>"
+    rows = [_escaped(title)]
+    if details.strip():
+        rows.append(f'<FONT POINT-SIZE="9" COLOR="#333333">{_escaped(details)}</FONT>')
+    cells = "".join(f"<TR><TD>{row}</TD></TR>" for row in rows)
+    return f'<<TABLE BORDER="0" CELLPADDING="1" CELLSPACING="0">{cells}</TABLE>>'
 
 
 class Picture(graphviz.Digraph):

@@ -58,6 +58,9 @@ class Engine(Private):
         """What `plain` can reach besides `fn`."""
         return ()
 
+    def reaches(self) -> Sequence[Any]:
+        return self.fn, *self.roots()
+
     def arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
         """The arguments for `fn`, and whatever else tells variants apart."""
         return args, kwargs, None

@@ -1,7 +1,7 @@
 """`partial`: do once the work that depends only on bound arguments and weights."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -51,6 +51,9 @@ class _Partial(Engine):
 
     def arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
         return (*self._args, *args), {**self._kwargs, **kwargs}, frozenset(self._kwargs.keys() - kwargs.keys())
+
+    def reaches(self) -> Sequence[Any]:
+        return self.fn, self._args, self._kwargs
 
     def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
         super().convert(convert)
@@ -106,6 +109,8 @@ def _fixed_nodes(flow: Flow, bound: list[int], report: RewriteReport) -> dict[No
                 outputs = [value for slot in node.outputs if (value := values[slot]) is not None]
                 if node.draws:
                     reason = "it draws random numbers"
+                elif node.kind is FUNCTION and flow.dry.recording.hidden_reads:
+                    reason = "a custom Function uses tensors that are not its arguments"
                 elif node.kind is FUNCTION and any(value.requires_grad for value in outputs):
                     reason = "a custom backward need not be linear in its gradient"
                 elif flow.groups(node) & moving_groups or any(

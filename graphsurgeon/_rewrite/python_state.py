@@ -30,6 +30,10 @@ Spot = tuple[Any, Any]  # A dict and a key, a class and a name, or a closure's c
 class Private:
     """Base of our own bookkeeping, which changes at every call and is no part of the user's state."""
 
+    def reaches(self) -> Iterable[Any]:
+        """The user's objects that it holds."""
+        return ()
+
 
 def peek(owner: Any, key: Any) -> Any:
     if type(owner) is types.CellType:
@@ -83,7 +87,9 @@ class PythonState:
 
     def _add(self, value: Any) -> Iterable[Any]:
         """Note the tables of `value`, and return what they hold."""
-        if isinstance(value, (Tensor, Private, torch.optim.Optimizer)):
+        if isinstance(value, Private):
+            return value.reaches()
+        if isinstance(value, (Tensor, torch.optim.Optimizer)):
             return ()
         if isinstance(value, (dict, list, deque, set, tuple)):
             if len(value) > _MAX_ITEMS:

@@ -70,7 +70,7 @@ def find_repeats(flow: Flow, nodes: list[Node], assumed: list[Claim], report: Re
         return at_target.get((name, state), number((name, state)))  # type: ignore[arg-type]
 
     first_values: dict[Claim, int] = {}
-    for node in flow.tape.nodes[1:]:
+    for node in flow.tape.nodes:
         if node.func is None:
             for source, slot in zip(node.inputs, node.outputs, strict=True):
                 of_slot[slot] = of_slot.get(source, -1 - source)
@@ -108,10 +108,9 @@ def emit(emitter: Emitter, flow: Flow, repeats: dict[int, Node]) -> None:
         play = named(f"{node.name}_spliced", partial(_play, node))
         emitter.unpack(emitter.call(play, recorded[repeats[node.index].index], *map(emitter.get, node.inputs)), node)
 
+    folded = set(emitter.special)  # A constant has no kernels to record, and its repeats are constants too.
     for index, first in repeats.items():
-        if (first.index not in emitter.special and index not in emitter.special) or emitter.special.get(
-            first.index
-        ) is emit_first:
+        if folded.isdisjoint((index, first.index)):
             emitter.special.update({first.index: emit_first, index: emit_repeat})
 
 

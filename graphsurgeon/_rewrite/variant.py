@@ -139,4 +139,6 @@ class Variant:
             if random is not None:
                 random.restore()
             raise
-        return output if self._effects is None else self._effects.apply(output[0], output[1], containers_of(args, kwargs))
+        return (
+            output if self._effects is None else self._effects.apply(output[0], output[1], containers_of(args, kwargs))
+        )
