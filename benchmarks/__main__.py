@@ -14,13 +14,13 @@ from rich.table import Table
 
 from benchmarks.timing import Row, Settings
 
-NAMES = ("ray_field", "patching", "memory", "shims", "rewrites")
+NAMES = ("ray_field", "patching", "memory", "shims", "rewrites", "drawing")
 # glibc hands large blocks back to the system and faults them in again, which favours whoever allocates least.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
 
 def _table(rows: list[Row], machine: dict[str, str]) -> Table:
-    table = Table("Work", "Measure", "Median", "Quartiles", "Target", "Note", caption=", ".join(machine.values()))
+    table = Table("Work", "Measure", "Median", "95% interval", "Target", "Note", caption=", ".join(machine.values()))
     for row in rows:
         spread = "" if row.low is None else f"{row.low:.2f} to {row.high:.2f}"
         value = "fails" if row.value is None else f"{row.value:.2f}"
@@ -33,8 +33,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(NAMES)} (default: all)")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    parser.add_argument("--seconds", type=float, default=6, help="time for each comparison (default: %(default)s)")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
+    parser.add_argument("--seconds", type=float, default=4, help="time for each comparison (default: %(default)s)")
+    parser.add_argument("--no-peers", action="store_true", help="leave out torch.compile and other libraries")
     parser.add_argument("--default-malloc", action="store_true", help="leave glibc's thresholds as they are")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
@@ -42,11 +42,11 @@ def main() -> None:
     if sys.platform == "linux" and not options.default_malloc and not MALLOC.keys() <= os.environ.keys():
         os.execve(sys.executable, [sys.executable, "-m", "benchmarks", *sys.argv[1:]], {**MALLOC, **os.environ})
 
-    settings, rows = Settings(options.device, options.seconds, not options.no_compile), []
+    settings, rows = Settings(options.device, options.seconds, not options.no_peers), []
     for name in options.names or NAMES:
         torch.manual_seed(0)
         for row in importlib.import_module(f"benchmarks.{name}").measure(settings):
-            print(f"{row.work}: {row.measure}", file=sys.stderr)
+            print(f"{row.work}: {row.measure}: {row.value} {row.note}", file=sys.stderr)
             rows.append(row)
     is_cuda = torch.device(options.device).type == "cuda"
     machine = {

@@ -1,6 +1,7 @@
 """distilgpt2 with 16 tokens: what tracing costs, and a patched rerun against the remaining layers run by hand."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 import graphsurgeon as gs
-from benchmarks.timing import Row, Settings, assert_agree, race, ratio
+from benchmarks.timing import Row, Settings, ratio
 
 
 def load(device: str) -> tuple[Any, Tensor]:
@@ -33,17 +34,11 @@ def measure(settings: Settings) -> Iterator[Row]:
     options = {"use_cache": False}
     for mode, context in (("no_grad", torch.no_grad), ("with grad", torch.enable_grad)):
         with context():
-            contenders = {"eager": partial(model, ids, **options), "trace": partial(gs.trace, model, ids, options)}
-            times = race(contenders, settings)
-            yield ratio(f"distilgpt2, {mode}", "trace, in forwards", times["trace"], times["eager"], "<= 1.35")
+            eager, trace = partial(model, ids, **options), partial(gs.trace, model, ids, options)
+            yield ratio(f"distilgpt2, {mode}", "trace, in forwards", trace, eager, settings, "<= 1.35", None)
             run = gs.trace(model, ids, options)
             for block in range(len(model.transformer.h)):
                 hidden = run[f"transformer.h.{block}"].detach() + torch.randn(1, 16, 768, device=settings.device)
-                contenders = {
-                    "hand": partial(by_hand, model, block, hidden),
-                    "rerun": partial(rerun, run, block, hidden),
-                }
-                assert_agree([contenders["rerun"]()], [contenders["hand"]()])
-                times = race(contenders, Settings(settings.device, settings.seconds / 2, False))
-                title = f"distilgpt2, {mode}, block {block} patched"
-                yield ratio(title, "rerun / by hand", times["rerun"], times["hand"], "<= 1.10")
+                pair = partial(rerun, run, block, hidden), partial(by_hand, model, block, hidden)
+                brief = replace(settings, seconds=settings.seconds / 2)
+                yield ratio(f"distilgpt2, {mode}, block {block} patched", "rerun / by hand", *pair, brief, "<= 1.10")

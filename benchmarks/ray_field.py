@@ -5,34 +5,31 @@ from functools import partial
 
 import torch
 
-from benchmarks.timing import Row, Settings, assert_agree, first_line, race, ratio
+from benchmarks.timing import Row, Settings, peer, ratio
 from graphsurgeon._demo import WORK, RayField, rays, two_forwards, with_rerun
 
-TARGETS = {4096: (1.8, 1.35, 1.05), 256: (1.4, 1.15, 1.0)}
+TARGETS = {4096: (">= 1.8", ">= 1.35", ">= 1.05"), 256: (">= 1.4", ">= 1.15", ">= 1.0")}
+
+
+def sizes(settings: Settings) -> list[tuple[int, torch.dtype, str]]:
+    """Counts of rays and dtypes that suit the device, each with a title."""
+    if settings.is_cpu:
+        return [(count, torch.float32, f"ray field, {count} rays") for count in TARGETS]
+    dtypes = {"": torch.float32, ", bf16": torch.bfloat16}
+    return [(n, dtype, f"ray field, {n} rays{name}") for n in (20_000, 200_000) for name, dtype in dtypes.items()]
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return 2e-2 if dtype is torch.float32 else 0.5  # In bf16 the second point is only roughly on the ray.
 
 
 def measure(settings: Settings) -> Iterator[Row]:
-    field = RayField().to(settings.device)
     compiled = torch.compile(two_forwards, dynamic=False)
-    for count, targets in TARGETS.items():
-        d, x = rays(count, settings.device)
-        for (name, work), target in zip(WORK.items(), targets, strict=True):
-            title = f"ray field, {count} rays, {name}"
-            contenders = {
-                "eager": partial(work, two_forwards, field, d, x),
-                "rerun": partial(work, with_rerun, field, d, x),
-            }
-            assert_agree(contenders["rerun"](), contenders["eager"](), 2e-2)
-            failure = None
-            if settings.compile:
-                try:
-                    assert_agree(work(compiled, field, d, x), contenders["eager"](), 2e-2)
-                    contenders["compile"] = partial(work, compiled, field, d, x)
-                except Exception as error:
-                    failure = Row(title, "speedup of torch.compile", None, note=first_line(error))
-            times = race(contenders, settings)
-            yield ratio(title, "speedup of rerun", times["eager"], times["rerun"], f">= {target}")
-            if "compile" in times:
-                yield ratio(title, "speedup of torch.compile", times["eager"], times["compile"])
-            elif failure is not None:
-                yield failure
+    for count, dtype, size in sizes(settings):
+        field, (d, x) = RayField().to(settings.device, dtype), rays(count, settings.device, dtype)
+        for (name, work), target in zip(WORK.items(), TARGETS.get(count, ("",) * 3), strict=True):
+            eager, rerun, other = (
+                partial(work, method, field, d, x) for method in (two_forwards, with_rerun, compiled)
+            )
+            yield ratio(f"{size}, {name}", "speedup of rerun", eager, rerun, settings, target, tolerance(dtype))
+            yield from peer(f"{size}, {name}", "speedup of torch.compile", eager, other, settings, tolerance(dtype))

@@ -1,7 +1,6 @@
 """Rewritten modules, warm, with what their first call costs and how many calls repay it."""
 
 import math
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,31 +11,19 @@ from torch import Tensor, nn
 
 import graphsurgeon as gs
 from benchmarks.patching import load
-from benchmarks.timing import Row, Settings, assert_agree, first_line, race, ratio
+from benchmarks.timing import Row, Settings, Work, peer, ratio
 from graphsurgeon._demo import RayField, rays, two_forwards
-
-Work = Callable[[], Any]
 
 
 def compare(title: str, base: Work, ours: Work, target: str, settings: Settings, **peers: Work) -> Iterator[Row]:
-    expected, start = base(), time.perf_counter()
-    found = ours()
+    base()
+    start = time.perf_counter()
+    ours()
     first_call = time.perf_counter() - start
-    assert_agree(found, expected)
-    contenders = {"base": base, "ours": ours}
-    for name, peer in peers.items():
-        if name == "compile" and not settings.compile:
-            continue
-        try:
-            assert_agree(peer(), expected)
-            contenders[name] = peer
-        except Exception as error:
-            yield Row(title, f"speedup of {name}", None, note=first_line(error))
-    times = race(contenders, settings)
-    yield ratio(title, "speedup", times["base"], times["ours"], f">= {target}")
-    for name in list(contenders)[2:]:
-        yield ratio(title, f"speedup of {name}", times["base"], times[name])
-    slow, fast = (statistics.median(times[name]) for name in ("base", "ours"))
+    yield (row := ratio(title, "speedup", base, ours, settings, f">= {target}"))
+    for name, other in peers.items():
+        yield from peer(title, f"speedup of {name}", base, other, settings)
+    slow, fast = row.seconds
     repaid = f"repaid after {math.ceil((first_call - fast) / (slow - fast))} calls" if slow > 1.05 * fast else ""
     yield Row(title, "first call, seconds", first_call, note=repaid)
 
@@ -44,7 +31,7 @@ def compare(title: str, base: Work, ours: Work, target: str, settings: Settings,
 def signed_distance(settings: Settings) -> Iterator[Row]:
     layers = [layer for i in range(8) for layer in (nn.Linear(256 if i else 3, 256), nn.Softplus(100))]
     net = nn.Sequential(*layers, nn.Linear(256, 1)).to(settings.device)
-    x = torch.randn(4096, 3, device=settings.device, requires_grad=True)
+    x = torch.randn(4096 if settings.is_cpu else 200_000, 3, device=settings.device, requires_grad=True)
 
     def loss(x: Tensor, share: bool = False) -> Tensor:
         value = net(x)
@@ -59,7 +46,7 @@ def signed_distance(settings: Settings) -> Iterator[Row]:
 
 
 def ray_field(settings: Settings) -> Iterator[Row]:
-    field, (d, x) = RayField().to(settings.device), rays(4096, settings.device)
+    field, (d, x) = RayField().to(settings.device), rays(4096 if settings.is_cpu else 200_000, settings.device)
     both = partial(two_forwards, field)
     fast = gs.optimize(both, assume_equal=[gs.input_of(field.net)])
     yield from compare("optimize: ray field, forward", partial(both, d, x), partial(fast, d, x), "1.85", settings)
@@ -88,14 +75,11 @@ def _forward(fn: Any, *args: Any, **kwargs: Any) -> list[Tensor]:
 
 
 def nothing_to_share(settings: Settings) -> Iterator[Row]:
+    from torchvision.models import resnet18
+
     model, ids = load(settings.device)
     calls = (partial(_forward, fn, ids, use_cache=False) for fn in (model, gs.optimize(model)))
     yield from compare("optimize: distilgpt2", next(calls), next(calls), "0.97", settings)
-    try:
-        from torchvision.models import resnet18
-    except ImportError as error:
-        yield Row("optimize: resnet18", "speedup", None, note=first_line(error))
-        return
     model, image = resnet18().to(settings.device).eval(), torch.randn(1, 3, 224, 224, device=settings.device)
     calls = (partial(_forward, fn, image) for fn in (model, gs.optimize(model)))
     yield from compare("optimize: resnet18", next(calls), next(calls), "0.97", settings)

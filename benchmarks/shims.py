@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 import graphsurgeon as gs
-from benchmarks.timing import Row, Settings, assert_agree, first_line, race, ratio
+from benchmarks.ray_field import sizes, tolerance
+from benchmarks.timing import Row, Settings, ratio
 from graphsurgeon._demo import RayField, rays, training_step, two_forwards
 
 
@@ -26,19 +27,13 @@ def with_rewirable(field: RayField, d: Tensor, x1: Tensor) -> tuple[Tensor, Tens
 
 
 def measure(settings: Settings) -> Iterator[Row]:
-    field = RayField().to(settings.device)
-    for count in (4096, 256):
-        d, x = rays(count, settings.device)
-        slow, fast = (partial(training_step, method, field, d, x) for method in (two_forwards, with_rewirable))
-        assert_agree(fast(), slow(), 2e-2)
-        times = race({"slow": slow, "fast": fast}, settings)
-        yield ratio(f"ray field, {count} rays, training step", "speedup of rewirable", *times.values(), ">= 1.35")
+    from torchvision.models import resnet18
 
-    try:
-        from torchvision.models import resnet18
-    except ImportError as error:
-        yield Row("resnet18 training step", "with check_writes / without", None, note=first_line(error))
-        return
+    for count, dtype, size in sizes(settings):
+        field, (d, x) = RayField().to(settings.device, dtype), rays(count, settings.device, dtype)
+        slow, fast = (partial(training_step, method, field, d, x) for method in (two_forwards, with_rewirable))
+        yield ratio(f"{size}, training step", "speedup of rewirable", slow, fast, settings, ">= 1.35", tolerance(dtype))
+
     model = resnet18().to(settings.device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
 
@@ -48,9 +43,9 @@ def measure(settings: Settings) -> Iterator[Row]:
             model(images).logsumexp(-1).mean().backward()
             optimizer.step()
 
-    for batch in (16, 2):
+    for batch in (16, 2) if settings.is_cpu else (128,):
         images = torch.randn(batch, 3, 224, 224, device=settings.device)
-        times = race(
-            {"on": partial(step, images, gs.check_writes), "off": partial(step, images, nullcontext)}, settings
+        on, off = partial(step, images, gs.check_writes), partial(step, images, nullcontext)
+        yield ratio(
+            f"resnet18 training step, batch {batch}", "with check_writes / without", on, off, settings, "<= 2", None
         )
-        yield ratio(f"resnet18 training step, batch {batch}", "with check_writes / without", *times.values(), "<= 2")

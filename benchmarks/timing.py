@@ -1,19 +1,25 @@
-"""Interleaved timing of contenders, as ratios with their spread."""
+"""Rows of results, from `gs.benchmark`."""
 
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+import graphsurgeon as gs
+
+Work = Callable[[], Any]
 
 
 @dataclass
 class Settings:
     device: str
     seconds: float  # Spent on timing each comparison.
-    compile: bool
+    peers: bool  # Whether to run torch.compile and other libraries too.
+
+    @property
+    def is_cpu(self) -> bool:
+        return torch.device(self.device).type == "cpu"
 
 
 @dataclass
@@ -21,44 +27,49 @@ class Row:
     work: str
     measure: str
     value: float | None
-    low: float | None = None  # The quartiles over rounds.
+    low: float | None = None  # A 95% interval.
     high: float | None = None
     target: str = ""
     note: str = ""
+    seconds: tuple[float, float] | None = None
 
 
-def race(contenders: dict[str, Callable[[], Any]], settings: Settings) -> dict[str, list[float]]:
-    """Seconds for each contender in each round. They take turns, and the order rotates."""
-    synchronize = torch.get_device_module(settings.device).synchronize
-    names = list(contenders)
-    for name in names * 2:
-        contenders[name]()
-    times: dict[str, list[float]] = {name: [] for name in names}
-    deadline, rounds = time.perf_counter() + settings.seconds, 0
-    while rounds < 7 or time.perf_counter() < deadline:
-        for name in names[rounds % len(names) :] + names[: rounds % len(names)]:
-            synchronize()
-            start = time.perf_counter()
-            contenders[name]()
-            synchronize()
-            times[name].append(time.perf_counter() - start)
-        rounds += 1
-    return times
+def ratio(
+    work: str,
+    measure: str,
+    above: Work,
+    below: Work,
+    settings: Settings,
+    target: str = "",
+    tolerance: float | None = 1e-3,
+) -> Row:
+    """The time of `above` over that of `below`, once they are seen to agree within `tolerance`."""
+    if tolerance is not None:
+        assert_agree(below(), above(), tolerance)
+    result = gs.benchmark(above, below, seconds=settings.seconds, check=False, device=settings.device)
+    note = f"{result.seconds[0] * 1e3:.1f} ms / {result.seconds[1] * 1e3:.1f} ms"
+    return Row(work, measure, result.speedup, *result.interval, target, note, result.seconds)
 
 
-def ratio(work: str, measure: str, above: list[float], below: list[float], target: str = "") -> Row:
-    low, middle, high = statistics.quantiles([a / b for a, b in zip(above, below, strict=True)], n=4)
-    note = f"{statistics.median(above) * 1e3:.1f} ms / {statistics.median(below) * 1e3:.1f} ms"
-    return Row(work, measure, middle, low, high, target, note)
+def peer(
+    work: str, measure: str, above: Work, below: Work, settings: Settings, tolerance: float | None = 1e-3
+) -> Iterator[Row]:
+    """Like `ratio`, for a contender that may be missing, fail or be wrong."""
+    if settings.peers:
+        try:
+            yield ratio(work, measure, above, below, settings, tolerance=tolerance)
+        except Exception as error:
+            yield Row(work, measure, None, note=first_line(error))
 
 
 def assert_agree(found: Any, expected: Any, tolerance: float = 1e-3) -> None:
     """By norm, since rounding flips the odd ReLU and with it one sample's gradient."""
-    for a, b in zip(found, expected, strict=True):
-        error = float(((a - b).norm() / b.norm().clamp_min(1e-12)).detach())
+    lists = ([each] if isinstance(each, torch.Tensor) else each for each in (found, expected))
+    for a, b in zip(*lists, strict=True):
+        error = float(((a - b).float().norm() / b.float().norm().clamp_min(1e-12)).detach())
         if not error <= tolerance:
             raise AssertionError(f"The contenders disagree: relative error {error:.1e}")
 
 
 def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:120]}"

@@ -1,13 +1,16 @@
 """Record a PyTorch call as a graph, and then do only the work that a change makes necessary."""
 
 from graphsurgeon._autograd.check_writes import check_writes
+from graphsurgeon._autograd.live_graph import autograd_graph
 from graphsurgeon._autograd.rewirable import rewirable
 from graphsurgeon._autograd.shims import graft, with_backward
 from graphsurgeon._autograd.state import update_buffer
 from graphsurgeon._capture.boundaries import mark
 from graphsurgeon._errors import FallbackWarning, GraphSurgeonError
 from graphsurgeon._graph.sites import input_of, op
+from graphsurgeon._report.benchmark import benchmark
 from graphsurgeon._report.draw import draw
+from graphsurgeon._report.profile import profile
 from graphsurgeon._reuse.run import Run, trace
 from graphsurgeon._rewrite.edits import extract, insert_after, replace, rewrite, wrap
 from graphsurgeon._rewrite.optimize import optimize
@@ -18,6 +21,8 @@ __all__ = [
     "FallbackWarning",
     "GraphSurgeonError",
     "Run",
+    "autograd_graph",
+    "benchmark",
     "check_writes",
     "draw",
     "extract",
@@ -28,6 +33,7 @@ __all__ = [
     "op",
     "optimize",
     "partial",
+    "profile",
     "replace",
     "rewirable",
     "rewrite",

@@ -1,21 +1,17 @@
 """The ray field, evaluated at two points of each ray: with two forwards, and with a trace and a rerun."""
 
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from rich.console import Console
 from rich.table import Table
 from torch import Tensor, nn
 
-from graphsurgeon._base.cost import count_flops
-from graphsurgeon._base.kernels import Audit
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._graph.sites import input_of
+from graphsurgeon._report.benchmark import benchmark
 from graphsurgeon._report.draw import draw
 from graphsurgeon._reuse.run import Run, trace
 
@@ -74,24 +70,6 @@ def training_step(method: Method, field: RayField, d: Tensor, x: Tensor) -> tupl
 WORK = {"forward": forward, "with dy/dd": with_slope, "training step": training_step}
 
 
-def _flops(action: Callable[[], Any]) -> int:
-    """Counted from the kernels that really run. `FlopCounterMode` cannot follow `autograd.grad` to a leaf."""
-    with Audit() as audit:
-        action()
-    return count_flops(audit.costs)
-
-
-def _seconds(actions: list[Callable[[], Any]], device: str, rounds: int = 5) -> list[float]:
-    times: list[list[float]] = [[] for _ in actions]
-    for _ in range(rounds):
-        for action, taken in zip(actions, times, strict=True):
-            start = time.perf_counter()
-            action()
-            torch.get_device_module(device).synchronize()
-            taken.append(time.perf_counter() - start)
-    return [statistics.median(taken) for taken in times]
-
-
 def _largest_error(device: str) -> float:
     """In float64, so that rounding cannot hide a wrong second derivative."""
     field, (d, x) = RayField().to(device, torch.float64), rays(64, device, torch.float64)
@@ -104,20 +82,20 @@ def _largest_error(device: str) -> float:
 def run_demo(picture: Path, device: str, count: int) -> None:
     torch.manual_seed(0)
     console = Console(highlight=False, markup=False)
-    draw(_both_runs(RayField(depth=1).to(device), *rays(count, device))[1], picture)
+    field, (d, x) = RayField().to(device), rays(count, device)
+    draw(_both_runs(field, d, x)[1], picture)
     error = _largest_error(device)
     if not error < 1e-9:
         raise GraphSurgeonError(f"The rerun differs from two forwards by {error:.1e}. Please report this.")
-    field, (d, x) = RayField().to(device), rays(count, device)
     table = Table(title=f"A ray field at two points of each of {count} rays, on {device}")
     table.add_column("Work")
     for heading in ("GFLOP, two forwards", "GFLOP, rerun", "ms, two forwards", "ms, rerun", "Speedup"):
         table.add_column(heading.replace(", ", "\n"), justify="right")
     for name, work in WORK.items():
-        actions: list[Callable[[], Any]] = [partial(work, method, field, d, x) for method in (two_forwards, with_rerun)]
-        flops, (slow, fast) = [_flops(action) for action in actions], _seconds(actions, device)
-        cells = [*(f"{count / 1e9:.1f}" for count in flops), f"{slow * 1e3:.0f}", f"{fast * 1e3:.0f}"]
-        table.add_row(name, *cells, f"{slow / fast:.2f}x")
+        slow, fast = (partial(work, method, field, d, x) for method in (two_forwards, with_rerun))
+        result = benchmark(slow, fast, seconds=0, check=False)  # They were compared above, in float64.
+        cells = [*(f"{flops / 1e9:.1f}" for flops in result.flops), *(f"{s * 1e3:.0f}" for s in result.seconds)]
+        table.add_row(name, *cells, f"{result.speedup:.2f}x")
     console.print(table)
     console.print(f"Values and gradients of first and second order match eager PyTorch (error {error:.0e}).")
-    console.print(f"Wrote {picture}: the same rerun with a network of one block.")
+    console.print(f"Wrote {picture}: what the rerun computed and what it spliced.")

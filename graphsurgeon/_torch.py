@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload as OpOverload
+from torch.autograd import profiler_legacy
 from torch.autograd.function import BackwardCFunction as BackwardCFunction
 from torch.fx.graph import _Namespace
 from torch.fx.node import _get_qualified_name
@@ -28,6 +30,7 @@ backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 forward_ad_enabled = torch.autograd.forward_ad._set_fwd_grad_enabled
 running_node = _C._current_autograd_node
 running_pass = _C._current_graph_task_id
+next_sequence_number = _C._autograd._get_sequence_nr
 MODULE_CALL = "_call_impl"
 
 _storage_id = _C._storage_id
@@ -183,6 +186,46 @@ def has_saved(node: Any, name: str) -> bool:
     """Whether a tensor is saved under `name`. Once backward has freed it, this is false or raises."""
     handles = getattr(node, "_raw_saved_" + name)  # Raw pointers, which dangle after a backward: never keep them.
     return any(h is not None and h.data is not None for h in (handles if isinstance(handles, tuple) else (handles,)))
+
+
+def held_values(node: Any, name: str) -> list[Any]:
+    """The tensors saved under `name`, or what hooks made of them. No unpack hook runs."""
+    handles = getattr(node, "_raw_saved_" + name)
+    return [h.data for h in (handles if isinstance(handles, tuple) else (handles,)) if h is not None]
+
+
+def sequence_number(node: Any) -> int:
+    """What `next_sequence_number` gave just before the node was made."""
+    return node._sequence_nr()
+
+
+def output_metas(node: Any) -> tuple[list[tuple[int, ...] | None], list[torch.dtype | None]]:
+    """The shapes and dtypes of the forward results that an autograd node belongs to."""
+    shapes: list[tuple[int, ...] | None] = []
+    dtypes: list[torch.dtype | None] = []
+    for meta in node._input_metadata:
+        with contextlib.suppress(RuntimeError):  # A result that is not differentiable has no dtype here.
+            dtypes.append(meta.dtype)
+            shapes.append(None if meta.is_nested_tensor else tuple(meta.shape))
+    return shapes, dtypes
+
+
+def cpu_allocations(work: Callable[[], Any]) -> list[int] | None:
+    """The bytes of each allocation, and negated of each release, that `work` makes. None under another profiler.
+
+    The newer profiler logs to stderr, and takes a second to start.
+    """
+    if _C._autograd._profiler_enabled():
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        config = profiler_legacy.profile(profile_memory=True).config()
+    _C._autograd._enable_profiler_legacy(config)
+    try:
+        work()
+    finally:
+        threads = _C._autograd._disable_profiler_legacy()
+    return [event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"]
 
 
 def unpack_saved(node: Any, name: str) -> Any:

@@ -208,3 +208,41 @@ def test_branches_on_either_side_of_a_cut():
     front, _ = gs.split(early, torch.ones(1), at="h")
     with pytest.raises(gs.GraphSurgeonError, match="decides what happens after the cut"):
         front(-torch.ones(1))
+
+
+def test_sizes_and_arguments_from_before_the_cut_are_not_taken_from_the_example():
+    pool = nn.AdaptiveAvgPool1d(1)
+
+    def f(x, scale=1.0):
+        return pool(x).expand(-1, -1, x.shape[2]) * scale
+
+    front, back = gs.split(f, (rand(2, 3, 4), 1.0), at=pool)
+    x = rand(5, 3, 4)
+    assert_close(back(front(x, 1.0)), f(x))
+    for args in ((rand(2, 3, 6), 1.0), (rand(5, 3, 6), 1.0), (rand(2, 3, 4), 2.0)):
+        with pytest.raises(gs.GraphSurgeonError, match="after the cut"):
+            front(*args)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_new_module_takes_the_mode_of_the_model(training):
+    new = nn.Dropout()
+    gs.rewrite(Net().train(training), gs.insert_after("block", new))
+    assert new.training == training
+
+
+def test_dead_code_elimination_in_a_pass_keeps_writes_draws_and_guards():
+    norm, twin = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+
+    def f(norm, x):
+        h = x.clone()
+        h[0].mul_(2), norm(x), torch.rand(2), x.exp()
+        return h + torch.rand(4) if x.sum() > 0 else h
+
+    def prune(module):
+        assert module.graph.eliminate_dead_code()
+
+    pruned = gs.rewrite(lambda x: f(norm, x), prune)
+    for x in (torch.rand(3, 4), -torch.rand(3, 4)):
+        found, expected = ((torch.manual_seed(0), call(x))[1] for call in (pruned, lambda x: f(twin, x)))
+        assert_close([found, norm.state_dict()], [expected, twin.state_dict()])

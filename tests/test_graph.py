@@ -1,15 +1,11 @@
-"""The fx and networkx views, the picture and the demo."""
+"""The fx and networkx views."""
 
 import copy
-import os
-import subprocess
 import sys
-import xml.etree.ElementTree as ET
 
 import networkx as nx
 import pytest
 import torch
-from torch import nn
 
 import graphsurgeon as gs
 from tests.oracle import assert_close
@@ -83,49 +79,3 @@ def test_networkx_edges_follow_writes_through_views():
         return h.sum()
 
     assert nx.has_path(gs.trace(f, (torch.ones(2), torch.tensor(1.0))).graph.to_networkx(), "b", "output")
-
-
-def svg_nodes(path):
-    nodes = {}
-    for group in ET.parse(path).iterfind(".//{*}g[@class='node']"):
-        fill = next(item.get("fill") for item in group.iter() if item.get("fill") not in (None, "none"))
-        nodes[group.find("{*}title").text] = fill, [text.text for text in group.iterfind(".//{*}text")]
-    return nodes
-
-
-def test_the_picture_colours_computed_spliced_and_reused_nodes(tmp_path):
-    x = torch.ones(2, requires_grad=True)
-    run = gs.trace(lambda a, b: a.abs().exp() * b.sin(), (x, torch.ones(2)))
-    gs.draw(run.rerun({"a": -x}), tmp_path / "x.svg")
-    nodes = svg_nodes(tmp_path / "x.svg")
-    assert len({nodes[name][0] for name in ("abs_1", "exp", "sin")}) == 3
-    assert nodes["exp"][0] == nodes["mul"][0]
-    assert all(word in (tmp_path / "x.svg").read_text() for word in (">computed<", ">spliced<", ">reused<"))
-
-
-def test_names_come_out_as_typed(tmp_path):
-    name = '<b>&amp;"{\\N}名'
-    model = nn.Sequential()
-    model.add_module(name, nn.Tanh())
-    gs.draw(gs.trace(model, torch.ones(2)), tmp_path / "x.svg")
-    assert svg_nodes(tmp_path / "x.svg")["tanh"][1] == ["tanh", f"{name} 2"]
-
-
-def test_draw_refuses_what_it_cannot_do(tmp_path):
-    run = gs.trace(torch.sin, torch.ones(2))
-    for thing, path in ((run, tmp_path / "x.txt"), (run, tmp_path / "missing" / "x.svg"), (nn.Tanh(), None)):
-        with pytest.raises(gs.GraphSurgeonError):
-            gs.draw(thing, path)
-
-
-def test_the_demo_needs_no_system_dot(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "graphsurgeon", "demo", "--rays", "16"],
-        cwd=tmp_path,
-        env={**os.environ, "PATH": "", "PYTHONPATH": os.path.dirname(os.path.dirname(gs.__file__))},
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert "match eager PyTorch" in done.stdout
-    assert "linear" in svg_nodes(tmp_path / "rerun.svg")

@@ -252,3 +252,28 @@ def test_partial_hands_out_copies_and_draws_afresh():
     for _ in range(2):
         assert_same(bound, lambda b: f(a, b), torch.randn(20))[0].zero_()
     assert not torch.equal(bound(a)[1], bound(a)[1])
+
+
+def _packed(x, lengths):
+    packed = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+    return nn.utils.rnn.pad_packed_sequence(packed)[0]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        _packed,
+        lambda x, counts: (part := x.tensor_split(counts)[0]).sum() / len(part),
+        lambda x, counts: x / len((counts - 2).to_sparse().values()),
+        lambda x, counts: x / len(x.narrow(0, 0, counts[0])),
+        lambda x, counts: x / len(counts.repeat_interleave(counts)),
+    ],
+)
+def test_shapes_that_depend_on_values_are_guarded(fn, capsys):
+    def twice(x, counts):
+        return fn(x.exp() + x.exp(), counts)
+
+    fast, x = gs.optimize(twice), torch.randn(5, 2, 3)
+    for counts in ([2, 3], [4, 5], [1, 2], [2, 3]):
+        assert_close(fast(x, torch.tensor(counts)), twice(x, torch.tensor(counts)))
+    assert not capsys.readouterr().err

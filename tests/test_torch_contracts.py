@@ -153,3 +153,14 @@ def test_attention_backends_and_saved_tensor_hooks_can_be_read():
     with torch.nn.attention.sdpa_kernel(backend), torch.autograd.graph.saved_tensors_hooks(abs, abs):
         assert (_torch.attention_backends(), _torch.saved_tensor_hooks()) == ((backend,), (abs, abs))
     assert _torch.saved_tensor_hooks() is None
+
+
+def test_autograd_nodes_tell_their_order_shapes_and_saved_tensors():
+    x, count = torch.ones(2, requires_grad=True), _torch.next_sequence_number()
+    node = x.sin().grad_fn
+    assert (_torch.sequence_number(node), _torch.output_metas(node)) == (count, ([(2,)], [torch.float32]))
+    assert _torch.held_values(node, "self")[0].data_ptr() == x.data_ptr()
+
+
+def test_cpu_allocations_can_be_listed():
+    assert _torch.cpu_allocations(lambda: torch.empty(100).sum().item())[0] == 400

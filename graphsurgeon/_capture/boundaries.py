@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import twin
+from graphsurgeon._autograd.timeline import Scope
 from graphsurgeon._base import tree
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tracing import local
@@ -97,9 +98,8 @@ class Boundaries:
     def cross(self, value: Any, place: Place | None, undo: tree.Undo, source: Source | None = None) -> Any:
         """Record `value` at a boundary, and return it with its changes and with tags for its tensors."""
         builder = self.builder
-        node = Node(
-            BOUNDARY, "" if place is None else place.role, builder.modes(), builder.module, source or builder.source
-        )
+        role = "" if place is None else place.role
+        node = Node(BOUNDARY, role, builder.modes(), builder.module, builder.scope, source or builder.source)
         node.place = place
         changes = self.changes_at(place) if self.changes and place is not None else ()
         with _torch.no_function_modes():
@@ -172,11 +172,14 @@ class Boundaries:
             if builder.current is not None and builder.current.kind is FUNCTION:
                 builder.escape(f"calls a module inside the custom Function `{builder.current.name}`")
             return call(module, *args, **kwargs)
-        outer = builder.module, builder.source
+        outer = builder.module, builder.scope, builder.source
         builder.source, builder.module = builder.line(2), module
         undo: tree.Undo = []
         try:
             place = self.calls.next("input", module)
+            path = builder.tape.names.path(module)
+            builder.scope = tuple.__new__(Scope, (builder.scope, path, type(module).__name__, place.call))
+            builder.timeline.enter(builder.scope)
             if _torch.has_backward_hooks(module):
                 builder.escape("has a backward hook")
             if _torch.has_forward_hooks(module):
@@ -195,7 +198,8 @@ class Boundaries:
                 result = call(module, *args, **kwargs)
             result = self.cross(result, tuple.__new__(Place, ("output", module, place.call)), self.undo)
         finally:
-            builder.module, builder.source = outer
+            builder.module, builder.scope, builder.source = outer
+            builder.timeline.enter(builder.scope)
             if undo:
                 tree.unswap(undo)
         return result

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
+from graphsurgeon._autograd.timeline import Scope, Timeline
 from graphsurgeon._base import tree
 from graphsurgeon._base.kernels import Audit, Facts, Kernels
 from graphsurgeon._base.modes import Modes, current_modes, is_checkpoints
@@ -31,6 +32,8 @@ class Builder(Audit):
         self.results: dict[int, Kernels] = {}
         self.slot_of: dict[int, int] = {}  # By the id of the object that the user's code holds.
         self.module: nn.Module | None = None
+        self.scope: Scope | None = None  # That call of it.
+        self.timeline = Timeline()
         self.source = user_line()  # The line that called `module`.
         self.depth = 0  # Above zero inside a node, where calls are no longer nodes.
         self.uses_threads = False
@@ -88,7 +91,7 @@ class Builder(Audit):
         self.state.modules += map(ModuleState, self.tape.names.add(name, module))
 
     def start(self, kind: Kind, name: str, attention: bool = False) -> Node:
-        return Node(kind, name, self.modes(attention), self.module, self.line(2))
+        return Node(kind, name, self.modes(attention), self.module, self.scope, self.line(2))
 
     def line(self, skip: int) -> Source:
         """`user_line`, but it stops at the module call in progress, whose line is known."""
@@ -128,7 +131,7 @@ class Builder(Audit):
 
     def add_renaming(self, place: Place, modes: Modes, template: Any, slot: int) -> int:
         """Add a boundary for one tensor, and return its new slot."""
-        node = Node(BOUNDARY, place.role, modes, self.module, self.source)
+        node = Node(BOUNDARY, place.role, modes, self.module, self.scope, self.source)
         node.place, node.result, node.inputs = place, template, (slot,)
         self.add_passing(node)
         return node.outputs[0]

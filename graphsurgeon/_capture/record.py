@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
+from graphsurgeon._autograd.timeline import Timeline
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import same_contents
 from graphsurgeon._base.kernels import Kernels, same_state
@@ -34,6 +35,7 @@ class Recording:
     hidden_reads: list[int]  # The slots that custom Functions used without receiving them.
     applied: dict[int, tuple[Change, ...]]
     caller_random: RandomState | None
+    timeline: Timeline
 
     def roll_back(self) -> None:
         self.state.roll_back(self.touched)
@@ -81,6 +83,7 @@ def record(
         list(builder.hidden_reads),
         boundaries.applied,
         boundaries.caller_random,
+        builder.timeline,
     )
 
 

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch.fx import has_side_effect
+
 from graphsurgeon._base import tree
 from graphsurgeon._errors import GraphSurgeonError, Inexact
 from graphsurgeon._graph.changes import Change, change_leaves
 
 
+@has_side_effect
 def guard(found: Any, expected: Any, what: str) -> None:
     """Check a Python value that the recording relied on."""
     if found is not expected and not tree.same_template(_plain(found), _plain(expected)):
@@ -18,11 +21,13 @@ def _plain(value: Any) -> Any:
     return tree.flatten(tuple(value) if isinstance(value, tuple) else value)[0]
 
 
+@has_side_effect
 def guard_same(first: Any, second: Any, what: str) -> None:
     if first is not second:
         raise Inexact(f"{what} were one tensor when this graph was recorded, and are two. Trace this call.")
 
 
+@has_side_effect
 def unrecorded(reason: str) -> None:
     raise GraphSurgeonError(f"This graph can be read but not run: {reason}. Call the original instead.")
 

@@ -81,7 +81,9 @@ class FxBuilder:
         return fx.GraphModule(root, self.graph)
 
     def _create(self, op: str, target: Any, name: str, args: Sequence[Any] = (), kwargs: Any = None) -> fx.Node:
-        return self.graph.create_node(op, target, tuple(args), kwargs, self._names.create_name(name, None))
+        made = self.graph.create_node(op, target, tuple(args), kwargs, self._names.create_name(name, None))
+        made.meta["helper"] = True
+        return made
 
     def _helper(self, function: Callable[..., Any], *args: Any) -> fx.Node:
         return self._create("call_function", function, function.__name__, args)
@@ -128,6 +130,9 @@ class FxBuilder:
         is_op = node is not None and node.index in self._tape.node_names and op != "change"
         made.meta.update(
             op=op,
+            scope=None if node is None else node.scope,
+            index=None if node is None else node.index,
+            target=made.target,
             module="" if node is None or node.module is None else self._tape.names.path(node.module),
             source=None if node is None else f"{node.source.file}:{node.source.line}",
             shape=shapes[0] if len(metas) == 1 else shapes or None,
@@ -154,7 +159,7 @@ class FxBuilder:
             self._unpack(placeholder, tree.template_at(node.result, path), node, name)
         for ref, slot in enumerate(node.outputs):
             self._describe(self._nodes[slot], "input", None, [slot])
-            self._nodes[slot].meta.update(status="changed" if ref in changed else None)
+            self._nodes[slot].meta.update(status="changed" if ref in changed else None, name=sites.argument_leaves[ref])
 
     def _unpack(self, made: fx.Node, template: Any, node: Node, name: str) -> None:
         """Give each tensor in a result a node, and guard the rest of it."""
@@ -211,12 +216,16 @@ class FxBuilder:
                 return
             self._guards.add(key)
         found = self._call(node, self._names.create_name(node.name, None))
+        found.meta["helper"] = True
+        self._writers(node.inputs)
         self._helper(fx_runtime.guard, found, self._value(node.result, ()), f"`{node.name}` at {node.source}")
 
     def _add_op(self, node: Node) -> None:
         made = self._call(node, self._tape.node_names[node.index])
         self._describe(made, node.name, node, node.outputs)
         made.meta["after"] = self._writers(node.inputs)
+        if node.draws or any(self._tape.storages[slot] in self._tape.external_storages for slot in node.writes):
+            _keep_alive(made)
         for slot in node.writes:
             if slot not in node.hidden_writes:
                 self._last_writer[self._tape.storages[slot]] = made
@@ -227,7 +236,20 @@ class FxBuilder:
     def _writers(self, slots: Sequence[int]) -> list[fx.Node]:
         """The writes that a reader of `slots` sees, which fx's edges do not show."""
         storages = self._tape.storages
-        return [self._last_writer[storages[slot]] for slot in slots if storages[slot] in self._last_writer]
+        pairs = [(slot, self._last_writer[storages[slot]]) for slot in slots if storages[slot] in self._last_writer]
+        for slot, writer in pairs:
+            if self._slot(slot) < writer:
+                _keep_alive(writer)
+        return [writer for _, writer in pairs]
+
+
+def _keep_alive(made: fx.Node) -> None:
+    """Its effect matters even if nothing uses its result, which fx's `eliminate_dead_code` would not know."""
+    made.is_impure = _always  # type: ignore[method-assign]
+
+
+def _always(*_: Any, **__: Any) -> bool:
+    return True
 
 
 _TAKEN = ("training", "meta", "graph", "code")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._autograd.timeline import Scope
 from graphsurgeon._base import tree
 from graphsurgeon._base.cost import Cost
 from graphsurgeon._base.modes import Modes
@@ -65,11 +66,12 @@ class Node:
     place: Place | None = None  # Of a boundary. `Tape.place` has those of ops too.
     unpatchable: Sequence[int] = ()  # Outputs whose users cannot be told from other users of the tensor.
 
-    def __init__(self, kind: Kind, name: str, modes: Modes, module: Any, source: Source) -> None:
+    def __init__(self, kind: Kind, name: str, modes: Modes, module: Any, scope: Scope | None, source: Source) -> None:
         self.kind = kind
         self.name = name
         self.modes = modes
         self.module = module
+        self.scope = scope
         self.source = source
 
     @property

@@ -1,59 +1,120 @@
-"""Pictures of a run."""
+"""`draw`: pictures of runs, rewritten modules and autograd graphs."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
+from graphsurgeon._autograd.live_graph import autograd_graph
+from graphsurgeon._base import tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._graph.graph import Graph
+from graphsurgeon._graph.sites import fits, unknown
+from graphsurgeon._report.changes import before_and_after
+from graphsurgeon._report.fold import fold
+from graphsurgeon._report.sketch import Sketch, autograd_sketch, forward_sketch
 from graphsurgeon._reuse.run import Run
+from graphsurgeon._rewrite.module import Rewritten
 
 if TYPE_CHECKING:
     import graphviz
 
-# Tints of the Okabe-Ito palette, which colour-blind readers can tell apart. Borders differ too, for print.
-_STYLES = {
-    "changed": {"fillcolor": "#F0E442", "color": "#5C5500", "penwidth": "2"},
-    "computed": {"fillcolor": "#F5B971", "color": "#9A4A00"},
-    "spliced": {"fillcolor": "#9AD2F2", "color": "#00517F", "style": "rounded,filled,dashed"},
-    "reused": {"fillcolor": "#E4E4E4", "color": "#8A8A8A"},
-    "skipped": {"fillcolor": "white", "color": "#8A8A8A", "style": "rounded,filled,dotted"},
-}
+    from graphsurgeon._report.picture import Picture
+
+_FORWARD_NODES, _AUTOGRAD_NODES = 26, 48
 
 
-def draw(thing: Run | Graph, path: str | os.PathLike[str] | None = None) -> graphviz.Digraph:
-    """Draw a run's graph, with its computed, spliced and reused nodes in different colours.
+def draw(
+    thing: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    params: Any = None,
+    show_saved: bool = False,
+    depth: int | None = None,
+    expand: Any = (),
+    max_nodes: int | None = None,
+) -> graphviz.Digraph:
+    """Draw a run or its graph, a rewritten module before and after, or the autograd graph behind some tensors.
 
-    The result shows itself in a notebook. With `path`, it is also written there, as SVG, PNG, PDF or DOT by the
-    suffix. No system Graphviz is needed.
+    The result shows itself in a notebook. No system Graphviz is needed.
+
+    Args:
+        thing: What to draw. Tensors may be nested in any containers.
+        path: A file to write. Its suffix picks SVG, PNG, PDF or DOT.
+        params: For an autograd graph, the names of leaves: a module, or a dict from names to tensors.
+        show_saved: For an autograd graph, list the tensors that each op saved for backward, with their bytes.
+        depth: Open this many levels of modules, however many nodes that makes.
+        expand: Paths of modules to open, such as `"layer2.0"` or `"*.attn"`.
+        max_nodes: Modules and repeats are folded to this many nodes: by default 26, and 48 for an autograd graph, or
+            96 if it has no modules to fold.
     """
-    from graphsurgeon._report.picture import Picture, label, text
-
-    if not isinstance(thing, (Run, Graph)):
-        raise GraphSurgeonError(f"gs.draw takes a Run or its graph, and got a {type(thing).__name__}. Trace it first.")
-    graph = (thing.graph if isinstance(thing, Run) else thing).to_networkx()
-    graph.remove_nodes_from([name for name, op in graph.nodes(data="op") if op in ("parameter", "buffer")])
-    picture = Picture()
-    for name, node in graph.nodes(data=True):
-        is_end = node["op"] in ("input", "output")
-        details = " ".join(filter(None, [node["module"], _shape(node["shape"])]))
-        picture.node(
-            name,
-            label(name if node["op"] == "input" else node["op"], details),
-            tooltip=text(" ".join(filter(None, [f"%{name}", node["status"], os.path.basename(node["source"] or "")]))),
-            shape="ellipse" if is_end else "box",
-            **_STYLES.get(node["status"], {}),
+    for name, value, least in (("depth", depth, 0), ("max_nodes", max_nodes, 1)):
+        if value is not None and (not isinstance(value, int) or value < least):
+            raise GraphSurgeonError(f"`{name}` must be a whole number from {least} up, and is {value!r}.")
+    if isinstance(thing, (Run, Graph, Rewritten)):
+        if show_saved:
+            raise GraphSurgeonError(
+                "`show_saved` is for autograd graphs. Draw tensors, as in gs.draw(run.output, ...)."
+            )
+        sketches = before_and_after(thing) if isinstance(thing, Rewritten) else {"": _run_sketch(thing)}
+        budget = max_nodes or _FORWARD_NODES
+    elif isinstance(thing, nn.Module) or not tree.flatten(thing)[1]:
+        raise GraphSurgeonError(
+            f"gs.draw takes a Run, a rewritten module or tensors, and got a {type(thing).__name__}. To draw a model, "
+            "write gs.draw(gs.trace(model, example))."
         )
-    picture.edges(graph.edges)
-    shown = {status for _, status in graph.nodes(data="status")}
-    picture.legend({status: style["fillcolor"] for status, style in _STYLES.items() if status in shown})
+    else:
+        sketches = {"": autograd_sketch(autograd_graph(thing, params=params), show_saved)}
+        budget = max_nodes or _AUTOGRAD_NODES * (1 if any(item.scopes for item in sketches[""].items) else 2)
+    picture = _compose(sketches, budget, depth, _matcher(expand, sketches))
     if path is not None:
         picture.write(path)
     return picture
 
 
-def _shape(shape: Any) -> str:
-    if isinstance(shape, list):
-        return ", ".join(map(_shape, shape[:3])) + (", \N{HORIZONTAL ELLIPSIS}" if len(shape) > 3 else "")
-    return "" if shape is None else "\N{MULTIPLICATION SIGN}".join(map(str, shape)) or "scalar"
+def _run_sketch(thing: Run | Graph) -> Sketch:
+    sketch = forward_sketch((thing.graph if isinstance(thing, Run) else thing)._builder().graph)
+    if {item.status for item in sketch.items} <= {None, "computed"}:  # A first run is shaded by its FLOPs instead.
+        for item in sketch.items:
+            item.status = None
+    return sketch
+
+
+def _matcher(expand: Any, sketches: dict[str, Sketch]) -> Callable[[str], bool]:
+    patterns = list(expand) if isinstance(expand, (list, tuple, set)) else [expand]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise GraphSurgeonError('`expand` takes paths of modules, as in expand=["layer2.0", "*.attn"].')
+    paths = (
+        {path for sketch in sketches.values() for item in sketch.items for _, path, _ in item.scopes}
+        if patterns
+        else set()
+    )
+    chosen: set[str] = set()
+    for pattern in patterns:
+        # A ModuleList is never called, so it stands for its members.
+        matches = {p for p in paths if fits(p, pattern)} or {p for p in paths if p.rpartition(".")[0] == pattern}
+        chosen |= matches or unknown(pattern, paths, "called module")
+    return chosen.__contains__
+
+
+def _compose(
+    sketches: dict[str, Sketch], budget: int, depth: int | None, is_expanded: Callable[[str], bool]
+) -> Picture:
+    from graphsurgeon._report.layout import STYLES, Layout
+    from graphsurgeon._report.picture import Picture, label
+
+    picture = Picture()
+    for number, (title, sketch) in enumerate(sketches.items()):
+        layout = Layout(sketch, fold(sketch.items, budget, depth, is_expanded))
+        if not title:
+            layout.add_to(picture)
+            continue
+        with picture.subgraph(name=f"cluster_{number}") as side:
+            side.attr(label=label(title, []), labelloc="t", labeljust="c", fontsize="13", color="#DDDDDD", margin="12")
+            layout.add_to(side)
+    shown = {item.status for sketch in sketches.values() for item in sketch.items}
+    picture.legend({status: style["fillcolor"] for status, style in STYLES.items() if status in shown})
+    return picture

@@ -1,8 +1,11 @@
 """A `graphviz.Digraph` that is laid out by the engine inside pygraphviz, so it needs no system `dot`."""
 
+import contextlib
 import html
 import os
+import threading
 import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from graphsurgeon._errors import GraphSurgeonError
 
 _FORMATS = ("svg", "png", "pdf")
 _FONT = "Helvetica"
+_lock = threading.Lock()
 
 
 def _escaped(value: str) -> str:
@@ -25,16 +29,37 @@ def text(value: str) -> str:
     return graphviz.nohtml(_escaped(value).replace("\\\\", "\\\\\\\\"))
 
 
-def label(title: str, details: str) -> str:
-    rows = [_escaped(title)]
-    if details.strip():
-        rows.append(f'<FONT POINT-SIZE="9" COLOR="#333333">{_escaped(details)}</FONT>')
-    cells = "".join(f"<TR><TD>{row}</TD></TR>" for row in rows)
-    return f'<<TABLE BORDER="0" CELLPADDING="1" CELLSPACING="0">{cells}</TABLE>>'
+def label(title: str, details: Sequence[str], notes: Sequence[str] = (), inline: bool = False) -> str:
+    """With `inline`, the details follow the title on its line."""
+    small = '<FONT POINT-SIZE="9" COLOR="#333333">{}</FONT>'.format
+    line = _escaped(" \N{MIDDLE DOT} ".join(detail for detail in details if detail.strip()))
+    cells = [_escaped(title if title.strip() else "?"), *([small(line)] if line else [])]
+    rows = ["</TD><TD>".join(cells)] if inline else cells
+    span = ' COLSPAN="2"' if inline and line else ""
+    body = "".join(f"<TR><TD>{row}</TD></TR>" for row in rows)
+    body += "".join(f"<TR><TD{span}>{small(_escaped(note))}</TD></TR>" for note in notes)
+    return f'<<TABLE BORDER="0" CELLPADDING="{2 if inline else 1}" CELLSPACING="0">{body}</TABLE>>'
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Fontconfig complains straight to the file descriptor, and the engine is not thread-safe."""
+    with _lock, warnings.catch_warnings(), open(os.devnull, "wb") as nowhere:
+        warnings.simplefilter("ignore", RuntimeWarning)
+        saved = os.dup(2)
+        try:
+            os.dup2(nowhere.fileno(), 2)
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
 
 
 class Picture(graphviz.Digraph):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("name"):  # A subgraph inherits all of these.
+            super().__init__(*args, **kwargs)
+            return
         kwargs.setdefault("graph_attr", {"fontname": _FONT, "ranksep": "0.22", "nodesep": "0.25", "pad": "0.15"})
         kwargs.setdefault(
             "node_attr",
@@ -59,13 +84,20 @@ class Picture(graphviz.Digraph):
     def _rendered(self, format: str) -> bytes:
         import pygraphviz
 
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)  # The engine's remarks on fonts.
+        with _quiet():
             return pygraphviz.AGraph(string=self.source).draw(format=format, prog="dot")
 
     def pipe(self, format: str | None = None, *_: Any, encoding: str | None = None, **__: Any) -> Any:
         data = self._rendered(format or self.format)
         return data if encoding is None else data.decode(encoding)
+
+    def render(self, filename: Any = None, directory: Any = None, *_: Any, **options: Any) -> str:
+        """As in `graphviz`, except that the source is not saved and no viewer opens."""
+        stem = Path(directory or self.directory) / (filename or self.filename)
+        file = Path(options.get("outfile") or f"{stem}.{options.get('format') or self.format}")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        self.write(file)
+        return str(file)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         file = Path(path)

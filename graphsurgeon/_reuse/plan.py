@@ -14,7 +14,7 @@ from graphsurgeon._autograd.history import HistoryCheck
 from graphsurgeon._base import tree
 from graphsurgeon._graph.aliases import Group
 from graphsurgeon._graph.changes import Change
-from graphsurgeon._graph.tape import BOUNDARY, GRAD, GUARD, LAYOUT_GUARD, Node
+from graphsurgeon._graph.tape import BOUNDARY, GRAD, GUARD, LAYOUT_GUARD, Node, Tape
 from graphsurgeon._reuse.held import Held
 
 
@@ -28,6 +28,10 @@ class Touched(NamedTuple):
     def by(cls, node: Node, changes: Sequence[Change]) -> "Touched":
         refs = frozenset(ref for change in changes for ref in tree.refs(tree.template_at(node.result, change.path)))
         return cls(refs, any(change.function is not None for change in changes))
+
+
+def touched_by(tape: Tape, changes: dict[int, tuple[Change, ...]]) -> frozenset[tuple[int, Touched]]:
+    return frozenset((index, Touched.by(tape.nodes[index], chain)) for index, chain in changes.items())
 
 
 class Goal(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import watch_write
+from graphsurgeon._autograd.timeline import Timeline
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import same_bits
 from graphsurgeon._base.cost import Cost, count_flops
@@ -70,6 +71,7 @@ class Replay:
         self._may_sync: bool | None = None
         self._modes: Modes | None = None
         self._stack = ExitStack()
+        self.timeline = Timeline()
 
     def run(self) -> list[Tensor]:
         """Fill `held`, and return the wanted values."""
@@ -91,6 +93,7 @@ class Replay:
                 if assumed:
                     for slot in assumed.intersection(node.outputs):
                         self._assume(slot)
+        self.timeline.enter(None)
         wanted = [values[slot] for slot in plan.goal.wanted]
         for slot in plan.dropped:
             values[slot] = None
@@ -126,6 +129,8 @@ class Replay:
 
         tensors = [values[slot] for slot in node.inputs]
         self._enter(node.modes)
+        if node.modes.grad:
+            self.timeline.enter(node.scope)
         outputs = self._outputs(
             node, self._draw(node, tensors, level) if node.draws else self._call(node, tensors, level)
         )

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._autograd.timeline import Timeline, attach
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
 from graphsurgeon._base.tracing import outside_any_trace
@@ -22,7 +23,7 @@ from graphsurgeon._graph.tape import Place, Tape
 from graphsurgeon._reuse.full_call import Call, verify_output
 from graphsurgeon._reuse.held import Held
 from graphsurgeon._reuse.keep import Kept
-from graphsurgeon._reuse.plan import Goal, Plan, Touched, make_plan
+from graphsurgeon._reuse.plan import Goal, Plan, make_plan, touched_by
 from graphsurgeon._reuse.replay import Replay
 from graphsurgeon._reuse.stale import Watch, watch_externals
 
@@ -73,6 +74,7 @@ class _Lineage:
     changes: Changes = field(default_factory=dict)
     watches: tuple[tuple[Watch, Sites], ...] = ()
     change_watches: dict[Change, Watch] = field(default_factory=dict)
+    timelines: tuple[Timeline, ...] = ()
 
 
 class Run:
@@ -100,6 +102,8 @@ class Run:
         sites = Sites(tape, lineage.call.fn)
         kept = None if lineage.keep is None else Kept(held, sites, lineage.keep, strict=fallback is None)
         lineage = replace(lineage, watches=(*lineage.watches[:1], (watch_externals(recording), sites)))
+        lineage.timelines = (recording.timeline,)
+        attach(lineage.timelines, [v for slot in tape.result.outputs if (v := recording.values[slot]) is not None])
         report = Report(tape, {}, COMPUTED, [cost for node in tape.nodes for cost in node.costs], {}, fallback)
         return cls(held, lineage, sites, kept, recording.output, report)
 
@@ -150,7 +154,7 @@ class Run:
             try:
                 if held.tape.escape is not None:
                     raise Inexact(held.tape.escape)
-                goal = Goal(tuple(slots), node.index, _touched(held.tape, held.changes), is_rerun=False)
+                goal = Goal(tuple(slots), node.index, touched_by(held.tape, held.changes), is_rerun=False)
                 values = Replay(held, make_plan(held, goal), held.changes).run()
             except Inexact as reason:
                 seen: list[Any] = []
@@ -249,7 +253,7 @@ class Run:
             changes[target.node.index] = with_change(changes.get(target.node.index, ()), change)
         fresh = frozenset(slot for target, _, _ in new for slot in target.slots)
         claims = {slot: target for target in assumed for slot in target.slots}
-        goal = Goal(tuple(tape.result.outputs), tape.result.index, _touched(tape, changes), fresh, frozenset(claims))
+        goal = Goal(tuple(tape.result.outputs), tape.result.index, touched_by(tape, changes), fresh, frozenset(claims))
         plan = self._plan(held, goal)
         for slot, module in tape.hooked.items():
             if plan.dirty[slot]:
@@ -271,6 +275,7 @@ class Run:
             value if value.requires_grad or tape.storages[slot] in tape.external_storages else _torch.lazy_clone(value)
             for slot, value in zip(goal.wanted, replay.run(), strict=True)
         ]
+        attach((*lineage.timelines, replay.timeline), leaves)
         report = Report(tape, replay.statuses, REUSED, replay.spent, replay.held.costs)
         return Run(replay.held, lineage, sites, self._kept, tree.build(tape.result.result, leaves), report)
 
@@ -294,8 +299,13 @@ class Run:
         return Run._of(recording, lineage, reason)
 
 
-def _touched(tape: Tape, changes: dict[int, tuple[Change, ...]]) -> frozenset[tuple[int, Touched]]:
-    return frozenset((index, Touched.by(tape.nodes[index], chain)) for index, chain in changes.items())
+def require_run(caller: str, run: Any) -> tuple[Held, Sites]:
+    """What another feature needs of a run that is to be computed with."""
+    if not isinstance(run, Run):
+        raise GraphSurgeonError(f"{caller} takes a Run, and got a {type(run).__name__}. Pass gs.trace(fn, args).")
+    run._check_fresh()
+    held, _, sites, _ = run._parts()
+    return held, sites
 
 
 def _added(changes: Changes, place: Place, change: Change) -> Changes:

@@ -9,13 +9,13 @@ from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._graph.tape import BOUNDARY, GUARD, LAYOUT_GUARD, Node
 from graphsurgeon._rewrite.dry_run import DryRun
 from graphsurgeon._rewrite.emit import Emitter
-from graphsurgeon._rewrite.flow import Flow
+from graphsurgeon._rewrite.flow import DryFlow
 from graphsurgeon._rewrite.variant import Program, RewriteReport
 
 
 class Cut:
     def __init__(self, dry: DryRun, at: Any) -> None:
-        self._flow = flow = Flow(dry)
+        self._flow = flow = DryFlow(dry)
         tape = self._tape = dry.tape
         self._targets = dry.sites.all(at)
         if dry.effects is not None and dry.effects.arguments:
@@ -109,7 +109,7 @@ class Cut:
         emitter = Emitter(flow, slots)
         written = {tape.storages[slot] for node in self._after for slot in node.writes}
         for slot in slots:
-            storage, value = tape.storages[slot], flow.dry.recording.values[slot]
+            storage, value = tape.storages[slot], flow.values[slot]
             if storage in written:
                 if sum(tape.storages[other] == storage for other in slots) > 1:
                     raise GraphSurgeonError(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from graphsurgeon._base import tree
 from graphsurgeon._base.tracing import local
@@ -16,6 +16,8 @@ from graphsurgeon._capture.boundaries import Boundaries, Changes
 from graphsurgeon._capture.builder import Escaped
 from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._errors import Inexact
+from graphsurgeon._graph.fx_view import FxBuilder
+from graphsurgeon._graph.report import COMPUTED, Report
 from graphsurgeon._graph.sites import Sites
 from graphsurgeon._graph.tape import Node, Place, Tape
 from graphsurgeon._rewrite.python_state import PythonState, Spot, fill, peek, poke
@@ -71,6 +73,12 @@ class DryRun:
     @cached_property
     def sites(self) -> Sites:
         return Sites(self.tape, self.fn)
+
+    def outline(self) -> Callable[[], fx.Graph]:
+        """A function that gives the call's graph to look at. It holds none of the call's values."""
+        tape, sites, nothing = self.tape, self.sites, torch.empty(0)
+        externals, report = dict.fromkeys(tape.externals, nothing), Report(tape, {}, COMPUTED, (), {})
+        return lambda: FxBuilder(tape, externals, tape.metas, report).add_whole_call(sites, {}).graph
 
 
 class Unrecordable(Inexact):

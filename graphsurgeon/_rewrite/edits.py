@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from graphsurgeon._base import tree
@@ -16,7 +17,7 @@ from graphsurgeon._rewrite.dry_run import DryRun, dry_run
 from graphsurgeon._rewrite.editor import Editor
 from graphsurgeon._rewrite.emit import Emitter
 from graphsurgeon._rewrite.engine import Engine
-from graphsurgeon._rewrite.flow import Flow
+from graphsurgeon._rewrite.flow import DryFlow
 from graphsurgeon._rewrite.module import Rewritten, require_callable, signature_of
 from graphsurgeon._rewrite.rules import Rule, modules_at, rules_for
 from graphsurgeon._rewrite.variant import Program, RewriteReport
@@ -82,6 +83,8 @@ def rewrite(fn: Any, *edits: Edit | Callable[[fx.GraphModule], fx.GraphModule]) 
     new_modules = nn.Module()
     for number, (edit, rules) in enumerate(zip(local, resolved, strict=True)):
         new_modules.add_module(str(number), _prepare(edit, number, rules))
+    if names.modules and not any(module.training for module in names.modules.values()):
+        new_modules.eval()  # A new module starts in training mode, which nobody means in a model that is not.
     extracted = [site for edit in edits if isinstance(edit, Edit) and edit.kind == "extract" for site in edit.site]
     passes = [edit for edit in edits if not isinstance(edit, Edit)]
     engine = _Rewrite(fn, [rule for rules in resolved for rule in rules], extracted, passes)
@@ -174,8 +177,32 @@ class _Rewrite(Engine):
                 "An edit has to take the site's arguments, and to give what the next layer needs."
             ) from error
 
+    def original_graph(self, dry: DryRun) -> Callable[[], tuple[fx.Graph, bool]]:
+        """The dry run was of the edited call, so the original needs one of its own."""
+        if not self._rules:
+            return super().original_graph(dry)
+        arguments, modes, fn = dry.tape.arguments, dry.tape.modes, self.fn
+        given = [dry.recording.state.externals[slot] for slot in arguments.inputs]
+        # Ids and masks steer the call, so they are kept. Any numbers will do for the rest.
+        kept = [t.detach().to("meta") if t.is_floating_point() and not t.is_nested else t for t in given]
+        places = [(tensor.device, tensor.requires_grad) for tensor in given]
+
+        def trace() -> tuple[fx.Graph, bool]:
+            tensors = [
+                torch.ones_like(tensor, device=device, requires_grad=tracked) if tensor.is_meta else tensor
+                for tensor, (device, tracked) in zip(kept, places, strict=True)
+            ]
+            with modes.entered():
+                plain = dry_run(fn, fn, (), *tree.build(arguments.result, tensors))
+            for node in plain.tape.nodes[::-1]:  # PyTorch's own layers cite the line that made the call.
+                if node.source == plain.tape.arguments.source:
+                    node.source = arguments.source
+            return plain.outline()(), False
+
+        return trace
+
     def compile(self, dry: DryRun, report: RewriteReport) -> Program:
-        flow = Flow(dry)
+        flow = DryFlow(dry)
         if self._rules:
             self._check_not_bypassed(dry, self._editor)
             report.changed += [f"edited `{rule.label}`" for rule in self._rules if rule in self._editor.applied]
@@ -231,7 +258,7 @@ def _named_modules(fn: Any) -> list[tuple[str, nn.Module]]:
     return [named for name, root in roots for named in root.named_modules(prefix=name) if named[0]]
 
 
-def _extract(emitter: Emitter, flow: Flow, sites: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+def _extract(emitter: Emitter, flow: DryFlow, sites: list[Any]) -> tuple[list[Any], dict[str, Any]]:
     targets = {}
     for site in sites:
         found = flow.dry.sites.all(site)

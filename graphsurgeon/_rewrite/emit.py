@@ -13,13 +13,13 @@ from graphsurgeon._graph import fx_runtime
 from graphsurgeon._graph.fx_view import FxBuilder
 from graphsurgeon._graph.report import COMPUTED, Report
 from graphsurgeon._graph.tape import GRAD, GUARD, LAYOUT_GUARD, Node
-from graphsurgeon._rewrite.flow import Flow
+from graphsurgeon._rewrite.flow import DryFlow
 
 Special = Callable[["Emitter", Node], None]
 
 
 class Emitter(FxBuilder):
-    def __init__(self, flow: Flow, inputs: Sequence[int], shares_history: bool = False) -> None:
+    def __init__(self, flow: DryFlow, inputs: Sequence[int], shares_history: bool = False) -> None:
         """The module takes the tensors of `inputs`. With `shares_history`, an inner `autograd.grad` frees nothing."""
         tape = flow.tape
         super().__init__(tape, flow.dry.recording.state.externals, tape.metas, Report(tape, {}, COMPUTED, (), {}))
@@ -30,6 +30,7 @@ class Emitter(FxBuilder):
             name = self._names.create_name(names.get(slot - tape.arguments.outputs.start, "value"), None)
             self._nodes[slot] = self.graph.placeholder(name)
             self._describe(self._nodes[slot], "input", None, [slot])
+            self._nodes[slot].meta["name"] = names.get(slot - tape.arguments.outputs.start, name)
 
     def _slot(self, slot: int) -> fx.Node:
         return super()._slot(self._flow.real[slot])
@@ -98,6 +99,7 @@ class Emitter(FxBuilder):
         or `KEPT` if it outlives the call. What was distinct and is now shared gets a copy.
         """
         flow, storages = self._flow, self._tape.storages
+        self._writers([*flow.outputs, *flow.assigned])
         owners: dict[Any, int] = {}
         for slot in dict.fromkeys((*flow.outputs, *flow.assigned)):
             now = shared(storages[slot]) or storages[slot]
@@ -114,7 +116,7 @@ class Emitter(FxBuilder):
         return self._value(template, range(first, first + len(leaves)))
 
     def finish(self, output: Any) -> fx.GraphModule:
-        self.graph.output(output)
+        self.graph.output(output).meta.update(op="output")
         module = self.module()
         module.meta["paths"] = self.paths
         return module

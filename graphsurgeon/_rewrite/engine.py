@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from graphsurgeon._base import tree
 from graphsurgeon._base.tracing import local
@@ -68,6 +68,10 @@ class Engine(Private):
     def trace(self, args: Any, kwargs: dict[str, Any], after_failure: bool) -> DryRun:
         return dry_run(self.fn, self.plain, self.roots(), args, kwargs)
 
+    def original_graph(self, dry: DryRun) -> Callable[[], tuple[fx.Graph, bool]]:
+        outline = dry.outline()
+        return lambda: (outline(), True)
+
     def method(self, bound: Callable[..., Any]) -> Callable[..., Any]:
         """What a method of the original is on the rewritten module."""
         return bound
@@ -128,6 +132,7 @@ class Engine(Private):
             self.extra = extra
             try:
                 dry = self.trace(args, kwargs, after_failure)
+                report._original = self.original_graph(dry)
                 variant = Variant(dry.state, template, self.compile(dry, report), report)
             except Unrecordable as reason:
                 if self.needs_graph:

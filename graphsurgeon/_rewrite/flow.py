@@ -1,28 +1,27 @@
 """A tape's data flow without its boundaries, which is what passes work on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-import torch
+from torch import Tensor
 
+from graphsurgeon._base.kernels import Kernels
 from graphsurgeon._graph.aliases import Group
-from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, Node
+from graphsurgeon._graph.dynamic import has_dynamic_shape
+from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, Node, Tape
 from graphsurgeon._rewrite.dry_run import DryRun
-
-_DYNAMIC = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 class Flow:
-    def __init__(self, dry: DryRun) -> None:
+    def __init__(self, tape: Tape, values: Sequence[Tensor | None], results: dict[int, Kernels]) -> None:
         """The inputs' shapes and strides are guarded, so guards on layouts that follow from them are left out."""
-        self.dry, self.tape = dry, dry.tape
-        tape = self.tape
+        self.tape, self.values, self.results = tape, values, results
         self.group_of = tape.aliases.group_of
         self.real = real = list(range(len(tape.producers)))  # By slot: the first slot that held its tensor.
         self.nodes: list[Node] = []
         self.fragile: set[int] = set()  # The nodes that may find that the recording does not hold for a call.
         varying: set[int] = set()
         for node in tape.nodes[1:]:
-            varies = any(real[slot] in varying for slot in node.inputs) or self._is_dynamic(node)
+            varies = any(real[slot] in varying for slot in node.inputs) or has_dynamic_shape(tape, node, results)
             if node.kind is BOUNDARY:
                 for source, slot in zip(node.inputs, node.outputs, strict=True):
                     real[slot] = real[source]
@@ -36,22 +35,16 @@ class Flow:
                     self.fragile.add(node.index)
         self.inputs = list(tape.arguments.outputs)
         self.outputs = [real[slot] for slot in tape.result.outputs]
-        self.assigned = [] if dry.effects is None else [real[slot] for slot in dry.effects.node.outputs]
+        self.assigned: list[int] = []  # Slots that the call stores in attributes and containers.
 
     def _passed_on(self, node: Node) -> int:
-        values = self.dry.recording.values
+        values = self.values
         result = values[node.outputs[0]]
         return next((slot for slot in node.inputs if result is not None and values[slot] is result), -1)
 
-    def _is_dynamic(self, node: Node) -> bool:
-        if node.kind is FUNCTION or any(self.tape.metas[slot].shape is None for slot in node.outputs):
-            return True
-        recorded = self.dry.recording.results.get(node.index)
-        return recorded is not None and any(_DYNAMIC & set(getattr(k.facts.op, "tags", ())) for k in recorded.kernels)
-
     def is_free(self, node: Node) -> bool:
         """Whether it only makes views or reads a layout."""
-        recorded = self.dry.recording.results.get(node.index)
+        recorded = self.results.get(node.index)
         return node.kind is LAYOUT_GUARD or (recorded is not None and all(k.facts.view for k in recorded.kernels))
 
     def sources(self, slots: Iterable[int], reader: int) -> set[int]:
@@ -79,3 +72,11 @@ class Flow:
 
     def name(self, node: Node) -> str:
         return f"{self.tape.node_names.get(node.index, node.name)} at {self.tape.locate(node)}"
+
+
+class DryFlow(Flow):
+    def __init__(self, dry: DryRun) -> None:
+        super().__init__(dry.tape, dry.recording.values, dry.recording.results)
+        self.dry = dry
+        if dry.effects is not None:
+            self.assigned = [self.real[slot] for slot in dry.effects.node.outputs]

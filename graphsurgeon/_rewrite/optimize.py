@@ -12,7 +12,7 @@ from graphsurgeon._rewrite import splice
 from graphsurgeon._rewrite.dry_run import DryRun
 from graphsurgeon._rewrite.emit import KEPT, Emitter
 from graphsurgeon._rewrite.engine import Engine
-from graphsurgeon._rewrite.flow import Flow
+from graphsurgeon._rewrite.flow import DryFlow, Flow
 from graphsurgeon._rewrite.module import Rewritten, require_callable, signature_of
 from graphsurgeon._rewrite.variant import Program, RewriteReport
 
@@ -45,8 +45,8 @@ class _Optimize(Engine):
         self._assumed, self._tolerance = assumed, (rtol, atol)
 
     def compile(self, dry: DryRun, report: RewriteReport) -> Program | None:
-        flow = Flow(dry)
-        claims = splice.claims(flow, self._assumed)
+        flow = DryFlow(dry)
+        claims = splice.claims(dry.sites, self._assumed)
         nodes = remove_dead_code(flow, claims, report)
         folded = fold_constants(flow, nodes, report)
         merged = merge_repeats(flow, nodes, report)
@@ -83,7 +83,7 @@ def remove_dead_code(flow: Flow, claims: Sequence[splice.Claim], report: Rewrite
 
 def fold_constants(flow: Flow, nodes: dict[Node, None], report: RewriteReport) -> list[int]:
     """The nodes that depend on no input, weight or buffer, whose recorded values serve every call."""
-    values, folded = flow.dry.recording.values, []
+    values, folded = flow.values, []
     constant: set[int] = set()
     for node in nodes:
         outputs = [values[slot] for slot in node.outputs]
@@ -135,7 +135,7 @@ def _why_apart(flow: Flow, first: Node, node: Node, differentiated: set[int]) ->
         return "its value is written later"
     if differentiated.intersection(outputs):
         return "an inner `autograd.grad` differentiates with respect to it"
-    values = flow.dry.recording.values
+    values = flow.values
     if any(value is not None and value.is_leaf and value.requires_grad for value in (values[s] for s in node.outputs)):
         return "it makes a leaf that gathers its own gradient"
     return None
@@ -143,7 +143,7 @@ def _why_apart(flow: Flow, first: Node, node: Node, differentiated: set[int]) ->
 
 def _emit_constant(flow: Flow, emitter: Emitter, node: Node) -> None:
     for slot in node.outputs:
-        value = flow.dry.recording.values[slot]
+        value = flow.values[slot]
         assert value is not None
         emitter.put(slot, emitter.constant(value))
 

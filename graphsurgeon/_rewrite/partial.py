@@ -14,7 +14,7 @@ from graphsurgeon._reuse.stale import Watch
 from graphsurgeon._rewrite.dry_run import DryRun
 from graphsurgeon._rewrite.emit import KEPT, Emitter
 from graphsurgeon._rewrite.engine import Engine
-from graphsurgeon._rewrite.flow import Flow
+from graphsurgeon._rewrite.flow import DryFlow
 from graphsurgeon._rewrite.module import Rewritten, require_callable, signature_of
 from graphsurgeon._rewrite.variant import Program, RewriteReport
 
@@ -63,7 +63,7 @@ class _Partial(Engine):
             self._args, self._kwargs = tree.build(template, moved)
 
     def compile(self, dry: DryRun, report: RewriteReport) -> Program | None:
-        flow = Flow(dry)
+        flow = DryFlow(dry)
         args, kwargs = dry.tape.arguments.result.items
         parts = [
             *args.items[: len(self._args)],
@@ -95,9 +95,9 @@ class _Partial(Engine):
         return Program(cache, flow, [*fixed, *rest], reset=cache.reset)
 
 
-def _fixed_nodes(flow: Flow, bound: list[int], report: RewriteReport) -> dict[Node, None]:
+def _fixed_nodes(flow: DryFlow, bound: list[int], report: RewriteReport) -> dict[Node, None]:
     """The nodes whose results are the same at every call, and are left alone by the other nodes."""
-    tape, values = flow.tape, flow.dry.recording.values
+    tape, values = flow.tape, flow.values
     updated = {tape.storages[slot] for node in flow.nodes for slot in node.writes} & tape.external_storages
     moving_groups: set[Any] = set()
     while True:
@@ -151,10 +151,10 @@ class _Cache:
         ):
             entry = self._entry = None  # Free the old values first.
             entry = self._entry = self._compute(bound)
-        return self._each(*tensors, *entry[1])
+        return self._each.forward(*tensors, *entry[1])
 
     def _compute(self, bound: list[Tensor]) -> tuple[list[Tensor], tuple[Tensor, ...], Watch, HistoryCheck]:
-        kept = self._once(*bound)
+        kept = self._once.forward(*bound)
         used = [*bound, *self._once.parameters(), *self._once.buffers()]
         history = HistoryCheck(tensor.grad_fn for tensor in used)
         if not all([history.intact(tensor) for tensor in kept]):

@@ -12,7 +12,7 @@ from graphsurgeon._base.compare import difference
 from graphsurgeon._base.kernels import Audit, Kernels
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._graph.fx_runtime import named
-from graphsurgeon._graph.sites import Target, short
+from graphsurgeon._graph.sites import Sites, Target, short
 from graphsurgeon._graph.tape import GRAD, Node
 from graphsurgeon._reuse.playback import Playback
 from graphsurgeon._rewrite.emit import Emitter
@@ -29,10 +29,10 @@ class Claim(NamedTuple):
     first_target: Target
 
 
-def claims(flow: Flow, sites: Sequence[Any]) -> list[Claim]:
+def claims(sites: Sites, assumed: Sequence[Any]) -> list[Claim]:
     found = []
-    for site in sites:
-        first, *others = flow.dry.sites.all(site)
+    for site in assumed:
+        first, *others = sites.all(site)
         if not others or any(len(other.slots) != len(first.slots) for other in others):
             raise GraphSurgeonError(
                 f"`assume_equal` needs a site that occurs several times with one structure, and `{short(site)}` does "
@@ -106,7 +106,9 @@ def emit(emitter: Emitter, flow: Flow, repeats: dict[int, Node]) -> None:
 
     def emit_repeat(emitter: Emitter, node: Node) -> None:
         play = named(f"{node.name}_spliced", partial(_play, node))
-        emitter.unpack(emitter.call(play, recorded[repeats[node.index].index], *map(emitter.get, node.inputs)), node)
+        made = emitter.call(play, recorded[repeats[node.index].index], *map(emitter.get, node.inputs))
+        made.meta.update(spliced=True, beside=recorded[repeats[node.index].index])
+        emitter.unpack(made, node)
 
     folded = set(emitter.special)  # A constant has no kernels to record, and its repeats are constants too.
     for index, first in repeats.items():

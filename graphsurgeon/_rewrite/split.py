@@ -71,6 +71,11 @@ class _Examples(Private):
                 yield tree.build(template, [_resized(tensor, dims, sizes) for tensor in tensors])
 
 
+def _outline(arguments: Any) -> Any:
+    template, tensors = tree.flatten(arguments)
+    return tree.frozen(template), [tensor.shape for tensor in tensors]
+
+
 def _resized(tensor: Tensor, dims: Any, sizes: dict[int, int]) -> Tensor:
     resized = tensor.detach()
     for dim, size in enumerate(tensor.shape):
@@ -113,12 +118,15 @@ class _Front(_Half):
     def compile(self, dry: DryRun, report: RewriteReport) -> Program:
         cut = Cut(dry, self._at)
         (args, kwargs), self._latest = self._latest, None  # type: ignore[assignment]
-        # `back` sees the features and not the branches that led to them, so those must not matter to it.
-        other = self._stand_in_run(cut.shapes) if cut.branches else None
+        # `back` sees the features, and not the branches, sizes and Python values that led to them.
+        guess = next(self._examples.stand_ins(cut.shapes), None)
+        may_differ = cut.branches or (guess is not None and _outline(guess) != _outline((args, kwargs)))
+        other = self._stand_in_run(cut.shapes) if may_differ else None
         if other is not None and Cut(other[0], self._at).back_code() != cut.back_code():
+            what = f"read at {dry.tape.locate(cut.branches[0])}" if cut.branches else "such as a size or an argument"
             raise GraphSurgeonError(
-                f"A Python value read at {dry.tape.locate(cut.branches[0])} decides what happens after the cut, and "
-                "for this input it differs from the example's. Split again with this input, or cut before that line."
+                f"A Python value {what} decides what happens after the cut, and for this input it differs from the "
+                "example's, which `back` cannot tell from the features. Split again with this input, or cut earlier."
             )
         self._examples.add(cut.shapes, args, kwargs)
         report.changed += [f"`{key}` crosses the cut" for key in cut.shapes]

@@ -12,7 +12,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.modes import current_modes
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._rewrite.dry_run import Effects, containers_of
-from graphsurgeon._rewrite.flow import Flow
+from graphsurgeon._rewrite.flow import DryFlow
 from graphsurgeon._rewrite.python_state import PythonState
 
 
@@ -24,12 +24,14 @@ class RewriteReport:
     refused: list[str] = field(default_factory=list)  # Each with its reason.
     fallback: str | None = None  # Why the original code ran instead of a graph.
     graphs: list[fx.GraphModule] = field(default_factory=list, repr=False)
+    # For pictures: the original call's graph, and whether `graphs` were made from the same recording.
+    _original: Callable[[], tuple[fx.Graph, bool]] | None = field(default=None, repr=False)
 
 
 @dataclass(eq=False)
 class Program:
     run: Callable[..., Any]  # Takes the call's tensors.
-    flow: Flow
+    flow: DryFlow
     nodes: Sequence[Any]  # Those of the flow's nodes that it runs.
     inputs: Sequence[int] | None = None  # The slots of the tensors that it takes, unless they are the arguments.
     applies_effects: bool = True
@@ -132,7 +134,7 @@ class Variant:
         written = [tensors[self._inputs[s]] if s in self._inputs else self._externals[s] for s in self._written]
         saved = [(tensor.untyped_storage(), tensor.untyped_storage().clone()) for tensor in written]
         try:
-            output = self.run(*tensors)
+            output = getattr(self.run, "forward", self.run)(*tensors)  # Calling a GraphModule prints its errors.
         except BaseException:
             for storage, contents in saved:
                 storage.copy_(contents)

@@ -1,0 +1,55 @@
+"""Which module call made each autograd node of a traced output.
+
+Autograd numbers its nodes in the order that it makes them, so it is enough to note the count whenever the module
+changes. The notes hang on the output's own node and hold only text: they outlive the run, and keep nothing alive.
+"""
+
+import bisect
+import contextlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from graphsurgeon import _torch
+
+_KEY = "graphsurgeon.timelines"
+
+
+class Scope(NamedTuple):
+    """One call of a module."""
+
+    parent: "Scope | None"
+    path: str
+    kind: str  # The name of its class.
+    call: int
+
+    def lineage(self) -> list["Scope"]:
+        """Itself and the calls around it, outermost first. The traced module has no path, and is left out."""
+        found: list[Scope] = []
+        scope: Scope | None = self
+        while scope is not None:
+            if scope.path:
+                found.append(scope)
+            scope = scope.parent
+        return found[::-1]
+
+
+class Timeline(list[tuple[int, Scope | None]]):
+    def enter(self, scope: Scope | None) -> None:
+        self.append((_torch.next_sequence_number(), scope))
+
+    def scope_of(self, node: Any) -> Scope | None:
+        position = bisect.bisect_right(self, _torch.sequence_number(node), key=lambda entry: entry[0])
+        return self[position - 1][1] if position else None
+
+
+def attach(timelines: tuple[Timeline, ...], tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.requires_grad and not tensor.is_leaf:
+            with contextlib.suppress(RuntimeError):  # A view that autograd refuses to use.
+                tensor.grad_fn.metadata.setdefault(_KEY, timelines)  # type: ignore[union-attr]
+
+
+def attached_to(nodes: Iterable[Any]) -> list[Timeline]:
+    return list({id(timeline): timeline for node in nodes for timeline in node.metadata.get(_KEY, ())}.values())

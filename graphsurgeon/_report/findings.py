@@ -1,0 +1,149 @@
+"""Work in a run that this library could save, each with the call that would save it."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._base.compare import default_tolerance, difference
+from graphsurgeon._graph.sites import InputOf, Sites, arguments_of
+from graphsurgeon._graph.tape import BOUNDARY, Node, Tape
+from graphsurgeon._reuse.held import Held
+from graphsurgeon._rewrite import splice
+from graphsurgeon._rewrite.flow import Flow
+from graphsurgeon._rewrite.optimize import merge_repeats, remove_dead_code
+from graphsurgeon._rewrite.variant import RewriteReport
+
+_MAX_CLAIMS = 8
+
+
+def find_savings(
+    held: Held, sites: Sites, inputs: dict[int, list[Tensor]], flops: dict[int, int]
+) -> list[dict[str, Any]]:
+    """`inputs` has the input tensors of each costly node."""
+    found = list(_independent_work(held.tape, sites, flops))
+    if not held.changes:  # A rewrite is of the original call, and the values here are of a changed one.
+        found += _shared_work(Flow(held.tape, held.values, held.results), sites, inputs, flops)
+    total = sum(flops.values())
+    return [
+        {"kind": kind, "description": description, "flops": saved, "share": saved / total, "call": call}
+        for kind, description, saved, call in found
+        if saved
+    ]
+
+
+def _independent_work(tape: Tape, sites: Sites, flops: dict[int, int]) -> Iterator[tuple[str, str, int, str]]:
+    arguments = {name: tree.refs(tree.template_at(tape.arguments.result, path)) for _, name, path in sites.arguments}
+    arguments = {name: refs for name, refs in arguments.items() if refs}
+    reach: dict[int, int] = defaultdict(int)  # By slot, one bit for each argument that it depends on.
+    for bit, refs in enumerate(arguments.values()):
+        for ref in refs:
+            reach[tape.arguments.outputs[ref]] |= 1 << bit
+    written: dict[int, int] = defaultdict(int)
+    work: dict[int, int] = defaultdict(int)
+    for node in tape.nodes[1:]:
+        if node.kind is BOUNDARY:
+            reach.update(zip(node.outputs, [reach[slot] for slot in node.inputs], strict=True))
+            continue
+        bits = 0
+        for slot in node.inputs:
+            bits |= reach[slot] | written[tape.storages[slot]]
+        reach.update(dict.fromkeys(node.outputs, bits))
+        written.update((tape.storages[slot], bits) for slot in node.writes if slot not in node.hidden_writes)
+        work[bits] += flops.get(node.index, 0)
+    for bit, name in enumerate(arguments):
+        saved = sum(count for bits, count in work.items() if not bits >> bit & 1)
+        bound = "".join(f", {other}={other}" for other in arguments if other != name)
+        yield (
+            "independent",
+            f"Does not depend on `{name}`",
+            saved,
+            f"run.rerun({{{name!r}: new}}) or gs.partial(fn{bound})",
+        )
+
+
+def _shared_work(
+    flow: Flow, sites: Sites, inputs: dict[int, list[Tensor]], flops: dict[int, int]
+) -> Iterator[tuple[str, str, int, str]]:
+    def describe(indices: Any, what: str) -> tuple[str, int]:
+        costly = [flow.tape.nodes[index] for index in indices if flops.get(index)]
+        more = f" and {len(costly) - 1} more" if len(costly) > 1 else ""
+        return f"{what}: {flow.name(costly[0]) if costly else ''}{more}", sum(flops[node.index] for node in costly)
+
+    report = RewriteReport()
+    live = remove_dead_code(flow, [], report)
+    yield "unused", *describe([n.index for n in flow.nodes if n not in live], "Never used"), "gs.optimize(fn)"
+    merged = merge_repeats(flow, live, report)
+    yield "duplicate", *describe(merged, "Computed twice"), "gs.optimize(fn)"
+
+    nodes = [node for node in live if node.index not in merged]
+    assumed: list[Any] = []
+    spliced: dict[int, Node] = {}
+    for first, node in _near_repeats(flow, nodes, inputs):
+        if node.index in spliced or len(assumed) >= _MAX_CLAIMS:
+            continue
+        pairs = [(a, b) for a, b in zip(first.inputs, node.inputs, strict=True) if flow.real[a] != flow.real[b]]
+        named = [_site_for(flow.tape, sites, a, b) for a, b in pairs]
+        if named and None not in named:
+            now = splice.find_repeats(flow, nodes, splice.claims(sites, [*assumed, *named]), report)
+            if node.index in now:
+                assumed, spliced = [*assumed, *named], now
+    call = f"gs.optimize(fn, assume_equal={assumed!r})".replace("input_of(", "gs.input_of(")
+    yield "equal", *describe(spliced, "Repeated on values equal up to rounding"), call
+
+
+def _near_repeats(flow: Flow, nodes: list[Node], inputs: dict[int, list[Tensor]]) -> Iterator[tuple[Node, Node]]:
+    """Pairs of costly nodes that do the same to nearly the same values. Sorting by size spares comparing all pairs."""
+    tape = flow.tape
+    buckets: dict[Any, list[tuple[float, int]]] = defaultdict(list)
+    for node in nodes:
+        tensors = inputs.get(node.index)
+        if tensors is None or node.draws or not all(_torch.is_dense(t) and not t.is_meta for t in tensors):
+            continue
+        weights = [flow.real[slot] if flow.real[slot] in tape.labels else None for slot in node.inputs]
+        varying = [position for position, weight in enumerate(weights) if weight is None]
+        bucket = buckets[splice.node_key(node, [(w, t.shape, t.dtype) for w, t in zip(weights, tensors, strict=True)])]
+        size = sum(float(_magnitudes(tensors[position]).nan_to_num(0, 0, 0).sum()) for position in varying)
+        slack = 2 * size * max(default_tolerance(tape.precision or tensor.dtype) for tensor in tensors)
+        low, high = bisect.bisect(bucket, (size - slack, -1)), bisect.bisect(bucket, (size + slack, len(tape.nodes)))
+        for index in sorted(index for _, index in bucket[low:high])[:4]:
+            if all(difference(tensors[p], inputs[index][p], None, None, tape.precision) is None for p in varying):
+                yield tape.nodes[index], node
+                break
+        else:
+            bisect.insort(bucket, (size, node.index))
+
+
+def _magnitudes(tensor: Tensor) -> Tensor:
+    return (tensor.abs() if tensor.is_complex() else tensor).detach().float().abs()
+
+
+def _site_for(tape: Tape, sites: Sites, first: int, second: int) -> Any:
+    """What to put in `assume_equal` to equate two slots: a module's input if there is one, or else two fx names."""
+    chains = [list(_names_of(tape, slot)) for slot in (first, second)]
+    for (owner, arg, call), (other, other_arg, other_call) in reversed(list(zip(*chains, strict=False))):
+        if owner is not None and owner is other and arg == other_arg and (path := tape.names.path(owner)):
+            if len(sites.all(owner)) == 2:
+                return InputOf(path, arg)
+            return [InputOf(f"{path}#{number}", arg) for number in (call, other_call)]
+    names = [arg for chain in chains for owner, arg, _ in chain[-1:] if owner is None]
+    return names if len(set(names)) == 2 else None
+
+
+def _names_of(tape: Tape, slot: int) -> Iterator[tuple[Any, Any, Any]]:
+    """Going back from a slot: each module that receives it with the argument and call, then the op that made it."""
+    while (index := tape.producers[slot]) >= 0:
+        node = tape.nodes[index]
+        ref = slot - node.outputs.start
+        if node.kind is not BOUNDARY:
+            yield None, f"%{tape.node_names[index]}" + ("" if node.result is tree.FIRST else f"[{ref}]"), None
+            return
+        if node.place is not None and node.place.role == "input":
+            for position, name, path in arguments_of(node, node.place.owner):
+                if (part := tree.template_at(node.result, path)) == ref and type(part) is tree.Ref:
+                    yield node.place.owner, name if position is None else position, node.place.call
+        slot = node.inputs[ref]

@@ -1,0 +1,171 @@
+"""`profile`: where a run's work and memory go, and what could be saved."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._autograd.live_graph import newly_held_bytes
+from graphsurgeon._base.clock import Clock
+from graphsurgeon._base.tables import Table, Tabular, percent, scaled
+from graphsurgeon._base.tracing import outside_any_trace
+from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
+from graphsurgeon._graph.tape import Node
+from graphsurgeon._report.findings import find_savings
+from graphsurgeon._reuse.execution import Execution
+from graphsurgeon._reuse.held import Held
+from graphsurgeon._reuse.run import Run, require_run
+
+_MEASURES = ("flops", "seconds", "output_bytes", "saved_bytes")
+_MAX_ROWS = 24
+
+
+class Profile(Tabular):
+    """What `gs.profile` gives. It prints as tables.
+
+    Attributes:
+        total: The `flops`, `seconds`, `output_bytes` and `saved_bytes` of the whole call.
+        modules: The same by module path, children included, with the module's `kind` and its number of `calls`.
+        findings: For each saving its `kind`, a `description`, its `flops` and `share` of them, and the `call` to make.
+    """
+
+    def __init__(self, total: dict[str, Any], modules: dict[str, Any], findings: list[Any], depth: int | None) -> None:
+        self.total, self.modules, self.findings = total, modules, findings
+        counts = [sum(row["depth"] <= level for row in modules.values()) for level in range(1, 64)]
+        self._depth = max(1, sum(count <= _MAX_ROWS for count in counts)) if depth is None else depth
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, fit for JSON."""
+        modules = {path: dict(row) for path, row in self.modules.items()}
+        return {"total": dict(self.total), "modules": modules, "findings": [dict(item) for item in self.findings]}
+
+    def _cells(self, row: dict[str, Any]) -> list[str]:
+        share = percent(row["flops"] / self.total["flops"]) if row["flops"] else ""
+        units = {"flops": "", "seconds": "s", "output_bytes": "B", "saved_bytes": "B"}
+        flops, *others = (scaled(row[key], unit) if row[key] else "" for key, unit in units.items())
+        return [flops, share, *others]
+
+    def _tables(self) -> list[Table]:
+        rows = [
+            ["  " * (row["depth"] - 1) + path, row["kind"], str(row["calls"]), *self._cells(row)]
+            for path, row in self.modules.items()
+            if row["depth"] <= self._depth
+        ]
+        hidden = len(self.modules) - len(rows)
+        headings = ("Module", "Class", ">Calls", ">FLOPs", ">Share", ">Time", ">Outputs", ">Saved for backward")
+        caption = f"{hidden} deeper modules are not shown; `depth=` shows them." if hidden else ""
+        tables = [Table("Work by module", headings, [*rows, ["total", "", "", *self._cells(self.total)]], caption)]
+        if self.findings:
+            rows = [[item["description"], percent(item["share"]), item["call"]] for item in self.findings]
+            tables.append(Table("Savings", ("Finding", ">FLOPs saved", "Call"), rows))
+        return tables
+
+
+def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
+    """Where the work and memory of a run's call go, by module, and which calls of this library would save work.
+
+    It computes the call again to measure it, and leaves buffers and random state alone.
+
+    Args:
+        run: From `gs.trace` or `rerun`.
+        depth: The levels of modules to print. By default, as many as fit a screen.
+        repeats: Each op's time is the median of this many.
+
+    Example:
+        >>> run = gs.trace(lambda a, b: a @ a + b, (torch.ones(4, 4), torch.ones(4)))
+        >>> [(finding["share"], finding["call"]) for finding in gs.profile(run).findings]
+        [(1.0, "run.rerun({'b': new}) or gs.partial(fn, a=a)")]
+    """
+    held, sites = require_run("gs.profile", run)
+    if not isinstance(repeats, int) or repeats < 1:
+        raise GraphSurgeonError(f"`repeats` must be a whole number from 1 up, and is {repeats!r}.")
+    tape = held.tape
+    costs: dict[int, dict[str, Any]] = {
+        index: {"flops": run.report._node_flops(index), "output_bytes": _output_bytes(held, tape.nodes[index])}
+        for index in tape.node_names
+    }
+    findings: list[Any] = []
+    with outside_any_trace("calls gs.profile"):
+        try:
+            saved, values, fresh = _inspect(held)
+            findings = find_savings(fresh, sites, values, {index: cost["flops"] for index, cost in costs.items()})
+            del values, fresh
+            seconds = _time(held, repeats)
+            for index, cost in costs.items():
+                cost.update(seconds=seconds.get(index, 0.0), saved_bytes=saved[index])
+        except Inexact as reason:
+            warn_fallback(f"gs.profile gives only FLOPs and output bytes, and may miss some: {reason}.")
+    modules = _by_module(held, costs)
+    return Profile(_summed(list(costs.values())), modules, findings, depth)
+
+
+def _summed(costs: list[dict[str, Any]]) -> dict[str, Any]:
+    return {key: sum(c[key] for c in costs) if all(key in c for c in costs) else None for key in _MEASURES}
+
+
+def _by_module(held: Held, costs: dict[int, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    rows: dict[str, dict[str, Any]] = {}
+    members = defaultdict(list)
+    for node in held.tape.nodes:
+        lineage = {scope.path: scope for scope in node.scope.lineage()} if node.scope is not None else {}
+        for level, (path, scope) in enumerate(lineage.items(), 1):
+            row = rows.setdefault(path, {"kind": scope.kind, "depth": level, "calls": 0})
+            row["calls"] = max(row["calls"], scope.call + 1)
+            if node.index in costs:
+                members[path].append(costs[node.index])
+    return {path: row | _summed(members[path]) for path, row in rows.items()}
+
+
+def _output_bytes(held: Held, node: Node) -> int:
+    """Views and writes in place take no memory of their own."""
+    storages, metas = held.tape.storages, held.metas
+    old = {storages[slot] for slot in node.inputs}
+    return sum(
+        math.prod(metas[s].shape or ()) * metas[s].dtype.itemsize for s in node.outputs if storages[s] not in old
+    )
+
+
+def _inspect(held: Held) -> tuple[dict[int, int], dict[int, list[Tensor]], Held]:
+    """By node: the bytes that it saves for backward, and the inputs of a costly one as it saw them."""
+    saved: dict[int, int] = defaultdict(int)
+    inputs: dict[int, list[Tensor]] = {}
+    counted = {held.tape.storages[slot] for slot in held.tape.labels}
+
+    def around(node: Node, tensors: list[Tensor], call: Callable[[], Any]) -> Any:
+        def pack(tensor: Tensor) -> Tensor:
+            if node.modes.region is None:  # A checkpointed block keeps nothing.
+                saved[node.index] += newly_held_bytes(tensor, counted)
+            return tensor.detach()
+
+        if node.costs:
+            overwritten = [held.tape.aliases.overwritten(slot, node.index - 1) for slot in node.inputs]
+            inputs[node.index] = [_torch.lazy_clone(t) if o else t for t, o in zip(tensors, overwritten, strict=True)]
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            return call()
+
+    execution = Execution(held, around)
+    execution.run()
+    execution.held.results = held.results
+    return saved, inputs, execution.held
+
+
+def _time(held: Held, repeats: int) -> dict[int, float]:
+    devices = {meta.device for meta in held.metas}
+    clock = Clock(next((device for device in devices if device.type != "cpu"), torch.device("cpu")))
+    marks = defaultdict(list)
+
+    def around(node: Node, _: list[Tensor], call: Callable[[], Any]) -> Any:
+        start = clock.mark()
+        result = call()
+        marks[node.index].append((start, clock.mark()))
+        return result
+
+    for _ in range(repeats):
+        Execution(held, around).run()
+    clock.wait()
+    return {index: statistics.median(clock.between(*pair) for pair in pairs) for index, pairs in marks.items()}

@@ -1,0 +1,122 @@
+"""What a picture is to show, before folding and layout."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from graphsurgeon._base.tables import scaled
+
+TIMES, ELLIPSIS = "\N{MULTIPLICATION SIGN}", "\N{HORIZONTAL ELLIPSIS}"
+_SHIMS = ("Graft", "CustomGradient", "Rewirable", "RewiredGradient")
+# These only rearrange a weight on its way to its op.
+_PREPARATIONS = ("TBackward", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand", "ToCopy", "Unsqueeze")
+
+
+@dataclass(eq=False)
+class Item:
+    key: str
+    title: str
+    path: str = ""
+    shape: str = ""
+    scopes: tuple[Any, ...] = ()  # The module calls around it, outermost first, each as (identity, path, class name).
+    status: str | None = None
+    is_end: bool = False  # An input or an output.
+    flops: int = 0
+    saved_bytes: int = 0
+    notes: list[str] = field(default_factory=list)
+    tooltip: str = ""
+
+
+@dataclass(eq=False)
+class Sketch:
+    items: list[Item] = field(default_factory=list)  # In the order that they ran.
+    edges: dict[tuple[str, str], str] = field(default_factory=dict)  # With each one's kind.
+
+
+def shape_text(shape: Any) -> str:
+    if isinstance(shape, list):
+        return ", ".join(map(shape_text, shape[:3])) + (f", {ELLIPSIS}" if len(shape) > 3 else "")
+    return "" if shape is None else TIMES.join(map(str, shape)) or "scalar"
+
+
+def _scopes(scope: Any, owner: int = 0) -> tuple[Any, ...]:
+    return () if scope is None else tuple(((owner, s.path, s.call), s.path, s.kind) for s in scope.lineage())
+
+
+def forward_sketch(graph: fx.Graph, prefix: str = "") -> Sketch:
+    """Weights are left out. So are helper nodes, which pass their inputs on."""
+    sketch = Sketch()
+    origins: dict[fx.Node, list[str]] = {}
+    for node in graph.nodes:
+        inputs = [
+            key for source in node.all_input_nodes if source is not node.meta.get("beside") for key in origins[source]
+        ]
+        meta = node.meta
+        op = meta.get("op") or _foreign_op(node)
+        if op is None or node.op == "get_attr":
+            origins[node] = list(dict.fromkeys(inputs))
+            continue
+        key = prefix + node.name
+        origins[node] = [key]
+        source = os.path.basename(meta.get("source") or "")
+        item = Item(
+            key,
+            meta.get("name", node.name) if op == "input" else op,
+            meta.get("module", ""),
+            shape_text(meta.get("shape")),
+        )
+        item.scopes, item.status, item.flops = _scopes(meta.get("scope")), meta.get("status"), meta.get("flops", 0)
+        item.is_end, item.tooltip = op in ("input", "output"), f"%{node.name} {source}".strip()
+        sketch.items.append(item)
+        writers = [key for writer in meta.get("after", ()) for key in origins.get(writer, ())]
+        sketch.edges.update(dict.fromkeys(((source, key) for source in (*inputs, *writers)), ""))
+    return sketch
+
+
+def _foreign_op(node: fx.Node) -> str | None:
+    """The name of a node that a user's pass made."""
+    if node.meta.get("helper") or node.op in ("placeholder", "get_attr"):
+        return None
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def autograd_sketch(graph: Any, show_saved: bool) -> Sketch:
+    """Parameters, and the views that lead from them to an op, are folded into that op."""
+    sketch, weights = Sketch(), dict[str, list[tuple[str | None, str]]]()
+    for key, node in graph.nodes(data=True):
+        op, parents = node["op"], list(graph.predecessors(key))
+        feeds_ops = not any(graph.nodes[user]["op"] == "output" for user in graph.successors(key))
+        if op == "parameter" and feeds_ops and all(kind == "gradient" for *_, kind in graph.out_edges(key, "kind")):
+            weights[key] = [(node["name"], shape_text(node["shape"]))]
+            continue
+        if op.startswith(_PREPARATIONS) and feeds_ops and len(parents) == 1 and parents[0] in weights:
+            weights[key] = weights[parents[0]]
+            continue
+        is_end = op in ("parameter", "leaf", "output")
+        item = Item(key, node["name"] or op, node["module"], shape_text(node["shape"]), is_end=is_end, tooltip=key)
+        item.scopes = _scopes(*node["scope"]) if node["scope"] else ()
+        item.status = "shim" if op.removesuffix("Backward") in _SHIMS else None
+        _note_weights(item, [weight for parent in parents for weight in weights.get(parent, ())])
+        if show_saved:
+            item.saved_bytes = node["saved_bytes"]
+            item.notes += [_saved_note(entry) for entry in node["saved"] if entry["shape"] != (0,)]
+        sketch.items.append(item)
+    sketch.edges = {
+        (a, b): "" if kind == "gradient" else kind for a, b, kind in graph.edges(data="kind") if a not in weights
+    }
+    return sketch
+
+
+def _note_weights(item: Item, weights: list[tuple[str | None, str]]) -> None:
+    owners = {name.rpartition(".")[0] for name, _ in weights if name}
+    item.path = item.path or (next(iter(owners)) if len(owners) == 1 else "")
+    named = [f"{(name or 'parameter').removeprefix(item.path + '.')} {shape}" for name, shape in weights]
+    if named:
+        item.notes.append(", ".join(named[:4]) + (f", {ELLIPSIS}" if len(named) > 4 else ""))
+
+
+def _saved_note(entry: dict[str, Any]) -> str:
+    size = scaled(entry["bytes"], "B") if entry["bytes"] else "held elsewhere"
+    return f"saves {entry['name']} {shape_text(entry['shape'])}: {size}"
