@@ -2,19 +2,20 @@
 
 import argparse
 import dataclasses
-import importlib
 import json
+import multiprocessing
 import os
 import platform
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.timing import Row, Settings
+from benchmarks.timing import Row, Settings, rows_of
 
-NAMES = ("ray_field", "patching", "memory", "shims", "rewrites", "drawing")
+NAMES = ("ray_field", "patching", "memory", "shims", "rewrites", "drawing", "elements", "gradients", "sweeps")
 # glibc hands large blocks back to the system and faults them in again, which favours whoever allocates least.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
@@ -44,10 +45,9 @@ def main() -> None:
 
     settings, rows = Settings(options.device, options.seconds, not options.no_peers), []
     for name in options.names or NAMES:
-        torch.manual_seed(0)
-        for row in importlib.import_module(f"benchmarks.{name}").measure(settings):
-            print(f"{row.work}: {row.measure}: {row.value} {row.note}", file=sys.stderr)
-            rows.append(row)
+        # Each has a process of its own, since some peers patch PyTorch for good.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            rows += process.submit(rows_of, name, settings).result()
     is_cuda = torch.device(options.device).type == "cuda"
     machine = {
         "device": torch.cuda.get_device_name(options.device) if is_cuda else f"{platform.machine()} CPU",

@@ -36,12 +36,10 @@ def torchview(model: Any, x: Any) -> str:
 
 def torchlens(model: Any, x: Any) -> str:
     import tempfile
-    from unittest import mock
 
     import torchlens
 
-    # It would call a system `dot`, which only the layout needs.
-    with tempfile.TemporaryDirectory() as folder, mock.patch("subprocess.run"):
+    with tempfile.TemporaryDirectory() as folder:  # It needs a system `dot`.
         return torchlens.trace(model, x).draw(vis_outpath=f"{folder}/x", vis_save_only=True, collapse="auto")
 
 
@@ -54,6 +52,13 @@ OURS: dict[str, tuple[Callable[..., str], str]] = {
 
 def measure(settings: Settings) -> Iterator[Row]:
     from torchvision.models import resnet18
+
+    h = torch.ones(2, requires_grad=True, device=settings.device)
+    for choice in torch.randint(4, (10_000,)).tolist():
+        h = (torch.sin, torch.cos, torch.tanh, torch.neg)[choice](h)
+    start = time.perf_counter()
+    gs.draw(h).pipe("svg")
+    yield Row("drawing 10,000 autograd nodes", "seconds", time.perf_counter() - start, target="< 5")
 
     language_model, ids = load(settings.device)
     image = torch.randn(1, 3, 224, 224, device=settings.device)
@@ -68,10 +73,3 @@ def measure(settings: Settings) -> Iterator[Row]:
                 continue
             size = re.findall(r'width="(\d+)pt" height="(\d+)pt"', graph.draw(format="svg", prog="dot").decode())[0]
             yield Row(f"drawing {title}", f"nodes, {name}", len(graph), target=target, note=f"{size[0]} x {size[1]} pt")
-
-    h = torch.ones(2, requires_grad=True, device=settings.device)
-    for choice in torch.randint(4, (10_000,)).tolist():
-        h = (torch.sin, torch.cos, torch.tanh, torch.neg)[choice](h)
-    start = time.perf_counter()
-    gs.draw(h).pipe("svg")
-    yield Row("drawing 10,000 autograd nodes", "seconds", time.perf_counter() - start, target="< 5")

@@ -1,5 +1,7 @@
 """Rows of results, from `gs.benchmark`."""
 
+import importlib
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +34,15 @@ class Row:
     target: str = ""
     note: str = ""
     seconds: tuple[float, float] | None = None
+
+
+def rows_of(name: str, settings: Settings) -> list[Row]:
+    torch.manual_seed(0)
+    rows = []
+    for row in importlib.import_module(f"benchmarks.{name}").measure(settings):
+        print(f"{row.work}: {row.measure}: {row.value} {row.note}", file=sys.stderr)
+        rows.append(row)
+    return rows
 
 
 def ratio(

@@ -6,6 +6,8 @@ from graphsurgeon._autograd.rewirable import rewirable
 from graphsurgeon._autograd.shims import graft, with_backward
 from graphsurgeon._autograd.state import update_buffer
 from graphsurgeon._capture.boundaries import mark
+from graphsurgeon._dependence.assertions import assert_batch_independent, assert_causal
+from graphsurgeon._dependence.queries import dependencies, influence
 from graphsurgeon._errors import FallbackWarning, GraphSurgeonError
 from graphsurgeon._graph.sites import input_of, op
 from graphsurgeon._report.benchmark import benchmark
@@ -21,12 +23,16 @@ __all__ = [
     "FallbackWarning",
     "GraphSurgeonError",
     "Run",
+    "assert_batch_independent",
+    "assert_causal",
     "autograd_graph",
     "benchmark",
     "check_writes",
+    "dependencies",
     "draw",
     "extract",
     "graft",
+    "influence",
     "input_of",
     "insert_after",
     "mark",

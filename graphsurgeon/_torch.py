@@ -21,6 +21,7 @@ _C: Any = torch._C
 FxNamespace = _Namespace
 fx_name = _get_qualified_name
 no_function_modes = _C.DisableTorchFunction
+no_torch_function = _C._disabled_torch_function_impl
 no_dispatch_modes = _C._DisableTorchDispatch
 any_autocast = _C._is_any_autocast_enabled
 count_dispatch_modes = _C._len_torch_dispatch_stack
@@ -150,6 +151,19 @@ def attention_backends() -> tuple[Any, ...]:
 @functools.cache
 def _attention_backends(*_: int) -> tuple[Any, ...]:
     return tuple(_cur_sdpa_kernel_backends(with_priority=True))
+
+
+@contextlib.contextmanager
+def without_vendor_kernels() -> Iterator[None]:
+    """Turn off oneDNN and cuDNN. Their public `flags` would reset other settings too."""
+    before = _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
+    try:
+        _C._set_mkldnn_enabled(False)
+        _C._set_cudnn_enabled(False)
+        yield
+    finally:
+        _C._set_mkldnn_enabled(before[0])
+        _C._set_cudnn_enabled(before[1])
 
 
 def is_composite(op: OpOverload) -> bool:

@@ -29,6 +29,8 @@ class Facts:
         places = {argument.name: (i, argument.name) for i, argument in enumerate(arguments)}
         packet = op.overloadpacket if is_op else None
         is_aten = is_op and op.namespace == "aten"
+        name = getattr(packet or op, "__name__", str(op))
+        self.name = name.removesuffix("_") if is_aten and not name.endswith("__") else str(packet or op)
         self.composite = is_op and _torch.is_composite(op)
         self.costly = is_op and is_costly(packet)
         self.view = is_op and (op.is_view or packet in _SECRET_VIEWS)
@@ -76,6 +78,11 @@ def tensors_at(places: Sequence[Argument], args: Sequence[Any], kwargs: dict[str
         value = args[position] if position < len(args) else kwargs.get(name)
         found += value if isinstance(value, (list, tuple)) else [value]
     return [tensor for tensor in found if isinstance(tensor, Tensor)]
+
+
+def written_by(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a kernel changes, running statistics included."""
+    return tensors_at([*facts.writes, *(facts.statistics if updates_statistics(facts, args) else ())], args, kwargs)
 
 
 def snapshot(result: Any) -> Any:

@@ -134,6 +134,8 @@ class Sites:
 
     def all(self, site: Any) -> list[Target]:
         """Every match, in the order of execution. There is at least one."""
+        if type(site) is Target:
+            return [site]
         if isinstance(site, (list, tuple, frozenset, set)) and site:
             targets = {(t.node.index, t.path): t for item in site for t in self.all(item)}
             return [targets[key] for key in sorted(targets)]

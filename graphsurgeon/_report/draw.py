@@ -10,6 +10,7 @@ from torch import nn
 
 from graphsurgeon._autograd.live_graph import autograd_graph
 from graphsurgeon._base import tree
+from graphsurgeon._dependence.queries import Dependencies, Elements
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._graph.graph import Graph
 from graphsurgeon._graph.sites import fits, unknown
@@ -39,6 +40,8 @@ def draw(
 ) -> graphviz.Digraph:
     """Draw a run or its graph, a rewritten module before and after, or the autograd graph behind some tensors.
 
+    The results of `gs.dependencies` and `gs.influence` become heat maps, and that of `gs.tcav` a bar chart.
+
     The result shows itself in a notebook. No system Graphviz is needed.
 
     Args:
@@ -54,6 +57,21 @@ def draw(
     for name, value, least in (("depth", depth, 0), ("max_nodes", max_nodes, 1)):
         if value is not None and (not isinstance(value, int) or value < least):
             raise GraphSurgeonError(f"`{name}` must be a whole number from {least} up, and is {value!r}.")
+    picture = _chart(thing) or _graph(thing, params, show_saved, depth, expand, max_nodes)
+    if path is not None:
+        picture.write(path)
+    return picture
+
+
+def _chart(thing: Any) -> Picture | None:
+    from graphsurgeon._report.heat_map import heat_maps
+
+    if isinstance(thing, Dependencies):
+        return heat_maps(thing._inputs())
+    return heat_maps({"Mask": thing}) if isinstance(thing, Elements) else None
+
+
+def _graph(thing: Any, params: Any, show_saved: bool, depth: int | None, expand: Any, max_nodes: int | None) -> Picture:
     if isinstance(thing, (Run, Graph, Rewritten)):
         if show_saved:
             raise GraphSurgeonError(
@@ -69,10 +87,7 @@ def draw(
     else:
         sketches = {"": autograd_sketch(autograd_graph(thing, params=params), show_saved)}
         budget = max_nodes or _AUTOGRAD_NODES * (1 if any(item.scopes for item in sketches[""].items) else 2)
-    picture = _compose(sketches, budget, depth, _matcher(expand, sketches))
-    if path is not None:
-        picture.write(path)
-    return picture
+    return _compose(sketches, budget, depth, _matcher(expand, sketches))
 
 
 def _run_sketch(thing: Run | Graph) -> Sketch:

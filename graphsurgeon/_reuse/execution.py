@@ -17,7 +17,7 @@ Around = Callable[[Node, list[Tensor], Callable[[], Any]], Any]
 
 
 class Execution(Replay):
-    def __init__(self, held: Held, around: Around) -> None:
+    def __init__(self, held: Held, around: Around = lambda node, tensors, call: call()) -> None:
         tape = held.tape
         if tape.escape is not None:
             raise Inexact(tape.escape)

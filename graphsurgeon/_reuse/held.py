@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -26,6 +27,7 @@ class Held:
     results: dict[int, Kernels]  # By node: what playback hands back.
     changes: dict[int, tuple[Change, ...]]
     costs: dict[int, Sequence[Cost]] = field(default_factory=dict)  # Where shapes differ from the tape's.
+    lowered: Any = None  # The run as a program of kernels, once someone has asked for it.
 
     @classmethod
     def of(cls, recording: Recording) -> "Held":
@@ -45,6 +47,7 @@ class Held:
             results=self.results.copy(),
             costs=self.costs.copy(),
             changes=changes,
+            lowered=None,
         )
 
     def stamp(self, slots: list[int]) -> None:

@@ -1,0 +1,1 @@
+"""Questions about which elements can affect which."""

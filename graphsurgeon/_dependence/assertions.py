@@ -1,0 +1,147 @@
+"""`assert_causal` and `assert_batch_independent`."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from graphsurgeon._dependence.queries import spelled
+from graphsurgeon._dependence.question import MAX_ELEMENTS, Question, asking
+from graphsurgeon._elements.analysis import Masks
+from graphsurgeon._elements.program import RENAME
+from graphsurgeon._elements.relations import Mask, along, bit_sets
+from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._graph.sites import Target
+from graphsurgeon._reuse.run import Run
+
+_MASK_BYTES = 2**26  # Questions are asked in chunks whose masks take about this much, or one at a time.
+
+
+def assert_causal(
+    run: Run,
+    site: Any = 0,
+    *,
+    dim: int,
+    of: Any = "output",
+    out_dim: int | None = None,
+    fixed: Any = (),
+    max_elements: int = MAX_ELEMENTS,
+) -> None:
+    """Raise `AssertionError` if a position of `site` along `dim` can affect an earlier position of `of`.
+
+    The message names a leaking pair, and the layer and line where they first meet. `out_dim` is the dimension of `of`
+    that holds the positions, by default the same. See `gs.dependencies` for the other options.
+
+    Example:
+        >>> gs.assert_causal(gs.trace(lambda x: x.cumsum(1), torch.zeros(2, 3)), dim=1)
+    """
+    with asking("gs.assert_causal"):
+        search = _Search(Question("gs.assert_causal", run, fixed, max_elements), site, of, dim, out_dim)
+        search.check(np.arange(search.count), lambda first: np.arange(search.count) >= first[:, None], "is not causal")
+
+
+def assert_batch_independent(
+    run: Run,
+    site: Any = 0,
+    *,
+    of: Any = "output",
+    dim: int = 0,
+    out_dim: int | None = None,
+    fixed: Any = (),
+    max_elements: int = MAX_ELEMENTS,
+) -> None:
+    """Raise `AssertionError` if one sample of `site` can affect another sample of `of`. See `gs.assert_causal`.
+
+    Example:
+        >>> gs.assert_batch_independent(gs.trace(torch.nn.LayerNorm(3), torch.zeros(2, 3)))
+    """
+    with asking("gs.assert_batch_independent"):
+        search = _Search(Question("gs.assert_batch_independent", run, fixed, max_elements), site, of, dim, out_dim)
+        sets = bit_sets(search.count)
+        search.check(np.arange(len(sets)), sets.__getitem__, "mixes samples")
+
+
+class _Search:
+    """Looks for a set of positions whose influence leaves it."""
+
+    def __init__(self, question: Question, site: Any, of: Any, dim: int, out_dim: int | None) -> None:
+        self._question, self._source, self._target = question, question.target(site), question.target(of)
+        self._dim = self._checked(self._source, dim, "dim")
+        self._out_dim = self._checked(self._target, self._dim if out_dim is None else out_dim, "out_dim")
+        self.count, other = question.shape(self._source)[self._dim], question.shape(self._target)[self._out_dim]
+        if self.count != other or self.count < 2:
+            advice = "Trace an input with two or more." if self.count == other else "Set `dim=` and `out_dim=`."
+            raise GraphSurgeonError(
+                f"{question.caller} has no positions to compare: `{self._source.label}` has {self.count} along "
+                f"dimension {self._dim}, and `{self._target.label}` has {other} along {self._out_dim}. {advice}"
+            )
+        self._start, self._end = question.value(self._source), question.value(self._target)
+        self._analysis = question.analysis(self._start)
+
+    def _checked(self, target: Target, dim: int, name: str) -> int:
+        shape = self._question.shape(target)
+        if not isinstance(dim, int) or not -len(shape) <= dim < len(shape):
+            raise GraphSurgeonError(f"`{target.label}` has shape {shape}, and so no dimension {dim!r}. Set `{name}=`.")
+        return dim % len(shape)
+
+    def _spread(self, sets: Mask) -> tuple[Masks, Mask]:
+        """From each set of input positions: all masks, and the output positions that it reaches."""
+        masks = self._analysis.forward({self._start: along(sets, self._dim, self._start.ndim)})
+        if (mask := masks.get(self._end)) is None:
+            return masks, np.zeros_like(sets)
+        reached = np.moveaxis(mask, self._out_dim + 1, 1)
+        return masks, np.broadcast_to(reached.reshape(*reached.shape[:2], -1).any(2), sets.shape)
+
+    def _chunks(self, keys: Any, sets_for: Any) -> Iterator[tuple[Mask, Mask]]:
+        done, size = 0, 2
+        keys = np.roll(keys, -(len(keys) // 2))  # The first and last sets are trivial, and say little about memory.
+        while done < len(keys):
+            sets = sets_for(keys[done : done + size])
+            masks, reached = self._spread(sets)
+            yield sets, reached
+            each = sum(mask.nbytes for mask in {id(mask): mask for mask in masks.values()}.values()) / len(sets)
+            done, size = done + size, max(1, int(_MASK_BYTES / each))
+
+    def check(self, keys: Any, sets_for: Any, verdict: str) -> None:
+        for sets, reached in self._chunks(keys, sets_for):
+            if (leaks := np.argwhere(reached & ~sets)).size:
+                row, late = leaks[0]
+                raise AssertionError(f"The call {verdict}: {self._explain(sets[row], int(late))}")
+        self._question.warn_of_numbers(self._analysis.downstream([self._start]))
+
+    def _only(self, position: int) -> Mask:
+        return (np.arange(self.count) == position)[None]
+
+    def _behind(self, position: int) -> Masks:
+        return self._analysis.backward({self._end: along(self._only(position), self._out_dim, self._end.ndim)})
+
+    def _explain(self, suspects: Mask, victim: int) -> str:
+        question, behind = self._question, self._behind(victim)
+        seen = np.moveaxis(behind[self._start][0], self._dim, 0)
+        culprit = int(np.argmax(seen.reshape(len(seen), -1).any(1) & suspects))
+        ahead = self._spread(self._only(culprit))[0]
+        path = {value: ahead[value] & behind[value] for value in ahead if value in behind}
+        # They meet where the victim's own input joins the path. If it never does, some step moved the culprit's.
+        own = self._spread(self._only(victim))[0]
+        steps = [step for step in self._analysis.program.steps if step.name != RENAME]
+        crossed = [(step, v) for step in steps for v in step.outputs if v in path and path[v].any()]
+        meetings = (step for step, v in crossed if v in own and (path[v] & own[v]).any())
+        moves = (
+            s for s, v in crossed for u in s.inputs if u in path and u.shape == v.shape and (path[u] ^ path[v]).any()
+        )
+        step = next(itertools.chain(meetings, moves, (step for step, _ in reversed(crossed))), self._end.step)
+        assert step is not None
+        text = (
+            f"{self._source.label}{_position(self._dim, culprit)} can affect "
+            f"{self._target.label}{_position(self._out_dim, victim)}. They first meet in {question.name(step)}."
+        )
+        if unknown := question.bounds(self._analysis, path, path):
+            text += f" This is only an upper bound, as there is no exact rule for {', '.join(unknown)}."
+        elif len(question.tape.arguments.outputs) > 1 + len(question.fixed):
+            text += " If another input is a mask or an index that prevents this, name it in `fixed=`."
+        return text
+
+
+def _position(dim: int, position: int) -> str:
+    return spelled((*[slice(None)] * dim, position))

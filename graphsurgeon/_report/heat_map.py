@@ -1,0 +1,63 @@
+"""Masks over inputs, as heat maps."""
+
+import itertools
+import math
+import textwrap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphsurgeon._dependence.queries import Elements, spelled
+from graphsurgeon._report.picture import Picture, label
+
+_MAX_CELLS, _SIDE = 112, 336  # Along one side, and its length in points.
+_LIGHT, _DARK, _EMPTY = np.array([198, 219, 239]), np.array([8, 81, 156]), "#F0F0F0"
+
+
+def heat_maps(masks: dict[str, Elements]) -> Picture:
+    picture = Picture()
+    for number, (name, mask) in enumerate(masks.items()):
+        shares, axes = _plane(mask.cpu().numpy())
+        box = mask.box
+        facts = [str(tuple(mask.shape)), f"{int(mask.sum()):,} marked", "" if box is None else f"box {spelled(box)}"]
+        with picture.subgraph(name=f"cluster_{number}") as panel:
+            panel.attr(
+                label=label(name, facts, [axes, *textwrap.wrap(mask.description, 70)]), labelloc="b", color="white"
+            )
+            panel.node(f"map{number}", _grid(shares), shape="plain", style="")
+    return picture
+
+
+def _plane(mask: NDArray[np.bool_]) -> tuple[NDArray[np.float64], str]:
+    """The share of marked elements over the last two dimensions, among the slices that have any."""
+    dims = [dim for dim, size in enumerate(mask.shape) if size > 1][-2:]
+    sizes = [1, 1, *(mask.shape[dim] for dim in dims)][-2:]
+    planes = mask.reshape(-1, *sizes) if mask.size else np.zeros((1, 1, 1), bool)
+    shares = planes.sum(0) / max(1, planes.any((1, 2)).sum())
+    for axis, size in enumerate(shares.shape):
+        starts = np.arange(0, size, math.ceil(size / _MAX_CELLS))
+        shares = np.add.reduceat(shares, starts, axis) / np.expand_dims(np.diff(starts, append=size), 1 - axis)
+    words = [f"dimension {dim} {way}" for dim, way in zip(dims, ("down", "across")[2 - len(dims) :], strict=True)]
+    return shares, ", ".join(words) or "one element"
+
+
+def _colour(share: float) -> str:
+    return "#{:02X}{:02X}{:02X}".format(*(_LIGHT + (_DARK - _LIGHT) * share).astype(int)) if share else _EMPTY
+
+
+def _grid(shares: NDArray[np.float64]) -> str:
+    size = min(24, max(3, _SIDE // max(shares.shape)))
+    height, gap = max(size, 24 // len(shares)), int(size >= 8)
+    # Without gaps, equal neighbours among the rows and columns become one.
+    starts = [np.arange(len(side)) if gap else _changes(side) for side in (shares, shares.T)]
+    rows, columns = (list(itertools.pairwise([*first, n])) for first, n in zip(starts, shares.shape, strict=True))
+    cell = '<TD FIXEDSIZE="TRUE" WIDTH="{}" HEIGHT="{}" BGCOLOR="{}"></TD>'.format
+    lines = (
+        "".join(cell((r - x) * size, (b - y) * height, _colour(shares[y, x])) for x, r in columns) for y, b in rows
+    )
+    body = "".join(f"<TR>{line}</TR>" for line in lines)
+    return f'<<TABLE BORDER="0" CELLPADDING="0" CELLSPACING="{gap}">{body}</TABLE>>'
+
+
+def _changes(rows: NDArray[np.float64]) -> NDArray[np.intp]:
+    return np.flatnonzero(np.r_[True, (rows[1:] != rows[:-1]).any(1)])

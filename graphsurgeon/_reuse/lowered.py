@@ -1,0 +1,185 @@
+"""A run as a program of kernels. Its nodes are played back under a `Lowering`, so little is computed again."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._capture.functions import Role, describe
+from graphsurgeon._elements.analysis import Analysis
+from graphsurgeon._elements.fused import RECURRENT
+from graphsurgeon._elements.lowering import Lowering
+from graphsurgeon._elements.program import Program, Value
+from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, GRAD, GUARD, OP, Node
+from graphsurgeon._reuse.execution import Execution
+from graphsurgeon._reuse.held import Held
+from graphsurgeon._reuse.replay import Replay
+
+_READS_NO_VALUES = frozenset("to type_as view_as expand_as reshape_as broadcast_tensors".split())
+_MAX_ANALYSES = 8
+_READS_TO_CHECK = frozenset({"one_hot"})
+
+
+@dataclass(eq=False)
+class Lowered:
+    """The steps' origins are the tape's nodes."""
+
+    program: Program
+    values: dict[int, Value]  # By slot, as the slot's node gave it.
+    last: dict[int, Value]  # By slot, after all writes.
+    guards: list[tuple[Node, list[Value]]]
+    draws_differ: bool  # Whether an opened kernel drew other random numbers than the fused one.
+    _analyses: dict[Any, Analysis] = field(default_factory=dict)
+
+    def analysis(self, free: frozenset[Value], fixed: frozenset[Value] = frozenset()) -> Analysis:
+        known = self._analyses
+        if (free, fixed) not in known:
+            if len(known) >= _MAX_ANALYSES:
+                del known[next(iter(known))]
+            known[free, fixed] = Analysis(self.program, free, fixed)
+        return known[free, fixed]
+
+
+def lower(held: Held) -> Lowered:
+    """Raises `Inexact` if the recording does not cover the call."""
+    if held.lowered is None:
+        held.lowered = _Lowerer(held).finish()
+    return held.lowered
+
+
+class _Leaks(TorchFunctionMode):
+    """Notices a tensor's values leaving PyTorch inside Python code that is one node."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        described = describe(func)
+        self.found = self.found or described.role is Role.ESCAPE or described.name == "tolist"
+        return func(*args, **(kwargs or {}))
+
+
+class _Lowerer(Execution):
+    def __init__(self, held: Held) -> None:
+        super().__init__(held)
+        self.held.results = held.results.copy()
+        self._lowering = Lowering()
+        self._first: dict[int, Value] = {}
+        self._latest: dict[int, Value] = {}
+        self._guards: list[tuple[Node, list[Value]]] = []
+        self._passed = 0  # The nodes before this one are lowered.
+        self._draws_differ = False
+
+    def finish(self) -> Lowered:
+        self.run()
+        self._pass_to(len(self.tape.nodes))
+        last = {slot: self._lowering.refreshed(value) for slot, value in self._latest.items() if self._is_final(slot)}
+        return Lowered(self._lowering.program, self._first, last, self._guards, self._draws_differ)
+
+    def _is_final(self, slot: int) -> bool:
+        return self._latest[slot].seen == len(self._latest[slot].memory.writes)
+
+    def _now(self, slot: int) -> Value:
+        if slot not in self._latest:
+            self._name(slot, self._lowering.source(self._values[slot]))
+        self._latest[slot] = self._lowering.refreshed(self._latest[slot])
+        return self._latest[slot]
+
+    def _name(self, slot: int, value: Value) -> None:
+        self._first[slot] = self._latest[slot] = value
+
+    def _pass_to(self, index: int) -> None:
+        """Catch up with the nodes that a replay does not call."""
+        for node in self.tape.nodes[self._passed : index]:
+            self._lowering.origin = node
+            if node.kind is BOUNDARY:
+                for source, slot in zip(node.inputs, node.outputs, strict=True):
+                    self._name(slot, self._lowering.renamed(self._now(source)))
+            elif node.kind is GUARD:
+                self._guards.append((node, [self._now(slot) for slot in node.inputs]))
+        self._passed = max(self._passed, index)
+
+    def _call(self, node: Node, tensors: list[Tensor], level: int) -> Any:
+        self._pass_to(node.index)
+        self._passed = node.index + 1
+        if len(set(map(id, tensors))) < len(set(node.inputs)):
+            # One tensor under two names, of which a change may reach only one.
+            names: dict[int, int] = {}
+            pairs = zip(tensors, node.inputs, strict=True)
+            tensors = [t if names.setdefault(id(t), s) == s or not _torch.is_dense(t) else t[...] for t, s in pairs]
+            self.held.results.pop(node.index, None)
+        if node.modes.autocast:
+            torch.clear_autocast_cache()  # A cached cast would seem to come from nowhere.
+        if node.name not in RECURRENT:
+            return Replay._call(self, node, tensors, level)
+        self.held.results.pop(node.index, None)
+        self._draws_differ = self._draws_differ or (bool(node.draws) and not tensors[0].is_cpu)
+        with _torch.without_vendor_kernels():
+            return Replay._call(self, node, tensors, level)
+
+    def _protected(self, node: Node, tensors: list[Tensor]) -> Any:
+        call = super()._protected
+        inputs = [self._now(slot) for slot in node.inputs]
+        result, outputs = self._lowered(node, tensors, inputs, lambda: call(node, tensors), node.kind is FUNCTION)
+        for slot, value in zip(node.outputs, outputs, strict=False):
+            self._name(slot, value)
+        return result
+
+    def _change(self, node: Node, leaves: list[Tensor], refs: Sequence[int], level: int) -> None:
+        self._pass_to(node.index + 1)
+        change, slots, lowering = super()._change, [node.outputs[ref] for ref in refs], self._lowering
+        known = [(leaf, self._now(slot)) for leaf, slot in zip(leaves, node.outputs, strict=True) if leaf is not None]
+
+        def call() -> list[Tensor]:
+            change(node, leaves, refs, level)
+            return [self._values[slot] for slot in slots]
+
+        for each in self.held.changes[node.index]:
+            for tensor in each.tensors:
+                lowering.add_weight(lowering.source(tensor))
+        is_python = any(each.function is not None for each in self.held.changes[node.index])
+        tensors, outputs = self._lowered(node, [t for t, _ in known], [v for _, v in known], call, is_python)
+        made = dict(zip(map(id, tree.flatten(tensors)[1]), outputs, strict=True))
+        for slot, tensor in zip(slots, tensors, strict=True):
+            self._name(slot, lowering.renamed(made[id(tensor)]))
+
+    def _lowered(
+        self, node: Node, tensors: list[Tensor], inputs: list[Value], call: Callable[[], Any], is_python: bool
+    ) -> tuple[Any, list[Value]]:
+        """Make a call, and give the values of its results."""
+        lowering, leaks = self._lowering, _Leaks()
+        lowering.origin, lowering.may_draw = node, bool(node.draws) or node.kind is BOUNDARY
+        lowering.reads, lowering.strangers = [], []
+        for tensor, value in zip(tensors, inputs, strict=True):
+            lowering.bind(tensor, value)
+        first = len(lowering.program.steps)
+        with nullcontext() if node.kind is GRAD else lowering, leaks if is_python else nullcontext():
+            result = call()
+        with _torch.no_dispatch_modes(), torch.no_grad():
+            outputs = [lowering.value_of(tensor) for tensor in tree.flatten(result)[1]]
+            outputs = [lowering.renamed(value) if value in inputs else value for value in outputs]
+            # A result that no kernel made is the work of a C++ extension, as is one that differs from its kernel's.
+            is_foreign = leaks.found or any(value in lowering.strangers for value in outputs)
+            if node.kind is GRAD or (is_python and (is_foreign or lowering.was_written_unseen(first))):
+                reads = inputs
+            else:
+                reads = [*(() if node.name in _READS_TO_CHECK else lowering.reads), *self._unused(node, inputs, first)]
+            if reads:
+                for value in inputs:
+                    if value.seen < len(value.memory.writes):
+                        lowering.hide(lowering.refreshed(value), reads, inputs, is_written=True)
+                outputs = [lowering.hide(lowering.refreshed(v), reads, inputs, is_written=False) for v in outputs]
+        return result, outputs
+
+    def _unused(self, node: Node, inputs: list[Value], first_step: int) -> list[Value]:
+        """Lengths and single numbers that no kernel took were read straight from memory."""
+        suspects = [value for value in inputs if value.size == 1 or value.dtype in (torch.int64, torch.int32)]
+        if not suspects or node.kind is not OP or node.name in _READS_NO_VALUES:
+            return []
+        used = {value for step in self._lowering.program.steps[first_step:] for value in step.inputs}
+        return [value for value in suspects if value not in used]
