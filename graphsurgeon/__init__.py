@@ -9,6 +9,9 @@ from graphsurgeon._capture.boundaries import mark
 from graphsurgeon._dependence.assertions import assert_batch_independent, assert_causal
 from graphsurgeon._dependence.queries import dependencies, influence
 from graphsurgeon._errors import FallbackWarning, GraphSurgeonError
+from graphsurgeon._gradients.concepts import tcav
+from graphsurgeon._gradients.layers import grad, maximize_activation
+from graphsurgeon._gradients.per_sample import per_sample_grads
 from graphsurgeon._graph.sites import input_of, op
 from graphsurgeon._report.benchmark import benchmark
 from graphsurgeon._report.draw import draw
@@ -31,19 +34,23 @@ __all__ = [
     "dependencies",
     "draw",
     "extract",
+    "grad",
     "graft",
     "influence",
     "input_of",
     "insert_after",
     "mark",
+    "maximize_activation",
     "op",
     "optimize",
     "partial",
+    "per_sample_grads",
     "profile",
     "replace",
     "rewirable",
     "rewrite",
     "split",
+    "tcav",
     "trace",
     "update_buffer",
     "with_backward",

@@ -3,8 +3,9 @@
 import os
 import sys
 import warnings
+from collections.abc import Mapping
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +24,25 @@ class FallbackWarning(UserWarning):
 
 class Inexact(GraphSurgeonError):
     """The recording does not cover this case. Its message is the reason for a fallback."""
+
+
+def require_call(caller: str, fn: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    if not callable(fn):
+        raise GraphSurgeonError(f"{caller} needs a module or a function to call, and got a {type(fn).__name__}.")
+    if not isinstance(args, tuple) or not isinstance(kwargs, Mapping | None):
+        raise GraphSurgeonError(
+            f"{caller} takes a tuple of arguments and a dict of keywords, and got a {type(args).__name__} and a "
+            f"{type(kwargs).__name__}. Write {caller}(fn, (value,)), or {caller}(fn, (), keywords)."
+        )
+    return args, dict(kwargs or {})
+
+
+def require_count(least: int = 1, **options: Any) -> None:
+    for name, value in options.items():
+        if not isinstance(value, int) or value < least:
+            raise GraphSurgeonError(f"`{name}` must be a whole number from {least} up, and is {value!r}.")
 
 
 class Source(NamedTuple):

@@ -224,6 +224,10 @@ def output_metas(node: Any) -> tuple[list[tuple[int, ...] | None], list[torch.dt
     return shapes, dtypes
 
 
+def output_shape(node: Any, number: int) -> tuple[int, ...]:
+    return tuple(node._input_metadata[number].shape)
+
+
 def cpu_allocations(work: Callable[[], Any]) -> list[int] | None:
     """The bytes of each allocation, and negated of each release, that `work` makes. None under another profiler.
 

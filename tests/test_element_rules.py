@@ -226,6 +226,10 @@ CASES = {
         f"{mode} padding {n}": (lambda x, m=mode, n=n: F.pad(x, (1, 2, 0, 1, 1, 0)[: 2 * n], m), (1, *(2, 2, 3)[-n:]))
         for mode, n in itertools.product(("constant", "reflect", "replicate", "circular"), (1, 2, 3))
     },
+    "packing": (lambda x: nn.utils.rnn.pack_padded_sequence(x, [3, 1]).data, (3, 2, 2)),
+    "bilinear": (F.bilinear, (2, 2), (2, 3), (2, 2, 3)),
+    "buckets": (lambda x: torch.bucketize(x, torch.tensor([-1.0, 0.5])), (3,)),
+    "masking term": (lambda a: torch.addmm(_holes(3, 3) * MIN, a, torch.ones(2, 3).double()), (3, 2)),
     "cropping": (lambda x: F.pad(x, (-1, 2, 1, -1)), (3, 3)),
     "writes": (_writes, (3, 4), (3, 4)),
     "fills": (lambda x, y: (x[0].fill_(y[0]), x[1].zero_(), x[2].uniform_(), x), (4, 2), (2,)),
@@ -319,9 +323,10 @@ CASES = {
     ),
 }
 BOUNDS = {
-    "an unknown op": (lambda x: torch.linalg.inv(x), (2, 2, 2)),
+    "an unknown op": (lambda x: x.renorm(2, 0, 1), (2, 2)),
     "an index read as a number": (lambda x, i: x[i], (3, 2), torch.tensor(2)),
     "numbers read from memory": (lambda x: torch.tensor([x[0], x[1]]), (3,)),
+    "a transform": (lambda x: torch.fft.irfft(torch.fft.rfft(x).square()), (2, 4)),
     "a grid": (lambda x, grid: F.grid_sample(x, grid, align_corners=True), (2, 2, 2, 2), (2, 1, 2, 2)),
 }
 
@@ -356,7 +361,7 @@ def test_opened_cells_equal_pytorchs():
         is_lstm = isinstance(cell, nn.LSTMCell)
         name = FACTS.of((aten._thnn_fused_lstm_cell if is_lstm else aten._thnn_fused_gru_cell).default).name
         gates = x @ cell.weight_ih.T, h @ cell.weight_hh.T
-        assert_close(OPENED[name](*gates, c if is_lstm else h, cell.bias_ih, cell.bias_hh)[:-1], cell(x, state), 1e-5)
+        assert_close(OPENED[name](*gates, c if is_lstm else h, cell.bias_ih, cell.bias_hh), cell(x, state), 1e-5)
 
 
 @pytest.mark.parametrize("norm_first", [False, True])

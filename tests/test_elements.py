@@ -105,6 +105,11 @@ def test_decoders_are_causal(family, attention):
     assert found.exact and found[0].tolist() == [[False] * 6, [True] * 4 + [False, True]]
 
 
+def test_attention_layers_are_causal_under_a_mask():
+    layer, mask = nn.MultiheadAttention(4, 2).eval(), nn.Transformer.generate_square_subsequent_mask(3)
+    gs.assert_causal(gs.trace(lambda x: layer(x, x, x, attn_mask=mask)[0], torch.randn(3, 2, 4)), dim=0)
+
+
 def test_t5_is_causal_in_its_decoder_alone():
     run = _hf("t5")
     gs.assert_causal(run, "decoder_input_ids", dim=1, of="output.logits")
@@ -206,8 +211,16 @@ class ThroughNumPy(torch.autograd.Function):
 def test_what_cannot_be_followed_says_so():
     mask = gs.dependencies(gs.trace(ThroughNumPy.apply, torch.ones(3)), 0)[0]
     assert mask.all() and not mask.exact and "ThroughNumPy" in mask.unknown[0] and "upper bound" in repr(mask)
-    with pytest.raises(AssertionError, match=r"upper bound.*`_fft_r2c`"):
-        gs.assert_batch_independent(gs.trace(torch.fft.rfft, torch.ones(2, 4)))
+    with pytest.raises(AssertionError, match=r"upper bound.*`renorm`"):
+        gs.assert_batch_independent(gs.trace(lambda x: x.renorm(2, 0, 1), torch.ones(2, 4)))
+    with pytest.raises(AssertionError, match=r"upper bound.*`index`"):
+        gs.assert_batch_independent(gs.trace(lambda x: x.index_put((x > 0,), x[x > 0]), torch.ones(2, 4)))
+    with pytest.raises(AssertionError, match="large finite number"):
+        gs.assert_causal(
+            gs.trace(lambda x: (x @ x.T + torch.ones(2, 2).triu(1) * -1e9).softmax(1), torch.ones(2, 4)), dim=0
+        )
+    with pytest.warns(gs.FallbackWarning, match="reads with `len`"):
+        assert not gs.dependencies(gs.trace(lambda x: x / len(x[x > 0]), torch.ones(3)), 0)[0].exact
     with pytest.warns(gs.FallbackWarning, match=r"test_elements.py:\d+ reads with `item`"):
         gs.assert_causal(gs.trace(lambda x: x / x.max().item(), torch.ones(3)), dim=0)
     with pytest.raises(gs.GraphSurgeonError, match="through NumPy"):

@@ -19,7 +19,7 @@ from graphsurgeon._capture.patches import recording_with
 from graphsurgeon._capture.recorder import Recorder
 from graphsurgeon._capture.state import SavedState, geometry_of, on_storage
 from graphsurgeon._graph.changes import Change
-from graphsurgeon._graph.names import parameter_name, reachable
+from graphsurgeon._graph.names import reachable, reached_by
 from graphsurgeon._graph.tape import FUNCTION, Place, Tape
 
 
@@ -100,14 +100,10 @@ def _call(
 
 
 def _name_what_it_reaches(builder: Builder, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    given = [(parameter_name(fn, i), value) for i, value in enumerate(args) if isinstance(value, nn.Module)]
-    given += [(name, value) for name, value in kwargs.items() if isinstance(value, nn.Module)]
-    found = list(reachable([("", fn), *given]))
-    for name, value in found:
+    for name, value in reached_by(fn, args, kwargs):
         if isinstance(value, nn.Module):
             builder.add_module(name, value)
-    for name, value in found:
-        if isinstance(value, Tensor):
+        else:
             builder.tape.names.tensors.setdefault(id(value), name)
 
 

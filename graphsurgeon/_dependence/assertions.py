@@ -9,8 +9,9 @@ import numpy as np
 from graphsurgeon._dependence.queries import spelled
 from graphsurgeon._dependence.question import MAX_ELEMENTS, Question, asking
 from graphsurgeon._elements.analysis import Masks
-from graphsurgeon._elements.program import RENAME
+from graphsurgeon._elements.program import RENAME, Step
 from graphsurgeon._elements.relations import Mask, along, bit_sets
+from graphsurgeon._elements.rules.table import is_masking
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._graph.sites import Target
 from graphsurgeon._reuse.run import Run
@@ -71,7 +72,11 @@ class _Search:
         self._out_dim = self._checked(self._target, self._dim if out_dim is None else out_dim, "out_dim")
         self.count, other = question.shape(self._source)[self._dim], question.shape(self._target)[self._out_dim]
         if self.count != other or self.count < 2:
-            advice = "Trace an input with two or more." if self.count == other else "Set `dim=` and `out_dim=`."
+            advice = (
+                "Trace an input with two or more."
+                if self.count == other
+                else "Set `dim=` and `out_dim=`, or use gs.dependencies."
+            )
             raise GraphSurgeonError(
                 f"{question.caller} has no positions to compare: `{self._source.label}` has {self.count} along "
                 f"dimension {self._dim}, and `{self._target.label}` has {other} along {self._out_dim}. {advice}"
@@ -108,7 +113,7 @@ class _Search:
             if (leaks := np.argwhere(reached & ~sets)).size:
                 row, late = leaks[0]
                 raise AssertionError(f"The call {verdict}: {self._explain(sets[row], int(late))}")
-        self._question.warn_of_numbers(self._analysis.downstream([self._start]))
+        self._question.lost_number(self._analysis, self._analysis.downstream([self._start]))
 
     def _only(self, position: int) -> Mask:
         return (np.arange(self.count) == position)[None]
@@ -138,9 +143,17 @@ class _Search:
         )
         if unknown := question.bounds(self._analysis, path, path):
             text += f" This is only an upper bound, as there is no exact rule for {', '.join(unknown)}."
+        elif any(self._has_finite_mask(step) for step, _ in crossed):
+            text += " A large finite number masks here, which larger scores would overcome. Use -inf or finfo.min."
         elif len(question.tape.arguments.outputs) > 1 + len(question.fixed):
             text += " If another input is a mask or an index that prevents this, name it in `fixed=`."
         return text
+
+    def _has_finite_mask(self, step: Step) -> bool:
+        known, operands = self._analysis.known, [v for v in step.args if isinstance(v, float) or v in step.inputs]
+        return any(
+            known.where(each, lambda t: (t.real.float() <= -1e4) & ~is_masking(t)) is not None for each in operands
+        )
 
 
 def _position(dim: int, position: int) -> str:

@@ -31,10 +31,12 @@ class Elements(Tensor):
     unknown: list[str]
     local: bool
     description: str
+    _site: str
+    _lost: str | None
 
     @property
     def exact(self) -> bool:
-        return not (self.unknown or self.local)
+        return not (self.unknown or self.local or self._lost)
 
     @property
     def index_list(self) -> list[tuple[int, ...]]:
@@ -60,17 +62,27 @@ class Elements(Tensor):
         return self.clone()
 
 
-def _elements(question: Question, target: Target, mask: Mask | None, asked: str, unknown: list[str] | None) -> Elements:
+def _elements(
+    question: Question,
+    target: Target,
+    mask: Mask | None,
+    asked: str,
+    unknown: list[str] | None,
+    lost: str | None = None,
+) -> Elements:
     """`unknown` is None for a local answer."""
     shape = question.shape(target)
     dense = torch.zeros((), dtype=torch.bool, device="cpu") if mask is None else torch.from_numpy(np.array(mask[0]))
     result = dense.to(question.held.metas[target.slots[0]].device).expand(shape).contiguous().as_subclass(Elements)
     result.unknown, result.local = unknown or [], unknown is None
+    result._site, result._lost = target.label, lost
     result.description = f"{asked} ({_kind(result)})"
     return result
 
 
 def _kind(elements: Elements) -> str:
+    if elements._lost:
+        return f"may miss what passes through {elements._lost}"
     if elements.local:
         return "local: nonzero gradients at these values"
     return (
@@ -112,8 +124,8 @@ class Dependencies(Tabular):
             seeds = {question.value(self._of): self._seed} if self._seed.any() else {}
             self._masks[analysis] = analysis.backward(seeds, lambda source: source.step is not None)
         masks, reached = self._masks[analysis], analysis.downstream([value])
-        question.warn_of_numbers(reached)
-        return _elements(question, target, masks.get(value), asked, question.bounds(analysis, reached, masks))
+        unknown, lost = question.bounds(analysis, reached, masks), question.lost_number(analysis, reached)
+        return _elements(question, target, masks.get(value), asked, unknown, lost)
 
     def _inputs(self) -> dict[str, Elements]:
         """The mask of each tensor among the arguments that is not fixed."""
@@ -134,7 +146,7 @@ class Dependencies(Tabular):
 
     @property
     def exact(self) -> bool:
-        return not (self._local or self.unknown)
+        return not self._local and all(mask.exact for mask in self._inputs().values())
 
     def _tables(self) -> list[Table]:
         inputs, rows = self._inputs(), []
@@ -142,7 +154,7 @@ class Dependencies(Tabular):
             count, box = int(mask.sum()), mask.box
             share = percent(count / max(1, mask.numel()))
             rows.append([name, str(tuple(mask.shape)), f"{count:,}", share, "" if box is None else spelled(box)])
-        caption = " ".join(dict.fromkeys(f"The answer is {_kind(mask)}." for mask in inputs.values()))
+        caption = " ".join(dict.fromkeys(f"Answer: {_kind(mask)}." for mask in inputs.values()))
         return [
             Table(f"What can affect {self._subject}", ("Input", "Shape", ">Elements", ">Share", "Box"), rows, caption)
         ]
@@ -203,6 +215,5 @@ def influence(
         start, end = question.value(source), question.value(target)
         analysis = question.analysis(start)
         masks = analysis.forward({start: seed} if seed.any() else {})
-        question.warn_of_numbers(masks)
         unknown = question.bounds(analysis, masks, analysis.upstream([end]))
-        return _elements(question, target, masks.get(end), asked, unknown)
+        return _elements(question, target, masks.get(end), asked, unknown, question.lost_number(analysis, masks))

@@ -14,6 +14,7 @@ from graphsurgeon._elements.program import HIDDEN, Step, Value
 from graphsurgeon._elements.relations import Mask, compact
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
 from graphsurgeon._graph.sites import Target, listed
+from graphsurgeon._graph.tape import LAYOUT_GUARD
 from graphsurgeon._reuse.lowered import Lowered, lower
 from graphsurgeon._reuse.run import require_run
 
@@ -48,7 +49,8 @@ class Question:
             return lower(self.held)
         except Inexact as reason:
             raise GraphSurgeonError(
-                f"{self.caller} cannot follow this call: {reason}. Trace the parts before and after that line apart."
+                f"{self.caller} cannot follow this call: {reason}. Write that line with tensor ops (`w * mask` for "
+                "`w.data *= mask`), or trace the parts before and after it apart."
             ) from None
 
     def target(self, site: Any) -> Target:
@@ -56,7 +58,7 @@ class Question:
         target = self.sites.one(site)
         if len(target.slots) != 1:
             leaves = [name for name, part in tree.walk(target.template, target.label) if type(part) is tree.Ref]
-            advice = f"Name one of {listed(leaves)}." if leaves else "Name a tensor."
+            advice = f"Name one of {listed(leaves)} as the site or `of=`." if leaves else "Name a tensor."
             raise GraphSurgeonError(f"{self.caller} needs one tensor, and `{target.label}` has {len(leaves)}. {advice}")
         if self.held.metas[target.slots[0]].shape is None:
             raise GraphSurgeonError(f"`{target.label}` is a nested tensor, which has no elements to index. Pad it.")
@@ -100,15 +102,22 @@ class Question:
     def bounds(self, analysis: Analysis, sources: Collection[Value], targets: Collection[Value]) -> list[str]:
         return list(dict.fromkeys(map(self.name, analysis.bounds_between(sources, targets))))
 
-    def warn_of_numbers(self, reached: Collection[Value]) -> None:
-        """A branch is the recorded control flow, but a number may carry values on where no kernel shows it."""
+    def lost_number(self, analysis: Analysis, reached: Collection[Value]) -> str | None:
+        """Warns of a number that may carry values on where no kernel shows it. A branch is control flow."""
+        steps = (step for step in analysis.program.steps if any(value in reached for value in step.inputs))
+        selections = [value for step in steps if step.has_dynamic_shape for value in step.outputs]
+        counts = {size for value in selections for size in value.shape}
+        counted = {v for v in analysis.downstream(selections) if counts.intersection(v.shape)} if selections else ()
         for node, values in self.lowered.guards:
-            if (
-                any(value in reached and value.dtype != torch.bool for value in values)
-                and type(node.result) not in _NO_NUMBERS
-            ):
+            if node.kind is LAYOUT_GUARD:
+                is_lost = any(value in counted for value in values)
+            else:
+                is_lost = type(node.result) not in _NO_NUMBERS and any(value in reached for value in values)
+            if is_lost:
+                number = f"the number that {self.tape.locate(node)} reads with `{node.name}`"
                 warn_fallback(
-                    f"{self.caller} cannot follow the number that {self.tape.locate(node)} reads with `{node.name}`, "
-                    "and takes it as a constant. Keep it in a tensor if results depend on it."
+                    f"{self.caller} cannot follow {number}, and takes it as a constant. Keep it in a tensor if results "
+                    "depend on it."
                 )
-                return
+                return number
+        return None

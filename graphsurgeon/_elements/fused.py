@@ -42,7 +42,9 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(h: Tensor) -> Tensor:
-        return _attention(h, h, h, width, heads, *(*projections, mask, False, False, mask_type))[0]
+        return OPENED["_native_multi_head_attention"](
+            h, h, h, width, heads, *projections, mask, False, False, mask_type
+        )[0]
 
     def feed(h: Tensor) -> Tensor:
         return F.linear((F.gelu if use_gelu else F.relu)(F.linear(h, *linears[:2])), *linears[2:])
@@ -65,7 +67,7 @@ def _lstm_cell(
     i, f, g, o = (_biased(from_input, input_bias) + _biased(from_state, state_bias)).chunk(4, 1)
     i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
     cell = f * cell + i * g
-    return o * cell.tanh(), cell, torch.cat([i, f, g, o], 1)  # The last is the workspace that backward reads.
+    return o * cell.tanh(), cell
 
 
 def _gru_cell(
@@ -77,7 +79,7 @@ def _gru_cell(
     )
     reset, keep = (ir + hr).sigmoid(), (iz + hz).sigmoid()
     new = (in_ + reset * hn).tanh()
-    return new + keep * (state - new), torch.cat([reset, keep, new, state, hn], 1)
+    return (new + keep * (state - new),)
 
 
 OPENED: dict[str, Callable[..., Any]] = {

@@ -143,7 +143,9 @@ class Lowering(_torch.KernelMode):
                 return decomposed(self, op, args, kwargs)
             if facts.name in OPENED and decomposes(args):
                 with self:
-                    return OPENED[facts.name](*args, **kwargs)
+                    result = OPENED[facts.name](*args, **kwargs)
+                is_cell = facts.name.endswith("_cell")  # These also give a workspace, which only backward reads.
+                return (*result, facts.call(*args, **kwargs)[-1]) if is_cell else result
             return self._kernel(facts, args, kwargs)
 
     def _kernel(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -174,6 +176,12 @@ class Lowering(_torch.KernelMode):
                 step.outputs.append(self._place(value, tensor))
                 self.bind(tensor, value)
         return result
+
+    def release(self) -> None:
+        """Let go of all tensors now. Values and steps refer to each other, so they would wait for the collector."""
+        for step in self.program.steps:
+            for value in (*step.inputs, *step.outputs):
+                value.held = None
 
     def was_written_unseen(self, first_step: int) -> bool:
         """Whether a tensor that the steps from `first_step` on have made now holds other than what they computed."""

@@ -106,6 +106,12 @@ class Step:
         written = {name for _, name in self.facts.writes}
         return values_in([*self.args, *(value for name, value in self.kwargs.items() if name not in written)])
 
+    @property
+    def has_dynamic_shape(self) -> bool:
+        if self.name in ("index", "_unsafe_index"):
+            return any(index.dtype in (torch.bool, torch.uint8) for index in self.inputs[1:])
+        return self.facts is not None and torch.Tag.dynamic_output_shape in getattr(self.facts.op, "tags", ())
+
     def __getitem__(self, name: str) -> Any:
         """An argument by its name in the schema, or None if this overload has none of that name."""
         assert self.facts is not None

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -119,3 +119,20 @@ class ModuleNames:
                 below = [(join(path, k), m, above) for k, m in children.items() if m is not None and id(m) not in above]
                 stack += reversed(below)
         return new
+
+
+def reached_by(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[tuple[str, Tensor | nn.Module]]:
+    """What a call can reach besides its tensor arguments, modules first."""
+    given = [(parameter_name(fn, i), value) for i, value in enumerate(args) if isinstance(value, nn.Module)]
+    given += [(name, value) for name, value in kwargs.items() if isinstance(value, nn.Module)]
+    return sorted(reachable([("", fn), *given]), key=lambda pair: isinstance(pair[1], Tensor))
+
+
+def names_in(fn: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None) -> ModuleNames:
+    names = ModuleNames()
+    for name, value in reached_by(fn, args, kwargs or {}):
+        if isinstance(value, nn.Module):
+            names.add(name, value)
+        else:
+            names.tensors.setdefault(id(value), name)
+    return names

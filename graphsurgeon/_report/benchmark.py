@@ -1,6 +1,7 @@
 """`benchmark`: two ways of computing one thing, compared fairly."""
 
 import dataclasses
+import inspect
 import itertools
 import math
 import statistics
@@ -81,8 +82,8 @@ def benchmark(
         atol: Its absolute tolerance.
         device: Where the work runs. By default that is where the kernels of a first call ran.
     """
-    if not (callable(baseline) and callable(candidate)):
-        raise GraphSurgeonError("gs.benchmark takes two functions, as in gs.benchmark(lambda: f(x), lambda: g(x)).")
+    if not all(map(_takes_nothing, (baseline, candidate))):
+        raise GraphSurgeonError("Pass functions without arguments:  gs.benchmark(lambda: f(x), lambda: g(x)).")
     works, state = (baseline, candidate), RandomState()
     try:
         results = []
@@ -114,6 +115,16 @@ def benchmark(
         rounds=len(ratios),
         device=str(clock.device or "cpu"),
     )
+
+
+def _takes_nothing(work: Any) -> bool:
+    try:
+        inspect.signature(work.forward if isinstance(work, torch.nn.Module) else work).bind()
+    except ValueError:  # A builtin that has no signature.
+        return True
+    except TypeError:
+        return False
+    return True
 
 
 def _compare(expected: Any, found: Any, rtol: float | None, atol: float | None) -> tuple[bool | None, str | None]:

@@ -11,7 +11,8 @@ from torch import nn
 from graphsurgeon._autograd.live_graph import autograd_graph
 from graphsurgeon._base import tree
 from graphsurgeon._dependence.queries import Dependencies, Elements
-from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._errors import GraphSurgeonError, require_count
+from graphsurgeon._gradients.concepts import Concepts
 from graphsurgeon._graph.graph import Graph
 from graphsurgeon._graph.sites import fits, unknown
 from graphsurgeon._report.changes import before_and_after
@@ -54,9 +55,8 @@ def draw(
         max_nodes: Modules and repeats are folded to this many nodes: by default 26, and 48 for an autograd graph, or
             96 if it has no modules to fold.
     """
-    for name, value, least in (("depth", depth, 0), ("max_nodes", max_nodes, 1)):
-        if value is not None and (not isinstance(value, int) or value < least):
-            raise GraphSurgeonError(f"`{name}` must be a whole number from {least} up, and is {value!r}.")
+    require_count(depth=0 if depth is None else depth, least=0)
+    require_count(max_nodes=1 if max_nodes is None else max_nodes)
     picture = _chart(thing) or _graph(thing, params, show_saved, depth, expand, max_nodes)
     if path is not None:
         picture.write(path)
@@ -64,11 +64,14 @@ def draw(
 
 
 def _chart(thing: Any) -> Picture | None:
+    from graphsurgeon._report.bars import bar_chart
     from graphsurgeon._report.heat_map import heat_maps
 
+    if isinstance(thing, Concepts):
+        return bar_chart(thing)
     if isinstance(thing, Dependencies):
         return heat_maps(thing._inputs())
-    return heat_maps({"Mask": thing}) if isinstance(thing, Elements) else None
+    return heat_maps({thing._site: thing}) if isinstance(thing, Elements) else None
 
 
 def _graph(thing: Any, params: Any, show_saved: bool, depth: int | None, expand: Any, max_nodes: int | None) -> Picture:

@@ -18,7 +18,7 @@ _FONT = "Helvetica"
 _lock = threading.Lock()
 
 
-def _escaped(value: str) -> str:
+def escaped(value: str) -> str:
     # Graphviz expands `\N` and its kin even in HTML labels.
     printable = "".join(char if char.isprintable() else " " for char in value)
     return html.escape(printable).replace("\\", "\\\\")
@@ -26,18 +26,18 @@ def _escaped(value: str) -> str:
 
 def text(value: str) -> str:
     """The user's text as an attribute such as a tooltip."""
-    return graphviz.nohtml(_escaped(value).replace("\\\\", "\\\\\\\\"))
+    return graphviz.nohtml(escaped(value).replace("\\\\", "\\\\\\\\"))
 
 
 def label(title: str, details: Sequence[str], notes: Sequence[str] = (), inline: bool = False) -> str:
     """With `inline`, the details follow the title on its line."""
     small = '<FONT POINT-SIZE="9" COLOR="#333333">{}</FONT>'.format
-    line = _escaped(" \N{MIDDLE DOT} ".join(detail for detail in details if detail.strip()))
-    cells = [_escaped(title if title.strip() else "?"), *([small(line)] if line else [])]
+    line = escaped(" \N{MIDDLE DOT} ".join(detail for detail in details if detail.strip()))
+    cells = [escaped(title if title.strip() else "?"), *([small(line)] if line else [])]
     rows = ["</TD><TD>".join(cells)] if inline else cells
     span = ' COLSPAN="2"' if inline and line else ""
     body = "".join(f"<TR><TD>{row}</TD></TR>" for row in rows)
-    body += "".join(f"<TR><TD{span}>{small(_escaped(note))}</TD></TR>" for note in notes)
+    body += "".join(f"<TR><TD{span}>{small(escaped(note))}</TD></TR>" for note in notes)
     return f'<<TABLE BORDER="0" CELLPADDING="{2 if inline else 1}" CELLSPACING="0">{body}</TABLE>>'
 
 
@@ -77,7 +77,7 @@ class Picture(graphviz.Digraph):
 
     def legend(self, colours: dict[str, str]) -> None:
         if colours:
-            cells = "".join(f'<TD BGCOLOR="{colour}">{_escaped(name)}</TD>' for name, colour in colours.items())
+            cells = "".join(f'<TD BGCOLOR="{colour}">{escaped(name)}</TD>' for name, colour in colours.items())
             table = f'<<TABLE BORDER="0" CELLPADDING="4" CELLSPACING="4"><TR>{cells}</TR></TABLE>>'
             self.attr(label=table, labelloc="t", fontsize="10")
 

@@ -14,7 +14,7 @@ from graphsurgeon._autograd.live_graph import newly_held_bytes
 from graphsurgeon._base.clock import Clock
 from graphsurgeon._base.tables import Table, Tabular, percent, scaled
 from graphsurgeon._base.tracing import outside_any_trace
-from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
+from graphsurgeon._errors import Inexact, require_count, warn_fallback
 from graphsurgeon._graph.tape import Node
 from graphsurgeon._report.findings import find_savings
 from graphsurgeon._reuse.execution import Execution
@@ -82,8 +82,7 @@ def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
         [(1.0, "run.rerun({'b': new}) or gs.partial(fn, a=a)")]
     """
     held, sites = require_run("gs.profile", run)
-    if not isinstance(repeats, int) or repeats < 1:
-        raise GraphSurgeonError(f"`repeats` must be a whole number from 1 up, and is {repeats!r}.")
+    require_count(repeats=repeats)
     tape = held.tape
     costs: dict[int, dict[str, Any]] = {
         index: {"flops": run.report._node_flops(index), "output_bytes": _output_bytes(held, tape.nodes[index])}

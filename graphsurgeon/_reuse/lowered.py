@@ -16,13 +16,14 @@ from graphsurgeon._elements.analysis import Analysis
 from graphsurgeon._elements.fused import RECURRENT
 from graphsurgeon._elements.lowering import Lowering
 from graphsurgeon._elements.program import Program, Value
-from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, GRAD, GUARD, OP, Node
+from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, GRAD, GUARD, LAYOUT_GUARD, OP, Node
 from graphsurgeon._reuse.execution import Execution
 from graphsurgeon._reuse.held import Held
 from graphsurgeon._reuse.replay import Replay
 
 _READS_NO_VALUES = frozenset("to type_as view_as expand_as reshape_as broadcast_tensors".split())
 _MAX_ANALYSES = 8
+_READS_SIZES = frozenset("shape size len numel nelement".split())
 _READS_TO_CHECK = frozenset({"one_hot"})
 
 
@@ -32,8 +33,7 @@ class Lowered:
 
     program: Program
     values: dict[int, Value]  # By slot, as the slot's node gave it.
-    last: dict[int, Value]  # By slot, after all writes.
-    guards: list[tuple[Node, list[Value]]]
+    guards: list[tuple[Node, list[Value]]]  # Those that read values or sizes.
     draws_differ: bool  # Whether an opened kernel drew other random numbers than the fused one.
     _analyses: dict[Any, Analysis] = field(default_factory=dict)
 
@@ -78,11 +78,7 @@ class _Lowerer(Execution):
     def finish(self) -> Lowered:
         self.run()
         self._pass_to(len(self.tape.nodes))
-        last = {slot: self._lowering.refreshed(value) for slot, value in self._latest.items() if self._is_final(slot)}
-        return Lowered(self._lowering.program, self._first, last, self._guards, self._draws_differ)
-
-    def _is_final(self, slot: int) -> bool:
-        return self._latest[slot].seen == len(self._latest[slot].memory.writes)
+        return Lowered(self._lowering.program, self._first, self._guards, self._draws_differ)
 
     def _now(self, slot: int) -> Value:
         if slot not in self._latest:
@@ -100,7 +96,7 @@ class _Lowerer(Execution):
             if node.kind is BOUNDARY:
                 for source, slot in zip(node.inputs, node.outputs, strict=True):
                     self._name(slot, self._lowering.renamed(self._now(source)))
-            elif node.kind is GUARD:
+            elif node.kind is GUARD or (node.kind is LAYOUT_GUARD and node.name in _READS_SIZES):
                 self._guards.append((node, [self._now(slot) for slot in node.inputs]))
         self._passed = max(self._passed, index)
 

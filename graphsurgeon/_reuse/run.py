@@ -14,7 +14,7 @@ from graphsurgeon._base.compare import difference
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._capture.boundaries import Changes
 from graphsurgeon._capture.record import Recording, record
-from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
+from graphsurgeon._errors import GraphSurgeonError, Inexact, require_call, warn_fallback
 from graphsurgeon._graph.changes import Change, with_change
 from graphsurgeon._graph.graph import Graph
 from graphsurgeon._graph.report import COMPUTED, REUSED, Report
@@ -47,17 +47,9 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None = 
         >>> run.rerun({"b": torch.full((2,), 5.0)}).report.reused
         ['exp']
     """
-    if isinstance(args, Tensor):
-        args = (args,)
-    if not callable(fn):
-        raise GraphSurgeonError(f"gs.trace needs a module or a function to call, and got a {type(fn).__name__}.")
-    if not isinstance(args, tuple) or not isinstance(kwargs, Mapping | None):
-        raise GraphSurgeonError(
-            f"gs.trace takes a tuple of arguments and a dict of keywords, and got a {type(args).__name__} and a "
-            f"{type(kwargs).__name__}. Write gs.trace(fn, (value,)), or gs.trace(fn, (), keywords)."
-        )
+    args, kwargs = require_call("gs.trace", fn, args, kwargs)
     with outside_any_trace("calls gs.trace"):
-        recording = record(fn, args, dict(kwargs or {}))
+        recording = record(fn, args, kwargs)
         try:
             return Run._of(recording, _Lineage(Call(fn, recording.tape, recording.state), keep))
         except BaseException:

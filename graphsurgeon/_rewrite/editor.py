@@ -23,6 +23,8 @@ from graphsurgeon._rewrite.rules import Rule, edit_leaf
 class Editor(TorchFunctionMode):
     """For one call. Being a function mode also keeps fused attention layers calling their children."""
 
+    changes_values = True
+
     def __init__(self, rules: Sequence[Rule], places: dict[Rule, Place], root: Any = None) -> None:
         """`places` has those of the rules for fx names. With `root`, only what runs inside modules is edited."""
         self.applied: dict[Rule, Any] = {}  # With the shape of what each last gave.
@@ -67,7 +69,7 @@ class Editor(TorchFunctionMode):
     def _apply(self, rule: Rule, /, *args: Any, **kwargs: Any) -> Any:
         is_dry = local.recorder is not None and local.recorder.builder.is_dry
         is_recomputed = is_checkpoints(_torch.saved_tensor_hooks()) or _torch.in_custom_function()
-        if is_recomputed and not is_dry:
+        if is_recomputed and not is_dry and (self.changes_values or _torch.in_custom_function()):
             raise GraphSurgeonError(
                 f"Cannot edit `{rule.label}` ({user_line()}): backward would run this checkpointed block or custom "
                 "Function again without the edit. Use `use_reentrant=False`, and call the rewritten module itself."

@@ -1,5 +1,6 @@
 """Ops that mix along some dimensions and keep the others apart: reductions, scans, softmax and norms."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -59,6 +60,29 @@ def _sort(step: Step, known: Known) -> Iterator[Link]:
 def _cross(step: Step, known: Known) -> Iterator[Link]:
     others = Pairs(dim_of(step, step.out), np.array([1, 2, 0, 2, 0, 1]), np.array([0, 0, 1, 1, 2, 2]), (3, 3))
     return ((source, step.out, broadcast(source, step.out.shape), others) for source in step.operands)
+
+
+@rule(
+    "_fft_r2c _fft_c2r _fft_c2c multinomial max_unpool2d max_unpool3d "
+    "linalg_inv_ex linalg_cholesky_ex linalg_matrix_exp"
+)
+def _bound_within_a_sample(step: Step, known: Known) -> Iterator[Link]:
+    source = step.args[0]
+    count = {"multinomial": 1, "max_unpool3d": 3}.get(step.name, 2)
+    mixed = step["dim"] or range(source.ndim - count, source.ndim)
+    known.bounds.add(step)
+    for operand, out in itertools.product(step.operands, step.outputs):
+        yield operand, out, keeping(operand, out, (dim for dim in range(source.ndim) if dim not in mixed))
+
+
+@rule("_trilinear")
+def _trilinear(step: Step, known: Known) -> Iterator[Link]:
+    """Each operand gets dimensions of size one at its `expand`, and their product is summed over `sumdim`."""
+    for number in "123":
+        source, added = step[f"i{number}"], step[f"expand{number}"]
+        own = [dim for dim in range(source.ndim + len(added)) if dim not in added]
+        kept = (dim for dim in range(source.ndim + len(added)) if dim not in step["sumdim"])
+        yield source, step.out, mapped(source, [own.index(dim) if dim in own else None for dim in kept])
 
 
 @rule("glu")

@@ -79,6 +79,8 @@ def _elementwise(source: Value, dim: int, index: Value, known: Known) -> _Select
 
 def _selection(step: Step, known: Known) -> _Selection:
     source = step.args[0]
+    if step.name != "embedding" and any(i in known.free and i.dtype in _MASKS for i in step["indices"] or ()):
+        known.bounds.add(step)  # Any element may come to any place, although their order limits that.
     if step.name == "embedding":
         return _advanced(source, [step["indices"]], known)
     if step["indices"] is not None:

@@ -18,7 +18,7 @@ from graphsurgeon._elements.program import (
     positions_in,
 )
 from graphsurgeon._elements.relations import Gate, Gather, Relation, Reshape, Reverse, Shape, Window, compact, counting
-from graphsurgeon._elements.rules.table import Known, Link, broadcast, dense, dim_of, mapped, rule
+from graphsurgeon._elements.rules.table import Known, Link, broadcast, dense, dim_of, keeping, mapped, rule
 
 PERMUTES = "t transpose permute"
 SLICES = "slice select split split_with_sizes unsafe_split unsafe_split_with_sizes unbind"
@@ -171,6 +171,20 @@ def _probed(source: Value, target: Value, move: Callable[[Tensor], Tensor]) -> G
 )
 def _move(step: Step, known: Known) -> Iterator[Link]:
     yield step["self"], step.out, _probed(step["self"], step.out, lambda label: step.run(lambda _: label)[0])
+
+
+@rule("_pack_padded_sequence")
+def _pack(step: Step, known: Known) -> Iterator[Link]:
+    source, lengths = step["input"], known.constant(step["lengths"])
+    if lengths is None:
+        yield from dense(step, known)
+    else:
+        yield (
+            source,
+            step.out,
+            _probed(source, step.out, lambda label: step.run(lambda v: label if v is source else lengths)[0]),
+        )
+        yield from ((step["lengths"], out, keeping(step["lengths"], out)) for out in step.outputs)
 
 
 @rule("col2im")

@@ -25,7 +25,7 @@ from graphsurgeon._elements.rules.table import (
 UNTAGGED = (
     "_to_copy clone hardswish hardsigmoid hardtanh hardshrink softshrink softplus leaky_relu elu celu mish gelu silu "
     "threshold log_sigmoid_forward _prelu_kernel floor_divide complex polar bernoulli native_dropout _conj _neg_view "
-    "relu6 selu isnan isinf rsub poisson normal"
+    "relu6 selu isnan isinf rsub poisson normal fake_quantize_per_tensor_affine_cachemask"
 )
 
 
@@ -120,6 +120,12 @@ def _choice(step: Step, known: Known) -> Iterator[Link]:
 def _pointwise_loss(step: Step, known: Known) -> Iterator[Link]:
     for source in step.operands:
         yield (source, step.out, keeping(source, step.out)) if step["reduction"] else _link(step, source)
+
+
+@rule("bucketize")
+def _bucketize(step: Step, known: Known) -> Iterator[Link]:
+    yield _link(step, step["self"])
+    yield step["boundaries"], step.out, keeping(step["boundaries"], step.out)
 
 
 @rule("view_as_real view_as_complex")

@@ -6,7 +6,17 @@ import numpy as np
 
 from graphsurgeon._elements.program import Step, Value
 from graphsurgeon._elements.relations import Dims, Gate, Groups, Matrix, Relation, Reshape, any_over, compact
-from graphsurgeon._elements.rules.table import Known, Link, broadcast, is_masking, is_zero, keeping, mapped, rule
+from graphsurgeon._elements.rules.table import (
+    Known,
+    Link,
+    broadcast,
+    is_masking,
+    is_zero,
+    keeping,
+    mapped,
+    rule,
+    unless,
+)
 
 ATTENTIONS = (
     "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "
@@ -20,6 +30,7 @@ def _matrix_product(step: Step, known: Known) -> Iterator[Link]:
     (a, b), out = step.args[has_term : has_term + 2], step.out
     if step["alpha"] != 0:
         is_outer = step.name == "addr"
+        masked = unless(known.where(step["self"], lambda t: is_masking(t * step["beta"]))) if has_term else None
         # Vectors are taken as matrices.
         left = a.shape if a.ndim > 1 else (*a.shape, 1) if is_outer else (1, *a.shape)
         right = b.shape if b.ndim > 1 else (1, *b.shape) if is_outer else (*b.shape, 1)
@@ -33,7 +44,7 @@ def _matrix_product(step: Step, known: Known) -> Iterator[Link]:
                 np.ones((1, 1), bool) if zeros is None else ~Reshape(other.shape, other_shape).forward(zeros[None])[0]
             )
             matrix = Matrix(pattern if rows else pattern.swapaxes(-1, -2), rows)
-            yield source, out, None if shape == source.shape else Reshape(source.shape, shape), matrix, finish
+            yield source, out, None if shape == source.shape else Reshape(source.shape, shape), matrix, finish, masked
     if has_term and step["beta"] != 0:
         yield step["self"], out, broadcast(step["self"], out.shape)
 

@@ -1,0 +1,188 @@
+"""Per-sample gradients beside vmap, batched autograd, Opacus and a loop; and TCAV beside Captum."""
+
+import copy
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import graphsurgeon as gs
+from benchmarks.patching import load
+from benchmarks.timing import Row, Settings, first_line, peer, ratio
+
+
+class CellModel(nn.Module):
+    """The log-probability of a sequence of bits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell, self.head = nn.GRUCell(2, 64), nn.Linear(64, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        state, previous, total = torch.zeros(len(x), 64, device=x.device), torch.zeros_like(x[:, 0]), 0
+        for step in x.unbind(1):
+            state = self.cell(previous, state)
+            total, previous = total + (self.head(state).log_softmax(1) * step).sum(1), step
+        return total
+
+
+class Classifier(nn.Module):
+    def __init__(self, body: nn.Module, width: int) -> None:
+        super().__init__()
+        self.body, self.head = body, nn.Linear(width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = self.body(x)
+        features = features[0] if isinstance(features, tuple) else features
+        return self.head(features.mean(1) if features.ndim == 3 else features).log_softmax(1)[:, 0]
+
+
+def models() -> dict[str, tuple[nn.Module, Tensor]]:
+    convolutions = [
+        nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2))
+        for a, b in ((3, 32), (32, 64), (64, 128))
+    ]
+    blocks = [nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(2)]
+    return {
+        "GRU cell loop": (CellModel(), F.one_hot(torch.randint(2, (256, 32))).float()),
+        "LSTM": (Classifier(nn.LSTM(64, 128, batch_first=True), 128), torch.randn(64, 32, 64)),
+        "CNN": (Classifier(nn.Sequential(*convolutions, nn.Flatten()), 2048), torch.randn(64, 3, 32, 32)),
+        "transformer": (
+            Classifier(nn.Sequential(nn.Embedding(1000, 128), *blocks), 128),
+            torch.randint(1000, (32, 32)),
+        ),
+    }
+
+
+def by_loop(model: nn.Module, x: Tensor) -> list[Tensor]:
+    rows = [torch.autograd.grad(model(sample[None]), list(model.parameters())) for sample in x]
+    return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+
+def by_vmap(model: nn.Module, x: Tensor) -> list[Tensor]:
+    slope = torch.func.grad(lambda weights, sample: torch.func.functional_call(model, weights, (sample[None],))[0])
+    return list(torch.vmap(slope, (None, 0))({n: p.detach() for n, p in model.named_parameters()}, x).values())
+
+
+def by_batched_autograd(model: nn.Module, x: Tensor) -> Any:
+    return torch.autograd.grad(
+        model(x), list(model.parameters()), torch.eye(len(x), device=x.device), is_grads_batched=True
+    )
+
+
+def by_opacus(model: nn.Module, x: Tensor, mode: str) -> Any:
+    """Opacus swaps in recurrent and attention layers of its own, so its results are not compared."""
+    wrapped: list[Any] = []
+
+    def work() -> Any:
+        if not wrapped:
+            from opacus.grad_sample import wrap_model
+            from opacus.layers import DPGRUCell
+            from opacus.validators import ModuleValidator
+
+            twin = ModuleValidator.fix(copy.deepcopy(model))
+            if isinstance(twin, CellModel):
+                twin.cell = DPGRUCell(2, 64, True).to(x.device)
+            wrapped.append(wrap_model(twin, mode, loss_reduction="sum"))
+        wrapped[0].zero_grad(set_to_none=True)
+        wrapped[0](x).sum().backward()
+        return [parameter.grad_sample for parameter in wrapped[0].parameters()]
+
+    return work
+
+
+def per_sample(settings: Settings) -> Iterator[Row]:
+    for name, (model, x) in models().items():
+        model, x, title = model.to(settings.device), x.to(settings.device), f"per-sample gradients, {name}"
+
+        def ours(model: nn.Module = model, x: Tensor = x) -> list[Tensor]:
+            return list(gs.per_sample_grads(model, x).values())
+
+        def plain(model: nn.Module = model, x: Tensor = x) -> Any:
+            return torch.autograd.grad(model(x).sum(), list(model.parameters()))
+
+        def matrix(model: nn.Module = model, x: Tensor = x) -> Tensor:
+            return gs.per_sample_grads(model, x).matrix()
+
+        plain()
+        start = time.perf_counter()
+        ours()
+        yield Row(title, "first call, seconds", time.perf_counter() - start)
+        yield ratio(title, "matrix, in plain passes", matrix, plain, settings, "<= 2" if "GRU" in name else "", None)
+        yield ratio(title, "speedup over a loop", partial(by_loop, model, x), ours, settings, ">= 1")
+        yield from peer(title, "speedup over vmap(grad)", partial(by_vmap, model, x), ours, settings)
+        yield from peer(title, "speedup over is_grads_batched", partial(by_batched_autograd, model, x), ours, settings)
+        for mode in ("hooks", "functorch", "ew"):
+            yield from peer(title, f"speedup over Opacus, {mode}", by_opacus(model, x, mode), ours, settings, None)
+
+
+def memory_of_norms(settings: Settings) -> Iterator[Row]:
+    model, _ = load(settings.device)
+    for shape in ((8, 32), (4, 128)):
+        ids = torch.randint(50_000, shape, device=settings.device)
+
+        def losses(ids: Tensor = ids) -> Tensor:
+            logits = model(ids, use_cache=False).logits[:, :-1]
+            return (
+                F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none").view(len(ids), -1).sum(1)
+            )
+
+        found = gs.benchmark(
+            lambda losses=losses, ids=ids: gs.per_sample_grads(losses, ids).norms(),
+            lambda losses=losses: torch.autograd.grad(losses().sum(), list(model.parameters())),
+            seconds=0,
+            check=False,
+        )
+        title, (ours, plain) = f"norms on distilgpt2, {shape[0]} x {shape[1]} tokens", found.peak_bytes
+        yield Row(
+            title,
+            "peak memory, in plain steps",
+            ours / plain,
+            target="<= 1.5",
+            note=f"{ours / 1e6:.0f} MB / {plain / 1e6:.0f} MB",
+        )
+        yield Row(title, "time, in plain steps", found.speedup, *found.interval)
+
+
+def concepts(settings: Settings) -> Iterator[Row]:
+    from torch.utils.data import DataLoader
+    from torchvision.models import resnet18
+
+    model, sites = resnet18().to(settings.device).eval(), ["layer3", "layer4"]
+    inputs, own, *random = torch.randn(270, 3, 224, 224, device=settings.device).split([30, 40, *[40] * 5])
+
+    def ours() -> Any:
+        return gs.tcav(model, inputs, concepts={"c": own}, random=random, sites=sites, target=3, progress=False)
+
+    def captum() -> Any:
+        from captum.concept import TCAV, Concept
+
+        sets = [Concept(i, f"set{i}", DataLoader(data, 20)) for i, data in enumerate((own, *random))]
+        with tempfile.TemporaryDirectory() as folder:
+            return TCAV(model, sites, save_path=folder).interpret(inputs, [[sets[0], other] for other in sets[1:]], 3)
+
+    seconds = []
+    for work in (ours, captum) if settings.peers else (ours,):  # These take long, so each is timed once.
+        start = time.perf_counter()
+        try:
+            work()
+        except ImportError as error:
+            yield Row("TCAV on resnet18", "speedup over Captum", None, note=first_line(error))
+            break
+        seconds.append(time.perf_counter() - start)
+    yield Row("TCAV on resnet18", "seconds", seconds[0])
+    if seconds[1:]:
+        yield Row("TCAV on resnet18", "speedup over Captum", seconds[1] / seconds[0], target=">= 2")
+
+
+def measure(settings: Settings) -> Iterator[Row]:
+    warnings.simplefilter("ignore", UserWarning)  # The peers' own.
+    warnings.simplefilter("error", gs.FallbackWarning)
+    for part in (per_sample, memory_of_norms, concepts):
+        yield from part(settings)

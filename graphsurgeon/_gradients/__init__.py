@@ -1,0 +1,1 @@
+"""Per-sample gradients, gradients between sites, and what is built on those."""

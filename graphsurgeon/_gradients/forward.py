@@ -1,0 +1,165 @@
+"""The one forward pass behind per-sample gradients, and the plan for its graph.
+
+Following every kernel costs several forwards. So a call that looks like an earlier one is only watched at the level of
+torch functions, and takes the earlier plan if it ran the same ops on the same shapes.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._base.patching import compiler_paused
+from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._capture.functions import describe
+from graphsurgeon._capture.state import ModuleState
+from graphsurgeon._elements.fused import RECURRENT
+from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._gradients.owners import AutogradLowering, Ownership
+from graphsurgeon._gradients.plan import Plan, Walk, make_plan
+from graphsurgeon._graph.names import ModuleNames
+
+_MAX_CALLS, _MAX_PLANS = 64, 8
+_PLAIN = {int, bool, str, type(None), type(...), torch.dtype, torch.Size}
+_INTEGERS = (torch.int64, torch.int32)
+
+
+def _outline(value: Any) -> Any:
+    """All of an argument that can decide which elements touch which."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if isinstance(value, Tensor):
+        return None if value.is_nested else value.shape
+    if kind is float:
+        return value == 0, value < -6e4
+    if kind is slice:
+        return slice, _outline((value.start, value.stop, value.step))
+    return [_outline(item) for item in value] if kind in (tuple, list) else kind
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, lowering: AutogradLowering | None) -> None:
+        self.calls: list[Any] = []
+        self.reads_integers = False
+        self._lowering = lowering
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.calls.append((func, _outline(args), kwargs and {name: _outline(value) for name, value in kwargs.items()}))
+        lowering = self._lowering
+        first, read = (0, 0) if lowering is None else (len(lowering.program.steps), len(lowering.reads))
+        with _torch.without_vendor_kernels() if describe(func).name in RECURRENT else nullcontext():
+            result = func(*args, **kwargs)
+        if lowering is not None and (steps := lowering.program.steps[first:]):
+            with _torch.no_dispatch_modes():  # Indices and lengths that are read as numbers shape the graph unseen.
+                given = [lowering.value_of(t) for t in tree.flatten((args, kwargs))[1] if t.dtype in _INTEGERS]
+            used = {value.memory for step in steps for value in step.inputs}
+            is_read = describe(func).name != "one_hot" and any(v.dtype in _INTEGERS for v in lowering.reads[read:])
+            self.reads_integers |= is_read or any(value.memory not in used for value in given)
+        return result
+
+
+class _Undo:
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._random, self._modules = RandomState(), [ModuleState(module) for module in modules]
+        buffers = [b for state in self._modules for b in state.buffers.values() if b is not None]
+        self._buffers = [(b, _torch.lazy_clone(b.detach())) for b in buffers if not nn.parameter.is_lazy(b)]
+
+    def __call__(self) -> None:
+        for buffer, copy in self._buffers:
+            if _torch.is_dense(buffer) and buffer.shape == copy.shape and not torch.equal(buffer, copy):
+                buffer.data.copy_(copy)
+        for state in self._modules:
+            state.restore()
+        self._random.restore()
+
+
+@dataclass
+class _Seen:
+    plans: list[tuple[Any, Plan]] = field(default_factory=list)
+    is_steady: bool = False  # Whether the next call will most likely match one of them.
+
+
+_seen: OrderedDict[Any, _Seen] = OrderedDict()
+
+
+class Forward:
+    """Attributes: `losses`, their `walk`, the `plan`, and the `parameters` by name."""
+
+    def __init__(
+        self,
+        fn: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        names: ModuleNames,
+        batched: list[tuple[Tensor, int]],
+        choose: Callable[[Walk], dict[str, Tensor]],
+    ) -> None:
+        """`batched` has each argument that may hold samples, with its batch dimension."""
+        self._call, self._names, self._batched, self._choose = lambda: fn(*args, **kwargs), names, batched, choose
+        modules = list(dict.fromkeys(names.modules.values()))
+        shapes = tuple((tuple(tensor.shape), dim) for tensor, dim in batched)
+        key = getattr(fn, "__code__", type(fn)), shapes, tuple((id(module), module.training) for module in modules)
+        seen = _seen[key] = _seen.pop(key, _Seen())
+        if len(_seen) > _MAX_CALLS:
+            _seen.popitem(last=False)
+        self.undo = _Undo(modules)
+        try:
+            if not (seen.is_steady and self._repeat(seen)):
+                self._follow(seen)
+        except BaseException:
+            self.undo()
+            raise
+
+    def _run(self, lowering: AutogradLowering | None) -> tuple[_Watcher, Any]:
+        with compiler_paused(), lowering or nullcontext(), _Watcher(lowering) as watcher:
+            losses = self._call()
+        sizes = sorted({tensor.shape[dim] for tensor, dim in self._batched})
+        if not isinstance(losses, Tensor) or losses.ndim != 1 or (sizes and len(losses) not in sizes):
+            found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
+            raise GraphSurgeonError(
+                "gs.per_sample_grads needs one loss for each sample, in a tensor of shape "
+                f"({sizes[0] if len(sizes) == 1 else 'N'},), and the call gives {found}. "
+                'Use `reduction="none"` and sum over the other dimensions, or set `batch_dim=`.'
+            )
+        if not losses.requires_grad:
+            raise GraphSurgeonError("The losses depend on no tensor that requires grad. Unfreeze some parameters.")
+        self.losses, self.walk = losses, Walk(losses.grad_fn)
+        self.parameters = self._choose(self.walk)
+        chosen = set(map(id, self.parameters.values()))
+        self._wanted = {index for index, leaf in self.walk.leaves().items() if id(leaf) in chosen}
+        return watcher, (watcher.calls, self.walk.outline(), self._wanted)
+
+    def _repeat(self, seen: _Seen) -> bool:
+        signature = self._run(None)[1]
+        for known, self.plan in seen.plans:
+            if known == signature:
+                return True
+        self.undo()
+        return False
+
+    def _follow(self, seen: _Seen) -> None:
+        lowering = AutogradLowering()
+        given = [(lowering.source(tensor), dim) for tensor, dim in self._batched]
+        watcher, signature = self._run(lowering)
+        lowering.note_histories()
+        count = len(self.losses)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            samples = [value for value, dim in given if value.shape[dim] == count]
+            lowering.strangers += [value for value, _ in given]
+            ownership = Ownership(lowering, lowering.value_of(self.losses), samples, self._names)
+            self.plan = make_plan(self.walk, self._wanted, lowering.nodes, ownership, count)
+        lowering.release()
+        is_known = any(known == signature for known, _ in seen.plans)
+        is_general = ownership.holds_for_any_values and not watcher.reads_integers
+        seen.is_steady = is_general and (is_known or not seen.plans)
+        if is_general and not is_known:
+            seen.plans = [*seen.plans[1 - _MAX_PLANS :], (signature, self.plan)]

@@ -1,0 +1,150 @@
+"""`grad` and `maximize_activation`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsurgeon._base.progress import progress_bar
+from graphsurgeon._base.tracing import outside_any_trace
+from graphsurgeon._errors import GraphSurgeonError, require_call, require_count
+from graphsurgeon._gradients.taps import Kept, Taps, Watched, gradients_at, leaving_buffers
+from graphsurgeon._graph.names import names_in
+from graphsurgeon._rewrite.rules import Rule
+
+
+@contextmanager
+def tapping(caller: str, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Taps]:
+    names = names_in(fn, args, kwargs)
+    with outside_any_trace(f"calls {caller}"), torch.inference_mode(False), torch.enable_grad(), leaving_buffers(names):
+        yield Taps(caller, fn, names, kwargs)
+
+
+def _selected(kept: Kept, index: Any) -> Tensor:
+    try:
+        return kept.tensor if index is None else kept.tensor[index]
+    except (IndexError, TypeError, ValueError) as error:
+        raise GraphSurgeonError(
+            f"Cannot index `{kept.label}`, of shape {tuple(kept.tensor.shape)}, with {index!r}: {error}. The index "
+            "counts the batch dimension too."
+        ) from None
+
+
+def _differentiate(
+    taps: Taps, caller: str, args: Any, kwargs: Any, of: Rule, index: Any, wrt: list[Rule]
+) -> tuple[Tensor, list[Watched]]:
+    kept, watched = Kept(caller, of.label), [Watched(caller, rule.label) for rule in wrt]
+    # Later rules go around earlier ones, so on the way into a module they come first.
+    steps: list[Any] = [*zip(wrt, watched, strict=True)]
+    steps.insert(0 if of.role == "input" else len(steps), (of, kept))
+    taps.call(args, kwargs, dict(steps))
+    return _selected(kept, index), watched
+
+
+def grad(
+    fn: Any,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    of: Any = "output",
+    index: Any = None,
+    wrt: Any = 0,
+    create_graph: bool = False,
+) -> Any:
+    """The gradient of `of[index].sum()` with respect to `wrt`, both of them sites.
+
+    It runs nothing past the last site that it needs. `.grad`, `requires_grad` and buffers stay as they are, and no
+    input or weight has to require grad.
+
+    Args:
+        fn: A module, or any callable.
+        args: A tuple of arguments, or one tensor.
+        kwargs: Keyword arguments.
+        of: A site that is one tensor.
+        index: As in `value[index]`, batch dimension included.
+        wrt: A site, whose structure the result has, or a list of sites, which gives a list.
+        create_graph: Make the result differentiable.
+
+    Example:
+        >>> gs.grad(lambda x: x * x, torch.tensor([1.0, 3.0]), index=1)
+        tensor([0., 6.])
+    """
+    args, kwargs = require_call("gs.grad", fn, args, kwargs)
+    is_list = isinstance(wrt, (list, tuple))
+    with tapping("gs.grad", fn, args, kwargs) as taps:
+        rule, sources = taps.rule(of), [taps.rule(site) for site in (wrt if is_list else [wrt])]
+        selection, watched = _differentiate(taps, "gs.grad", args, kwargs, rule, index, sources)
+        found = gradients_at(selection.sum(), rule.label, watched, create_graph)
+    return found if is_list else found[0]
+
+
+@dataclass
+class Maximized:
+    """What `gs.maximize_activation` gives."""
+
+    input: Tensor
+    history: list[float]  # The mean of the selection before each step.
+
+
+def maximize_activation(
+    fn: Any,
+    start: Tensor,
+    *,
+    of: Any,
+    index: Any,
+    steps: int = 100,
+    step_size: float = 0.05,
+    l2: float = 0.0,
+    total_variation: float = 0.0,
+    jitter: int = 0,
+    clamp: tuple[float, float] | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Maximized:
+    """Find an input that raises the mean of `of[index]`, by Adam from `start`. Only the layers up to `of` run.
+
+    Args:
+        fn: A module, or any callable that takes one tensor.
+        start: The first input, with a batch and a channel dimension ahead of any spatial ones. It is not changed.
+        of: A site that is one tensor.
+        index: As in `value[index]`, batch dimension included.
+        steps: How many steps to take.
+        step_size: Adam's learning rate.
+        l2: The weight of a penalty on the input's mean square.
+        total_variation: The weight of a penalty on the mean absolute difference between spatial neighbours.
+        jitter: Roll the input by up to this much along each spatial dimension, at random, before each step.
+        clamp: Keep the input within this range.
+        seed: For the jitter.
+        progress: Whether to show a progress bar. By default it shows in a terminal or a notebook.
+    """
+    caller = "gs.maximize_activation"
+    if not (callable(fn) and isinstance(start, Tensor) and start.is_floating_point()):
+        raise GraphSurgeonError(f"{caller} takes a model and a floating tensor to start from.")
+    require_count(steps=steps, jitter=jitter, least=0)
+    spatial = list(range(2, start.ndim))
+    if (jitter or total_variation) and not spatial:
+        raise GraphSurgeonError(
+            f"`jitter` and `total_variation` act on dimensions 2 and up, and `start` has shape {tuple(start.shape)}."
+        )
+    generator, history = torch.Generator().manual_seed(seed), []
+    with tapping(caller, fn, (start,), {}) as taps, progress_bar("Maximizing", steps, progress) as advance:
+        x = (start.detach().clone() if clamp is None else start.detach().clamp(*clamp)).requires_grad_()
+        optimizer, rule, source = torch.optim.Adam([x], step_size, maximize=True), taps.rule(of), taps.rule(0)
+        for _ in range(steps):
+            shifts = torch.randint(-jitter, jitter + 1, (len(spatial),), generator=generator, device="cpu").tolist()
+            shown = x.detach().roll(shifts, spatial) if jitter else x.detach()
+            selection, watched = _differentiate(taps, caller, (shown,), {}, rule, index, [source])
+            history.append(selection.detach().mean())
+            (slope,) = gradients_at(selection.mean(), rule.label, watched)
+            x.grad = (slope.roll([-shift for shift in shifts], spatial) if jitter else slope).contiguous()
+            if l2 or total_variation:
+                roughness = sum(x.diff(dim=dim).abs().mean() for dim in spatial if x.shape[dim] > 1)
+                (-l2 * x.square().mean() - total_variation * roughness).backward()
+            optimizer.step()
+            if clamp is not None:
+                x.detach().clamp_(*clamp)
+            advance(1)
+    return Maximized(x.detach(), torch.stack(history).tolist() if history else [])
