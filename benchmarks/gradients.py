@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import graphsurgeon as gs
 from benchmarks.patching import load
-from benchmarks.timing import Row, Settings, first_line, peer, ratio
+from benchmarks.timing import Row, Settings, once, peer, ratio
 
 
 class CellModel(nn.Module):
@@ -83,7 +83,7 @@ def by_opacus(model: nn.Module, x: Tensor, mode: str) -> Any:
     def work() -> Any:
         if not wrapped:
             from opacus.grad_sample import wrap_model
-            from opacus.layers import DPGRUCell
+            from opacus.layers.dp_rnn import DPGRUCell
             from opacus.validators import ModuleValidator
 
             twin = ModuleValidator.fix(copy.deepcopy(model))
@@ -167,18 +167,8 @@ def concepts(settings: Settings) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as folder:
             return TCAV(model, sites, save_path=folder).interpret(inputs, [[sets[0], other] for other in sets[1:]], 3)
 
-    seconds = []
-    for work in (ours, captum) if settings.peers else (ours,):  # These take long, so each is timed once.
-        start = time.perf_counter()
-        try:
-            work()
-        except ImportError as error:
-            yield Row("TCAV on resnet18", "speedup over Captum", None, note=first_line(error))
-            break
-        seconds.append(time.perf_counter() - start)
-    yield Row("TCAV on resnet18", "seconds", seconds[0])
-    if seconds[1:]:
-        yield Row("TCAV on resnet18", "speedup over Captum", seconds[1] / seconds[0], target=">= 2")
+    if settings.peers:
+        yield once("TCAV on resnet18", "speedup over Captum", captum, ours, ">= 2", None)
 
 
 def measure(settings: Settings) -> Iterator[Row]:

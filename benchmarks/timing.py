@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -71,6 +72,25 @@ def peer(
             yield ratio(work, measure, above, below, settings, tolerance=tolerance)
         except Exception as error:
             yield Row(work, measure, None, note=first_line(error))
+
+
+def once(work: str, measure: str, above: Work, below: Work, target: str = "", tolerance: float | None = 1e-3) -> Row:
+    """Like `ratio`, for work that takes so long that each side is timed once."""
+    seconds, results = [], []
+    for each in (below, above):
+        start = time.perf_counter()
+        try:
+            results.append(each())
+        except Exception as error:
+            if each is below:
+                raise
+            return Row(work, measure, None, note=first_line(error))
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
+        seconds.append(time.perf_counter() - start)
+    if tolerance is not None:
+        assert_agree(*results, tolerance)
+    return Row(work, measure, seconds[1] / seconds[0], target=target, note=f"{seconds[1]:.2f} s / {seconds[0]:.2f} s")
 
 
 def assert_agree(found: Any, expected: Any, tolerance: float = 1e-3) -> None:

@@ -34,7 +34,7 @@ def tensors_in(value):
         return [value.to_padded_tensor(0) if value.is_nested else value]
     if isinstance(value, dict):
         value = list(value.values())
-    elif hasattr(value, "__dict__") and not isinstance(value, (torch.nn.Module, type)):
+    elif hasattr(value, "__dict__") and not isinstance(value, (torch.nn.Module, type, list)):
         value = list(vars(value).values())
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, (list, tuple)) else []
 

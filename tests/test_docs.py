@@ -2,8 +2,12 @@
 
 import doctest
 import importlib
+import os
 import pkgutil
 import re
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,6 +20,23 @@ BLOCK = re.compile(r"```python\n(?P<code>.*?)```(\s*```text\n(?P<output>.*?)```)
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())]
 
 
+def _launched(code):
+    """Runs a script by the command in its first line, on loopback."""
+    *options, name = code.splitlines()[0].split()[2:]
+    Path(name).write_text(code)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        where = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
+    command = [sys.executable, "-m", "torch.distributed.run", *where, *options, name]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": str(ROOT),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
+    assert result.returncode == 0, result.stderr
+    return "".join(line for line in result.stdout.splitlines(keepends=True) if not line.startswith("[Gloo]"))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -23,6 +44,9 @@ def test_a_page(page, tmp_path, monkeypatch, capsys):
         pytest.importorskip("torchvision")
     text, namespace = page.read_text(), {"__name__": "page"}
     for block in BLOCK.finditer(text):
+        if block["code"].startswith("# torchrun"):
+            assert _launched(block["code"]) == block["output"]
+            continue
         lines_above = "\n" * text.count("\n", 0, block.start("code"))
         exec(compile(lines_above + block["code"], str(page), "exec"), namespace)
         assert capsys.readouterr().out == (block["output"] or "")

@@ -156,7 +156,7 @@ def test_a_u_net_has_no_unknown_op():
 
 
 # These read history, have a shape that depends on values, or use nested tensors.
-BOUNDED = ("inner_grad", "inner_grad_of_a_detached_value", "transformer_encoder_fast_path")
+BOUNDED = ("data_dependent_shape", "inner_grad", "inner_grad_of_a_detached_value", "transformer_encoder_fast_path")
 
 
 @zoo.every_case

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
 from graphsurgeon._demo import RayField, rays, two_forwards
+from tests import zoo
 from tests.oracle import assert_close, assert_same_at_every_order, costly_kernels_run_by, kernels_run_by
 from tests.zoo import StraightThrough, mlp, rand
 
@@ -277,3 +278,42 @@ def test_shapes_that_depend_on_values_are_guarded(fn, capsys):
     for counts in ([2, 3], [4, 5], [1, 2], [2, 3]):
         assert_close(fast(x, torch.tensor(counts)), twice(x, torch.tensor(counts)))
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda y, ids: y[0, -1, 3] - y[0, -1, 7],
+        lambda y, ids: y[:, -1][:, [9, 2, 9]].exp(),
+        lambda y, ids: (y.float().tanh() * torch.arange(20))[..., 1::9, :2][1].view(-1),
+        lambda y, ids: y.log_softmax(-1)[0, 2, 5],
+        lambda y, ids: y[1, -2, ids][1:],
+        lambda y, ids: (y[0, 0], y[0, 0], y[0, 1, 0]),
+    ],
+)
+def test_indexing_is_pushed_back(read):
+    body, norm, head = (each.double() for each in (mlp(4, 8, 4), nn.LayerNorm(4), nn.Linear(4, 20)))
+    x, ids = torch.randn(2, 6, 4, dtype=torch.float64, requires_grad=True), torch.tensor([4, 1, 4])
+    leaves = [x, *nn.ModuleList([body, norm, head]).parameters()]
+
+    def fn(x, ids):
+        return read(head(norm(x + body(x))[:, 0:, :]), ids)
+
+    fast = gs.optimize(fn)
+    for _ in range(2):
+        assert_same_at_every_order(fast(x, ids), leaves, fn(x, ids), leaves, tolerance=1e-6)
+        ids = ids + 1
+    assert sum("narrowed" in line for line in fast.gs_report.changed) == 3
+    assert gs.benchmark(lambda: fn(x, ids), lambda: fast(x, ids), seconds=0).flop_ratio >= 6
+
+
+def test_two_logits_of_a_language_model_take_two_dot_products():
+    model, ids = zoo._language_model("gpt2").eval(), torch.randint(20, (1, 6))
+
+    def fn(ids):
+        logits = model(ids, use_cache=False).logits
+        return logits[0, -1, 3] - logits[0, -1, 7]
+
+    fast = gs.optimize(fn)
+    result = gs.benchmark(lambda: fn(ids), lambda: fast(ids), seconds=0)
+    assert result.agree and result.flops[0] - result.flops[1] == 2 * 8 * (6 * 20 - 2)

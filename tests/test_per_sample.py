@@ -212,7 +212,10 @@ def assert_like_a_loop(model, args, tolerance=1e-6, **options):
 def test_it_equals_a_loop(name):
     model, args = build(name)
     assert_like_a_loop(model, args)
+    sizes = []
+    model.register_forward_hook(lambda _, __, losses: sizes.append(len(losses)))
     assert_like_a_loop(model, tuple(arg.flip(0) for arg in args), chunk_size=3)  # This call may reuse the plan.
+    assert sizes.count(N) == 1
     assert_like_a_loop(model, tuple(arg[1:2] for arg in args))
 
 
@@ -303,6 +306,20 @@ def test_refilling_the_batch_changes_nothing_and_dropping_the_result_frees_it():
         gc.enable()
 
 
+def test_the_first_call_takes_about_the_memory_of_a_plain_step():
+    model = Model(
+        lambda m, x: m.net(x),
+        net=nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), *[nn.ReLU()] * 2) for _ in range(6))),
+    )
+    x, sizes = torch.randn(300, 8, 64), iter(range(299, 0, -1))
+
+    def norms():
+        return gs.per_sample_grads(model, x[: next(sizes)], chunk_size=16).norms()
+
+    ours, plain = gs.benchmark(norms, lambda: model(x).sum().backward(), seconds=0, check=False).peak_bytes
+    assert ours < 1.5 * plain
+
+
 def test_errors():
     layer, x = nn.Linear(4, 4), torch.randn(3, 4)
     for call, message in (
@@ -310,7 +327,7 @@ def test_errors():
         (lambda: gs.per_sample_grads(lambda x: layer(x).sum(), x), 'reduction="none"'),
         (lambda: gs.per_sample_grads(lambda x: layer(x).sum(0), x), "batch_dim"),
         (lambda: gs.per_sample_grads(lambda x: x.sum(1), x), "no tensor that requires grad"),
-        (lambda: gs.per_sample_grads(lambda x: layer(x).sum(1), x)["wieght"], "Did you mean"),
+        (lambda: gs.per_sample_grads(lambda x: layer(x).sum(1), x)["layer.wieght"], "Did you mean"),
         (lambda: gs.per_sample_grads(lambda x: layer(x).sum(1), x).weighted_sum(torch.ones(2)), r"need shape \(3,\)"),
         (lambda: gs.per_sample_grads(lambda x: checkpoint(layer, layer(x), use_reentrant=True).sum(1), x), "Reentrant"),
     ):

@@ -1,7 +1,7 @@
 """Carry masks through a program, forward and backward."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,7 @@ class Analysis:
     def __init__(self, program: Program, free: Iterable[Value], fixed: Collection[Value] = ()) -> None:
         self.program, self._fixed = program, fixed
         self.known = Known()
+        self.evaluators: dict[Any, Any] = {}  # For those who compute with it to keep their own work.
         self._free = {*free, *program.weights}.difference(fixed)
         self.known.free.update({value: everything(value) for value in self._free})
         self.edges: dict[Step, list[Edge]] = {step: self._edges_of(step) for step in program.steps}

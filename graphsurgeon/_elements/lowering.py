@@ -29,7 +29,7 @@ class Lowering(_torch.KernelMode):
         self.may_draw = True
         self.reads: list[Value] = []  # The values that kernels turned into Python numbers.
         self.strangers: list[Value] = []  # The tensors that kernels met, and that no kernel made.
-        self._names: dict[int, tuple[Tensor, Value]] = {}  # The tensor is kept so that its id stays its own.
+        self._names: dict[int, tuple[Any, Value]] = {}  # By id, with what keeps or watches the tensor.
         self._memories: dict[int, _Memory] = {}
 
     def bind(self, tensor: Tensor, value: Value) -> None:
@@ -42,7 +42,7 @@ class Lowering(_torch.KernelMode):
         if value.strides is not None and (value.shape != tensor.shape or value.strides != tensor.stride()):
             value = self._located(tensor, value)  # It was reshaped in place, under another name.
         if known is None or value is not known[1]:
-            self._names[id(tensor)] = tensor, value
+            self.bind(tensor, value)
         return value
 
     def source(self, tensor: Tensor) -> Value:
@@ -176,12 +176,6 @@ class Lowering(_torch.KernelMode):
                 step.outputs.append(self._place(value, tensor))
                 self.bind(tensor, value)
         return result
-
-    def release(self) -> None:
-        """Let go of all tensors now. Values and steps refer to each other, so they would wait for the collector."""
-        for step in self.program.steps:
-            for value in (*step.inputs, *step.outputs):
-                value.held = None
 
     def was_written_unseen(self, first_step: int) -> bool:
         """Whether a tensor that the steps from `first_step` on have made now holds other than what they computed."""

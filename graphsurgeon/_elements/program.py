@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._base.cost import Cost, count_flops
 from graphsurgeon._base.kernels import Facts, written_by
 
 RESHAPES = frozenset("view _unsafe_view _reshape_alias squeeze unsqueeze".split())
@@ -82,7 +83,7 @@ class Value:
 class Step:
     """A kernel with values for its tensors. Its outputs are its results, and then what else it wrote."""
 
-    __slots__ = ("args", "draws", "facts", "inputs", "kwargs", "name", "origin", "outputs")
+    __slots__ = ("_flops", "args", "draws", "facts", "inputs", "kwargs", "name", "origin", "outputs")
 
     def __init__(self, name: str, args: Sequence[Any], inputs: list[Value], origin: Any) -> None:
         self.name = name  # Of the op's functional variant.
@@ -92,6 +93,17 @@ class Step:
         self.facts: Facts | None = None
         self.outputs: list[Value] = []
         self.draws = False
+        self._flops: int | None = None
+
+    @property
+    def flops(self) -> int:
+        if self._flops is None:
+            self._flops = 0
+            if self.facts is not None and self.facts.costly and self.out.size:
+                args, values = (substituted(list(each), _shape) for each in (self.args, self.kwargs.values()))
+                kwargs = dict(zip(self.kwargs, values, strict=True))
+                self._flops = count_flops([Cost(self.facts.op.overloadpacket, args, kwargs, _shape(self.out))])
+        return self._flops
 
     @property
     def out(self) -> Value:
@@ -133,6 +145,10 @@ class Step:
             old = args[position] if position < len(args) else kwargs.get(name)
             _put(args, kwargs, position, name, _copy(old))
         return outputs_of(facts.call(*args, **kwargs), written_by(facts, args, kwargs))
+
+
+def _shape(value: Value) -> torch.Size:
+    return torch.Size(value.shape)
 
 
 def _put(args: list[Any], kwargs: dict[str, Any], position: int, name: str, value: Any) -> None:
@@ -223,3 +239,9 @@ class Program:
     weights: list[Value] = field(default_factory=list)
     # Each time that a write reached another name for its memory: that name's value, and the written one.
     joins: list[tuple[Value, Value]] = field(default_factory=list)
+
+    def release(self) -> None:
+        """Let go of all tensors now. Values and steps refer to each other, so they would wait for the collector."""
+        for step in self.steps:
+            for value in (*step.inputs, *step.outputs):
+                value.held = None

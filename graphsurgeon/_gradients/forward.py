@@ -28,6 +28,7 @@ from graphsurgeon._graph.names import ModuleNames
 
 _MAX_CALLS, _MAX_PLANS = 64, 8
 _PLAIN = {int, bool, str, type(None), type(...), torch.dtype, torch.Size}
+_READINGS = {int, float, bool, str, torch.Size, torch.dtype, torch.device}  # What they steer shows in later calls.
 _INTEGERS = (torch.int64, torch.int32)
 
 
@@ -53,11 +54,12 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.calls.append((func, _outline(args), kwargs and {name: _outline(value) for name, value in kwargs.items()}))
         lowering = self._lowering
         first, read = (0, 0) if lowering is None else (len(lowering.program.steps), len(lowering.reads))
         with _torch.without_vendor_kernels() if describe(func).name in RECURRENT else nullcontext():
             result = func(*args, **kwargs)
+        if type(result) not in _READINGS:
+            self.calls.append((func, _outline(args), kwargs and {name: _outline(v) for name, v in kwargs.items()}))
         if lowering is not None and (steps := lowering.program.steps[first:]):
             with _torch.no_dispatch_modes():  # Indices and lengths that are read as numbers shape the graph unseen.
                 given = [lowering.value_of(t) for t in tree.flatten((args, kwargs))[1] if t.dtype in _INTEGERS]
@@ -86,6 +88,7 @@ class _Undo:
 class _Seen:
     plans: list[tuple[Any, Plan]] = field(default_factory=list)
     is_steady: bool = False  # Whether the next call will most likely match one of them.
+    misses: int = 0
 
 
 _seen: OrderedDict[Any, _Seen] = OrderedDict()
@@ -114,6 +117,7 @@ class Forward:
         self.undo = _Undo(modules)
         try:
             if not (seen.is_steady and self._repeat(seen)):
+                seen.misses += seen.is_steady
                 self._follow(seen)
         except BaseException:
             self.undo()
@@ -143,6 +147,7 @@ class Forward:
         for known, self.plan in seen.plans:
             if known == signature:
                 return True
+        del self.losses, self.walk
         self.undo()
         return False
 
@@ -157,9 +162,9 @@ class Forward:
             lowering.strangers += [value for value, _ in given]
             ownership = Ownership(lowering, lowering.value_of(self.losses), samples, self._names)
             self.plan = make_plan(self.walk, self._wanted, lowering.nodes, ownership, count)
-        lowering.release()
+        lowering.program.release()
         is_known = any(known == signature for known, _ in seen.plans)
         is_general = ownership.holds_for_any_values and not watcher.reads_integers
-        seen.is_steady = is_general and (is_known or not seen.plans)
+        seen.is_steady = is_general and (is_known or not seen.plans) and seen.misses < _MAX_PLANS
         if is_general and not is_known:
             seen.plans = [*seen.plans[1 - _MAX_PLANS :], (signature, self.plan)]

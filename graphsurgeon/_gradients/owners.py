@@ -1,6 +1,7 @@
 """Which sample's loss each element of a value can affect, found by carrying masks back from the losses."""
 
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from graphsurgeon import _torch
 from graphsurgeon._base.kernels import Facts
@@ -33,7 +35,20 @@ class AutogradLowering(Lowering):
     def __init__(self) -> None:
         super().__init__()
         self.nodes: dict[Any, dict[int, Value]] = {}  # By the number of the node's output.
+        self.activations: list[Value] = []  # Taken as free, so that their tensors need not be kept.
         self._fresh: list[tuple[Tensor, Value]] = []
+        self._storages: list[Any] = []
+
+    def bind(self, tensor: Tensor, value: Value) -> None:
+        names, key = self._names, id(tensor)
+        names[key] = weakref.ref(tensor, lambda _: names.pop(key, None)), value
+
+    def _place(self, value: Value, tensor: Tensor) -> Value:
+        if not _torch.is_dense(tensor):
+            self._storages.append(tensor)
+        else:  # This keeps the storage's id from being used again, but not its memory.
+            self._storages.append(StorageWeakRef(tensor.untyped_storage()))
+        return super()._place(value, tensor)
 
     def note_histories(self) -> None:
         """Autograd gives a kernel's results their node once the kernel has returned."""
@@ -53,6 +68,10 @@ class AutogradLowering(Lowering):
         self.origin = Origin(frame and frame.f_locals["self"], user_line())
         result = super()._kernel(facts, args, kwargs)
         self._fresh = [(tensor, self.value_of(tensor)) for tensor in outputs_of(result, ())]
+        if any(tensor.requires_grad for tensor in outputs_of(args, ())):
+            for value in (value for _, value in self._fresh if value.dtype.is_floating_point and value.step):
+                value.held = None
+                self.activations.append(value)
         return result
 
 
@@ -60,7 +79,7 @@ class Ownership:
     def __init__(self, lowering: AutogradLowering, losses: Value, batch: list[Value], names: ModuleNames) -> None:
         """Raises if samples are known to mix."""
         self._names, self._seeds = names, {losses: bit_sets(losses.shape[0])}
-        program, sources = lowering.program, [*lowering.strangers, *batch]
+        program, sources = lowering.program, [*lowering.strangers, *lowering.activations, *batch]
         self._follow(Analysis(program, sources))
         self._samples = self._analysis.downstream(batch)
         self.holds_for_any_values = self._mixer() is None
@@ -68,7 +87,7 @@ class Ownership:
             # Indices that route samples, as in a mixture of experts, need not mix them. Follow these very ones.
             indices = (step[name] for step in program.steps if step.facts for name in ("index", "indices", "lengths"))
             fixed = set(values_in(list(indices)))
-            self._follow(Analysis(program, batch, fixed))
+            self._follow(Analysis(program, [*lowering.activations, *batch], fixed))
             self._samples -= fixed
         self.doubt: str | None = None  # An op without a rule, below which ownership is not known.
         if (step := self._mixer()) is not None:
@@ -99,6 +118,9 @@ class Ownership:
         module, source = step.origin
         path = "" if module is None else self._names.path(module)
         return f"`{step.name}` at " + (f"`{path}` ({source})" if path else str(source))
+
+    def has_gradient(self, value: Value) -> bool:
+        return value in self._masks
 
     def is_shared(self, value: Value) -> bool:
         mask = self._masks.get(value)

@@ -61,7 +61,7 @@ def per_sample_grads(
     with outside_any_trace("calls gs.per_sample_grads"), torch.inference_mode(False), torch.enable_grad():
         forward = Forward(fn, args, kwargs, names, _batched(fn, args, kwargs, batch_dim), choose)
         try:
-            if forward.plan.doubt is not None:
+            if forward.plan.doubt is not None and len(forward.losses) > 1:
                 warn_fallback(
                     f"gs.per_sample_grads cannot follow samples through {forward.plan.doubt}, so what comes before it "
                     "takes a backward pass for each sample, and is not checked for mixing them."
@@ -124,7 +124,7 @@ def _pieces(forward: Forward) -> dict[tuple[Any, int], list[Piece]]:
         return {(losses.grad_fn, losses.output_nr): [Stacked(torch.eye(len(losses)).to(losses.detach()))]}
     uses = forward.plan.uses
     edges = [GradientEdge(walk.nodes[u.index], i) for u in uses for i, own in enumerate(u.owners) if own is not None]
-    found = iter(torch.autograd.grad(losses, edges, torch.ones_like(losses), retain_graph=True, allow_unused=True))
+    found = iter(torch.autograd.grad(losses, edges, torch.ones_like(losses), True, allow_unused=True) if edges else ())
     pieces = defaultdict(list)
     with torch.no_grad(), torch.autocast(losses.device.type, enabled=False):
         for use in uses:
@@ -190,8 +190,15 @@ class PerSampleGrads(Mapping[str, Tensor]):
         parameter = name if isinstance(name, Tensor) else self._parameters[name]
         if not any(parameter is known for known in self._parameters.values()):
             raise GraphSurgeonError("This tensor is not among the parameters. Add it to `params=`.")
-        result = parameter.new_empty(len(self.losses), *parameter.shape)
-        self._fill([parameter], [result], slice(None))
+        return self._samples(parameter, slice(None))
+
+    def _samples(self, parameter: Tensor, rows: slice) -> Tensor:
+        pieces = self._direct.get(id(parameter), [])
+        if len(pieces) == 1 and not isinstance(pieces[0], Stacked) and not self._edges_above([parameter]):
+            with self._computing():
+                return pieces[0].samples(rows).to(parameter)
+        result = parameter.new_empty(len(self.losses[rows]), *parameter.shape)
+        self._fill([parameter], [result], rows)
         return result
 
     def matrix(self) -> Tensor:
@@ -219,8 +226,7 @@ class PerSampleGrads(Mapping[str, Tensor]):
                         total[rows] += sum(a.inner(b, rows) for a, b in itertools.product(pieces, pieces)).to(total)  # type: ignore[union-attr]
                     continue
                 for rows in self._chunks(parameter.numel()):
-                    part = parameter.new_empty(len(self.losses[rows]), *parameter.shape)
-                    self._fill([parameter], [part], rows)
+                    part = self._samples(parameter, rows)
                     total[rows] += widened(part).reshape(len(part), -1).norm(dim=1).square().to(total)
         return total.clamp_min(0).sqrt()
 
@@ -269,12 +275,13 @@ class PerSampleGrads(Mapping[str, Tensor]):
         """Write the gradients of some samples into `outs`."""
         with self._computing():
             for parameter, out in zip(parameters, outs, strict=True):
-                first, *rest = [*self._direct.get(id(parameter), ()), None]
+                pieces = self._direct.get(id(parameter), [])
+                first = pieces[0] if pieces else None
                 if isinstance(first, Outer) and (first.right.dtype, first.right.device) == (out.dtype, out.device):
                     first.samples(rows, out)
                 else:
                     out.zero_() if first is None else out.copy_(first.samples(rows))
-                for piece in filter(None, rest):
+                for piece in pieces[1:]:
                     out += piece.samples(rows).to(out.device)
             if edges := self._edges_above(parameters):
                 below = set().union(*(self._below[edge] for edge in edges))

@@ -5,13 +5,14 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from graphsurgeon._gradients.owners import NOBODY
 
 
 class Piece(Protocol):
     def samples(self, rows: slice) -> Tensor:
-        """The gradients of these samples, stacked, in a tensor that must not be written."""
+        """The gradients of these samples, stacked, in memory of their own unless the piece is `Stacked`."""
 
     def weighted(self, weights: Tensor) -> Tensor:
         """Their weighted sum."""
@@ -107,14 +108,23 @@ class Convolved:
         self._inputs, self._grads, self._shape, self._options, self._groups = inputs, grads, shape, options, groups
 
     def _weight_gradient(self, grads: Tensor, inputs: Tensor, copies: int) -> Tensor:
-        weight = inputs.new_empty(1).expand(copies * self._shape[0], *self._shape[1:])
+        weight = inputs.new_empty(copies * self._shape[0], *self._shape[1:])
         wanted = [False, True, False]
         return torch.ops.aten.convolution_backward(
             grads, inputs, weight, None, *self._options, copies * self._groups, wanted
         )[1]
 
     def samples(self, rows: slice) -> Tensor:
-        """Each sample becomes a group of channels."""
+        """Each sample becomes a group of channels, unless it has too few for the kernel to be quick."""
+        stride, padding, dilation, transposed, _ = self._options
+        is_plain = self._inputs.shape[1] == 1 == self._groups and not transposed and {*dilation} == {1}
+        if is_plain and self._shape[1] < 8 and len(stride) == len(padding) == len(self._shape) - 2:
+            windows = F.pad(self._inputs[rows, 0], [each for size in reversed(padding) for each in (size, size)])
+            count = len(self._shape) - 2
+            for dim in range(count):
+                windows = windows.unfold(dim + 2, self._shape[dim + 2], stride[dim])
+            windows = windows.movedim(tuple(range(2, 2 + count)), tuple(range(-count, 0))).flatten(-count)
+            return (self._grads[rows, 0].flatten(2) @ windows.flatten(1, -2).mT).view(-1, *self._shape)
         grads, inputs = (tensor[rows].transpose(0, 1) for tensor in (self._grads, self._inputs))
         count = grads.shape[1]
         return self._weight_gradient(grads.flatten(1, 2), inputs.flatten(1, 2), count).unflatten(0, (count, -1))

@@ -8,10 +8,13 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._elements.analysis import rule_for
 from graphsurgeon._elements.program import Value
-from graphsurgeon._elements.rules import pointwise
+from graphsurgeon._elements.rules.pointwise import ELEMENTWISE
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._gradients.owners import Ownership
 from graphsurgeon._gradients.uses import Use
+
+# Under a dispatch mode, `reshape` makes the first kind of node where it would otherwise make the second.
+_SAME = dict.fromkeys(("ViewBackward0", "ReshapeAliasBackward0"), "view")
 
 
 class Walk:
@@ -35,7 +38,7 @@ class Walk:
     def outline(self) -> list[Any]:
         places = self.places
         return [
-            (type(node), [places[child] for child, _ in edges])
+            (_SAME.get(type(node).__name__) or type(node), [places[child] for child, _ in edges])
             for node, edges in zip(self.nodes, self.edges, strict=True)
         ]
 
@@ -88,14 +91,12 @@ def make_plan(
     for index in sorted(needed - shared):
         node, edges = walk.nodes[index], walk.edges[index]
         positions = [position for position, child in enumerate(children[index]) if child in shared]
-        if positions:
+        if positions and any(map(ownership.has_gradient, values[node].values())):
             results, step = values[node], next(iter(values[node].values())).step
             owners = [
                 ownership.owners(results[i]) if i in results else None for i in range(len(_torch.output_metas(node)[0]))
             ]
             shapes = {p: _torch.output_shape(*edges[p]) for p in positions}
-            is_pointwise = (
-                step is not None and step.facts is not None and rule_for(step).__module__ == pointwise.__name__
-            )
+            is_pointwise = step is not None and step.facts is not None and rule_for(step) in ELEMENTWISE
             uses.append(Use(index, owners, shapes, is_pointwise, count))
     return Plan(uses, len(walk.nodes) - 1 in shared, doubt)

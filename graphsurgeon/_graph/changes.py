@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._errors import GraphSurgeonError, Inexact
@@ -28,6 +29,10 @@ class Change:
                 )
         elif self.function is None:
             self._check(target.template, [tape.metas[slot] for slot in target.node.outputs], new)
+
+    def keep_apart(self) -> None:
+        """Take copies, so that the user may refill the tensors while this change waits for its turn."""
+        self.tensors = [_torch.lazy_clone(tensor) for tensor in self.tensors]
 
     @property
     def is_new_function(self) -> bool:
@@ -73,6 +78,10 @@ class Change:
                     )
             if old.shape != found.shape and old.shape is not None and found.shape is not None:
                 self.reshapes = f"`{where}` had shape {tuple(old.shape)}, and the change has {tuple(found.shape)}"
+
+
+# Each target with its change, and whether the change would also apply to further calls of the target.
+Parsed = list[tuple[Target, Change, bool]]
 
 
 def _describe(part: Any) -> str:
@@ -122,3 +131,15 @@ def change_leaves(
             raise Inexact(f"`{where}` is changed to a tensor subclass, which may redefine any op")
     for ref, tensor in given.items():
         leaves[ref] = tensor
+
+
+def check_separable(target: Target, change: Change) -> None:
+    """Raise `Inexact` where the recording cannot tell the target's users from other users of its tensors."""
+    node, own = target.node, tree.refs(target.template)
+    if not own:
+        if change.function is not None or not change.equals(target.template):
+            raise Inexact(f"`{target.label}` ({node.source}) is not a tensor, so its value is part of the recording")
+    elif target.path and sum(ref in own for ref in tree.refs(node.result)) > len(own):
+        raise Inexact(f"`{target.label}` ({node.source}) was the very same tensor as one passed beside it")
+    elif any(slot in node.unpatchable for slot in target.slots):
+        raise Inexact(f"`{target.label}` ({node.source}) is a weight, a tensor subclass, or its op's own input")

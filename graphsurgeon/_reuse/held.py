@@ -1,6 +1,6 @@
 """What a run holds, and whether each value is still as it was recorded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,7 @@ class Held:
     changes: dict[int, tuple[Change, ...]]
     costs: dict[int, Sequence[Cost]] = field(default_factory=dict)  # Where shapes differ from the tape's.
     lowered: Any = None  # The run as a program of kernels, once someone has asked for it.
+    pending: Callable[["Held"], None] | None = None  # Fills in the values that a partial rerun holds as rows.
 
     @classmethod
     def of(cls, recording: Recording) -> "Held":

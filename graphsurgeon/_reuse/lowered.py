@@ -37,6 +37,11 @@ class Lowered:
     draws_differ: bool  # Whether an opened kernel drew other random numbers than the fused one.
     _analyses: dict[Any, Analysis] = field(default_factory=dict)
 
+    def __del__(self) -> None:
+        self.program.release()
+        for analysis in self._analyses.values():
+            analysis.evaluators.clear()
+
     def analysis(self, free: frozenset[Value], fixed: frozenset[Value] = frozenset()) -> Analysis:
         known = self._analyses
         if (free, fixed) not in known:
@@ -158,13 +163,15 @@ class _Lowerer(Execution):
             result = call()
         with _torch.no_dispatch_modes(), torch.no_grad():
             outputs = [lowering.value_of(tensor) for tensor in tree.flatten(result)[1]]
-            outputs = [lowering.renamed(value) if value in inputs else value for value in outputs]
             # A result that no kernel made is the work of a C++ extension, as is one that differs from its kernel's.
             is_foreign = leaks.found or any(value in lowering.strangers for value in outputs)
             if node.kind is GRAD or (is_python and (is_foreign or lowering.was_written_unseen(first))):
                 reads = inputs
             else:
                 reads = [*(() if node.name in _READS_TO_CHECK else lowering.reads), *self._unused(node, inputs, first)]
+            # A change to a result must reach neither the node's inputs nor its other results.
+            last = lowering.program.steps[-1] if len(lowering.program.steps) > first else ()
+            outputs = [value if value.step is last else lowering.renamed(value) for value in outputs]
             if reads:
                 for value in inputs:
                     if value.seen < len(value.memory.writes):

@@ -65,6 +65,7 @@ class Plan:
     dropped: list[int] = field(default_factory=list)  # Stirred slots that it leaves out of date.
     skipped: list[int] = field(default_factory=list)  # Stirred nodes that nothing needs.
     barriers: set[int] = field(default_factory=set)  # Assumed slots that keep their recorded tensor.
+    flops_for_each: float | None = None  # Of its nodes, once someone has counted.
 
     def still_holds(self, held: Held) -> bool:
         return all(map(held.has, self.frontier)) and (self.history is None or self.history.still_holds())

@@ -1,6 +1,6 @@
 """`trace` and `Run`: the public face of recording and rerunning."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,8 +14,8 @@ from graphsurgeon._base.compare import difference
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._capture.boundaries import Changes
 from graphsurgeon._capture.record import Recording, record
-from graphsurgeon._errors import GraphSurgeonError, Inexact, require_call, warn_fallback
-from graphsurgeon._graph.changes import Change, with_change
+from graphsurgeon._errors import GraphSurgeonError, Inexact, require_call, require_count, warn_fallback
+from graphsurgeon._graph.changes import Change, Parsed, check_separable, with_change
 from graphsurgeon._graph.graph import Graph
 from graphsurgeon._graph.report import COMPUTED, REUSED, Report
 from graphsurgeon._graph.sites import Sites, Target, listed
@@ -23,9 +23,11 @@ from graphsurgeon._graph.tape import Place, Tape
 from graphsurgeon._reuse.full_call import Call, verify_output
 from graphsurgeon._reuse.held import Held
 from graphsurgeon._reuse.keep import Kept
+from graphsurgeon._reuse.partial_rerun import partial_rerun
 from graphsurgeon._reuse.plan import Goal, Plan, make_plan, touched_by
 from graphsurgeon._reuse.replay import Replay
 from graphsurgeon._reuse.stale import Watch, watch_externals
+from graphsurgeon._reuse.sweep import Sweep, Sweeper
 
 _MAX_PLANS = 256
 
@@ -86,7 +88,7 @@ class Run:
         self._plans: dict[Goal, Plan] = {}
         self.report = report
         if kept is not None:
-            kept.prune(held)
+            kept.prune(self._parts()[0])
 
     @classmethod
     def _of(cls, recording: Recording, lineage: _Lineage, fallback: str | None = None) -> "Run":
@@ -99,15 +101,18 @@ class Run:
         report = Report(tape, {}, COMPUTED, [cost for node in tape.nodes for cost in node.costs], {}, fallback)
         return cls(held, lineage, sites, kept, recording.output, report)
 
-    def _parts(self) -> tuple[Held, _Lineage, Sites, Any]:
+    def _parts(self, complete: bool = True) -> tuple[Held, _Lineage, Sites, Any]:
         if self._live is None:
             raise GraphSurgeonError("This run was released, and holds no values. Call gs.trace again.")
+        if complete and (pending := self._live[0].pending) is not None:
+            self._live[0].pending = None
+            pending(self._live[0])
         return self._live
 
     @property
     def output(self) -> Any:
         """What the call returned."""
-        return self._parts()[3]
+        return self._parts(complete=False)[3]
 
     @cached_property
     def graph(self) -> Graph:
@@ -167,6 +172,7 @@ class Run:
         rtol: float | None = None,
         atol: float | None = None,
         verify: bool = False,
+        partial: bool | None = None,
     ) -> "Run":
         """What the recorded call would have returned with `changes`, doing only the work that they make necessary.
 
@@ -181,17 +187,66 @@ class Run:
             rtol: The relative tolerance of `assume_equal` and `verify`. The default suits the dtype.
             atol: Their absolute tolerance. The default follows the size of the values.
             verify: Also make the full call, and raise if its output differs.
+            partial: Whether to compute only the elements that the changes touch, which is exact to rounding. That is
+                possible when no gradient is being recorded, and by default is done where it is quicker.
         """
+        return self._rerun(self._parse(changes), assume_equal, rtol, atol, verify, partial)
+
+    def sweep(
+        self,
+        changes: Iterable[Mapping[Any, Any]],
+        *,
+        metric: Callable[[Any], Any] | None = None,
+        memory_limit: int | None = None,
+        progress: bool | None = None,
+        differentiable: bool = False,
+    ) -> Sweep:
+        """A list of `metric(run.rerun(change).output)` for each change, exact to rounding, and without history.
+
+        The changes are computed together, and of each only the elements that it touches and that the output needs.
+        So let the traced function return as little as it can.
+
+        Args:
+            changes: Dicts as for `rerun`. It may be a generator.
+            metric: Applied to each output, so that the whole of it need not be kept.
+            memory_limit: About how many bytes a chunk of changes may take: by default 256 MiB, or 2 GiB on a GPU.
+            progress: Whether to show a progress bar. By default it shows in a terminal or a notebook.
+            differentiable: Keep the results' autograd history. Each change then takes a rerun of its own.
+
+        Example:
+            >>> run = gs.trace(lambda x: x.cumsum(0)[-1], torch.zeros(3))
+            >>> run.sweep(({"x": row} for row in torch.eye(3) * 2), metric=float)
+            [2.0, 2.0, 2.0]
+        """
+        if (
+            isinstance(changes, Mapping)
+            or not isinstance(changes, Iterable)
+            or not (metric is None or callable(metric))
+        ):
+            raise GraphSurgeonError("Write run.sweep([{site: value}, ...], metric=function_of_the_output).")
+        require_count(memory_limit=1 if memory_limit is None else int(memory_limit))
+        self._check_fresh()
+        with outside_any_trace("calls sweep"):
+            return Sweeper(self, metric, memory_limit, differentiable).sweep(changes, progress)
+
+    def _rerun(
+        self,
+        new: Parsed,
+        assume_equal: Any = (),
+        rtol: float | None = None,
+        atol: float | None = None,
+        verify: bool = False,
+        partial: bool | None = None,
+    ) -> "Run":
         held, lineage, sites, _ = self._parts()
-        new = self._parse(changes)
         is_empty = isinstance(assume_equal, (list, tuple, set, frozenset)) and not assume_equal
         assumed = [] if is_empty or assume_equal is None else sites.all(assume_equal)
-        self._check_kept([*(target for target, _, _ in new), *assumed], "changed or assumed equal")
+        self._check_kept(assumed, "changed or assumed equal")
         self._check_fresh()
         lineage = _descend(lineage, new, held.tape, sites)
         with outside_any_trace("calls rerun"):
             try:
-                run = self._replay(new, lineage, assumed, rtol, atol)
+                run = self._replay(new, lineage, assumed, rtol, atol, partial)
             except Inexact as reason:
                 why = str(reason)
             else:
@@ -200,8 +255,7 @@ class Run:
                 return run
             return self._fall_back(new, lineage, why)
 
-    def _parse(self, changes: Mapping[Any, Any]) -> list[tuple[Target, Change, bool]]:
-        """Each target with its change, and whether the change would also apply to further calls of the target."""
+    def _parse(self, changes: Mapping[Any, Any]) -> Parsed:
         held, _, sites, _ = self._parts()
         if not isinstance(changes, Mapping):
             raise GraphSurgeonError(f"rerun takes a dict from sites to changes, and got a {type(changes).__name__}.")
@@ -210,7 +264,21 @@ class Run:
             targets = sites.all(site) if callable(new) else [sites.one(site)]
             spreads = callable(new) and sites.covers_every_call(site)
             parsed += [(target, Change(target, new, held.tape), spreads) for target in targets]
+        self._check_kept([target for target, _, _ in parsed], "changed or assumed equal")
         return parsed
+
+    def _as_values(self, new: Parsed) -> Parsed:
+        """The changes with their functions applied. Raises `Inexact` if one of those may see another change."""
+        tape = self._parts()[0].tape
+        first = min((target.node.index for target, _, _ in new), default=0)
+        for target, change, _ in new:
+            check_separable(target, change)
+            others = (other for other, _, _ in new if other is not target and other.node is target.node)
+            if change.function is not None and (
+                target.node.index > first or any(set(o.slots) & {*target.slots} for o in others)
+            ):
+                raise Inexact("a function may see another change")
+        return [(t, c if c.function is None else Change(t, c(self._read(t)), tape), False) for t, c, _ in new]
 
     def _check_kept(self, targets: list[Target], action: str) -> None:
         if self._kept is not None and (others := [t.label for t in targets if not self._kept.covers(t)]):
@@ -229,11 +297,12 @@ class Run:
 
     def _replay(
         self,
-        new: list[tuple[Target, Change, bool]],
+        new: Parsed,
         lineage: _Lineage,
         assumed: list[Target],
         rtol: float | None,
         atol: float | None,
+        partial: bool | None,
     ) -> "Run":
         held, _, sites, _ = self._parts()
         tape = held.tape
@@ -241,7 +310,7 @@ class Run:
             raise Inexact(tape.escape)
         changes = dict(held.changes)
         for target, change, _ in new:
-            _check_separable(target, change)
+            check_separable(target, change)
             changes[target.node.index] = with_change(changes.get(target.node.index, ()), change)
         fresh = frozenset(slot for target, _, _ in new for slot in target.slots)
         claims = {slot: target for target in assumed for slot in target.slots}
@@ -250,6 +319,12 @@ class Run:
         for slot, module in tape.hooked.items():
             if plan.dirty[slot]:
                 raise Inexact(f"a forward hook on {module} keeps a tensor, and has to see the new one")
+
+        may_be_partial = partial is not False and not assumed
+        if may_be_partial and (
+            found := partial_rerun(held, plan, changes, lambda: self._as_values(new), bool(partial))
+        ):
+            return Run(found[0], lineage, sites, self._kept, tree.build(tape.result.result, found[1]), found[2])
 
         def check_claim(slot: int, value: Tensor) -> Tensor:
             target = claims[slot]
@@ -279,7 +354,7 @@ class Run:
             plan = self._plans[goal] = make_plan(held, goal)
         return plan
 
-    def _fall_back(self, new: list[tuple[Target, Change, bool]], lineage: _Lineage, reason: str) -> "Run":
+    def _fall_back(self, new: Parsed, lineage: _Lineage, reason: str) -> "Run":
         try:
             recording = lineage.call.again(lineage.changes)
         except RuntimeError as error:
@@ -305,7 +380,7 @@ def _added(changes: Changes, place: Place, change: Change) -> Changes:
     return {**changes, place: with_change(earlier, change)}
 
 
-def _descend(lineage: _Lineage, new: list[tuple[Target, Change, bool]], tape: Tape, sites: Sites) -> _Lineage:
+def _descend(lineage: _Lineage, new: Parsed, tape: Tape, sites: Sites) -> _Lineage:
     changes = lineage.changes
     for target, change, _ in new:
         changes = _added(changes, tape.place(target.node), change)
@@ -320,15 +395,3 @@ def _descend(lineage: _Lineage, new: list[tuple[Target, Change, bool]], tape: Ta
         if change.tensors
     }
     return replace(lineage, changes=changes, change_watches=watches)
-
-
-def _check_separable(target: Target, change: Change) -> None:
-    """Raise `Inexact` where the recording cannot tell the target's users from other users of its tensors."""
-    node, own = target.node, tree.refs(target.template)
-    if not own:
-        if change.function is not None or not change.equals(target.template):
-            raise Inexact(f"`{target.label}` ({node.source}) is not a tensor, so its value is part of the recording")
-    elif target.path and sum(ref in own for ref in tree.refs(node.result)) > len(own):
-        raise Inexact(f"`{target.label}` ({node.source}) was the very same tensor as one passed beside it")
-    elif any(slot in node.unpatchable for slot in target.slots):
-        raise Inexact(f"`{target.label}` ({node.source}) is a weight, a tensor subclass, or its op's own input")

@@ -19,7 +19,8 @@ class Flow:
         self.real = real = list(range(len(tape.producers)))  # By slot: the first slot that held its tensor.
         self.nodes: list[Node] = []
         self.fragile: set[int] = set()  # The nodes that may find that the recording does not hold for a call.
-        varying: set[int] = set()
+        self.varying: set[int] = set()  # The slots whose shapes may depend on values.
+        varying = self.varying
         for node in tape.nodes[1:]:
             varies = any(real[slot] in varying for slot in node.inputs) or has_dynamic_shape(tape, node, results)
             if node.kind is BOUNDARY:

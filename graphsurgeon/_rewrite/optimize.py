@@ -1,4 +1,4 @@
-"""`optimize`: merge common subexpressions, remove dead code, fold constants."""
+"""`optimize`: merge common subexpressions, remove dead code, fold constants, and compute only what is indexed."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +14,7 @@ from graphsurgeon._rewrite.emit import KEPT, Emitter
 from graphsurgeon._rewrite.engine import Engine
 from graphsurgeon._rewrite.flow import DryFlow, Flow
 from graphsurgeon._rewrite.module import Rewritten, require_callable, signature_of
+from graphsurgeon._rewrite.narrow import Narrowing
 from graphsurgeon._rewrite.variant import Program, RewriteReport
 
 
@@ -53,13 +54,17 @@ class _Optimize(Engine):
         spliced = splice.find_repeats(flow, [node for node in nodes if node.index not in merged], claims, report)
         gone = {*folded, *merged}
         saved = [node for node in flow.nodes if node not in nodes or node.index in gone]
-        if not claims and all(map(flow.is_free, saved)):
+        narrowing = Narrowing(
+            flow, [] if claims else [node for node in nodes if node.index not in folded], merged, report
+        )
+        if not (claims or narrowing.nodes) and all(map(flow.is_free, saved)):
             report.changed.clear()
             return None
 
         emitter = Emitter(flow, flow.inputs, shares_history=bool(merged))
         emitter.special = dict.fromkeys(folded, partial(_emit_constant, flow))
         emitter.special.update({index: partial(_emit_same_as, first) for index, first in merged.items()})
+        emitter.special.update({node.index: narrowing.emit for node in narrowing.nodes})
         splice.emit(emitter, flow, spliced)
         steps = splice.add_checks(emitter, flow, list(nodes), claims, *self._tolerance)
         emitter.add(steps)

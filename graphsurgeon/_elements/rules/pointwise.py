@@ -9,6 +9,7 @@ import torch
 from graphsurgeon._elements.program import Step, Value
 from graphsurgeon._elements.relations import Mask
 from graphsurgeon._elements.rules.table import (
+    RULES,
     Known,
     Link,
     broadcast,
@@ -32,8 +33,10 @@ UNTAGGED = (
 @functools.cache
 def is_tagged_pointwise(name: str) -> bool:
     """By name, since the variants that work in place often lack the tag."""
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    return packet is not None and any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
+    packet: Any = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    return hasattr(packet, "overloads") and any(
+        torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads()
+    )
 
 
 def _link(step: Step, source: Any, *cuts: Mask | None) -> Link:
@@ -132,3 +135,11 @@ def _bucketize(step: Step, known: Known) -> Iterator[Link]:
 def _complex_parts(step: Step, known: Known) -> Iterator[Link]:
     source: Value = step["self"]
     yield source, step.out, mapped(source, [d if d < source.ndim else None for d in range(step.out.ndim)])
+
+
+# The rules of ops whose every output element is computed from the inputs' elements at its own place.
+ELEMENTWISE = {pointwise, _overwrite, _add, _product, _either, _quotient, _add_product, _minimum, _choice}
+
+
+def is_elementwise_op(name: str) -> bool:
+    return RULES[name] in ELEMENTWISE if name in RULES else is_tagged_pointwise(name)

@@ -1,0 +1,169 @@
+"""Activation patching and occlusion by `sweep`, tracing included, beside hooks, nnsight and torchlens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import graphsurgeon as gs
+from benchmarks.patching import load
+from benchmarks.timing import Row, Settings, once, ratio
+
+RIGHT, WRONG = 1757, 5335
+HOOK_BATCH = 16
+
+
+@dataclass
+class Patching:
+    """Puts each block's output at each position from a run on `source` into a run on `ids`."""
+
+    model: Any
+    blocks: nn.ModuleList
+    ids: Tensor
+    source: Tensor
+    is_causal: bool = True
+
+    def __post_init__(self) -> None:
+        self.places = [(layer, t) for layer in range(len(self.blocks)) for t in range(self.ids.shape[1])]
+        self.options = {"use_cache": False} if self.is_causal else {}
+        self.saved: list[Tensor] = []
+        hooks = [block.register_forward_hook(lambda _, __, output: self.saved.append(output)) for block in self.blocks]
+        self.model(self.source, **self.options)
+        for hook in hooks:
+            hook.remove()
+
+    def difference(self, ids: Tensor, **options: Any) -> Tensor:
+        logits = self.model(ids, **self.options, **options).logits
+        return logits[:, -1, RIGHT] - logits[:, -1, WRONG] if self.is_causal else logits[:, 0] - logits[:, 1]
+
+    def patched(self, layer: int, positions: Any, hidden: Tensor) -> Tensor:
+        rows = torch.arange(len(hidden), device=hidden.device)
+        return hidden.index_put((rows, positions), self.saved[layer][0, positions])
+
+    def by_hooks(self, size: int = 1, **options: Any) -> Tensor:
+        found = []
+        for layer, block in enumerate(self.blocks):
+            for positions in torch.arange(self.ids.shape[1], device=self.ids.device).split(size):
+                with block.register_forward_hook(lambda _, __, h, at=(layer, positions): self.patched(*at, h)):
+                    found.append(self.difference(self.ids.expand(len(positions), -1), **options))
+        return torch.cat(found)
+
+    def by_batched_hooks(self) -> Tensor:
+        return self.by_hooks(HOOK_BATCH, **({"logits_to_keep": 1} if self.is_causal else {}))
+
+    def by_sweep(self) -> Tensor:
+        def patch(layer: int, t: int, hidden: Tensor) -> None:
+            hidden[0, t] = self.saved[layer][0, t]
+
+        run = gs.trace(self.difference, self.ids)
+        return torch.cat(run.sweep(({self.blocks[at[0]]: partial(patch, *at)} for at in self.places), progress=False))
+
+    def by_nnsight(self) -> Tensor:
+        from nnsight import NNsight
+
+        wrapped, found = NNsight(self.model), []
+        for layer, t in self.places:
+            with wrapped.trace(self.ids, use_cache=False):
+                wrapped.transformer.h[layer].output[0, t] = self.saved[layer][0, t]
+                logits = wrapped.lm_head.output.save()
+            found.append(logits[:, -1, RIGHT] - logits[:, -1, WRONG])
+        return torch.cat(found)
+
+    def by_torchlens(self, count: int) -> Tensor:
+        """Only the first change of each of `count` blocks, since it takes seconds for each."""
+        import torchlens
+
+        from benchmarks.drawing import Logits
+
+        log, found = torchlens.trace(Logits(self.model), self.ids, intervention_ready=True), []
+        for layer in range(count):
+            fork, position = log.fork(), torch.tensor([0], device=self.ids.device)
+            fork.do(torchlens.module(f"model.transformer.h.{layer}"), self.patched(layer, position, self.saved[layer]))
+            found.append(fork[fork.output_layers[0]].out)
+        return torch.cat(found)
+
+
+def _ids(length: int, device: str) -> tuple[Tensor, Tensor]:
+    """Two prompts that differ at every position."""
+    ids = torch.randint(1000, 20_000, (1, length), device=device)
+    return ids, ids + 1
+
+
+def language_models(settings: Settings) -> Iterator[Row]:
+    from transformers import BertConfig, BertForSequenceClassification
+
+    model, _ = load(settings.device)
+    blocks, title = model.transformer.h, "sweep: distilgpt2, 6 blocks x 16 positions"
+    task = Patching(model, blocks, *_ids(16, settings.device))
+    yield ratio(title, "speedup over a loop with hooks", task.by_hooks, task.by_sweep, settings, ">= 10")
+    yield ratio(title, "speedup over batched hooks", task.by_batched_hooks, task.by_sweep, settings, ">= 1")
+
+    one_name = task.ids.clone()
+    one_name[0, 9] += 1
+    bert = BertForSequenceClassification(BertConfig(num_hidden_layers=6)).to(settings.device).eval()
+    for name, other in (
+        ("distilgpt2, prompts that differ in one name", Patching(model, blocks, task.ids, one_name)),
+        ("BERT, 6 blocks x 16 positions", Patching(bert, bert.bert.encoder.layer, *_ids(16, settings.device), False)),
+    ):
+        yield ratio(
+            f"sweep: {name}", "speedup over batched hooks", other.by_batched_hooks, other.by_sweep, settings, ">= 1"
+        )
+    long = Patching(model, blocks, *_ids(64, settings.device))
+    yield once(
+        "sweep: distilgpt2, 6 blocks x 64 positions",
+        "speedup over batched hooks",
+        long.by_batched_hooks,
+        long.by_sweep,
+        ">= 1",
+    )
+    yield from last_token(model, settings)
+    yield from occlusion(settings)
+    if settings.peers:  # These go last, since they patch PyTorch for good.
+        yield once(title, "speedup over nnsight", task.by_nnsight, task.by_sweep)
+        row = once(title, "speedup over torchlens", partial(task.by_torchlens, 6), task.by_sweep, tolerance=None)
+        yield replace(row, value=row.value and 16 * row.value, note=f"16 x {row.note}")
+
+
+def last_token(model: Any, settings: Settings) -> Iterator[Row]:
+    ids, options = torch.randint(50_000, (1, 256), device=settings.device), {"use_cache": False, "logits_to_keep": 1}
+    other = torch.cat([ids[:, :-1], ids[:, -1:] + 1], 1)
+    run, cache = gs.trace(model, ids, options), model(ids).past_key_values
+
+    def cached() -> Tensor:
+        cache.crop(-1)
+        return model(other[:, -1:], past_key_values=cache).logits
+
+    def rerun() -> Tensor:
+        return run.rerun({0: other}).output.logits
+
+    title = "rerun: distilgpt2, last of 256 tokens changed"
+    yield ratio(title, "speedup over a forward", lambda: model(other, **options).logits, rerun, settings)
+    yield ratio(title, "cost in KV-cache steps", rerun, cached, settings, "about 1")
+
+
+def occlusion(settings: Settings) -> Iterator[Row]:
+    from torchvision.models import resnet18
+
+    model, image = resnet18().to(settings.device).eval(), torch.randn(1, 3, 224, 224, device=settings.device)
+
+    def images() -> Iterator[Tensor]:
+        for y, x in ((y, x) for y in range(0, 224, 32) for x in range(0, 224, 32)):
+            covered = image.clone()
+            covered[..., y : y + 32, x : x + 32] = 0
+            yield covered
+
+    def batched() -> Tensor:
+        return torch.cat([model(batch)[:, 7] for batch in torch.cat(list(images())).split(HOOK_BATCH)])
+
+    def swept() -> Tensor:
+        return torch.cat(gs.trace(lambda x: model(x)[:, 7], image).sweep(({0: x} for x in images()), progress=False))
+
+    yield ratio("sweep: resnet18, 7 x 7 occlusion map", "speedup over batches", batched, swept, settings, ">= 1")
+
+
+def measure(settings: Settings) -> Iterator[Row]:
+    with torch.no_grad():
+        yield from language_models(settings)

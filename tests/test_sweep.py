@@ -1,0 +1,263 @@
+"""Sweeps and partial reruns, against hooks in eager PyTorch and against whole reruns."""
+
+import warnings
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import graphsurgeon as gs
+from graphsurgeon._base.cost import count_flops
+from graphsurgeon._base.kernels import Audit
+from graphsurgeon._partial import evaluator
+from graphsurgeon._partial.rows import ROW_RULES
+from tests import programs, zoo
+from tests.oracle import assert_close, costly_kernels_run_by, tensors_in
+from tests.test_element_rules import CASES, _inputs
+from tests.test_generated import EXAMPLES
+
+
+def flops_run_by(action):
+    with Audit() as audit:
+        action()
+    return count_flops(audit.costs)
+
+
+def nudged(index):
+    def change(value):
+        value[index] = (value[index] + 1) % 2 if not value.is_floating_point() else value[index].cos() + 0.5
+        return value
+
+    return change
+
+
+def assert_like_reruns(run, changes, tolerance=1e-8, **options):
+    swept = run.sweep(changes, **options)
+    assert_close(swept, [run.rerun(change, partial=False).output for change in changes], tolerance)
+    return swept
+
+
+SITES = {
+    "gpt2": ("transformer.h.0", "transformer.h.0.attn.c_proj", "transformer.h.1.mlp"),
+    "llama": ("model.layers.0", "model.layers.0.self_attn.o_proj", "model.layers.1.mlp"),
+    "bert": ("encoder.layer.0.output", "encoder.layer.0.attention.output.dense", "encoder.layer.1.intermediate"),
+    "t5": (
+        "decoder.block.0.layer.2",
+        "encoder.block.0.layer.0.SelfAttention.o",
+        "decoder.block.1.layer.2.DenseReluDense",
+    ),
+    "vit": ("encoder.layers.0", "encoder.layers.0.mlp.3", "encoder.layers.1.mlp"),
+}
+
+
+def _transformer(family, attention):
+    if family == "vit":
+        case = zoo.build("vit")
+        return case.model.eval(), lambda x: case.model(x)[0, :2], case.args[0].detach()
+    model = zoo._language_model(family).double().eval()
+    model.set_attn_implementation(attention if family != "t5" else "eager")
+    mask = torch.tensor([[1] * 5, [1] * 4 + [0]])
+
+    def fn(ids):
+        scores = model(ids, attention_mask=mask, **({"decoder_input_ids": ids} if family == "t5" else {}))[0]
+        return scores[:, -2, 3] - scores[:, -2, 5]
+
+    return model, fn, torch.randint(1, 20, (2, 5))
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", SITES)
+@torch.no_grad()
+def test_patching_a_transformer_equals_hooks(family, attention):
+    model, fn, x = _transformer(family, attention)
+    block, projection, mlp = (
+        model.get_submodule(path.replace("layers.", "layers.encoder_layer_" if family == "vit" else "layers."))
+        for path in SITES[family]
+    )
+    run, changes, expected = gs.trace(fn, x), [], []
+    for position in range(5):
+        row, head = nudged((position % 2, position)), nudged((slice(None), position, slice(4)))
+        for module, change, is_input in (
+            (block, row, False),
+            (projection, head, True),
+            (mlp, row, False),
+            (mlp, row, True),
+        ):
+            changes.append({gs.input_of(module) if is_input else module: change})
+            if is_input:
+                hook = module.register_forward_pre_hook(lambda _, args, f=change: (f(args[0].clone()), *args[1:]))
+            else:
+                hook = module.register_forward_hook(lambda _, __, output, f=change: f(output.clone()))
+            with hook:
+                expected.append(fn(x))
+        changes.append({0: nudged((0, position % 3))(x.clone())})
+        expected.append(fn(changes[-1][0]))
+    swept = []
+    spent = flops_run_by(lambda: swept.append(run.sweep(changes)))
+    assert_close(swept[0], expected, 1e-6)
+    assert not swept[0].reruns and spent < 0.3 * len(changes) * run.report.flops + run.report.flops
+    assert swept[0].flops + swept[0].flops_saved == len(changes) * run.report.flops
+    assert swept[0].flops == flops_run_by(lambda: run.sweep(changes))
+    assert_close(run.sweep(iter(changes), memory_limit=1), expected, 1e-6)
+
+
+@torch.no_grad()
+def test_an_occlusion_map():
+    model, image = pytest.importorskip("torchvision").models.resnet18().eval(), torch.randn(1, 3, 96, 96)
+    images = [nudged((..., slice(y, y + 8), slice(x, x + 8)))(image.clone()) for y in (0, 40) for x in (3, 88)]
+    run = gs.trace(model, image)
+    swept = run.sweep([{0: each} for each in images], metric=lambda logits: logits[0, :9])
+    assert_close(torch.stack(swept), model(torch.cat(images))[:, :9], 1e-4)
+    assert not swept.reruns and swept.flops < 0.7 * len(images) * run.report.flops
+    assert_like_reruns(
+        run, [{site: nudged((0, 3))} for site in ("layer1.0", "layer2.0.conv1", "layer3.1.relu#0")], 1e-4
+    )
+
+
+def test_only_what_changed_and_is_needed(device):
+    trunk, head = nn.Linear(8, 8).to(device), nn.Linear(8, 100).to(device)
+    x = torch.randn(5, 8, device=device)
+    run = gs.trace(lambda x: head(trunk(x).tanh())[1:, [3, 7]], x)
+    assert assert_like_reruns(run, [{0: nudged(2)}], 1e-5).flops == 2 * 8 * (8 + 2)
+    assert costly_kernels_run_by(lambda: run.sweep([{0: x.clone()}, {0: nudged(0)}, {}])) == 0
+    assert not run.sweep([{0: nudged(2)}])[0].requires_grad
+    assert run.sweep([{0: nudged(2)}], differentiable=True)[0].requires_grad
+
+
+@torch.no_grad()
+def test_a_rerun_of_the_last_token_computes_one_row():
+    model, ids = zoo._language_model("gpt2").double().eval(), torch.randint(1, 20, (1, 16))
+    other, third = (nudged((0, position))(ids.clone()) for position in (-1, 3))
+    run = gs.trace(model, ids, {"output_hidden_states": True})
+    new = run.rerun({0: other}, partial=True)
+    assert new.report.flops == run.report.flops / 16 and new.report.flops_saved == 15 * new.report.flops
+    assert_close(new.output, model(other, output_hidden_states=True))
+    assert costly_kernels_run_by(lambda: new["transformer.h.0.mlp"]) == 0
+    assert_close(new["transformer.h.0"], new.output.hidden_states[1])
+    assert_close(new.rerun({"lm_head": lambda logits: logits * 2}).output.logits, new.output.logits * 2)
+    assert_close(new.rerun({0: third}, partial=True).output, model(third, output_hidden_states=True))
+
+
+def test_a_rerun_is_partial_by_itself_where_nodes_are_heavy():
+    model, x = zoo.mlp(512, 512, 512), torch.randn(256, 512)
+    other = nudged(7)(x.clone())
+    assert gs.trace(model, x).rerun({0: other}).report.flops_saved == 0  # Gradients are being recorded.
+    with torch.no_grad():
+        run = gs.trace(model, x)
+        new = run.rerun({0: other})
+        assert new.report.flops == run.report.flops / 256 and run.rerun({0: x + 1}).report.flops_saved == 0
+    assert_close(new.output, model(other), 1e-5)
+
+
+@zoo.every_case
+def test_the_zoo(name):
+    case = zoo.build(name)
+    with case.mode():
+        run = gs.trace(case.fn, case.args, case.kwargs)
+    ndim, before = case.args[0].ndim, [buffer.clone() for buffer in case.model.buffers()]
+    changes = [{0: nudged(index)} for index in ((0,) * ndim, (-1,), (slice(None), -1))]
+    with warnings.catch_warnings(action="ignore", category=gs.FallbackWarning):
+        assert_like_reruns(run, changes, max(case.tolerance, 1e-6))
+    assert_close(list(case.model.buffers()), before)
+
+
+@pytest.fixture
+def rules_used(monkeypatch):
+    """A rule that raises would pass unseen, as its step is then computed whole."""
+
+    def strict(rule):
+        def checked(*args):
+            try:
+                return rule(*args)
+            except Exception as error:
+                raise AssertionError(args[1].name) from error
+
+        return checked
+
+    monkeypatch.setattr(evaluator, "ROW_RULES", {name: strict(rule) for name, rule in ROW_RULES.items()})
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_op(name, rules_used):
+    fn, *specs = CASES[name]
+    inputs = _inputs(specs)
+    run = gs.trace(lambda *xs: tensors_in(fn(*(x.clone() for x in xs))), tuple(inputs))
+    changes = [
+        {i: nudged(index)}
+        for i, x in enumerate(inputs)
+        for index in ((0,) * x.ndim, (-1,), (..., -1), (slice(None), 0)[: x.ndim], (..., -1, slice(None))[-x.ndim :])
+    ]
+    with warnings.catch_warnings(action="ignore", category=gs.FallbackWarning):
+        assert_like_reruns(run, changes, 1e-7)
+        for change in changes[:5]:
+            assert_like_reruns(run, [change], 1e-7)
+
+
+_indices = st.sampled_from([(0, 1), (2,), (slice(None), 0), (slice(1), slice(1, 3)), (), (slice(0),)])
+_changes = st.lists(st.lists(st.tuples(st.integers(0, 30), _indices), max_size=2), min_size=1, max_size=4)
+
+
+@settings(max_examples=EXAMPLES)
+@given(programs.steps, _changes, st.booleans())
+def test_generated_programs_with_partial_changes(steps, edits, as_values):
+    setup = programs.Setup.of([step for step in steps if step[0] != "inner_grad"])
+    sites = setup.program.sites
+    with torch.no_grad(), warnings.catch_warnings(action="ignore", category=gs.FallbackWarning):
+        try:
+            run = gs.trace(setup.program, (setup.x.detach(), setup.y))
+            changes = [{sites[i % len(sites)]: nudged(index) for i, index in each} for each in edits]
+            if as_values:
+                changes = [{site: f(run[site].clone()) for site, f in each.items()} for each in changes]
+            expected = [run.rerun(change, partial=False).output for change in changes]
+        except RuntimeError:  # Eager PyTorch rejects this program.
+            return
+        assert_close(run.sweep(changes), expected)
+        new = run.rerun(changes[0], partial=True)
+        assert_close(new.output, expected[0])
+        assert_close(new.rerun(changes[-1]).output, run.rerun(changes[0], partial=False).rerun(changes[-1]).output)
+
+
+def test_what_cannot_be_batched_gets_a_rerun():
+    mask = torch.tensor([1.0, 0, 0])
+    run = gs.trace(lambda x: (x * mask).sum() if x.max() < 5 else -x.sum(), torch.ones(3))
+    values = torch.tensor([[2.0, 1, 1], [1, 1, 9], [1, -torch.inf, 1]])
+    with pytest.warns(gs.FallbackWarning, match="test_sweep.py"):
+        swept = run.sweep({"x": value} for value in values)
+    assert_close(torch.stack(swept), torch.tensor([2, -11, torch.nan]))
+    assert swept.reruns == [1, 2]
+
+
+def test_a_generator_may_refill_its_tensor_and_functions_draw_in_order(capsys):
+    run, buffer = gs.trace(lambda x: gs.mark(x.exp(), "h").sum(), torch.zeros(2)), torch.zeros(2)
+    assert run.sweep(({"h": buffer.fill_(i)} for i in range(3)), metric=float, progress=True) == [0, 2, 4]
+    assert "Sweeping" in capsys.readouterr().err
+    changes = [{site: torch.randn_like} for site in ("h", "x", "h")]
+    torch.manual_seed(1)
+    expected = [run.rerun(change).output for change in changes]
+    torch.manual_seed(1)
+    assert_close(run.sweep(changes), expected, 1e-6)
+
+
+def test_memory_follows_the_limit():
+    run = gs.trace(zoo.mlp(256, 256, 1), torch.zeros(64, 256))
+
+    def sweep(limit):
+        return lambda: run.sweep(({0: torch.full((64, 256), i + 1.0)} for i in range(100)), memory_limit=limit)
+
+    small, large = gs.benchmark(sweep(2**21), sweep(2**28), seconds=0).peak_bytes
+    assert small < 1.5 * 2**21 < large / 3
+
+
+def test_a_change_that_fails_names_its_place():
+    run, ids = gs.trace(nn.Embedding(3, 2), torch.tensor([0, 1])), torch.tensor([2, 1])
+    for changes, options, message in (
+        ([{0: ids}, {"inptu": ids}], {}, "Change 1 of the sweep failed: There is no site"),
+        ([{0: ids}, {0: ids}, {0: ids + 5}], {}, "Change 2 of the sweep failed: IndexError"),
+        ([{0: lambda _: 1 / 0}], {}, "Change 0 of the sweep failed: ZeroDivisionError"),
+        ([{0: ids}], {"metric": float}, "The metric of change 0"),
+        ({0: ids}, {}, r"Write run.sweep\(\["),
+    ):
+        with pytest.raises(gs.GraphSurgeonError, match=message):
+            run.sweep(changes, **options)
