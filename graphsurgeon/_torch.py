@@ -299,6 +299,10 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     everywhere = torch.nn.modules.module
     return bool(

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import os
 import pkgutil
 import re
@@ -57,3 +58,28 @@ def test_docstring_examples():
     results = [doctest.testmod(importlib.import_module(name), extraglobs={"gs": gs, "torch": torch}) for name in names]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0
+
+
+def _plain_signature(function):
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def test_the_reference_has_every_name_with_its_signature():
+    text = (ROOT / "docs/api.md").read_text()
+    public = {f"gs.{name}": getattr(gs, name) for name in gs.__all__} | {
+        "run.rerun": gs.Run.rerun,
+        "run.sweep": gs.Run.sweep,
+    }
+    spelled = [name + ("" if isinstance(value, type) else _plain_signature(value)) for name, value in public.items()]
+    assert [each for each in spelled if f"`{each}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./]+\.(?:md|svg))(?:#([\w-]+))?\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+        ]

@@ -20,7 +20,7 @@ def test_one_channel_of_a_3d_convolution(device):
     hidden = model[0](image).detach().requires_grad_()
     expected = torch.autograd.grad(model[3](hidden.relu().flatten(1))[0, 1], hidden)[0]
     with torch.inference_mode():
-        assert_close(gs.grad(model.requires_grad_(False), image.detach(), index=(0, 1), wrt="0"), expected)
+        assert_close(gs.grad(model.requires_grad_(False), image.clone(), index=(0, 1), wrt="0"), expected)
     assert all(p.grad is None and not p.requires_grad for p in model.parameters())
 
 

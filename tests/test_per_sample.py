@@ -67,6 +67,14 @@ def _language_model(family):
     return Model(body, net=zoo._language_model(family).eval()), _ids(4), torch.ones(N, 4).tril(1).long()
 
 
+def _unrecorded(m, x):
+    h, g = m.a(x), m.b(x)
+    with torch.no_grad():
+        h[:, -1] *= 3
+    g.data.fill_(0.5)
+    return h * g
+
+
 def _force(m, x):
     x = x.detach().requires_grad_()
     return torch.autograd.grad(m.net(x).sum(), x, create_graph=True)[0]
@@ -165,6 +173,7 @@ CASES = {
     ),
     "in place": lambda: _layer(nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 4)), 4, 4),
     "quantized weight": lambda: (Model(lambda m, x: x @ zoo.straight_through(m.w), w=(4, 4)), torch.randn(N, 4)),
+    "unrecorded writes": lambda: (Model(_unrecorded, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), torch.randn(N, 4)),
     "penalty": lambda: (
         Model(lambda m, x: m.layer(x) + m.layer.weight.square().sum(), layer=nn.Linear(4, 4)),
         torch.randn(N, 4),
@@ -318,6 +327,20 @@ def test_the_first_call_takes_about_the_memory_of_a_plain_step():
 
     ours, plain = gs.benchmark(norms, lambda: model(x).sum().backward(), seconds=0, check=False).peak_bytes
     assert ours < 1.5 * plain
+
+
+@pytest.mark.parametrize("gap", [1e-2, 1e-4])
+def test_norms_survive_cancellation(gap):
+    layer, x = nn.Linear(64, 64, bias=False), torch.randn(8, 64)
+    found = gs.per_sample_grads(lambda a, b: (layer(a) - layer(b)).norm(dim=1), (x, x + gap * torch.randn_like(x)))
+    torch.testing.assert_close(found.norms(), found.matrix().norm(dim=1), rtol=1e-3, atol=0)
+
+
+def test_a_hook_on_a_parameter_raises():
+    model, x = _layer(nn.Linear(4, 4), 4)
+    model.layer.bias.register_hook(torch.neg)
+    with pytest.raises(gs.GraphSurgeonError, match=r"`layer.bias` has a gradient hook"):
+        gs.per_sample_grads(model, x)
 
 
 def test_errors():

@@ -130,6 +130,10 @@ class Boundaries:
                     tag = self.tag(slot, node.name == "arguments")
                     if tag is None:
                         node.unpatchable = (*node.unpatchable, slot)
+                        if node.name == "arguments":  # Its users must read the argument, and not take it for a weight.
+                            builder.slot_of[id(leaves[i])] = slot
+                            if id(leaves[i]) in builder.tape.names.tensors:
+                                builder.escape("receives a tensor subclass that it also closes over", node.source)
                     else:
                         leaves[i] = tag
             if node.result is _ONE_ARGUMENT:

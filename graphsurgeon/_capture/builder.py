@@ -1,5 +1,6 @@
 """The tape while it grows: which slot each live tensor stands for, and what the kernels did to them."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,11 +16,19 @@ from graphsurgeon._base.kernels import Audit, Facts, Kernels
 from graphsurgeon._base.modes import Modes, current_modes, is_checkpoints
 from graphsurgeon._base.randomness import Generator
 from graphsurgeon._capture.state import ModuleState, SavedState
-from graphsurgeon._errors import Source, is_user_file, user_line
+from graphsurgeon._errors import GraphSurgeonError, Source, is_user_file, user_line
 from graphsurgeon._graph.names import ModuleNames
 from graphsurgeon._graph.tape import BOUNDARY, Kind, Node, Place, Tape, meta_of
 
 _LITERALS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.empty.memory_format)
+_LIMIT = "GRAPHSURGEON_MAX_OPS"
+
+
+def _max_ops() -> int:
+    text = os.environ.get(_LIMIT, "250000")
+    if not text.isdecimal():
+        raise GraphSurgeonError(f"The environment variable {_LIMIT} must be a whole number, and is {text!r}.")
+    return int(text)
 
 
 class Builder(Audit):
@@ -27,6 +36,7 @@ class Builder(Audit):
         super().__init__()
         self.is_dry = False  # A dry run stops at its first escape, before that can do anything irreversible.
         self.active = False
+        self._ops_left = _max_ops()
         self.state = SavedState()
         self.values: list[Tensor] = []
         self.results: dict[int, Kernels] = {}
@@ -110,12 +120,20 @@ class Builder(Audit):
         node.index = index = len(tape.nodes)
         tape.nodes.append(node)
         if outputs:
+            self._ops_left -= node.kind is not BOUNDARY
+            if self._ops_left < 0:
+                self._refuse()
             node.outputs = range(len(values), len(values) + len(outputs))
             for tensor in outputs:
                 values.append(tensor)
                 tape.producers.append(index)
                 tape.metas.append(meta_of(tensor))
                 tape.storages.append(_torch.storage_id(tensor))
+
+    def _refuse(self) -> None:
+        what = f"runs over {_max_ops():,} ops, the limit that the environment variable {_LIMIT} sets"
+        self.escape(what)  # A rewritten module falls back.
+        raise GraphSurgeonError(f"The call at {user_line()} {what}. Trace one step of its loop, or raise the limit.")
 
     def add_passing(self, node: Node) -> None:
         """Add a boundary whose outputs are its inputs."""

@@ -68,7 +68,10 @@ class Question:
         return tuple(self.held.metas[target.slots[0]].shape or ())
 
     def value(self, target: Target) -> Value:
-        return self.lowered.values[target.slots[0]]
+        value = self.lowered.values[target.slots[0]]
+        if value.step is None:
+            raise GraphSurgeonError(f"`{target.label}` is a weight or buffer itself. Name a value computed from it.")
+        return value
 
     def mask(self, target: Target, index: Any) -> Mask:
         """`value[index]` as a mask. None stands for all of the value."""

@@ -132,7 +132,7 @@ class Forward:
             raise GraphSurgeonError(
                 "gs.per_sample_grads needs one loss for each sample, in a tensor of shape "
                 f"({sizes[0] if len(sizes) == 1 else 'N'},), and the call gives {found}. "
-                'Use `reduction="none"` and sum over the other dimensions, or set `batch_dim=`.'
+                'Use `reduction="none"` and sum over the other dimensions, or set `batch_dim=` (None if ragged).'
             )
         if not losses.requires_grad:
             raise GraphSurgeonError("The losses depend on no tensor that requires grad. Unfreeze some parameters.")

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from graphsurgeon import _torch
 from graphsurgeon._base.kernels import Facts
-from graphsurgeon._elements.analysis import Analysis, Masks
+from graphsurgeon._elements.analysis import Analysis, Edge, Masks
 from graphsurgeon._elements.lowering import Lowering
 from graphsurgeon._elements.program import Step, Value, outputs_of, values_in
 from graphsurgeon._elements.relations import bit_sets, compact
@@ -36,6 +37,7 @@ class AutogradLowering(Lowering):
         super().__init__()
         self.nodes: dict[Any, dict[int, Value]] = {}  # By the number of the node's output.
         self.activations: list[Value] = []  # Taken as free, so that their tensors need not be kept.
+        self.unrecorded: list[Value] = []  # Writes that autograd does not see, and so passes gradients through.
         self._fresh: list[tuple[Tensor, Value]] = []
         self._storages: list[Any] = []
 
@@ -54,8 +56,9 @@ class AutogradLowering(Lowering):
         """Autograd gives a kernel's results their node once the kernel has returned."""
         with _torch.no_function_modes():
             for tensor, value in self._fresh:
-                if tensor.grad_fn is not None:
-                    self.nodes.setdefault(tensor.grad_fn, {}).setdefault(tensor.output_nr, value)
+                with suppress(RuntimeError):  # A view that was made and written under `no_grad` refuses to say.
+                    if tensor.grad_fn is not None:
+                        self.nodes.setdefault(tensor.grad_fn, {}).setdefault(tensor.output_nr, value)
         self._fresh = []
 
     def _kernel(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -68,6 +71,8 @@ class AutogradLowering(Lowering):
         self.origin = Origin(frame and frame.f_locals["self"], user_line())
         result = super()._kernel(facts, args, kwargs)
         self._fresh = [(tensor, self.value_of(tensor)) for tensor in outputs_of(result, ())]
+        if facts.writes:
+            self.unrecorded += [v for t, v in self._fresh if not (t.requires_grad and torch.is_grad_enabled())]
         if any(tensor.requires_grad for tensor in outputs_of(args, ())):
             for value in (value for _, value in self._fresh if value.dtype.is_floating_point and value.step):
                 value.held = None
@@ -79,6 +84,7 @@ class Ownership:
     def __init__(self, lowering: AutogradLowering, losses: Value, batch: list[Value], names: ModuleNames) -> None:
         """Raises if samples are known to mix."""
         self._names, self._seeds = names, {losses: bit_sets(losses.shape[0])}
+        self._unrecorded = lowering.unrecorded
         program, sources = lowering.program, [*lowering.strangers, *lowering.activations, *batch]
         self._follow(Analysis(program, sources))
         self._samples = self._analysis.downstream(batch)
@@ -91,17 +97,23 @@ class Ownership:
             self._samples -= fixed
         self.doubt: str | None = None  # An op without a rule, below which ownership is not known.
         if (step := self._mixer()) is not None:
-            mixed = [value for value in self._samples if self.is_shared(value)]
+            mixed = {value for value in self._samples if self.is_shared(value)}
             unknown = next(self._analysis.bounds_between(mixed, self._masks), None)
+            if unknown is None and step.name == "embedding":  # With `max_norm`, looking rows up rescales them.
+                unknown = next((each for each in program.steps if each.name == "embedding_renorm"), None)
             if unknown is None:
+                advice = "If an argument is shared by all samples, give None as its `batch_dim`."
                 raise GraphSurgeonError(
-                    f"Samples are mixed by {self.describe(step)}, so they have no gradients of their own. Put batch "
-                    "norms in eval mode. If an argument is shared by all samples, give None as its `batch_dim`."
+                    f"Samples are mixed by {self.describe(step)}, so they have no gradients of their own. "
+                    + ("Put it in eval mode, or use a GroupNorm." if "batch_norm" in step.name else advice)
                 )
             self.doubt = self.describe(unknown)
 
     def _follow(self, analysis: Analysis) -> None:
         self._analysis = analysis
+        for value in self._unrecorded:
+            if value.step is not None and value.parent is not None and value.parent.shape == value.shape:
+                analysis.edges[value.step].append(Edge(value.parent, value, ()))
         self._masks: Masks = analysis.backward(self._seeds)
         self._shared: dict[int, bool] = {}
 

@@ -19,10 +19,12 @@ from graphsurgeon._errors import GraphSurgeonError, require_call, require_count,
 from graphsurgeon._gradients.forward import Forward
 from graphsurgeon._gradients.pieces import Outer, Piece, Stacked, merged, widened
 from graphsurgeon._gradients.plan import Walk
+from graphsurgeon._gradients.taps import saveable
 from graphsurgeon._graph.names import ModuleNames, names_in, parameter_name
 from graphsurgeon._graph.sites import unknown
 
 _CHUNK_ELEMENTS = 2**23
+_NORM_ERROR = 2e-5  # The most that cancellation may add, relative to a squared norm.
 
 
 def per_sample_grads(
@@ -59,6 +61,7 @@ def per_sample_grads(
         _parameters, names, None if params is None else _named(params, names), tree.flatten((args, kwargs))[1]
     )
     with outside_any_trace("calls gs.per_sample_grads"), torch.inference_mode(False), torch.enable_grad():
+        args, kwargs = saveable((args, kwargs))
         forward = Forward(fn, args, kwargs, names, _batched(fn, args, kwargs, batch_dim), choose)
         try:
             if forward.plan.doubt is not None and len(forward.losses) > 1:
@@ -114,6 +117,11 @@ def _parameters(names: ModuleNames, chosen: Any, arguments: list[Tensor], walk: 
                 chosen[names.tensors.get(id(leaf), f"parameter{len(chosen)}")] = leaf
     if {id(leaf) for leaf in walk.leaves().values()}.isdisjoint(map(id, chosen.values())):
         raise GraphSurgeonError("The losses depend on none of the parameters. Name those that they use in `params=`.")
+    for name in (name for name, tensor in chosen.items() if _torch.has_gradient_hooks(tensor)):
+        raise GraphSurgeonError(
+            f"`{name}` has a gradient hook, which gs.per_sample_grads would bypass. Remove it for this call and apply "
+            "it to the result, or mask the weight in the forward pass."
+        )
     return chosen
 
 
@@ -190,16 +198,18 @@ class PerSampleGrads(Mapping[str, Tensor]):
         parameter = name if isinstance(name, Tensor) else self._parameters[name]
         if not any(parameter is known for known in self._parameters.values()):
             raise GraphSurgeonError("This tensor is not among the parameters. Add it to `params=`.")
-        return self._samples(parameter, slice(None))
+        return self._samples([parameter], slice(None))[0]
 
-    def _samples(self, parameter: Tensor, rows: slice) -> Tensor:
-        pieces = self._direct.get(id(parameter), [])
-        if len(pieces) == 1 and not isinstance(pieces[0], Stacked) and not self._edges_above([parameter]):
+    def _samples(self, parameters: list[Tensor], rows: slice) -> list[Tensor]:
+        pieces = self._direct.get(id(parameters[0]), [])
+        if len(parameters) == len(pieces) == 1 and not (
+            isinstance(pieces[0], Stacked) or self._edges_above(parameters)
+        ):
             with self._computing():
-                return pieces[0].samples(rows).to(parameter)
-        result = parameter.new_empty(len(self.losses[rows]), *parameter.shape)
-        self._fill([parameter], [result], rows)
-        return result
+                return [pieces[0].samples(rows).to(parameters[0])]
+        results = [parameter.new_empty(len(self.losses[rows]), *parameter.shape) for parameter in parameters]
+        self._fill(parameters, results, rows)
+        return results
 
     def matrix(self) -> Tensor:
         """The (N, M) matrix of all gradients. Its columns are the flattened parameters, in this mapping's order."""
@@ -213,22 +223,40 @@ class PerSampleGrads(Mapping[str, Tensor]):
 
     def norms(self) -> Tensor:
         """The norm of each sample's whole gradient, of shape (N,)."""
-        total = widened(torch.zeros_like(self.losses))
+        factored, pulled, others = [], [], []
+        for parameter in {id(p): p for p in self._parameters.values()}.values():
+            pieces = self._direct.get(id(parameter), [])
+            length = sum(piece.right.shape[1] if isinstance(piece, Outer) else parameter.numel() for piece in pieces)
+            # Inner products of rows take fewer steps than the gradient itself when there are few rows.
+            is_short = 0 < length * max(1, sum(parameter.shape)) < parameter.numel()
+            (pulled if self._edges_above([parameter]) else factored if is_short else others).append(parameter)
         with self._computing():
-            for parameter in {id(p): p for p in self._parameters.values()}.values():
-                pieces: list[Any] = [] if self._edges_above([parameter]) else self._direct.get(id(parameter), [])
-                length = sum(
-                    piece.right.shape[1] if isinstance(piece, Outer) else parameter.numel() for piece in pieces
-                )
-                # Inner products of rows take fewer steps than the gradient itself when there are few rows.
-                if pieces and length * max(1, sum(parameter.shape)) < parameter.numel():
-                    for rows in self._chunks(length * length):
-                        total[rows] += sum(a.inner(b, rows) for a, b in itertools.product(pieces, pieces)).to(total)  # type: ignore[union-attr]
-                    continue
-                for rows in self._chunks(parameter.numel()):
-                    part = self._samples(parameter, rows)
+            exact, (rough, size) = (
+                self._squares([pulled, *([each] for each in others)], slice(None)),
+                self._by_rows(factored),
+            )
+            # Where the rows' gradients nearly cancel, as in a Siamese loss, their products are mostly rounding.
+            for sample in (size * torch.finfo(size.dtype).eps > _NORM_ERROR * (exact + rough)).nonzero()[:, 0].tolist():
+                rough[sample] = self._squares([[each] for each in factored], slice(sample, sample + 1))[sample]
+            return (exact + rough).clamp_min(0).sqrt()
+
+    def _squares(self, groups: list[list[Tensor]], within: slice) -> Tensor:
+        """The squared norms, from the gradients. Those of a group are built together."""
+        total = widened(torch.zeros_like(self.losses))
+        for group in filter(None, groups):
+            for rows in self._chunks(sum(parameter.numel() for parameter in group), within):
+                for part in self._samples(group, rows):
                     total[rows] += widened(part).reshape(len(part), -1).norm(dim=1).square().to(total)
-        return total.clamp_min(0).sqrt()
+        return total
+
+    def _by_rows(self, parameters: list[Tensor]) -> Tensor:
+        total = widened(self.losses.new_zeros(2, len(self.losses)))
+        for parameter in parameters:
+            pieces: list[Any] = self._direct[id(parameter)]
+            for rows in self._chunks(sum(piece.right.shape[1] for piece in pieces) ** 2):
+                for a, b in itertools.product(pieces, pieces):
+                    total[:, rows] += a.inner(b, rows).to(total)
+        return total
 
     def weighted_sum(self, weights: Tensor) -> dict[str, Tensor]:
         """For each parameter by name, the sum over samples of `weights[i]` times the sample's gradient."""

@@ -60,7 +60,7 @@ class Outer:
         return right.new_zeros(self.size, right.shape[1]).index_add_(0, left, right)
 
     def inner(self, other: "Outer", rows: slice) -> Tensor:
-        """Each sample's inner product of the two gradients, from those of their rows."""
+        """Each sample's inner product of the two gradients, from their rows'; and the sum of the terms' sizes."""
         if self.size is not None and other.size is None:
             return other.inner(self, rows)
         a, b = widened(self.left[rows]), widened(other.left[rows])
@@ -70,7 +70,8 @@ class Outer:
             lefts = a.gather(2, b[:, None].expand(-1, a.shape[1], -1))
         else:
             lefts = a[:, :, None] == b[:, None]
-        return (lefts * (widened(self.right[rows]) @ widened(other.right[rows]).mT)).sum((1, 2))
+        terms = lefts * (widened(self.right[rows]) @ widened(other.right[rows]).mT)
+        return torch.stack([terms.sum((1, 2)), terms.abs().sum((1, 2))])
 
 
 def merged(pieces: Sequence[Piece]) -> list[Piece]:

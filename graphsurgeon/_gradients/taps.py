@@ -47,6 +47,14 @@ def leaving_buffers(names: ModuleNames) -> Iterator[None]:
             state.restore()
 
 
+def saveable(value: Any) -> Any:
+    """With copies of its inference tensors, which autograd cannot save."""
+    template, tensors = tree.flatten(value)
+    if not any(tensor.is_inference() for tensor in tensors):
+        return value
+    return tree.build(template, [tensor.clone() if tensor.is_inference() else tensor for tensor in tensors])
+
+
 def one_tensor(caller: str, label: str, value: Any) -> Tensor:
     template, tensors = tree.flatten(value)
     if len(tensors) != 1:
@@ -83,7 +91,7 @@ class Taps:
                 self._places[rule] = dry.tape.place(dry.sites.one(rule.label).node)
         editor = _Tapping(self, taps)
         try:
-            editor.call(self._fn, args, dict(kwargs))
+            editor.call(self._fn, *saveable((args, dict(kwargs))))
             self._single.update(editor.reached)
         except _Done:
             return

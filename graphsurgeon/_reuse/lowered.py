@@ -34,7 +34,6 @@ class Lowered:
     program: Program
     values: dict[int, Value]  # By slot, as the slot's node gave it.
     guards: list[tuple[Node, list[Value]]]  # Those that read values or sizes.
-    draws_differ: bool  # Whether an opened kernel drew other random numbers than the fused one.
     _analyses: dict[Any, Analysis] = field(default_factory=dict)
 
     def __del__(self) -> None:
@@ -78,12 +77,11 @@ class _Lowerer(Execution):
         self._latest: dict[int, Value] = {}
         self._guards: list[tuple[Node, list[Value]]] = []
         self._passed = 0  # The nodes before this one are lowered.
-        self._draws_differ = False
 
     def finish(self) -> Lowered:
         self.run()
         self._pass_to(len(self.tape.nodes))
-        return Lowered(self._lowering.program, self._first, self._guards, self._draws_differ)
+        return Lowered(self._lowering.program, self._first, self._guards)
 
     def _now(self, slot: int) -> Value:
         if slot not in self._latest:
@@ -100,7 +98,8 @@ class _Lowerer(Execution):
             self._lowering.origin = node
             if node.kind is BOUNDARY:
                 for source, slot in zip(node.inputs, node.outputs, strict=True):
-                    self._name(slot, self._lowering.renamed(self._now(source)))
+                    is_same = slot in node.unpatchable and node.index > 0  # Its users go on reading the old name.
+                    self._name(slot, self._now(source) if is_same else self._lowering.renamed(self._now(source)))
             elif node.kind is GUARD or (node.kind is LAYOUT_GUARD and node.name in _READS_SIZES):
                 self._guards.append((node, [self._now(slot) for slot in node.inputs]))
         self._passed = max(self._passed, index)
@@ -119,7 +118,6 @@ class _Lowerer(Execution):
         if node.name not in RECURRENT:
             return Replay._call(self, node, tensors, level)
         self.held.results.pop(node.index, None)
-        self._draws_differ = self._draws_differ or (bool(node.draws) and not tensors[0].is_cpu)
         with _torch.without_vendor_kernels():
             return Replay._call(self, node, tensors, level)
 

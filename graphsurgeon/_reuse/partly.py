@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._elements.fused import RECURRENT
 from graphsurgeon._elements.program import Value
 from graphsurgeon._errors import Inexact
 from graphsurgeon._graph.changes import Parsed, change_leaves
@@ -40,9 +41,9 @@ class Partly:
         self._held, self._tape, self._keeps_all = held, held.tape, keeps_all
         if self._tape.hooked:
             raise Inexact("a forward hook keeps a tensor")
+        if any(node.name in RECURRENT for node in self._tape.nodes):
+            raise Inexact("a fused recurrent kernel is far quicker than its steps in rows")
         self.lowered = lower(held)
-        if self.lowered.draws_differ:
-            raise Inexact("a fused recurrent kernel draws random numbers")
         self._outputs = [self.lowered.values[slot] for slot in self._tape.result.outputs]
         self._guards = [(node, values) for node, values in self.lowered.guards if node.kind is GUARD]
         names = {node.name for node in self._tape.nodes if node.kind is LAYOUT_GUARD or node.name == "as_strided"}

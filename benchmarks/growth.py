@@ -1,0 +1,65 @@
+"""How time and memory grow with the number of ops, and what importing the library costs."""
+
+import gc
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+import graphsurgeon as gs
+from benchmarks.timing import Row, Settings
+
+_IMPORT = "import time, torch; start = time.perf_counter(); import graphsurgeon; print(time.perf_counter() - start)"
+
+
+class Unrolled(nn.Module):
+    """Five ops a step, one of them a repeat."""
+
+    def __init__(self, steps: int) -> None:
+        super().__init__()
+        self.layer, self.steps = nn.Linear(8, 8), steps
+
+    def forward(self, h: Tensor) -> Tensor:
+        for _ in range(self.steps):
+            h = self.layer(h.sin() * h.sin()) + h
+        return h
+
+
+def _timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
+    gc.collect()
+    memory, start = psutil.Process().memory_info().rss, time.perf_counter()
+    result = work()
+    return result, time.perf_counter() - start, psutil.Process().memory_info().rss - memory
+
+
+def at_size(ops: int, device: str) -> Iterator[Row]:
+    model, x = Unrolled(ops // 5).to(device), torch.randn(2, 8, device=device)
+    made: dict[str, Any] = {}
+    fast = gs.optimize(model)
+    for name, work in {
+        "trace": lambda: gs.trace(model, x),
+        "rerun": lambda: made["trace"].rerun({0: x + 1}),
+        "optimize, first call": lambda: fast(x),
+        "draw": lambda: gs.draw(made["trace"]).pipe("svg"),
+        "dependencies": lambda: gs.dependencies(made["trace"], 0)[0],
+    }.items():
+        made[name], seconds, memory = _timed(work)
+        yield Row(
+            f"growth: {name}, {ops:,} ops",
+            "microseconds an op",
+            seconds / ops * 1e6,
+            note=f"{memory / ops / 1e3:.1f} kB an op",
+        )
+
+
+def measure(settings: Settings) -> Iterator[Row]:
+    runs = (subprocess.run([sys.executable, "-c", _IMPORT], capture_output=True, check=True) for _ in range(3))
+    yield Row("import graphsurgeon, after torch", "seconds", min(float(run.stdout) for run in runs), target="< 0.2")
+    list(at_size(100, settings.device))  # This loads what is imported lazily.
+    for ops in (1000, 10_000, 100_000):
+        yield from at_size(ops, settings.device)
