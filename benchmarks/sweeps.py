@@ -1,5 +1,6 @@
 """Activation patching and occlusion by `sweep`, tracing included, beside hooks, nnsight and torchlens."""
 
+import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 import graphsurgeon as gs
 from benchmarks.patching import load
-from benchmarks.timing import Row, Settings, once, ratio
+from benchmarks.timing import Row, Settings, Work, once, ratio
 
 RIGHT, WRONG = 1757, 5335
 HOOK_BATCH = 16
@@ -72,18 +73,21 @@ class Patching:
             found.append(logits[:, -1, RIGHT] - logits[:, -1, WRONG])
         return torch.cat(found)
 
-    def by_torchlens(self, count: int) -> Tensor:
-        """Only the first change of each of `count` blocks, since it takes seconds for each."""
+    def by_torchlens(self) -> Work:
+        """Its trace is left out, and it makes only one change for each block."""
         import torchlens
 
         from benchmarks.drawing import Logits
 
-        log, found = torchlens.trace(Logits(self.model), self.ids, intervention_ready=True), []
-        for layer in range(count):
-            fork, position = log.fork(), torch.tensor([0], device=self.ids.device)
-            fork.do(torchlens.module(f"model.transformer.h.{layer}"), self.patched(layer, position, self.saved[layer]))
-            found.append(fork[fork.output_layers[0]].out)
-        return torch.cat(found)
+        options = torchlens.options.CaptureOptions(intervention_ready=True)
+        log, position = torchlens.trace(Logits(self.model), self.ids, capture=options), self.ids.new_tensor([8])
+
+        def work() -> None:
+            for layer in range(len(self.blocks)):
+                path = f"model.transformer.h.{layer}"
+                log.fork().do(torchlens.module(path), self.patched(layer, position, log[path].out))
+
+        return work
 
 
 def _ids(length: int, device: str) -> tuple[Tensor, Tensor]:
@@ -98,7 +102,7 @@ def language_models(settings: Settings) -> Iterator[Row]:
     model, _ = load(settings.device)
     blocks, title = model.transformer.h, "sweep: distilgpt2, 6 blocks x 16 positions"
     task = Patching(model, blocks, *_ids(16, settings.device))
-    yield ratio(title, "speedup over a loop with hooks", task.by_hooks, task.by_sweep, settings, ">= 10")
+    yield (ours := ratio(title, "speedup over a loop with hooks", task.by_hooks, task.by_sweep, settings, ">= 10"))
     yield ratio(title, "speedup over batched hooks", task.by_batched_hooks, task.by_sweep, settings, ">= 1")
 
     one_name = task.ids.clone()
@@ -123,8 +127,11 @@ def language_models(settings: Settings) -> Iterator[Row]:
     yield from occlusion(settings)
     if settings.peers:  # These go last, since they patch PyTorch for good.
         yield once(title, "speedup over nnsight", task.by_nnsight, task.by_sweep)
-        row = once(title, "speedup over torchlens", partial(task.by_torchlens, 6), task.by_sweep, tolerance=None)
-        yield replace(row, value=row.value and 16 * row.value, note=f"16 x {row.note}")
+        if importlib.util.find_spec("torchlens"):
+            row = once(title, "speedup over torchlens", task.by_torchlens(), lambda: None, tolerance=None)
+            yield replace(
+                row, value=row.value and 16 * row.seconds[0] / ours.seconds[1], note=f"16 x {row.seconds[0]:.2f} s"
+            )
 
 
 def last_token(model: Any, settings: Settings) -> Iterator[Row]:

@@ -90,7 +90,14 @@ def once(work: str, measure: str, above: Work, below: Work, target: str = "", to
         seconds.append(time.perf_counter() - start)
     if tolerance is not None:
         assert_agree(*results, tolerance)
-    return Row(work, measure, seconds[1] / seconds[0], target=target, note=f"{seconds[1]:.2f} s / {seconds[0]:.2f} s")
+    return Row(
+        work,
+        measure,
+        seconds[1] / seconds[0],
+        target=target,
+        note=f"{seconds[1]:.2f} s / {seconds[0]:.2f} s",
+        seconds=(seconds[1], seconds[0]),
+    )
 
 
 def assert_agree(found: Any, expected: Any, tolerance: float = 1e-3) -> None:

@@ -270,6 +270,11 @@ def kind_of_saved_hooks(pack: Any) -> str:
     return "internal" if name.startswith(("_recomputation_hook.", "_swap_with_cloned.")) else "other"
 
 
+def is_checkpoints_own(function: type) -> bool:
+    """Whether it is the Function in which `checkpoint` keeps its inputs on torch 2.11. It computes nothing."""
+    return (function.__module__, function.__name__) == ("torch.utils.checkpoint", "_NoopSaveInputs")
+
+
 def in_custom_function() -> bool:
     """Whether this runs inside a custom Function's `forward`, which alone turns off forward-mode AD."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -81,6 +81,8 @@ def _function_starts(ctx: Any) -> None:
     if recorder is None or recorder.builder.depth:
         return
     function = _torch.function_of(ctx)
+    if _torch.is_checkpoints_own(function):
+        return
     with _patches.lock:
         if function not in _wrapped_functions:
             _wrapped_functions.add(function)

@@ -57,7 +57,9 @@ class Recorder(TorchFunctionMode):
         values = builder.values
         reals = [values[slot] for slot in node.inputs]
 
-        if self._may_be_tracked and _called_by_module_tracker():
+        if (self._may_be_tracked and _called_by("torch.utils.module_tracker")) or (
+            node.name == "grad_fn" and _called_by("torch.utils.checkpoint")
+        ):
             with builder.paused():
                 return node.call(reals)
         if role is _LAYOUT:
@@ -252,11 +254,13 @@ def _copy_arrays(node: Node) -> None:
     node.kwargs = {key: frozen(value) for key, value in node.kwargs.items()}
 
 
-def _called_by_module_tracker() -> bool:
-    """`FlopCounterMode` hangs hooks on every module's tensors. They are not part of the user's program."""
+def _called_by(module: str) -> bool:
+    """The hooks of `FlopCounterMode` and the bookkeeping of `checkpoint` are not part of the user's program."""
     frame: Any = sys._getframe(2)
+    while frame.f_code.co_name == "__torch_function__":  # Modes above ours.
+        frame = frame.f_back
     while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
-        if frame.f_globals["__name__"] == "torch.utils.module_tracker":
+        if frame.f_globals["__name__"] == module:
             return True
         frame = frame.f_back
     return False

@@ -69,7 +69,7 @@ def per_sample_grads(
                     f"gs.per_sample_grads cannot follow samples through {forward.plan.doubt}, so what comes before it "
                     "takes a backward pass for each sample, and is not checked for mixing them."
                 )
-            return PerSampleGrads(forward.losses.detach(), forward.parameters, _pieces(forward), chunk_size)
+            return PerSampleGrads(forward.losses, forward.parameters, _pieces(forward), chunk_size)
         except BaseException:
             forward.undo()
             raise
@@ -176,7 +176,9 @@ class PerSampleGrads(Mapping[str, Tensor]):
     def __init__(
         self, losses: Tensor, parameters: dict[str, Tensor], pieces: dict[Any, list[Piece]], chunk_size: int | None
     ) -> None:
-        self.losses, self._parameters, self._chunk_size = losses, ByName(parameters), chunk_size
+        self.losses, self._parameters, self._chunk_size = losses.detach(), ByName(parameters), chunk_size
+        # On torch 2.11 a custom Function's node lives only as long as the graph above it.
+        self._graph = losses if any(isinstance(node, _torch.BackwardCFunction) for node, _ in pieces) else None
         self._direct = {id(node.variable): each for (node, _), each in pieces.items() if hasattr(node, "variable")}
         self._inner = {GradientEdge(*edge): each for edge, each in pieces.items() if not hasattr(edge[0], "variable")}
         # For each inner edge, such as that of a masked weight, the ids of the leaves below it.
@@ -223,7 +225,7 @@ class PerSampleGrads(Mapping[str, Tensor]):
 
     def norms(self) -> Tensor:
         """The norm of each sample's whole gradient, of shape (N,)."""
-        factored, pulled, others = [], [], []
+        factored, pulled, others = (list[Tensor]() for _ in range(3))
         for parameter in {id(p): p for p in self._parameters.values()}.values():
             pieces = self._direct.get(id(parameter), [])
             length = sum(piece.right.shape[1] if isinstance(piece, Outer) else parameter.numel() for piece in pieces)

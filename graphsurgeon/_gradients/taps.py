@@ -17,7 +17,7 @@ from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._capture.state import ModuleState
 from graphsurgeon._errors import GraphSurgeonError, is_user_code
 from graphsurgeon._graph.names import ModuleNames
-from graphsurgeon._graph.sites import listed, name_ends, short
+from graphsurgeon._graph.sites import listed, name_ends, only
 from graphsurgeon._graph.tape import Place
 from graphsurgeon._rewrite.dry_run import dry_run
 from graphsurgeon._rewrite.editor import Editor
@@ -76,13 +76,7 @@ class Taps:
         return rules_for(site, self.names, self._fn)
 
     def rule(self, site: Any) -> Rule:
-        rules = self.rules(site)
-        if len(rules) > 1:
-            raise GraphSurgeonError(
-                f"`{short(site)}` matches {len(rules)} values, and one is needed here: "
-                f"{listed([rule.label for rule in rules])}. Name one of them."
-            )
-        return rules[0]
+        return only(site, self.rules(site))
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], taps: Mapping[Rule, Tap]) -> None:
         for rule in taps:

@@ -99,6 +99,16 @@ def listed(labels: list[str]) -> str:
     return ", ".join(f"`{label}`" for label in labels[:_MAX_LISTED]) + more
 
 
+def only(site: Any, matches: list[Any]) -> Any:
+    """The one match of a site. Matches have labels."""
+    if len(matches) > 1:
+        raise GraphSurgeonError(
+            f"`{short(site)}` matches {len(matches)} values, and one is needed here: "
+            f"{listed([match.label for match in matches])}. Name one of them."
+        )
+    return matches[0]
+
+
 def arguments_of(node: Node, fn: Any) -> list[tuple[int | None, str, tree.Path]]:
     """The position, name and path of each argument that crosses an input boundary."""
     names = parameter_names(fn)
@@ -124,13 +134,7 @@ class Sites:
         return arguments_of(self._tape.arguments, self._fn)
 
     def one(self, site: Any) -> Target:
-        targets = self.all(site)
-        if len(targets) > 1:
-            raise GraphSurgeonError(
-                f"`{short(site)}` matches {len(targets)} values, and one is needed here: "
-                f"{listed([t.label for t in targets])}. Name one of them."
-            )
-        return targets[0]
+        return only(site, self.all(site))
 
     def all(self, site: Any) -> list[Target]:
         """Every match, in the order of execution. There is at least one."""

@@ -192,6 +192,8 @@ def stacked(
         source: variants.take(source, _projected(rows, source, mapping)).transpose(0, mapping[axis] + 1)[0]
         for source, mapping in maps.items()
     }
+    if count:  # The one such kernel, group norm's, insists on this.
+        operands = {source: tensor.contiguous() for source, tensor in operands.items()}
     results = step.run(
         lambda v: operands[v] if v in operands else v.tensor(), **({count: len(rows.flat)} if count else {})
     )

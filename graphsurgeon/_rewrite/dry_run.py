@@ -1,6 +1,7 @@
 """A dry run: record a call, note what it assigns to Python state, and then undo all of it."""
 
 import operator
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -127,6 +128,9 @@ def _attempt(fn: Any, call: Any, state: PythonState, args: Any, kwargs: dict[str
         recording = record(fn, args, kwargs, changes, dry=run)
         recording.roll_back()
     except Escaped as reason:
+        traceback.clear_frames(
+            reason.__traceback__
+        )  # An unfinished `checkpoint` keeps its hooks on until its frame goes.
         raise Unrecordable(str(reason), state) from None
     finally:
         local.editors = outer_editors
