@@ -3,11 +3,10 @@
 import argparse
 import dataclasses
 import json
-import multiprocessing
 import os
 import platform
+import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from rich.console import Console
@@ -29,6 +28,14 @@ def _table(rows: list[Row], machine: dict[str, str]) -> Table:
     return table
 
 
+def _in_own_process(name: str, flags: list[str]) -> list[Row]:
+    """Some peers patch PyTorch for good."""
+    child = subprocess.run([sys.executable, "-m", "benchmarks", name, "--json", *flags], stdout=subprocess.PIPE)
+    if child.returncode:
+        return [Row(name, "all", None, note="see the error above")]
+    return [Row(**row) for row in json.loads(child.stdout)["rows"]]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(NAMES)} (default: all)")
@@ -43,11 +50,12 @@ def main() -> None:
     if sys.platform == "linux" and not options.default_malloc and not MALLOC.keys() <= os.environ.keys():
         os.execve(sys.executable, [sys.executable, "-m", "benchmarks", *sys.argv[1:]], {**MALLOC, **os.environ})
 
-    settings, rows = Settings(options.device, options.seconds, not options.no_peers), []
-    for name in options.names or NAMES:
-        # Each has a process of its own, since some peers patch PyTorch for good.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            rows += process.submit(rows_of, name, settings).result()
+    names = options.names or NAMES
+    if len(names) == 1:
+        rows = rows_of(names[0], Settings(options.device, options.seconds, not options.no_peers))
+    else:
+        flags = [word for word in sys.argv[1:] if word not in names]
+        rows = [row for name in names for row in _in_own_process(name, flags)]
     is_cuda = torch.device(options.device).type == "cuda"
     machine = {
         "device": torch.cuda.get_device_name(options.device) if is_cuda else f"{platform.machine()} CPU",

@@ -171,8 +171,17 @@ def concepts(settings: Settings) -> Iterator[Row]:
         yield once("TCAV on resnet18", "speedup over Captum", captum, ours, ">= 2", None)
 
 
+def false_positives(settings: Settings) -> Iterator[Row]:
+    model, found = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 2)).to(settings.device), 0
+    for seed in range(1000):
+        inputs, concept, random = torch.randn(100, 16).split([20, 20, 60])
+        options: dict[str, Any] = {"sites": "0", "target": 0, "seed": seed, "runs": 2, "progress": False}
+        found += gs.tcav(model, inputs, concepts={"c": concept}, random=random, **options)["c", "0"].p_value < 0.05
+    yield Row("TCAV, 1000 meaningless concepts", "percent with p < 0.05", found / 10, target="about 5")
+
+
 def measure(settings: Settings) -> Iterator[Row]:
     warnings.simplefilter("ignore", UserWarning)  # The peers' own.
     warnings.simplefilter("error", gs.FallbackWarning)
-    for part in (per_sample, memory_of_norms, concepts):
+    for part in (per_sample, memory_of_norms, concepts, false_positives):
         yield from part(settings)

@@ -1,8 +1,11 @@
 """How time and memory grow with the number of ops, and what importing the library costs."""
 
 import gc
+import os
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -58,8 +61,10 @@ def at_size(ops: int, device: str) -> Iterator[Row]:
 
 
 def measure(settings: Settings) -> Iterator[Row]:
-    runs = (subprocess.run([sys.executable, "-c", _IMPORT], capture_output=True, check=True) for _ in range(3))
-    yield Row("import graphsurgeon, after torch", "seconds", min(float(run.stdout) for run in runs), target="< 0.2")
+    with tempfile.TemporaryDirectory() as cache:  # An installed package has its bytecode, and the first run makes it.
+        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        seconds = [float(subprocess.check_output([sys.executable, "-c", _IMPORT], env=environment)) for _ in range(4)]
+    yield Row("import graphsurgeon, after torch", "seconds", statistics.median(seconds[1:]), target="< 0.2")
     list(at_size(100, settings.device))  # This loads what is imported lazily.
     for ops in (1000, 10_000, 100_000):
         yield from at_size(ops, settings.device)

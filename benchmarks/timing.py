@@ -1,5 +1,6 @@
 """Rows of results, from `gs.benchmark`."""
 
+import contextlib
 import importlib
 import sys
 import time
@@ -40,9 +41,10 @@ class Row:
 def rows_of(name: str, settings: Settings) -> list[Row]:
     torch.manual_seed(0)
     rows = []
-    for row in importlib.import_module(f"benchmarks.{name}").measure(settings):
-        print(f"{row.work}: {row.measure}: {row.value} {row.note}", file=sys.stderr)
-        rows.append(row)
+    with contextlib.redirect_stdout(sys.stderr):  # What peers print must not spoil the JSON.
+        for row in importlib.import_module(f"benchmarks.{name}").measure(settings):
+            print(f"{row.work}: {row.measure}: {row.value} {row.note}")
+            rows.append(row)
     return rows
 
 

@@ -240,6 +240,23 @@ def test_a_generator_may_refill_its_tensor_and_functions_draw_in_order(capsys):
     assert_close(run.sweep(changes), expected, 1e-6)
 
 
+def test_a_function_is_called_once_whichever_way_the_rerun_goes():
+    calls = []
+
+    def doubled(h):
+        calls.append(torch.is_grad_enabled())
+        return h * 2
+
+    with torch.no_grad():
+        model, x = zoo.mlp(512, 512, 512, 512), torch.randn(256, 512)
+        run = gs.trace(model, x)
+    for partial in (None, True):
+        new = run.rerun({"1": doubled}, partial=partial)
+        assert_close(new.output, model[2:](model[:2](x) * 2), 1e-5)
+    assert calls == [False, False]
+    assert_close(new.rerun({0: -x}).output, model[2:](model[:2](-x) * 2), 1e-5)
+
+
 def test_memory_follows_the_limit():
     run = gs.trace(zoo.mlp(256, 256, 1), torch.zeros(64, 256))
 

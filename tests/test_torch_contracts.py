@@ -164,3 +164,25 @@ def test_autograd_nodes_tell_their_order_shapes_and_saved_tensors():
 
 def test_cpu_allocations_can_be_listed():
     assert _torch.cpu_allocations(lambda: torch.empty(100).sum().item())[0] == 400
+
+
+def test_an_autograd_node_can_be_called_and_leaves_broadcast_dimensions_to_the_engine():
+    bias = torch.ones(3, requires_grad=True)
+    node = (torch.ones(2, 3) * bias).grad_fn
+    assert node(torch.ones(2, 3))[1].shape == (2, 3)
+    assert _torch.output_shape(*node.next_functions[1]) == (3,)
+
+
+def test_a_recurrent_layer_runs_as_plain_ops_without_vendor_kernels():
+    before = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
+    with _torch.without_vendor_kernels():
+        output = torch.nn.LSTM(2, 2)(torch.ones(3, 1, 2))[0]
+    assert "Stack" in output.grad_fn.name()
+    assert (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled) == before
+
+
+def test_gradient_hooks_show_on_their_tensor():
+    weight = torch.ones(1, requires_grad=True)
+    with weight.register_hook(torch.neg):
+        assert _torch.has_gradient_hooks(weight)
+    assert not _torch.has_gradient_hooks(weight)

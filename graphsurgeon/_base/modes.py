@@ -49,6 +49,15 @@ class Modes(NamedTuple):
             stack.enter_context(torch.nn.attention.sdpa_kernel(list(self.attention), set_priority=True))
 
 
+@contextmanager
+def plain_kernels() -> Iterator[None]:
+    """For the library's own arithmetic, which must record no history and feel no autocast."""
+    with torch.no_grad(), ExitStack() as stack:
+        for device, _, _ in _autocast():
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
 def _autocast() -> tuple[tuple[str, torch.dtype, bool], ...]:
     if _ANY_AUTOCAST_SEES_ALL and not _torch.any_autocast():
         return ()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from graphsurgeon._base import tree
+from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._elements.analysis import Analysis
 from graphsurgeon._elements.program import HIDDEN, Step, Value
@@ -25,7 +26,7 @@ _NO_NUMBERS = (bool, str, type(None))
 @contextmanager
 def asking(caller: str) -> Iterator[None]:
     """Rules run a few kernels of their own, which must not feel the caller's modes."""
-    with outside_any_trace(f"calls {caller}"), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with outside_any_trace(f"calls {caller}"), plain_kernels():
         yield
 
 

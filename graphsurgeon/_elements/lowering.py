@@ -48,13 +48,9 @@ class Lowering(_torch.KernelMode):
     def source(self, tensor: Tensor) -> Value:
         value = self._place(Value(tensor), tensor)
         if tensor.requires_grad or isinstance(tensor, nn.Parameter):
-            self.add_weight(value)
+            self.program.weights.append(value)
         self.bind(tensor, value)
         return value
-
-    def add_weight(self, value: Value) -> None:
-        value.is_weight = True
-        self.program.weights.append(value)
 
     def _meet(self, tensor: Tensor) -> Value:
         memory = self._memories.get(_torch.storage_id(tensor))

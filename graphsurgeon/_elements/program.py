@@ -26,7 +26,7 @@ HIDDEN = "<hidden>"  # `args` is (value, read, inputs): `value`, made by code th
 class Value:
     """A tensor as it was at one moment."""
 
-    __slots__ = ("dtype", "held", "is_weight", "memory", "offset", "parent", "seen", "shape", "step", "strides")
+    __slots__ = ("dtype", "held", "memory", "offset", "parent", "seen", "shape", "step", "strides")
 
     def __init__(self, like: Tensor | Value) -> None:
         self.dtype: torch.dtype = like.dtype
@@ -41,7 +41,6 @@ class Value:
             self.shape, self.strides, self.offset = () if like.is_nested else tuple(like.shape), None, 0
         self.step: Step | None = None
         self.held: Tensor | None = None
-        self.is_weight = False
         self.parent: Value | None = None  # The value that this is a view, another name or a later state of.
         self.memory: Any = None
         self.seen = 0  # How many of the writes to its memory it shows.

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._capture.functions import describe
@@ -157,7 +158,7 @@ class Forward:
         watcher, signature = self._run(lowering)
         lowering.note_histories()
         count = len(self.losses)
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with plain_kernels():
             samples = [value for value, dim in given if value.shape[dim] == count]
             lowering.strangers += [value for value, _ in given]
             ownership = Ownership(lowering, lowering.value_of(self.losses), samples, self._names)

@@ -20,6 +20,7 @@ class Change:
         self.function = new if callable(new) and not callable(target.template) else None
         self.reshapes: str | None = None
         self._random: RandomState | None = None
+        self.ahead: Any = None  # The function's result, if it was called ahead of its turn. It serves once.
         # A template of its own, so that the user's containers are neither changed nor read again later.
         self._template, self.tensors = tree.flatten(None if self.function is not None else new)
         if isinstance(new, types.FunctionType) and self.function is not None:
@@ -47,6 +48,9 @@ class Change:
     def __call__(self, old: Any) -> Any:
         if self.function is None:
             return tree.build(self._template, self.tensors)
+        if self.ahead is not None:
+            new, self.ahead = self.ahead, None
+            return new
         template, tensors = tree.flatten(old)
         copy = tree.build(template, [tensor.clone() for tensor in tensors])  # The function may write to it.
         if self._random is None:  # Draw afresh once, and then the same whenever this change is applied again.

@@ -140,7 +140,7 @@ class _Lowerer(Execution):
 
         for each in self.held.changes[node.index]:
             for tensor in each.tensors:
-                lowering.add_weight(lowering.source(tensor))
+                lowering.program.weights.append(lowering.source(tensor))
         is_python = any(each.function is not None for each in self.held.changes[node.index])
         tensors, outputs = self._lowered(node, [t for t, _ in known], [v for _, v in known], call, is_python)
         made = dict(zip(map(id, tree.flatten(tensors)[1]), outputs, strict=True))

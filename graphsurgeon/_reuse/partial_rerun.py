@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +12,10 @@ from graphsurgeon._base.cost import count_flops
 from graphsurgeon._errors import Inexact
 from graphsurgeon._graph.changes import Change, Parsed
 from graphsurgeon._graph.report import COMPUTED, REUSED, Report
+from graphsurgeon._graph.sites import Target
 from graphsurgeon._partial.variants import Variants
 from graphsurgeon._reuse.held import Held
-from graphsurgeon._reuse.partly import Partly, new_tensors
+from graphsurgeon._reuse.partly import Partly, as_values, new_tensors
 from graphsurgeon._reuse.plan import Plan
 
 # What handling one step in rows costs, as the FLOPs that would take as long.
@@ -21,7 +23,12 @@ _FLOPS_FOR_A_STEP, _ACCELERATOR_FACTOR = 4e6, 500
 
 
 def partial_rerun(
-    held: Held, plan: Plan, changes: dict[int, tuple[Change, ...]], as_values: Callable[[], Parsed], insists: bool
+    held: Held,
+    plan: Plan,
+    changes: dict[int, tuple[Change, ...]],
+    new: Parsed,
+    read: Callable[[Target], Any],
+    insists: bool,
 ) -> tuple[Held, list[Tensor], Report] | None:
     """The child's values, its result's tensors and its report. None where whole nodes should be computed."""
     tape = held.tape
@@ -31,10 +38,10 @@ def partial_rerun(
     if (has_grad_mode and any(held.differentiable)) or not (insists or _has_heavy_nodes(held, plan, overhead)):
         return None
     try:
-        tensors = new_tensors(held, as_values())
+        tensors = new_tensors(held, as_values(new, tape, read))
         if has_grad_mode and any(tensor.requires_grad for tensor in tensors.values()):
             return None
-        if not (insists or all(_is_mostly_equal(new, held.values[slot]) for slot, new in tensors.items())):
+        if not (insists or all(_is_mostly_equal(tensor, held.values[slot]) for slot, tensor in tensors.items())):
             return None
         partly = Partly(held, keeps_all=True)
         variant = partly.variant(tensors)
@@ -50,6 +57,8 @@ def partial_rerun(
             return None
         leaves = partly.leaves(variants, 0)
 
+    for _, change, _ in new:
+        change.ahead = None
     child, values = held.fork(changes), partly.lowered.values
     stale = [slot for slot in range(len(plan.dirty)) if plan.dirty[slot]]
     for slot in stale:

@@ -1,6 +1,6 @@
 """Changes to a run as variants of its program, so that only the elements that they touch are computed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,8 +11,9 @@ from graphsurgeon._base import tree
 from graphsurgeon._elements.fused import RECURRENT
 from graphsurgeon._elements.program import Value
 from graphsurgeon._errors import Inexact
-from graphsurgeon._graph.changes import Parsed, change_leaves
-from graphsurgeon._graph.tape import GUARD, LAYOUT_GUARD
+from graphsurgeon._graph.changes import Change, Parsed, change_leaves, check_separable
+from graphsurgeon._graph.sites import Target
+from graphsurgeon._graph.tape import GUARD, LAYOUT_GUARD, Tape
 from graphsurgeon._partial.evaluator import Evaluator, Variant
 from graphsurgeon._partial.variants import Variants
 from graphsurgeon._reuse.held import Held
@@ -20,6 +21,23 @@ from graphsurgeon._reuse.lowered import lower
 
 _READS_LAYOUT = frozenset("stride storage_offset is_contiguous as_strided".split())
 _READS_FLAGS = frozenset("requires_grad is_leaf".split())
+
+
+def as_values(new: Parsed, tape: Tape, read: Callable[[Target], Any]) -> Parsed:
+    """The changes with their functions applied. Raises `Inexact` if one of those may see another change."""
+    first = min((target.node.index for target, _, _ in new), default=0)
+    for target, change, _ in new:
+        check_separable(target, change)
+        others = {slot for other, _, _ in new if other is not target for slot in other.slots}
+        if change.function is not None and (target.node.index > first or others.intersection(target.slots)):
+            raise Inexact("a function may see another change")
+    applied = []
+    for target, change, _ in new:
+        if change.function is not None:
+            with target.node.modes.entered():
+                change.ahead = change(read(target))
+        applied.append((target, change if change.function is None else Change(target, change.ahead, tape), False))
+    return applied
 
 
 def new_tensors(held: Held, changes: Parsed) -> dict[int, Tensor]:

@@ -1,32 +1,31 @@
 """`trace` and `Run`: the public face of recording and rerunning."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from graphsurgeon import _torch
-from graphsurgeon._autograd.timeline import Timeline, attach
+from graphsurgeon._autograd.timeline import attach
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
 from graphsurgeon._base.tracing import outside_any_trace
-from graphsurgeon._capture.boundaries import Changes
 from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._errors import GraphSurgeonError, Inexact, require_call, require_count, warn_fallback
 from graphsurgeon._graph.changes import Change, Parsed, check_separable, with_change
 from graphsurgeon._graph.graph import Graph
 from graphsurgeon._graph.report import COMPUTED, REUSED, Report
 from graphsurgeon._graph.sites import Sites, Target, listed
-from graphsurgeon._graph.tape import Place, Tape
 from graphsurgeon._reuse.full_call import Call, verify_output
 from graphsurgeon._reuse.held import Held
 from graphsurgeon._reuse.keep import Kept
+from graphsurgeon._reuse.lineage import Lineage, descend, with_added
 from graphsurgeon._reuse.partial_rerun import partial_rerun
 from graphsurgeon._reuse.plan import Goal, Plan, make_plan, touched_by
 from graphsurgeon._reuse.replay import Replay
-from graphsurgeon._reuse.stale import Watch, watch_externals
+from graphsurgeon._reuse.stale import watch_externals
 from graphsurgeon._reuse.sweep import Sweep, Sweeper
 
 _MAX_PLANS = 256
@@ -53,22 +52,10 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None = 
     with outside_any_trace("calls gs.trace"):
         recording = record(fn, args, kwargs)
         try:
-            return Run._of(recording, _Lineage(Call(fn, recording.tape, recording.state), keep))
+            return Run._of(recording, Lineage(Call(fn, recording.tape, recording.state), keep))
         except BaseException:
             recording.roll_back()
             raise
-
-
-@dataclass(eq=False)
-class _Lineage:
-    """What a run takes over from its parent, whichever way it was made."""
-
-    call: Call
-    keep: Any
-    changes: Changes = field(default_factory=dict)
-    watches: tuple[tuple[Watch, Sites], ...] = ()
-    change_watches: dict[Change, Watch] = field(default_factory=dict)
-    timelines: tuple[Timeline, ...] = ()
 
 
 class Run:
@@ -81,9 +68,9 @@ class Run:
     __module__ = "graphsurgeon"
 
     def __init__(
-        self, held: Held, lineage: _Lineage, sites: Sites, kept: Kept | None, output: Any, report: Report
+        self, held: Held, lineage: Lineage, sites: Sites, kept: Kept | None, output: Any, report: Report
     ) -> None:
-        self._live: tuple[Held, _Lineage, Sites, Any] | None = (held, lineage, sites, output)
+        self._live: tuple[Held, Lineage, Sites, Any] | None = (held, lineage, sites, output)
         self._kept = kept
         self._plans: dict[Goal, Plan] = {}
         self.report = report
@@ -91,7 +78,7 @@ class Run:
             kept.prune(self._parts()[0])
 
     @classmethod
-    def _of(cls, recording: Recording, lineage: _Lineage, fallback: str | None = None) -> "Run":
+    def _of(cls, recording: Recording, lineage: Lineage, fallback: str | None = None) -> "Run":
         tape, held = recording.tape, Held.of(recording)
         sites = Sites(tape, lineage.call.fn)
         kept = None if lineage.keep is None else Kept(held, sites, lineage.keep, strict=fallback is None)
@@ -101,7 +88,7 @@ class Run:
         report = Report(tape, {}, COMPUTED, [cost for node in tape.nodes for cost in node.costs], {}, fallback)
         return cls(held, lineage, sites, kept, recording.output, report)
 
-    def _parts(self, complete: bool = True) -> tuple[Held, _Lineage, Sites, Any]:
+    def _parts(self, complete: bool = True) -> tuple[Held, Lineage, Sites, Any]:
         if self._live is None:
             raise GraphSurgeonError("This run was released, and holds no values. Call gs.trace again.")
         if complete and (pending := self._live[0].pending) is not None:
@@ -156,7 +143,7 @@ class Run:
             except Inexact as reason:
                 seen: list[Any] = []
                 lineage.call.again(
-                    _added(lineage.changes, held.tape.place(node), Change(target, seen.append, held.tape))
+                    with_added(lineage.changes, held.tape.place(node), Change(target, seen.append, held.tape))
                 )
                 warn_fallback(f"Reading `{target.label}` took a full call: {reason}.")
                 return seen[0]
@@ -243,7 +230,7 @@ class Run:
         assumed = [] if is_empty or assume_equal is None else sites.all(assume_equal)
         self._check_kept(assumed, "changed or assumed equal")
         self._check_fresh()
-        lineage = _descend(lineage, new, held.tape, sites)
+        lineage = descend(lineage, new, held.tape, sites)
         with outside_any_trace("calls rerun"):
             try:
                 run = self._replay(new, lineage, assumed, rtol, atol, partial)
@@ -267,19 +254,6 @@ class Run:
         self._check_kept([target for target, _, _ in parsed], "changed or assumed equal")
         return parsed
 
-    def _as_values(self, new: Parsed) -> Parsed:
-        """The changes with their functions applied. Raises `Inexact` if one of those may see another change."""
-        tape = self._parts()[0].tape
-        first = min((target.node.index for target, _, _ in new), default=0)
-        for target, change, _ in new:
-            check_separable(target, change)
-            others = (other for other, _, _ in new if other is not target and other.node is target.node)
-            if change.function is not None and (
-                target.node.index > first or any(set(o.slots) & {*target.slots} for o in others)
-            ):
-                raise Inexact("a function may see another change")
-        return [(t, c if c.function is None else Change(t, c(self._read(t)), tape), False) for t, c, _ in new]
-
     def _check_kept(self, targets: list[Target], action: str) -> None:
         if self._kept is not None and (others := [t.label for t in targets if not self._kept.covers(t)]):
             raise GraphSurgeonError(
@@ -298,7 +272,7 @@ class Run:
     def _replay(
         self,
         new: Parsed,
-        lineage: _Lineage,
+        lineage: Lineage,
         assumed: list[Target],
         rtol: float | None,
         atol: float | None,
@@ -321,9 +295,7 @@ class Run:
                 raise Inexact(f"a forward hook on {module} keeps a tensor, and has to see the new one")
 
         may_be_partial = partial is not False and not assumed
-        if may_be_partial and (
-            found := partial_rerun(held, plan, changes, lambda: self._as_values(new), bool(partial))
-        ):
+        if may_be_partial and (found := partial_rerun(held, plan, changes, new, self._read, bool(partial))):
             return Run(found[0], lineage, sites, self._kept, tree.build(tape.result.result, found[1]), found[2])
 
         def check_claim(slot: int, value: Tensor) -> Tensor:
@@ -354,7 +326,7 @@ class Run:
             plan = self._plans[goal] = make_plan(held, goal)
         return plan
 
-    def _fall_back(self, new: Parsed, lineage: _Lineage, reason: str) -> "Run":
+    def _fall_back(self, new: Parsed, lineage: Lineage, reason: str) -> "Run":
         try:
             recording = lineage.call.again(lineage.changes)
         except RuntimeError as error:
@@ -373,25 +345,3 @@ def require_run(caller: str, run: Any) -> tuple[Held, Sites]:
     run._check_fresh()
     held, _, sites, _ = run._parts()
     return held, sites
-
-
-def _added(changes: Changes, place: Place, change: Change) -> Changes:
-    earlier = changes.get(place) or changes.get(place._replace(call=None), ())
-    return {**changes, place: with_change(earlier, change)}
-
-
-def _descend(lineage: _Lineage, new: Parsed, tape: Tape, sites: Sites) -> _Lineage:
-    changes = lineage.changes
-    for target, change, _ in new:
-        changes = _added(changes, tape.place(target.node), change)
-    for target, change, spreads in new:
-        place = target.node.place
-        if spreads and place is not None and place.role not in ("arguments", "result") and sites.is_last_call(place):
-            changes = _added(changes, place._replace(call=None), change)
-    watches = {
-        change: lineage.change_watches.get(change) or Watch(change.named_tensors())
-        for chain in changes.values()
-        for change in chain
-        if change.tensors
-    }
-    return replace(lineage, changes=changes, change_watches=watches)

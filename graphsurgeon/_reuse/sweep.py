@@ -10,7 +10,7 @@ from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._errors import GraphSurgeonError, Inexact
 from graphsurgeon._graph.changes import Parsed
 from graphsurgeon._partial.evaluator import Variant
-from graphsurgeon._reuse.partly import Partly, new_tensors
+from graphsurgeon._reuse.partly import Partly, as_values, new_tensors
 
 if TYPE_CHECKING:
     from graphsurgeon._reuse.run import Run
@@ -83,7 +83,7 @@ class Sweeper:
             parsed, variant = self._run._parse(change), None
             if self._partly is not None:
                 with suppress(Inexact):
-                    parsed = self._run._as_values(parsed)
+                    parsed = as_values(parsed, self._held.tape, self._run._read)
                     for _, each, _ in parsed:
                         each.keep_apart()
                     variant = self._partly.variant(new_tensors(self._held, parsed))
