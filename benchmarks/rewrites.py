@@ -46,10 +46,12 @@ def signed_distance(settings: Settings) -> Iterator[Row]:
 
 
 def ray_field(settings: Settings) -> Iterator[Row]:
-    field, (d, x) = RayField().to(settings.device), rays(4096 if settings.is_cpu else 200_000, settings.device)
-    both = partial(two_forwards, field)
-    fast = gs.optimize(both, assume_equal=[gs.input_of(field.net)])
-    yield from compare("optimize: ray field, forward", partial(both, d, x), partial(fast, d, x), "1.85", settings)
+    for count, target in {4096: "1.85", 256: "1.4"}.items() if settings.is_cpu else [(200_000, "1.85")]:
+        field, (d, x) = RayField().to(settings.device), rays(count, settings.device)
+        both = partial(two_forwards, field)
+        fast = gs.optimize(both, assume_equal=[gs.input_of(field.net)])
+        title = f"optimize: ray field, {count} rays, forward"
+        yield from compare(title, partial(both, d, x), partial(fast, d, x), target, settings)
 
 
 def translation(settings: Settings) -> Iterator[Row]:
