@@ -15,15 +15,15 @@ HEADLINES = {
     ("sweep: resnet18, 7 x 7 occlusion map", "speedup over batches"): "An occlusion map, over batches",
     (
         "per-sample gradients, GRU cell loop",
-        "speedup over Opacus, hooks",
+        "speedup over Opacus, ew",
     ): "Per-sample gradients of a GRU loop, over Opacus",
     ("TCAV on resnet18", "speedup over Captum"): "TCAV, over Captum",
     ("partial: t5-small, against encoder_outputs=", "speedup"): "t5-small by gs.partial, over encoder_outputs=",
     ("optimize: SDF training step", "speedup"): "An SDF training step by gs.optimize",
-    ("ray field, 4096 rays, forward", "speedup of rerun"): "The ray field by rerun, forward",
-    ("ray field, 4096 rays, with dy/dd", "speedup of rerun"): "The ray field by rerun, with dy/dd",
-    ("ray field, 4096 rays, training step", "speedup of rerun"): "The ray field by rerun, training step",
-    ("ray field, 4096 rays, training step", "speedup of rewirable"): "The ray field by gs.rewirable, training step",
+    ("ray field, 4096 rays, forward", "speedup of rerun"): "4096 rays by rerun, forward",
+    ("ray field, 4096 rays, with dy/dd", "speedup of rerun"): "4096 rays by rerun, with dy/dd",
+    ("ray field, 4096 rays, training step", "speedup of rerun"): "4096 rays by rerun, training step",
+    ("ray field, 4096 rays, training step", "speedup of rewirable"): "4096 rays by gs.rewirable, training step",
 }
 
 

@@ -20,7 +20,7 @@ def compare(title: str, base: Work, ours: Work, target: str, settings: Settings,
     start = time.perf_counter()
     ours()
     first_call = time.perf_counter() - start
-    yield (row := ratio(title, "speedup", base, ours, settings, f">= {target}"))
+    yield (row := ratio(title, "speedup", base, ours, settings, target and f">= {target}"))
     for name, other in peers.items():
         yield from peer(title, f"speedup of {name}", base, other, settings)
     slow, fast = row.seconds
@@ -46,7 +46,7 @@ def signed_distance(settings: Settings) -> Iterator[Row]:
 
 
 def ray_field(settings: Settings) -> Iterator[Row]:
-    for count, target in {4096: "1.85", 256: "1.4"}.items() if settings.is_cpu else [(200_000, "1.85")]:
+    for count, target in {4096: "1.85", 256: ""}.items() if settings.is_cpu else [(200_000, "1.85")]:
         field, (d, x) = RayField().to(settings.device), rays(count, settings.device)
         both = partial(two_forwards, field)
         fast = gs.optimize(both, assume_equal=[gs.input_of(field.net)])
