@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="evaluate a ray field with two forwards and with a rerun, and compare")
     demo.add_argument("-o", "--output", type=Path, default=Path("rerun.svg"), help="the picture (default: %(default)s)")
-    demo.add_argument("--rays", type=_count, default=1024, help="default: %(default)s")
+    demo.add_argument("--rays", type=_count, default=640, help="default: %(default)s")
     drawing = commands.add_parser("draw", help="draw a model's forward or autograd graph")
     profiling = commands.add_parser("profile", help="list a model's FLOPs, time and memory by module, and savings")
     for command in (drawing, profiling):
