@@ -57,7 +57,7 @@ class Source(NamedTuple):
 
 _OURS = os.path.dirname(__file__) + os.sep
 _EXAMPLES = _OURS + "_demo"
-_LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep)
+_LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep, "<eval_with_key>")  # The last is code that fx wrote.
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 

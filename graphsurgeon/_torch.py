@@ -349,3 +349,27 @@ def without_function_mode(mode: Any) -> Iterator[None]:
     finally:
         if on_top:
             _C._push_on_torch_function_stack(mode)
+
+
+def mode_stacks() -> tuple[list[Any], list[Any]]:
+    """This thread's function modes and dispatch modes, from the bottom up."""
+    return (
+        list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))),
+        list(map(_C._get_dispatch_stack_at, range(count_dispatch_modes()))),
+    )
+
+
+def set_mode_stacks(stacks: tuple[list[Any], list[Any]]) -> None:
+    if mode_stacks()[1] != stacks[1]:
+        while count_dispatch_modes():
+            _C._pop_torch_dispatch_stack(None)
+        for mode in stacks[1]:
+            _C._push_on_torch_dispatch_stack(mode)
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+    for mode in stacks[0]:
+        _C._push_on_torch_function_stack(mode)
+
+
+def is_empty_stack_error(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and "pop from empty mode stack" in str(error)

@@ -1,6 +1,7 @@
 """The features on one another, and under unusual modes and inputs."""
 
 import copy
+import functools
 import gc
 import subprocess
 import sys
@@ -85,6 +86,83 @@ def test_per_sample_gradients_of_a_lora_model(kind):
     module = _stacked(Scorer().requires_grad_(False), args[0])[0][kind]
     for _ in range(3):
         assert_like_a_loop(module, args)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_the_site_of_a_wrapped_module_is_its_wrappers_call(hooked):
+    model, (context, query) = Scorer(), _inputs()
+    if hooked:
+        model.head[0].register_forward_hook(lambda module, args, output: 2 * output)
+    modules, twin = _stacked(model, context)
+    lora, args, leaves = modules["rewrite"], (context, query), [context, query, *twin.parameters()]
+    for site in ("head.0", gs.input_of("head.0")):
+        edit = gs.insert_after(site, torch.sin)
+        expected = gs.rewrite(twin, edit)
+        for module in (lora, modules["optimize"]):
+            run = gs.trace(module, args)
+            assert_close(run[site], gs.trace(twin, args)[site])
+            assert_close(run.sweep([{site: torch.sin}])[0], expected(*args))
+            assert_same_at_every_order(run.rerun({site: torch.sin}).output, leaves, expected(*args), leaves)
+        assert_same_at_every_order(gs.rewrite(lora, edit)(*args), leaves, expected(*args), leaves)
+        assert_close(gs.grad(lora, args, wrt=site), gs.grad(twin, args, wrt=site))
+    assert list(gs.rewrite(model, gs.wrap("head.0", LoRA), gs.extract("head.0"))(*args)) == ["head.0"]
+    with pytest.raises(gs.GraphSurgeonError, match="no site"):
+        gs.trace(lora, args)["gs_edits.0.head_0.base"]
+
+
+def test_a_wrapper_around_a_wrapper_runs_once():
+    def plus_one(base):
+        return lambda x: 2 * base(x) + 1
+
+    model, x = nn.Sequential(nn.Linear(2, 2)), torch.randn(3, 2)
+    twice = gs.rewrite(gs.rewrite(model, gs.wrap("0", plus_one)), gs.wrap("0", plus_one))
+    assert_close(twice(x), 4 * model(x) + 3)
+    assert_close(gs.trace(twice, x).rerun({"0": torch.sin}).output, (4 * model(x) + 3).sin())
+
+
+@pytest.mark.parametrize("kind", ["rewrite", "optimize"])
+def test_functional_call_on_a_wrapped_model_puts_the_weights_back(kind):
+    model, args = Scorer(), _inputs()
+    modules, twin = _stacked(model, args[0])
+    outer, weights = nn.ModuleDict({"inner": modules[kind]}), list(twin.parameters())
+    outer.forward = lambda *args: outer.inner(*args)
+    found, expected = (
+        torch.func.functional_call(each, {name: 2 * p for name, p in each.named_parameters()}, args)
+        for each in (outer, twin)
+    )
+    assert_close(found, expected)
+    assert all(now is then for now, then in zip(twin.parameters(), weights, strict=True))
+
+
+RETURNS = {
+    "one value twice": lambda m, c, x: (m(c), m(c), m(c) * x),
+    "a value and a repeat's user": lambda m, c, x: (h := m(c), h.sin(), m(c).sin(), m(c).sin() * x),
+    "a repeat and the first's user": lambda m, c, x: (m(c).sin(), h := m(c), h.sin() * x),
+    "views": lambda m, c, x: (row := m(c)[0], row.exp(), other := m(c)[1], other * x[0], m(c)[0]),
+}
+
+
+@pytest.mark.parametrize("case", RETURNS)
+@pytest.mark.parametrize("kind", ["optimize", "partial"])
+def test_outputs_depend_on_one_another_as_in_eager(kind, case):
+    def gradients(outputs):
+        return torch.autograd.grad(sum((i + 1) * each.sum() for i, each in enumerate(outputs)), outputs)
+
+    layer, (context, x) = nn.Linear(4, 4).double(), _inputs()
+    fn = functools.partial(RETURNS[case], layer)
+    module, bound = (gs.optimize(fn), [context]) if kind == "optimize" else (gs.partial(fn, context), [])
+    for _ in range(2):
+        assert_close(gradients(module(*bound, x)), gradients(fn(context, x)))
+    assert any("linear" in change for change in module.gs_report.changed)
+
+
+def test_partial_under_inference_mode_leaves_a_buffer_that_can_be_trained_with():
+    norm = nn.BatchNorm1d(2).eval()
+    bound = gs.partial(lambda c, x: gs.update_buffer(norm, "running_mean", c.mean(0)) or x + 1, torch.ones(3, 2))
+    with torch.inference_mode():
+        bound(torch.ones(2))
+    assert not norm.running_mean.is_inference()
+    assert norm.running_mean.tolist() == [1, 1]
 
 
 def test_rewirable_inside_a_trace_and_a_rewrite():
@@ -190,6 +268,44 @@ def test_ctrl_c_leaves_everything_as_it_was(feature):
     with pytest.raises(KeyboardInterrupt):
         FEATURES[feature](model, x, x)
     assert everything() == before
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("feature", ["rerun", "optimize", "rewrite", "grad"])
+def test_ctrl_c_while_a_mode_or_patch_is_switched(feature):
+    model, (x, y) = nn.Sequential(nn.Linear(4, 1), nn.Tanh()), torch.randn(2, 3, 4, requires_grad=True)
+    switches = {"__enter__", "__exit__", "_pop_mode", "_push_mode", "hold", "set"}
+    seen, interrupts = set(), []
+
+    def interrupt_somewhere_new(frame, event, _):
+        place = frame.f_code, frame.f_back.f_code, frame.f_back.f_lineno, event
+        # An interrupt in one of PyTorch's own switches, such as that of the grad mode, leaks in eager code too.
+        is_torchs = frame.f_code.co_filename.endswith(("grad_mode.py", "decorators.py"))
+        if event in ("call", "return") and frame.f_code.co_name in switches and not is_torchs and place not in seen:
+            seen.add(place)
+            raise KeyboardInterrupt
+
+    def state():
+        stacks = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
+        return stacks, nn.Module._call_impl, torch.manual_seed, gc.isenabled()
+
+    before = state()
+    FEATURES[feature](model, x, y)
+    while True:
+        try:
+            sys.setprofile(interrupt_somewhere_new)
+            found = FEATURES[feature](model, x, y)
+            break
+        except KeyboardInterrupt as interrupt:
+            interrupts.append(interrupt)  # A notebook keeps the traceback, and the frames in it.
+        finally:
+            sys.setprofile(None)
+        assert state() == before
+    assert len(interrupts) > 10
+    interrupts.clear()
+    gc.collect()
+    assert state() == before
+    assert_close(found, model(y))
 
 
 def test_elements_of_a_subclass_are_followed():

@@ -18,6 +18,7 @@ from graphsurgeon._autograd.naming import describe_tensor
 from graphsurgeon._autograd.shims import require_differentiable
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
+from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.tracing import escape_any_trace
 from graphsurgeon._errors import GraphSurgeonError, user_line
@@ -131,6 +132,7 @@ def _rewirable(p: Tensor, wrt: Tensor | Iterable[Tensor]) -> tuple[Tensor, Calla
     copy = Rewirable.apply(switch, p, *tracked.values())
     value, versions = p.detach().clone(), _torch.versions(wrt)
 
+    @interruptible
     def rewire(fn: Callable[..., Tensor], *, rtol: float | None = None, atol: float | None = None) -> None:
         """Give the tensor, and all that was computed from it, the history of `fn(*wrt)`."""
         if not callable(fn):

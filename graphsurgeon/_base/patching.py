@@ -3,43 +3,72 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
+
+_every: list["Patches"] = []
 
 
 class Patches:
     def __init__(self, install: Callable[[], None]) -> None:
         self.lock = threading.RLock()
-        self.undo = ExitStack()
-        self._install, self._users = install, 0
+        self.undo: list[Callable[[], Any]] = []  # After an interrupt, one may be called twice.
+        self.depths: dict[int, int] = {}  # By thread: how many of its blocks need the patches.
+        self._install, self._is_installed = install, False
+        _every.append(self)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        thread = threading.get_ident()
         try:
-            with self.lock:
-                self._users += 1
-                if self._users == 1:
-                    self._install()
+            self.hold(thread, self.depths.get(thread, 0) + 1)
             yield
         finally:
-            with self.lock:
-                self._users -= 1
-                if not self._users:
-                    self.undo.close()
+            self.hold(thread, self.depths.get(thread, 0) - 1)
+
+    def hold(self, thread: int, depth: int) -> None:
+        """Calling it again finishes what an interrupt cut short."""
+        with self.lock:
+            self.depths[thread] = depth
+            if depth <= 0:
+                del self.depths[thread]
+            if self.depths and self._is_installed:
+                return
+            self._is_installed = False
+            while self.undo:
+                self.undo[-1]()
+                self.undo.pop()
+            if self.depths:
+                self._install()
+                self._is_installed = True
 
     def set(self, owner: Any, name: str, replacement: Any) -> None:
-        if name in vars(owner):
-            self.undo.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self.undo.callback(delattr, owner, name)
+        own = vars(owner)
+        self.undo.append(partial(setattr, owner, name, own[name]) if name in own else partial(_remove, owner, name))
         setattr(owner, name, replacement)
+
+
+def _remove(owner: Any, name: str) -> None:
+    with suppress(AttributeError):
+        delattr(owner, name)
+
+
+def held_patches() -> list[int]:
+    thread = threading.get_ident()
+    return [patches.depths.get(thread, 0) for patches in _every]
+
+
+def hold_patches(depths: list[int]) -> None:
+    for patches, depth in zip(_every, depths, strict=False):
+        patches.hold(threading.get_ident(), depth)
 
 
 def _pause_compiler() -> None:
     if "torch._dynamo" in sys.modules:
-        _compiler.undo.enter_context(torch.compiler.set_stance("force_eager"))
+        _compiler.undo.append(partial(torch.compiler.set_stance("force_eager").__exit__, None, None, None))
 
 
 _compiler = Patches(_pause_compiler)

@@ -82,8 +82,8 @@ class Boundaries:
             _torch.fake_parameter(tag)
         else:
             return None
-        self._tags[id(real)].append(tag)
         self.builder.slot_of[id(tag)] = slot
+        self._tags[id(real)].append(tag)
         if self.hook is not None:
             self._hook_tags[id(tag)] = self.hook
         return tag
@@ -179,14 +179,20 @@ class Boundaries:
         outer = builder.module, builder.scope, builder.source
         builder.source, builder.module = builder.line(2), module
         undo: tree.Undo = []
+        has_hooks = _torch.has_forward_hooks(module) and not any(e.replaces(module) for e in local.editors)
         try:
+            if local.editors and any(module in editor.pending for editor in local.editors):
+                # A wrapper calls its base. As a site, the module means the call of the wrapper, so this gets no place.
+                if has_hooks:
+                    return self._call_with_hooks(call, module, args, kwargs, None, undo)
+                return call(module, *args, **kwargs)
             place = self.calls.next("input", module)
             path = builder.tape.names.path(module)
             builder.scope = tuple.__new__(Scope, (builder.scope, path, type(module).__name__, place.call))
             builder.timeline.enter(builder.scope)
             if _torch.has_backward_hooks(module):
                 builder.escape("has a backward hook")
-            if _torch.has_forward_hooks(module):
+            if has_hooks:
                 result = self._call_with_hooks(call, module, args, kwargs, place, undo)
             elif (
                 self._may_skip_tags
@@ -229,14 +235,14 @@ class Boundaries:
             slot_of[id(tensor)] = outside
 
     def _call_with_hooks(
-        self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, place: Place, undo: tree.Undo
+        self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, place: Place | None, undo: tree.Undo
     ) -> Any:
         """Put the input boundary after the user's pre-hooks, and hand all hooks tags, to see which they keep."""
         recorder, outer = local.recorder, self.hook
         where = f"`{self.builder.tape.names.path(module) or type(module).__name__}`"
 
         def is_this_call() -> bool:  # Other threads and recursive calls meet these hooks too.
-            return local.recorder is recorder and self.calls[place.role, module] == expected
+            return local.recorder is recorder and self.calls["input", module] == expected
 
         def before(_: nn.Module, args: Any, kwargs: Any = None) -> Any:
             if not is_this_call():
@@ -251,7 +257,7 @@ class Boundaries:
             self.hook = where
             return self.cross(result, None, self.undo)
 
-        expected = self.calls[place.role, module]
+        expected = self.calls["input", module]
         try:
             with (
                 module.register_forward_pre_hook(before, with_kwargs=True),

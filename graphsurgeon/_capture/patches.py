@@ -63,9 +63,9 @@ def _install() -> None:
     _patches.set(torch, "manual_seed", _noting_seeds(torch.manual_seed))
     if gc.isenabled():
         # A recording makes thousands of objects that all stay alive. Scanning them took a fifth of its time.
-        _patches.undo.callback(gc.enable)
+        _patches.undo.append(gc.enable)
         gc.disable()
-    _patches.undo.callback(_wrapped_functions.clear)
+    _patches.undo.append(_wrapped_functions.clear)
 
 
 _patches = Patches(_install)

@@ -11,6 +11,7 @@ from graphsurgeon import _torch
 from graphsurgeon._autograd.timeline import Timeline
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import same_contents
+from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.kernels import Kernels, same_state
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._capture.boundaries import Boundaries, Changes
@@ -60,16 +61,17 @@ def record(
     _name_what_it_reaches(builder, fn, args, kwargs)
     try:
         try:
-            with recording_with(recorder), builder, recorder:
-                builder.is_dry = dry is not None
-                output = _call(boundaries, fn, args, dict(kwargs), dry)
-                builder.is_dry = False
+            output = _call(recorder, fn, args, dict(kwargs), dry)
             _check_python_code(recorder, output)
         finally:
             boundaries.close()
+        return _finished(builder, boundaries, output)
     except BaseException:
         builder.state.roll_back(_users_storages(builder))
         raise
+
+
+def _finished(builder: Builder, boundaries: Boundaries, output: Any) -> Recording:
     _check_shared_memory(builder)
     _check_seeding(builder)
     return Recording(
@@ -87,15 +89,18 @@ def record(
     )
 
 
-def _call(
-    boundaries: Boundaries, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dry: Any
-) -> Any:
-    args, kwargs = boundaries.cross((args, kwargs), Place("arguments"), boundaries.undo)
-    output = fn(*args, **kwargs) if dry is None else dry(boundaries, args, kwargs)
-    output = boundaries.cross(output, Place("result"), [])
-    # Arguments that the call filled, such as a cache, hold tags too.
-    template, leaves = tree.flatten((args, kwargs))
-    tree.swap_leaves((args, kwargs), template, boundaries.reals(leaves), [])
+@interruptible
+def _call(recorder: Recorder, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dry: Any) -> Any:
+    builder, boundaries = recorder.builder, recorder.boundaries
+    with recording_with(recorder), builder, recorder:
+        builder.is_dry = dry is not None
+        args, kwargs = boundaries.cross((args, kwargs), Place("arguments"), boundaries.undo)
+        output = fn(*args, **kwargs) if dry is None else dry(boundaries, args, kwargs)
+        output = boundaries.cross(output, Place("result"), [])
+        # Arguments that the call filled, such as a cache, hold tags too.
+        template, leaves = tree.flatten((args, kwargs))
+        tree.swap_leaves((args, kwargs), template, boundaries.reals(leaves), [])
+        builder.is_dry = False
     return output
 
 

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.randomness import RandomState
@@ -124,6 +125,7 @@ class Forward:
             self.undo()
             raise
 
+    @interruptible
     def _run(self, lowering: AutogradLowering | None) -> tuple[_Watcher, Any]:
         with compiler_paused(), lowering or nullcontext(), _Watcher(lowering) as watcher:
             losses = self._call()

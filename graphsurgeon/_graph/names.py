@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from graphsurgeon import _torch
 from graphsurgeon._errors import is_user_code
 
+EDITS = "gs_edits"  # The child under which a rewritten module keeps its new modules.
 _MAX_DEPTH = 4
 _MAX_ITEMS = 1000
 
@@ -107,6 +108,8 @@ class ModuleNames:
         stack: list[tuple[str, nn.Module, tuple[int, ...]]] = [(name, root, ())]
         while stack:
             path, module, above = stack.pop()
+            if id(module) in self._paths and EDITS in path.split("."):
+                continue  # A wrapper's name for its base would be a site for the wrapper's own result.
             self.modules.setdefault(path, module)
             parameters, buffers, children = _torch.tables(module)
             if id(module) not in self._paths:

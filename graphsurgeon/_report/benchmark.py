@@ -17,6 +17,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.clock import Clock
 from graphsurgeon._base.compare import difference
 from graphsurgeon._base.cost import count_flops
+from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.kernels import Audit
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.randomness import RandomState
@@ -168,6 +169,7 @@ class _Counter(Audit):
         return result
 
 
+@interruptible
 def _count(work: Work) -> _Counter:
     """From the kernels that really run. `FlopCounterMode` cannot follow `autograd.grad` to a leaf."""
     with compiler_paused(), _Counter() as counter:

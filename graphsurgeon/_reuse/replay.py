@@ -13,6 +13,7 @@ from graphsurgeon._autograd.timeline import Timeline
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import same_bits
 from graphsurgeon._base.cost import Cost, count_flops
+from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.kernels import Audit, Kernels, same_state
 from graphsurgeon._base.modes import Modes
 from graphsurgeon._base.randomness import Generator
@@ -73,6 +74,7 @@ class Replay:
         self._stack = ExitStack()
         self.timeline = Timeline()
 
+    @interruptible
     def run(self) -> list[Tensor]:
         """Fill `held`, and return the wanted values."""
         plan, values, levels = self.plan, self._values, self._levels

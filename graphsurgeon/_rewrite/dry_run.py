@@ -126,7 +126,11 @@ def _attempt(fn: Any, call: Any, state: PythonState, args: Any, kwargs: dict[str
     outer_editors, local.editors = local.editors, ()
     try:
         recording = record(fn, args, kwargs, changes, dry=run)
-        recording.roll_back()
+        try:
+            recording.roll_back()
+        except KeyboardInterrupt:
+            recording.roll_back()
+            raise
     except Escaped as reason:
         traceback.clear_frames(
             reason.__traceback__

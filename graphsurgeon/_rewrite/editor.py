@@ -1,14 +1,14 @@
 """Applies edits while the original code runs, so that a recording holds the edited program, guards and all."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graphsurgeon import _torch
+from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import is_checkpoints
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.tracing import local
@@ -40,23 +40,25 @@ class Editor(TorchFunctionMode):
             ].append(rule)
         self._calls: Counter[Any] = Counter()
         self._op_calls = CallCounter()
-        self._pending: dict[nn.Module, list[Rule]] = {}  # For a module whose wrapper is running: the earlier rules.
+        self.pending: dict[nn.Module, list[Rule]] = {}  # For a module whose wrapper is running: the earlier rules.
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    @interruptible
+    def during(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outer = local.editors
         with seeing_module_calls(), compiler_paused(), self:
             try:
                 local.editors = (*outer, self)
-                yield
+                return fn(*args, **kwargs)
             finally:
                 local.editors = outer
 
     def call(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        with self.active():
-            for rule in self._rules.get(("arguments", None), ()):
-                args, kwargs = self._edit_argument(rule, fn, args, kwargs)
-            return self._edit_value(self._rules.get(("result", None), ()), fn(*args, **kwargs))
+        return self.during(self._call, fn, args, kwargs)
+
+    def _call(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        for rule in self._rules.get(("arguments", None), ()):
+            args, kwargs = self._edit_argument(rule, fn, args, kwargs)
+        return self._edit_value(self._rules.get(("result", None), ()), fn(*args, **kwargs))
 
     def mark(self, value: Any, name: str) -> Any:
         return self._edit_value(self._due(("mark", name)), value)
@@ -97,13 +99,22 @@ class Editor(TorchFunctionMode):
             raise GraphSurgeonError(f"Cannot edit `{rule.label}`: the call at {user_line()} passes no such argument.")
         return args, {**kwargs, str(name): self._edit_value([rule], kwargs[str(name)])}
 
+    def replaces(self, module: nn.Module) -> bool:
+        """Whether something else will run in place of the call of `module` that is about to start."""
+        if module in self.pending:
+            return any(rule.replaces for rule in self.pending[module])
+        return any(rule.replaces and rule.call in (None, self._calls[module]) for rule in self._rules.get(module, ()))
+
     def module_call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if module is self._root and not self.modules:
             self._calls.clear()
         self.called.add(module)
         self.modules.append(module)
         try:
-            rules = self._pending[module] if module in self._pending else self._due(module)
+            if any(module in inner.pending for inner in local.editors[local.editors.index(self) + 1 :]):
+                rules = []  # Ours went around that editor's wrapper.
+            else:
+                rules = self.pending[module] if module in self.pending else self._due(module)
             return self._call_under(rules, call, module, args, kwargs)
         except Exception:
             self.failed_in = self.failed_in or module
@@ -120,12 +131,12 @@ class Editor(TorchFunctionMode):
             return self._call_under(earlier, call, module, *self._edit_argument(rule, module, args, kwargs))
         if not rule.replaces:
             return self._edit_value([rule], self._call_under(earlier, call, module, args, kwargs))
-        outer = self._pending.copy()
-        self._pending[module] = earlier
+        outer = self.pending.copy()
+        self.pending[module] = earlier
         try:
             return self._apply(rule, *args, **kwargs)
         finally:
-            self._pending = outer
+            self.pending = outer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rules, kwargs = self._rules.get(("op", None)), kwargs or {}

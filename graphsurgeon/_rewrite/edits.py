@@ -241,8 +241,7 @@ class _Rewrite(Engine):
         @functools.wraps(bound)
         def edited(*args: Any, **kwargs: Any) -> Any:
             editor = Editor(rules, {}, root=self.fn)
-            with editor.active():
-                result = bound(*args, **kwargs)
+            result = editor.during(bound, *args, **kwargs)
             if self.fn in editor.called and (len(rules) < len(self._rules) or self._passes or self._extracted):
                 raise GraphSurgeonError(
                     f"`{bound.__name__}` calls the original's `forward`, where only edits of modules, ops and marks "

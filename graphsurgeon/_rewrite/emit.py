@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
@@ -25,6 +26,8 @@ class Emitter(FxBuilder):
         super().__init__(tape, flow.dry.recording.state.externals, tape.metas, Report(tape, {}, COMPUTED, (), {}))
         self._flow, self._shares_history = flow, shares_history
         self.special: dict[int, Special] = {}  # By index: what to emit in place of a node.
+        self.apart: set[int] = set()  # The slots that get a copy of their node's result.
+        self.originals: dict[int, fx.Node] = {}  # By those slots: the result itself.
         names = flow.dry.sites.argument_leaves
         for slot in inputs:
             name = self._names.create_name(names.get(slot - tape.arguments.outputs.start, "value"), None)
@@ -48,7 +51,7 @@ class Emitter(FxBuilder):
         return self._attribute(f"folded{len(self._attributes)}", value)
 
     def copy(self, made: fx.Node) -> fx.Node:
-        return self._helper(_torch.lazy_clone, made)
+        return self._helper(lazy_copy, made)
 
     def add_plain(self, node: Node) -> None:
         if node.kind in (GUARD, LAYOUT_GUARD):
@@ -69,6 +72,9 @@ class Emitter(FxBuilder):
                 continue
             for node in run:
                 self.special.get(node.index, Emitter.add_plain)(self, node)
+                for slot in sorted(self.apart.intersection(node.outputs)):
+                    self.originals[slot] = self.get(slot)
+                    self.put(slot, self.copy(self.get(slot)))
 
     def _add_checkpointed(self, nodes: list[Node]) -> None:
         flow = self._flow
@@ -127,3 +133,11 @@ class Emitter(FxBuilder):
 
 
 KEPT = object()
+
+
+def lazy_copy(tensor: Tensor) -> Tensor:
+    """It keeps the history and the kind of a tensor that was made under other modes than the call's."""
+    if torch.is_grad_enabled():
+        return _torch.lazy_clone(tensor)
+    with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
+        return _torch.lazy_clone(tensor)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from graphsurgeon._base import tree
+from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.tracing import local
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
 from graphsurgeon._rewrite.dry_run import DryRun, Unrecordable, dry_run
@@ -84,6 +85,7 @@ class Engine(Private):
         for _, variant in self._variants:
             variant.reset()
 
+    @interruptible
     def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
         args, kwargs, extra = self.arguments(args, kwargs)
         if local.recorder is not None or local.editors:

@@ -1,6 +1,7 @@
 """A tape's data flow without its boundaries, which is what passes work on."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from torch import Tensor
 
@@ -42,6 +43,22 @@ class Flow:
         values = self.values
         result = values[node.outputs[0]]
         return next((slot for slot in node.inputs if result is not None and values[slot] is result), -1)
+
+    @cached_property
+    def exposed(self) -> set[int]:
+        """The slots that the caller gets and can differentiate by or hook, with the bases of those that are views.
+
+        Each needs an autograd node of its own, with the very users that it has in the original.
+        """
+        values, storages = self.values, self.tape.storages
+        given = {s for s in (*self.outputs, *self.assigned) if (v := values[s]) is not None and v.requires_grad}
+        memory = {storages[slot] for slot in given}
+        makers = (node for node in self.nodes if not self.aliases_input(node))
+        return given.union(slot for node in makers for slot in node.outputs if storages[slot] in memory)
+
+    def aliases_input(self, node: Node) -> bool:
+        storages = self.tape.storages
+        return not {storages[slot] for slot in node.inputs}.isdisjoint(storages[slot] for slot in node.outputs)
 
     def is_free(self, node: Node) -> bool:
         """Whether it only makes views or reads a layout."""

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -11,11 +11,9 @@ from torch import nn
 
 from graphsurgeon import _torch
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._graph.names import reachable
+from graphsurgeon._graph.names import EDITS, join, reachable
 from graphsurgeon._rewrite.engine import Engine
 from graphsurgeon._rewrite.variant import RewriteReport
-
-EDITS = "gs_edits"
 
 
 def require_callable(caller: str, fn: Any) -> None:
@@ -92,6 +90,20 @@ class Rewritten(nn.Module):
         """For the latest call: `.changed`, `.refused` with reasons, `.fallback`, and the generated `.graphs`."""
         return self._gs_engine.report
 
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        """Without the second names that a rewrite gives a module, as a wrapper does its base.
+
+        `torch.func.functional_call` would swap that module's tensors twice, and put back the wrong ones.
+        """
+        seen = set()
+        for name, module in super().named_modules(memo, prefix, remove_duplicate):
+            is_ours = self._gs_original is None or name.removeprefix(prefix).lstrip(".").startswith(EDITS + ".")
+            if not (is_ours and module in seen):
+                seen.add(module)
+                yield name, module
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self._gs_original is not None:
@@ -153,7 +165,13 @@ def _repeats(module: nn.Module) -> set[str]:
     """The keys under `gs_edits` of the original's tensors, which a wrapper holds too. They are stored once."""
     if EDITS not in _torch.tables(module)[2]:
         return set()
-    named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    named = [
+        (join(path, key), tensor)
+        for path, each in nn.Module.named_modules(module, remove_duplicate=False)
+        for table in _torch.tables(each)[:2]
+        for key, tensor in table.items()
+        if tensor is not None
+    ]
     old = {id(tensor) for name, tensor in named if not name.startswith(EDITS + ".")}
     return {name for name, tensor in named if name.startswith(EDITS + ".") and id(tensor) in old}
 

@@ -65,6 +65,8 @@ class _Optimize(Engine):
         emitter.special = dict.fromkeys(folded, partial(_emit_constant, flow))
         emitter.special.update({index: partial(_emit_same_as, first) for index, first in merged.items()})
         emitter.special.update({node.index: narrowing.emit for node in narrowing.nodes})
+        parties = (node for index, first in merged.items() for node in (flow.tape.nodes[index], first))
+        emitter.apart = flow.exposed.intersection(slot for node in parties for slot in node.outputs)
         splice.emit(emitter, flow, spliced)
         steps = splice.add_checks(emitter, flow, list(nodes), claims, *self._tolerance)
         emitter.add(steps)
@@ -72,7 +74,8 @@ class _Optimize(Engine):
         shared: dict[int, Any] = {storages[s]: KEPT for index in folded for s in flow.tape.nodes[index].outputs}
         for index, first in merged.items():
             for slot, other in zip(flow.tape.nodes[index].outputs, first.outputs, strict=True):
-                shared.setdefault(storages[slot], shared.get(storages[other], storages[other]))
+                if slot not in emitter.apart:
+                    shared.setdefault(storages[slot], shared.get(storages[other], storages[other]))
         report.graphs.append(emitter.finish(emitter.result(shared.get)))
         return Program(report.graphs[0], flow, steps)
 
@@ -121,7 +124,9 @@ def merge_repeats(flow: Flow, nodes: dict[Node, None], report: RewriteReport) ->
             report.refused.append(f"kept {flow.name(node)} apart from {flow.name(first)}: {reason}")
             continue
         merged[node.index] = first
-        same.update(zip(node.outputs, first.outputs, strict=True))
+        for slot, other in zip(node.outputs, first.outputs, strict=True):
+            if slot not in flow.exposed:  # An exposed slot gets a copy, so its users merge with no others.
+                same[slot] = ~other if other in flow.exposed else other
         report.changed.append(f"merged {flow.name(node)} into {flow.name(first)}")
     return merged
 
@@ -140,6 +145,8 @@ def _why_apart(flow: Flow, first: Node, node: Node, differentiated: set[int]) ->
         return "its value is written later"
     if differentiated.intersection(outputs):
         return "an inner `autograd.grad` differentiates with respect to it"
+    if flow.exposed.intersection(outputs) and flow.aliases_input(node):
+        return "it is a view that the call returns"
     values = flow.values
     if any(value is not None and value.is_leaf and value.requires_grad for value in (values[s] for s in node.outputs)):
         return "it makes a leaf that gathers its own gradient"
@@ -155,4 +162,4 @@ def _emit_constant(flow: Flow, emitter: Emitter, node: Node) -> None:
 
 def _emit_same_as(first: Node, emitter: Emitter, node: Node) -> None:
     for slot, other in zip(node.outputs, first.outputs, strict=True):
-        emitter.put(slot, emitter.get(other))
+        emitter.put(slot, emitter.originals.get(other) or emitter.get(other))

@@ -83,8 +83,10 @@ class _Partial(Engine):
         once = Emitter(flow, bound, shares_history=True)
         once.add(list(fixed))
         each = Emitter(flow, [*flow.inputs, *kept], shares_history=True)
+        for slot in sorted(flow.exposed.intersection(kept)):
+            each.put(slot, each.copy(each.get(slot)))
         each.add(rest)
-        storages = {dry.tape.storages[slot] for slot in made} - dry.tape.external_storages
+        storages = {dry.tape.storages[slot] for slot in made - flow.exposed} - dry.tape.external_storages
         report.graphs += [
             once.finish(tuple(map(once.get, kept))),
             each.finish(each.result(lambda storage: KEPT if storage in storages else None)),
@@ -117,9 +119,11 @@ def _fixed_nodes(flow: DryFlow, bound: list[int], report: RewriteReport) -> dict
                     v.is_leaf and v.requires_grad and not flow.is_free(node) for v in outputs
                 ):
                     reason = "each call writes to its result, or gathers a gradient in it"
+                elif flow.exposed.intersection(node.outputs) and flow.aliases_input(node):
+                    reason = "it is a view that the call returns"
                 else:
                     fixed[node] = None
-                    slots.update(node.outputs)
+                    slots.update(set(node.outputs) - flow.exposed)  # Each call gets its own copy of those.
                     continue
                 refused.append(f"repeats {flow.name(node)}: {reason}")
             elif node.hidden_writes and flow.real[node.inputs[0]] in slots:
