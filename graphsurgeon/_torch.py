@@ -126,6 +126,21 @@ def set_version(tensor: Tensor, count: int) -> None:
         _C._autograd._unsafe_set_version_counter((tensor,), (count,))
 
 
+def history_of(tensor: Tensor) -> Any:
+    """`grad_fn`. Like `is_leaf`, that raises for a view from a `no_grad` block once its base has been written."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
+def is_leaf(tensor: Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return True
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

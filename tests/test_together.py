@@ -308,6 +308,28 @@ def test_ctrl_c_while_a_mode_or_patch_is_switched(feature):
     assert_close(found, model(y))
 
 
+@pytest.mark.parametrize("feature", [name for name in FEATURES if name not in ("grad", "per-sample")])
+@torch.no_grad()
+def test_a_view_from_no_grad_whose_base_was_written(feature):
+    """Asking such a view for `is_leaf` or `grad_fn` raises."""
+
+    def written(base):
+        view = base.t()
+        base.add_(1)
+        return view
+
+    class Last(nn.Module):
+        def forward(self, h):
+            with torch.enable_grad():
+                base = h.detach() * scale
+            return written(base)
+
+    scale = torch.ones((), requires_grad=True)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), Last())
+    x, y = (written(torch.randn(4, 3, requires_grad=True)) for _ in range(2))
+    assert_close(FEATURES[feature](model, x, y).clone(), model(y).clone(), 1e-6)
+
+
 def test_elements_of_a_subclass_are_followed():
     run = gs.trace(zoo.mlp(2, 2, 2), torch.ones(2, 2).as_subclass(Tagged))
     assert [gs.dependencies(run, 0)[site].any(1).tolist() for site in (0, "1")] == [[True, False]] * 2

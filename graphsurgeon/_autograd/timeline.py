@@ -5,7 +5,6 @@ changes. The notes hang on the output's own node and hold only text: they outliv
 """
 
 import bisect
-import contextlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -46,9 +45,8 @@ class Timeline(list[tuple[int, Scope | None]]):
 
 def attach(timelines: tuple[Timeline, ...], tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
-        if tensor.requires_grad and not tensor.is_leaf:
-            with contextlib.suppress(RuntimeError):  # A view that autograd refuses to use.
-                tensor.grad_fn.metadata.setdefault(_KEY, timelines)  # type: ignore[union-attr]
+        if (node := _torch.history_of(tensor)) is not None:
+            node.metadata.setdefault(_KEY, timelines)
 
 
 def attached_to(nodes: Iterable[Any]) -> list[Timeline]:

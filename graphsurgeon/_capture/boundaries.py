@@ -46,10 +46,14 @@ def mark(value: Any, name: str) -> Any:
 
 
 def _view(real: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
-        return real[...]
-    with torch.enable_grad():  # A tag that reaches a custom Function, or outlives the call, must keep the history.
-        return real[...]
+    try:
+        if torch.is_grad_enabled():
+            return real[...]
+        with torch.enable_grad():  # A tag that reaches a custom Function, or outlives the call, must keep the history.
+            return real[...]
+    except RuntimeError:  # A view that autograd refuses to use has no history to keep.
+        with torch.no_grad():
+            return real[...]
 
 
 class Boundaries:
@@ -284,7 +288,7 @@ class Boundaries:
                 table.update({k: builder.values[builder.slot_of[id(v)]] for k, v in table.items() if id(v) in kept})
         for key, tag in kept.items():
             real = builder.values[builder.slot_of[key]]
-            if not real.is_leaf and _torch.become(tag, twin(real)) and real.retains_grad:
+            if not _torch.is_leaf(real) and _torch.become(tag, twin(real)) and real.retains_grad:
                 tag.retain_grad()
 
 

@@ -73,7 +73,7 @@ class SavedState:
     def add_external(self, slot: int, tensor: Tensor, storage: int) -> None:
         self.externals[slot] = tensor
         self._slots_on.setdefault(storage, []).append(slot)
-        if not tensor.is_leaf:
+        if not _torch.is_leaf(tensor):
             with _torch.no_dispatch_modes(), torch.enable_grad():
                 self.histories[slot] = _torch.lazy_clone(tensor)
         if storage in self.contents:
@@ -116,9 +116,13 @@ class SavedState:
         for origin in self.origins.values():
             if origin.storage in storages:
                 _torch.set_version(origin.tensor, origin.version)
-                if not origin.requires_grad and not origin.tensor.is_leaf and _torch.view_base(origin.tensor) is None:
+                if (
+                    not origin.requires_grad
+                    and not _torch.is_leaf(origin.tensor)
+                    and _torch.view_base(origin.tensor) is None
+                ):
                     origin.tensor.detach_()  # The write gave it a history.
-                if origin.tensor.is_leaf and origin.tensor.requires_grad != origin.requires_grad:
+                if _torch.is_leaf(origin.tensor) and origin.tensor.requires_grad != origin.requires_grad:
                     origin.tensor.requires_grad_(origin.requires_grad)
         for module in self.modules:
             module.restore()

@@ -71,4 +71,4 @@ class Held:
         given = [tensor for changes in self.changes.values() for change in changes for tensor in change.tensors]
         # Each of these clones is one step past the node that its external had.
         clones = [clone.grad_fn for clone in self.state.histories.values()]
-        return HistoryCheck([*(tensor.grad_fn for tensor in given), *(c.next_functions[0][0] for c in clones if c)])
+        return HistoryCheck([*map(_torch.history_of, given), *(c.next_functions[0][0] for c in clones if c)])

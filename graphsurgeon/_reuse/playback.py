@@ -40,7 +40,7 @@ class Playback(_torch.KernelMode):
         kwargs = kwargs or {}
         if facts.composite and decomposes(args):
             return decomposed(self, op, args, kwargs)
-        if op is _TO_COPY and self._node.modes.autocast and args[0].requires_grad and args[0].is_leaf:
+        if op is _TO_COPY and self._node.modes.autocast and args[0].requires_grad and _torch.is_leaf(args[0]):
             return op(*args, **kwargs)  # A cast that autocast may cache. Cached or not, it is a stranger.
         kernel = self._find(facts, args, kwargs)
         if kernel is not None and kernel.snapshot is not None and not (facts.statistics and self._runs_updates):

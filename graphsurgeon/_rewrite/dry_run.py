@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.tracing import local
 from graphsurgeon._capture.boundaries import Boundaries, Changes
@@ -145,7 +146,7 @@ def _attempt(fn: Any, call: Any, state: PythonState, args: Any, kwargs: dict[str
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
-    if tensor.is_leaf:
+    if _torch.is_leaf(tensor):
         return tensor if tensor.requires_grad or type(tensor) is not Tensor or vars(tensor) else tensor.detach()
     clone = tensor.clone()
     return (

@@ -163,11 +163,11 @@ class _Rewrite(Engine):
         except GraphSurgeonError:
             raise
         except Exception as error:
-            editor = self._editor
             try:
                 dry = dry_run(self.fn, self.fn, (), args, kwargs)
             except Exception:
                 raise error from None  # The original fails too, so the edits are not to blame.
+            editor = self._editor
             last = [f" after `{r.label}` gave {shape or 'its value'}" for r, shape in editor.applied.items()][-1:]
             layer = (
                 "the call" if editor.failed_in is None else f"`{dry.tape.names.path(editor.failed_in) or 'the call'}`"

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._graph.tape import FUNCTION, GRAD, OP, Node
 from graphsurgeon._rewrite import splice
@@ -148,7 +149,10 @@ def _why_apart(flow: Flow, first: Node, node: Node, differentiated: set[int]) ->
     if flow.exposed.intersection(outputs) and flow.aliases_input(node):
         return "it is a view that the call returns"
     values = flow.values
-    if any(value is not None and value.is_leaf and value.requires_grad for value in (values[s] for s in node.outputs)):
+    if any(
+        value is not None and _torch.is_leaf(value) and value.requires_grad
+        for value in (values[s] for s in node.outputs)
+    ):
         return "it makes a leaf that gathers its own gradient"
     return None
 

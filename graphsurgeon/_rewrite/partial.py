@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from graphsurgeon import _torch
 from graphsurgeon._autograd.history import HistoryCheck
 from graphsurgeon._base import tree
 from graphsurgeon._graph.names import parameter_name
@@ -116,7 +117,7 @@ def _fixed_nodes(flow: DryFlow, bound: list[int], report: RewriteReport) -> dict
                 elif node.kind is FUNCTION and any(value.requires_grad for value in outputs):
                     reason = "a custom backward need not be linear in its gradient"
                 elif flow.groups(node) & moving_groups or any(
-                    v.is_leaf and v.requires_grad and not flow.is_free(node) for v in outputs
+                    _torch.is_leaf(v) and v.requires_grad and not flow.is_free(node) for v in outputs
                 ):
                     reason = "each call writes to its result, or gathers a gradient in it"
                 elif flow.exposed.intersection(node.outputs) and flow.aliases_input(node):
@@ -160,7 +161,7 @@ class _Cache:
     def _compute(self, bound: list[Tensor]) -> tuple[list[Tensor], tuple[Tensor, ...], Watch, HistoryCheck]:
         kept = self._once.forward(*bound)
         used = [*bound, *self._once.parameters(), *self._once.buffers()]
-        history = HistoryCheck(tensor.grad_fn for tensor in used)
+        history = HistoryCheck(map(_torch.history_of, used))
         if not all([history.intact(tensor) for tensor in kept]):
             history = _Unknowable(())
         counters = [buffer for norm in self._norms for buffer in norm.buffers()]
