@@ -44,7 +44,9 @@ def assert_close(found, expected, tolerance=1e-8):
     assert len(found) == len(expected)
     for a, b in zip(found, expected, strict=True):
         scale = float(b.detach().nan_to_num(0, 0, 0).abs().max()) if b.numel() and b.is_floating_point() else 0
-        torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance * max(1, scale), equal_nan=True)
+        torch.testing.assert_close(
+            a.detach(), b.detach(), rtol=tolerance, atol=tolerance * max(1, scale), equal_nan=True
+        )
 
 
 def loss_of(output):
