@@ -14,7 +14,7 @@ from torch import nn
 
 import graphsurgeon as gs
 from tests import zoo
-from tests.oracle import assert_close, assert_same_at_every_order
+from tests.oracle import assert_close, assert_same_at_every_order, costly_kernels_run_by
 from tests.test_per_sample import assert_like_a_loop
 
 
@@ -154,6 +154,7 @@ def test_outputs_depend_on_one_another_as_in_eager(kind, case):
     for _ in range(2):
         assert_close(gradients(module(*bound, x)), gradients(fn(context, x)))
     assert any("linear" in change for change in module.gs_report.changed)
+    assert costly_kernels_run_by(lambda: module(*bound, x)) == (1 if kind == "optimize" else 0)
 
 
 def test_partial_under_inference_mode_leaves_a_buffer_that_can_be_trained_with():

@@ -21,11 +21,8 @@ class HistoryCheck:
         self._notes: list[dict[str, Any]] = []
 
     def intact(self, tensor: Tensor) -> bool:
-        known = self._intact
-        try:
-            stack = [tensor.grad_fn]
-        except RuntimeError:  # A view that autograd refuses to use. Another one would be refused too.
-            return True
+        known, last = self._intact, _torch.history_of(tensor)
+        stack = [last]
         while stack:
             node = stack[-1]
             if node in known:
@@ -38,7 +35,7 @@ class HistoryCheck:
                 stack += unknown
             else:
                 known[node] = all(known[parent] for parent in parents) and self._holds_its_tensors(node)
-        return known[tensor.grad_fn]
+        return known[last]
 
     def still_holds(self) -> bool:
         """Whether everything found intact so far still is. Far cheaper than asking again."""

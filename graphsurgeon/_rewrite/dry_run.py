@@ -129,7 +129,7 @@ def _attempt(fn: Any, call: Any, state: PythonState, args: Any, kwargs: dict[str
         recording = record(fn, args, kwargs, changes, dry=run)
         try:
             recording.roll_back()
-        except KeyboardInterrupt:
+        except KeyboardInterrupt:  # Finish, or the dry run's writes would stay.
             recording.roll_back()
             raise
     except Escaped as reason:

@@ -53,10 +53,14 @@ class Flow:
         values, storages = self.values, self.tape.storages
         given = {s for s in (*self.outputs, *self.assigned) if (v := values[s]) is not None and v.requires_grad}
         memory = {storages[slot] for slot in given}
-        makers = (node for node in self.nodes if not self.aliases_input(node))
+        makers = (node for node in self.nodes if not self._aliases_input(node))
         return given.union(slot for node in makers for slot in node.outputs if storages[slot] in memory)
 
-    def aliases_input(self, node: Node) -> bool:
+    def makes_exposed_view(self, node: Node) -> bool:
+        """A copy cannot stand in for such a result, which shares memory with its base."""
+        return not self.exposed.isdisjoint(node.outputs) and self._aliases_input(node)
+
+    def _aliases_input(self, node: Node) -> bool:
         storages = self.tape.storages
         return not {storages[slot] for slot in node.inputs}.isdisjoint(storages[slot] for slot in node.outputs)
 

@@ -146,7 +146,7 @@ def _why_apart(flow: Flow, first: Node, node: Node, differentiated: set[int]) ->
         return "its value is written later"
     if differentiated.intersection(outputs):
         return "an inner `autograd.grad` differentiates with respect to it"
-    if flow.exposed.intersection(outputs) and flow.aliases_input(node):
+    if flow.makes_exposed_view(first) or flow.makes_exposed_view(node):
         return "it is a view that the call returns"
     values = flow.values
     if any(

@@ -120,7 +120,7 @@ def _fixed_nodes(flow: DryFlow, bound: list[int], report: RewriteReport) -> dict
                     _torch.is_leaf(v) and v.requires_grad and not flow.is_free(node) for v in outputs
                 ):
                     reason = "each call writes to its result, or gathers a gradient in it"
-                elif flow.exposed.intersection(node.outputs) and flow.aliases_input(node):
+                elif flow.makes_exposed_view(node):
                     reason = "it is a view that the call returns"
                 else:
                     fixed[node] = None
