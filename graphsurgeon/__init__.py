@@ -1,5 +1,6 @@
 """Record a PyTorch call as a graph, and then do only the work that a change makes necessary."""
 
+from graphsurgeon import _stored  # noqa: F401
 from graphsurgeon._autograd.check_writes import check_writes
 from graphsurgeon._autograd.live_graph import autograd_graph
 from graphsurgeon._autograd.rewirable import rewirable
@@ -8,19 +9,20 @@ from graphsurgeon._autograd.state import update_buffer
 from graphsurgeon._capture.boundaries import mark
 from graphsurgeon._dependence.assertions import assert_batch_independent, assert_causal
 from graphsurgeon._dependence.queries import dependencies, influence
+from graphsurgeon._edits.edits import extract, insert_after, replace, wrap
 from graphsurgeon._errors import FallbackWarning, GraphSurgeonError
 from graphsurgeon._gradients.concepts import tcav
 from graphsurgeon._gradients.layers import grad, maximize_activation
 from graphsurgeon._gradients.per_sample import per_sample_grads
-from graphsurgeon._graph.sites import input_of, op
 from graphsurgeon._report.benchmark import benchmark
 from graphsurgeon._report.draw import draw
 from graphsurgeon._report.profile import profile
-from graphsurgeon._reuse.run import Run, trace
-from graphsurgeon._rewrite.edits import extract, insert_after, replace, rewrite, wrap
 from graphsurgeon._rewrite.optimize import optimize
 from graphsurgeon._rewrite.partial import partial
+from graphsurgeon._rewrite.rewrite import rewrite
 from graphsurgeon._rewrite.split import split
+from graphsurgeon._run.run import Run, trace
+from graphsurgeon._tape.sites import input_of, op
 
 __all__ = [
     "FallbackWarning",

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._report.draw import draw
 from graphsurgeon._report.profile import profile
-from graphsurgeon._reuse.run import Run, trace
+from graphsurgeon._run.run import Run, trace
 
 
 class _Parser(argparse.ArgumentParser):

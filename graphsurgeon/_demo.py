@@ -10,10 +10,10 @@ from rich.table import Table
 from torch import Tensor, nn
 
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._graph.sites import input_of
 from graphsurgeon._report.benchmark import benchmark
 from graphsurgeon._report.draw import draw
-from graphsurgeon._reuse.run import Run, trace
+from graphsurgeon._run.run import Run, trace
+from graphsurgeon._tape.sites import input_of
 
 Method = Callable[["RayField", Tensor, Tensor], tuple[Tensor, Tensor]]
 

@@ -39,6 +39,11 @@ def require_call(caller: str, fn: Any, args: Any, kwargs: Any) -> tuple[tuple[An
     return args, dict(kwargs or {})
 
 
+def require_callable(caller: str, fn: Any) -> None:
+    if not callable(fn):
+        raise GraphSurgeonError(f"{caller} needs a module or a function, and got a {type(fn).__name__}.")
+
+
 def require_count(least: int = 1, **options: Any) -> None:
     for name, value in options.items():
         if not isinstance(value, int) or value < least:

@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import graphsurgeon as gs
-from graphsurgeon._base.kernels import FACTS
-from graphsurgeon._elements.fused import OPENED
 from graphsurgeon._elements.rules.table import RULES
-from graphsurgeon._reuse.lowered import lower
+from graphsurgeon._kernels.facts import FACTS
+from graphsurgeon._kernels.fused import OPENED
+from graphsurgeon._replay.lowered import lower
 from tests.elements import by_rules, check
 from tests.oracle import assert_close
 

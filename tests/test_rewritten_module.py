@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._rewrite.engine import MAX_VARIANTS
+from graphsurgeon._rewrite.runtime.engine import MAX_VARIANTS
 from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by
 from tests.zoo import mlp, rand
 

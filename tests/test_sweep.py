@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._base.cost import count_flops
-from graphsurgeon._base.kernels import Audit
-from graphsurgeon._partial import evaluator
-from graphsurgeon._partial.rows import ROW_RULES
+from graphsurgeon._kernels.audit import Audit
+from graphsurgeon._kernels.cost import count_flops
+from graphsurgeon._rows import evaluator
+from graphsurgeon._rows.rows import ROW_RULES
 from tests import programs, zoo
 from tests.oracle import assert_close, costly_kernels_run_by, tensors_in
 from tests.test_element_rules import CASES, _inputs

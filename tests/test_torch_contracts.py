@@ -7,7 +7,8 @@ from torch.overrides import TorchFunctionMode
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import HistoryCheck, twin
-from graphsurgeon._base.kernels import FACTS, Audit
+from graphsurgeon._kernels.audit import Audit
+from graphsurgeon._kernels.facts import FACTS
 from tests.oracle import kernels_run_by
 
 aten = torch.ops.aten

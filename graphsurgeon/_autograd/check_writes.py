@@ -14,9 +14,9 @@ from graphsurgeon import _torch
 from graphsurgeon._autograd.saved import Saved, note_write
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
-from graphsurgeon._base.kernels import FACTS, tensors_at, updates_statistics
-from graphsurgeon._base.patching import Patches, compiler_paused
+from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
 from graphsurgeon._errors import GraphSurgeonError, Source, user_line
+from graphsurgeon._kernels.facts import FACTS, tensors_at, updates_statistics
 
 _DETACH = torch.ops.aten.detach.default
 
@@ -183,7 +183,7 @@ def _checked_again(region: _Region, function: Callable[..., Any], first: Any) ->
     return checked
 
 
-_patches = Patches(_install)
+_patches = MonkeyPatches(_install)
 
 
 @contextmanager

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-_every: list["Patches"] = []
+_every: list["MonkeyPatches"] = []
 
 
-class Patches:
+class MonkeyPatches:
     def __init__(self, install: Callable[[], None]) -> None:
         self.lock = threading.RLock()
         self.undo: list[Callable[[], Any]] = []  # After an interrupt, one may be called twice.
@@ -71,6 +71,6 @@ def _pause_compiler() -> None:
         _compiler.undo.append(partial(torch.compiler.set_stance("force_eager").__exit__, None, None, None))
 
 
-_compiler = Patches(_pause_compiler)
+_compiler = MonkeyPatches(_pause_compiler)
 # Dynamo gives up for good on a function that it first meets under a dispatch mode, so it must not meet any.
 compiler_paused = _compiler.installed

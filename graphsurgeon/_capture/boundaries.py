@@ -21,9 +21,9 @@ from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tracing import local
 from graphsurgeon._capture.builder import Builder, LazyTensor
 from graphsurgeon._errors import Source, user_frame, user_line
-from graphsurgeon._graph.changes import Change, pairs
-from graphsurgeon._graph.names import reachable
-from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, CallCounter, Node, Place
+from graphsurgeon._tape.changes import Change, pairs
+from graphsurgeon._tape.names import reachable
+from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, CallCounter, Node, Place
 
 Changes = dict[Place, tuple[Change, ...]]
 

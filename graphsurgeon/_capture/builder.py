@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from graphsurgeon import _torch
 from graphsurgeon._autograd.timeline import Scope, Timeline
 from graphsurgeon._base import tree
-from graphsurgeon._base.kernels import Audit, Facts, Kernels
 from graphsurgeon._base.modes import Modes, current_modes, is_checkpoints
 from graphsurgeon._base.randomness import Generator
 from graphsurgeon._capture.state import ModuleState, SavedState
 from graphsurgeon._errors import GraphSurgeonError, Source, is_user_file, user_line
-from graphsurgeon._graph.names import ModuleNames
-from graphsurgeon._graph.tape import BOUNDARY, Kind, Node, Place, Tape, meta_of
+from graphsurgeon._kernels.audit import Audit, Kernels
+from graphsurgeon._kernels.facts import Facts
+from graphsurgeon._tape.names import ModuleNames
+from graphsurgeon._tape.tape import BOUNDARY, Kind, Node, Place, Tape, meta_of
 
 _LITERALS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.empty.memory_format)
 _LIMIT = "GRAPHSURGEON_MAX_OPS"

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from graphsurgeon import _torch
-from graphsurgeon._base.patching import Patches, compiler_paused
+from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
 from graphsurgeon._base.tracing import local
 from graphsurgeon._errors import user_line
 
@@ -68,7 +68,7 @@ def _install() -> None:
     _patches.undo.append(_wrapped_functions.clear)
 
 
-_patches = Patches(_install)
+_patches = MonkeyPatches(_install)
 seeing_module_calls = _patches.installed
 
 

@@ -12,16 +12,16 @@ from graphsurgeon._autograd.timeline import Timeline
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import same_contents
 from graphsurgeon._base.interrupts import interruptible
-from graphsurgeon._base.kernels import Kernels, same_state
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._capture.boundaries import Boundaries, Changes
 from graphsurgeon._capture.builder import Builder
 from graphsurgeon._capture.patches import recording_with
 from graphsurgeon._capture.recorder import Recorder
 from graphsurgeon._capture.state import SavedState, geometry_of, on_storage
-from graphsurgeon._graph.changes import Change
-from graphsurgeon._graph.names import reachable, reached_by
-from graphsurgeon._graph.tape import FUNCTION, Place, Tape
+from graphsurgeon._kernels.audit import Kernels, same_state
+from graphsurgeon._tape.changes import Change
+from graphsurgeon._tape.names import reachable, reached_by
+from graphsurgeon._tape.tape import FUNCTION, Place, Tape
 
 
 @dataclass(eq=False)

@@ -11,12 +11,12 @@ from torch.overrides import TorchFunctionMode
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import watch_write
 from graphsurgeon._base import tree
-from graphsurgeon._base.kernels import Kernels
 from graphsurgeon._capture.boundaries import Boundaries
 from graphsurgeon._capture.builder import Builder, LazyTensor
 from graphsurgeon._capture.functions import Described, Role, describe
-from graphsurgeon._graph.changes import Change, change_leaves
-from graphsurgeon._graph.tape import FUNCTION, GRAD, GUARD, LAYOUT_GUARD, OP, Node
+from graphsurgeon._kernels.audit import Kernels
+from graphsurgeon._tape.changes import Change, change_leaves
+from graphsurgeon._tape.tape import FUNCTION, GRAD, GUARD, LAYOUT_GUARD, OP, Node
 
 _ATOMS = tree.ATOMS
 _ORDINARY, _CONSTANT, _LAYOUT, _VIEW, _ATTENTION = Role.ORDINARY, Role.CONSTANT, Role.LAYOUT, Role.VIEW, Role.ATTENTION

@@ -9,12 +9,12 @@ import numpy as np
 from graphsurgeon._dependence.queries import spelled
 from graphsurgeon._dependence.question import MAX_ELEMENTS, Question, asking
 from graphsurgeon._elements.analysis import Masks
-from graphsurgeon._elements.program import RENAME, Step
 from graphsurgeon._elements.relations import Mask, along, bit_sets
 from graphsurgeon._elements.rules.table import is_masking
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._graph.sites import Target
-from graphsurgeon._reuse.run import Run
+from graphsurgeon._kernels.graph import RENAME, Step
+from graphsurgeon._run.run import Run
+from graphsurgeon._tape.sites import Target
 
 _MASK_BYTES = 2**26  # Questions are asked in chunks whose masks take about this much, or one at a time.
 

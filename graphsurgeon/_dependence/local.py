@@ -7,7 +7,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._dependence.question import Question
 from graphsurgeon._elements.relations import Mask
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._graph.sites import Target
+from graphsurgeon._tape.sites import Target
 
 
 def _differentiable(question: Question, source: Target, target: Target) -> tuple[Tensor, Tensor]:

@@ -13,8 +13,8 @@ from graphsurgeon._dependence.local import local_dependencies, local_influence
 from graphsurgeon._dependence.question import MAX_ELEMENTS, Question, asking
 from graphsurgeon._elements.analysis import Analysis, Masks
 from graphsurgeon._elements.relations import Mask
-from graphsurgeon._graph.sites import Target
-from graphsurgeon._reuse.run import Run
+from graphsurgeon._run.run import Run
+from graphsurgeon._tape.sites import Target
 
 
 class Elements(Tensor):

@@ -11,13 +11,13 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._elements.analysis import Analysis
-from graphsurgeon._elements.program import HIDDEN, Step, Value
 from graphsurgeon._elements.relations import Mask, compact
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
-from graphsurgeon._graph.sites import Target, listed
-from graphsurgeon._graph.tape import LAYOUT_GUARD
-from graphsurgeon._reuse.lowered import Lowered, lower
-from graphsurgeon._reuse.run import require_run
+from graphsurgeon._kernels.graph import HIDDEN, Step, Value
+from graphsurgeon._replay.lowered import Lowered, lower
+from graphsurgeon._run.run import require_run
+from graphsurgeon._tape.sites import Target, listed
+from graphsurgeon._tape.tape import LAYOUT_GUARD
 
 MAX_ELEMENTS = 2**31
 _NO_NUMBERS = (bool, str, type(None))

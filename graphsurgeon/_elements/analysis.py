@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphsurgeon._elements.program import Program, Step, Value
 from graphsurgeon._elements.relations import Mask, Relation, union
 from graphsurgeon._elements.rules.pointwise import is_tagged_pointwise, pointwise
-from graphsurgeon._elements.rules.table import RULES, Known, Rule, dense
+from graphsurgeon._elements.rules.table import RULES, ElementRule, Known, dense
+from graphsurgeon._kernels.graph import KernelGraph, Step, Value
 
 Masks = dict[Value, Mask]  # A value with no marked element is absent.
 
@@ -33,7 +33,7 @@ def everything(value: Value, questions: int = 1) -> Mask:
     return np.ones((questions, *(1,) * value.ndim), bool)
 
 
-def rule_for(step: Step) -> Rule:
+def rule_for(step: Step) -> ElementRule:
     if step.facts is None:
         return RULES[step.name]
     if any([value.strides is None for value in (*step.inputs, *step.outputs)]):
@@ -46,7 +46,7 @@ def rule_for(step: Step) -> Rule:
 class Analysis:
     """A program's edges, given that weights, random draws and `free` may hold anything, and `fixed` what they did."""
 
-    def __init__(self, program: Program, free: Iterable[Value], fixed: Collection[Value] = ()) -> None:
+    def __init__(self, program: KernelGraph, free: Iterable[Value], fixed: Collection[Value] = ()) -> None:
         self.program, self._fixed = program, fixed
         self.known = Known()
         self.evaluators: dict[Any, Any] = {}  # For those who compute with it to keep their own work.

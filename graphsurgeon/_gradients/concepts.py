@@ -13,12 +13,12 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.progress import progress_bar
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tables import Table, Tabular
+from graphsurgeon._edits.rules import Rule
 from graphsurgeon._errors import GraphSurgeonError, require_count
 from graphsurgeon._gradients.concept_fit import Draws, fit, holm
 from graphsurgeon._gradients.layers import tapping
-from graphsurgeon._gradients.taps import Kept, Taps, Watched, gradients_at, one_tensor
-from graphsurgeon._graph.sites import listed
-from graphsurgeon._rewrite.rules import Rule
+from graphsurgeon._gradients.taps import KeepingTap, Taps, Watched, gradients_at, one_tensor
+from graphsurgeon._tape.sites import listed
 
 _CALLER = "gs.tcav"
 _LEAST_EXAMPLES = 4
@@ -186,7 +186,7 @@ class _Reader:
         for name, data in sets.items():
             sizes.append(0)
             for chunk in self._chunks(name, data):
-                kept = [Kept(_CALLER, rule.label) for rule in self._rules]
+                kept = [KeepingTap(_CALLER, rule.label) for rule in self._rules]
                 self._taps.call((chunk,), {}, dict(zip(self._rules, kept, strict=True)))
                 for part, each in zip(parts, kept, strict=True):
                     part.append(self._rows(each.label, each.tensor, chunk, part[0].shape[1:] if part else None))

@@ -22,11 +22,11 @@ from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._capture.functions import describe
 from graphsurgeon._capture.state import ModuleState
-from graphsurgeon._elements.fused import RECURRENT
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._gradients.owners import AutogradLowering, Ownership
-from graphsurgeon._gradients.plan import Plan, Walk, make_plan
-from graphsurgeon._graph.names import ModuleNames
+from graphsurgeon._gradients.plan import GradientPlan, Walk, make_plan
+from graphsurgeon._kernels.fused import RECURRENT
+from graphsurgeon._tape.names import ModuleNames
 
 _MAX_CALLS, _MAX_PLANS = 64, 8
 _PLAIN = {int, bool, str, type(None), type(...), torch.dtype, torch.Size}
@@ -88,7 +88,7 @@ class _Undo:
 
 @dataclass
 class _Seen:
-    plans: list[tuple[Any, Plan]] = field(default_factory=list)
+    plans: list[tuple[Any, GradientPlan]] = field(default_factory=list)
     is_steady: bool = False  # Whether the next call will most likely match one of them.
     misses: int = 0
 

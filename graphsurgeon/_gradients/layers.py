@@ -10,10 +10,10 @@ from torch import Tensor
 
 from graphsurgeon._base.progress import progress_bar
 from graphsurgeon._base.tracing import outside_any_trace
+from graphsurgeon._edits.rules import Rule
 from graphsurgeon._errors import GraphSurgeonError, require_call, require_count
-from graphsurgeon._gradients.taps import Kept, Taps, Watched, gradients_at, leaving_buffers
-from graphsurgeon._graph.names import names_in
-from graphsurgeon._rewrite.rules import Rule
+from graphsurgeon._gradients.taps import KeepingTap, Taps, Watched, gradients_at, leaving_buffers
+from graphsurgeon._tape.names import names_in
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def tapping(caller: str, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, An
         yield Taps(caller, fn, names, kwargs)
 
 
-def _selected(kept: Kept, index: Any) -> Tensor:
+def _selected(kept: KeepingTap, index: Any) -> Tensor:
     try:
         return kept.tensor if index is None else kept.tensor[index]
     except (IndexError, TypeError, ValueError) as error:
@@ -36,7 +36,7 @@ def _selected(kept: Kept, index: Any) -> Tensor:
 def _differentiate(
     taps: Taps, caller: str, args: Any, kwargs: Any, of: Rule, index: Any, wrt: list[Rule]
 ) -> tuple[Tensor, list[Watched]]:
-    kept, watched = Kept(caller, of.label), [Watched(caller, rule.label) for rule in wrt]
+    kept, watched = KeepingTap(caller, of.label), [Watched(caller, rule.label) for rule in wrt]
     # Later rules go around earlier ones, so on the way into a module they come first.
     steps: list[Any] = [*zip(wrt, watched, strict=True)]
     steps.insert(0 if of.role == "input" else len(steps), (of, kept))

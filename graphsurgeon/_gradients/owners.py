@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from graphsurgeon import _torch
-from graphsurgeon._base.kernels import Facts
 from graphsurgeon._elements.analysis import Analysis, Edge, Masks
-from graphsurgeon._elements.lowering import Lowering
-from graphsurgeon._elements.program import Step, Value, outputs_of, values_in
 from graphsurgeon._elements.relations import bit_sets, compact
 from graphsurgeon._errors import GraphSurgeonError, Source, user_line
-from graphsurgeon._graph.names import ModuleNames
+from graphsurgeon._kernels.facts import Facts
+from graphsurgeon._kernels.graph import Step, Value, outputs_of, values_in
+from graphsurgeon._kernels.lowering import Lowering
+from graphsurgeon._tape.names import ModuleNames
 
 NOBODY = -1
 Owners = NDArray[np.intp]  # The sample of each element, or NOBODY. It broadcasts to the value's shape.

@@ -19,7 +19,7 @@ from graphsurgeon._gradients.pieces import Outer, Piece, Stacked, merged
 from graphsurgeon._gradients.plan import Walk
 from graphsurgeon._gradients.sample_grads import ByName, PerSampleGrads
 from graphsurgeon._gradients.taps import saveable
-from graphsurgeon._graph.names import ModuleNames, names_in, parameter_name
+from graphsurgeon._tape.names import ModuleNames, names_in, parameter_name
 
 
 def per_sample_grads(

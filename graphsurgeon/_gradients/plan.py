@@ -7,11 +7,11 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._elements.analysis import rule_for
-from graphsurgeon._elements.program import Value
 from graphsurgeon._elements.rules.pointwise import ELEMENTWISE
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._gradients.owners import Ownership
 from graphsurgeon._gradients.uses import Use
+from graphsurgeon._kernels.graph import Value
 
 # Under a dispatch mode, `reshape` makes the first kind of node where it would otherwise make the second.
 _SAME = dict.fromkeys(("ViewBackward0", "ReshapeAliasBackward0"), "view")
@@ -47,7 +47,7 @@ class Walk:
 
 
 @dataclass(eq=False)
-class Plan:
+class GradientPlan:
     """It holds no tensors, and serves any call that runs the same ops on the same shapes."""
 
     uses: list[Use]
@@ -57,7 +57,7 @@ class Plan:
 
 def make_plan(
     walk: Walk, wanted: set[int], values: dict[Any, dict[int, Value]], ownership: Ownership, count: int
-) -> Plan:
+) -> GradientPlan:
     """`wanted` are the places of the parameters."""
     children = [[walk.places[child] for child, _ in edges] for edges in walk.edges]
     needed = set(wanted)
@@ -99,4 +99,4 @@ def make_plan(
             shapes = {p: _torch.output_shape(*edges[p]) for p in positions}
             is_pointwise = step is not None and step.facts is not None and rule_for(step) in ELEMENTWISE
             uses.append(Use(index, owners, shapes, is_pointwise, count))
-    return Plan(uses, len(walk.nodes) - 1 in shared, doubt)
+    return GradientPlan(uses, len(walk.nodes) - 1 in shared, doubt)

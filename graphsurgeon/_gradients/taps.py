@@ -15,13 +15,13 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._capture.state import ModuleState
+from graphsurgeon._edits.editor import Editor
+from graphsurgeon._edits.rules import Rule, rules_for
 from graphsurgeon._errors import GraphSurgeonError, is_user_code
-from graphsurgeon._graph.names import ModuleNames
-from graphsurgeon._graph.sites import listed, name_ends, only
-from graphsurgeon._graph.tape import Place
-from graphsurgeon._rewrite.dry_run import dry_run
-from graphsurgeon._rewrite.editor import Editor
-from graphsurgeon._rewrite.rules import Rule, rules_for
+from graphsurgeon._rewrite.runtime.dry_run import dry_run
+from graphsurgeon._tape.names import ModuleNames
+from graphsurgeon._tape.sites import listed, name_ends, only
+from graphsurgeon._tape.tape import Place
 
 Tap = Callable[[Any], Any]  # Takes the site's value, and gives what the call goes on with.
 
@@ -211,7 +211,7 @@ class Watched:
         return tree.build(self.template, passed)
 
 
-class Kept:
+class KeepingTap:
     """A tap that keeps the site's one tensor as it is now."""
 
     def __init__(self, caller: str, label: str) -> None:

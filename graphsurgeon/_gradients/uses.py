@@ -61,12 +61,12 @@ class Use:
         return found or AnyNode(node, position, grads, self.owners, self.shapes[position], self.count)
 
 
-Rule = Callable[[Use, Any, int, list[Any]], Piece | Tensor | None]  # None sends the use down the general path.
-_RULES: dict[str, Rule] = {}
+ClosedForm = Callable[[Use, Any, int, list[Any]], Piece | Tensor | None]  # None sends the use down the general path.
+_RULES: dict[str, ClosedForm] = {}
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def _rule(names: str) -> Callable[[ClosedForm], ClosedForm]:
+    def register(function: ClosedForm) -> ClosedForm:
         _RULES.update({f"{name}Backward0": function for name in names.split()})
         return function
 

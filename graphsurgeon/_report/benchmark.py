@@ -16,13 +16,13 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.clock import Clock
 from graphsurgeon._base.compare import difference
-from graphsurgeon._base.cost import count_flops
 from graphsurgeon._base.interrupts import interruptible
-from graphsurgeon._base.kernels import Audit
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tables import Table, Tabular, scaled
 from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._kernels.audit import Audit
+from graphsurgeon._kernels.cost import count_flops
 
 Work = Callable[[], Any]
 _MIN_ROUNDS = 7  # With fewer than six, no 95% interval for a median exists.

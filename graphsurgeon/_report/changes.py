@@ -7,7 +7,7 @@ from torch import fx
 
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._report.sketch import Sketch, forward_sketch
-from graphsurgeon._rewrite.module import Rewritten
+from graphsurgeon._rewrite.runtime.module import Rewritten
 
 
 def before_and_after(module: Rewritten) -> dict[str, Sketch]:

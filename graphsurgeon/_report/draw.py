@@ -13,13 +13,13 @@ from graphsurgeon._base import tree
 from graphsurgeon._dependence.queries import Dependencies, Elements
 from graphsurgeon._errors import GraphSurgeonError, require_count
 from graphsurgeon._gradients.concepts import Concepts
-from graphsurgeon._graph.graph import Graph
-from graphsurgeon._graph.sites import fits, unknown
 from graphsurgeon._report.changes import before_and_after
 from graphsurgeon._report.fold import fold
 from graphsurgeon._report.sketch import Sketch, autograd_sketch, forward_sketch
-from graphsurgeon._reuse.run import Run
-from graphsurgeon._rewrite.module import Rewritten
+from graphsurgeon._rewrite.runtime.module import Rewritten
+from graphsurgeon._run.run import Run
+from graphsurgeon._tape.graph import Graph
+from graphsurgeon._tape.sites import fits, unknown
 
 if TYPE_CHECKING:
     import graphviz

@@ -10,13 +10,13 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import default_tolerance, difference
-from graphsurgeon._graph.sites import InputOf, Sites, arguments_of
-from graphsurgeon._graph.tape import BOUNDARY, Node, Tape
-from graphsurgeon._reuse.held import Held
-from graphsurgeon._rewrite import splice
+from graphsurgeon._replay.held import Held
 from graphsurgeon._rewrite.flow import Flow
 from graphsurgeon._rewrite.optimize import merge_repeats, remove_dead_code
-from graphsurgeon._rewrite.variant import RewriteReport
+from graphsurgeon._rewrite.passes import splice
+from graphsurgeon._rewrite.runtime.variant import RewriteReport
+from graphsurgeon._tape.sites import InputOf, Sites, arguments_of
+from graphsurgeon._tape.tape import BOUNDARY, Node, Tape
 
 _MAX_CLAIMS = 8
 

@@ -15,11 +15,11 @@ from graphsurgeon._base.clock import Clock
 from graphsurgeon._base.tables import Table, Tabular, percent, scaled
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._errors import Inexact, require_count, warn_fallback
-from graphsurgeon._graph.tape import Node
+from graphsurgeon._replay.execution import Execution
+from graphsurgeon._replay.held import Held
 from graphsurgeon._report.findings import find_savings
-from graphsurgeon._reuse.execution import Execution
-from graphsurgeon._reuse.held import Held
-from graphsurgeon._reuse.run import Run, require_run
+from graphsurgeon._run.run import Run, require_run
+from graphsurgeon._tape.tape import Node
 
 _MEASURES = ("flops", "seconds", "output_bytes", "saved_bytes")
 _MAX_ROWS = 24

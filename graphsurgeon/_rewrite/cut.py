@@ -6,11 +6,11 @@ from torch import Tensor
 
 from graphsurgeon._base import tree
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._graph.tape import BOUNDARY, GUARD, LAYOUT_GUARD, Node
-from graphsurgeon._rewrite.dry_run import DryRun
 from graphsurgeon._rewrite.emit import Emitter
 from graphsurgeon._rewrite.flow import DryFlow
-from graphsurgeon._rewrite.variant import Program, RewriteReport
+from graphsurgeon._rewrite.runtime.dry_run import DryRun
+from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
+from graphsurgeon._tape.tape import BOUNDARY, GUARD, LAYOUT_GUARD, Node
 
 
 class Cut:
@@ -97,13 +97,13 @@ class Cut:
         leaves = reversed(list(tree.walk(template, label)))
         return {self._flow.real[node.outputs[ref]]: name for name, ref in leaves if type(ref) is tree.Ref}
 
-    def front(self, report: RewriteReport) -> Program:
+    def front(self, report: RewriteReport) -> Code:
         emitter = Emitter(self._flow, self._flow.inputs)
         emitter.add(self._before)
         report.graphs.append(emitter.finish({key: emitter.get(slot) for key, slot in self.crossing.items()}))
-        return Program(report.graphs[0], self._flow, self._before, applies_effects=False)
+        return Code(report.graphs[0], self._flow, self._before, applies_effects=False)
 
-    def back(self, report: RewriteReport) -> Program:
+    def back(self, report: RewriteReport) -> Code:
         flow, tape = self._flow, self._tape
         slots = [self.crossing[key] for key in sorted(self.crossing)]
         emitter = Emitter(flow, slots)
@@ -120,7 +120,7 @@ class Cut:
                 emitter.put(slot, emitter.call(_contiguous, emitter.get(slot)))
         emitter.add(self._after)
         report.graphs.append(emitter.finish(emitter.result()))
-        return Program(report.graphs[0], flow, self._after, inputs=slots)
+        return Code(report.graphs[0], flow, self._after, inputs=slots)
 
     def back_code(self) -> str:
         return self.back(RewriteReport()).run.code  # type: ignore[attr-defined]

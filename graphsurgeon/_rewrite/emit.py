@@ -10,11 +10,11 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from graphsurgeon import _torch
-from graphsurgeon._graph import fx_runtime
-from graphsurgeon._graph.fx_view import FxBuilder
-from graphsurgeon._graph.report import COMPUTED, Report
-from graphsurgeon._graph.tape import GRAD, GUARD, LAYOUT_GUARD, Node
 from graphsurgeon._rewrite.flow import DryFlow
+from graphsurgeon._tape import fx_runtime
+from graphsurgeon._tape.fx_view import FxBuilder
+from graphsurgeon._tape.report import COMPUTED, Report
+from graphsurgeon._tape.tape import GRAD, GUARD, LAYOUT_GUARD, Node
 
 Special = Callable[["Emitter", Node], None]
 

@@ -5,11 +5,11 @@ from functools import cached_property
 
 from torch import Tensor
 
-from graphsurgeon._base.kernels import Kernels
-from graphsurgeon._graph.aliases import Group
-from graphsurgeon._graph.dynamic import has_dynamic_shape
-from graphsurgeon._graph.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, Node, Tape
-from graphsurgeon._rewrite.dry_run import DryRun
+from graphsurgeon._kernels.audit import Kernels
+from graphsurgeon._rewrite.runtime.dry_run import DryRun
+from graphsurgeon._tape.aliases import Group
+from graphsurgeon._tape.dynamic import has_dynamic_shape
+from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, Node, Tape
 
 
 class Flow:

@@ -8,15 +8,16 @@ from torch import nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
-from graphsurgeon._graph.tape import FUNCTION, GRAD, OP, Node
-from graphsurgeon._rewrite import splice
-from graphsurgeon._rewrite.dry_run import DryRun
+from graphsurgeon._errors import require_callable
 from graphsurgeon._rewrite.emit import KEPT, Emitter
-from graphsurgeon._rewrite.engine import Engine
 from graphsurgeon._rewrite.flow import DryFlow, Flow
-from graphsurgeon._rewrite.module import Rewritten, require_callable, signature_of
-from graphsurgeon._rewrite.narrow import Narrowing
-from graphsurgeon._rewrite.variant import Program, RewriteReport
+from graphsurgeon._rewrite.passes import splice
+from graphsurgeon._rewrite.passes.narrow import Narrowing
+from graphsurgeon._rewrite.runtime.dry_run import DryRun
+from graphsurgeon._rewrite.runtime.engine import Engine
+from graphsurgeon._rewrite.runtime.module import Rewritten, signature_of
+from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
+from graphsurgeon._tape.tape import FUNCTION, GRAD, OP, Node
 
 
 def optimize(fn: Any, *, assume_equal: Any = (), rtol: float | None = None, atol: float | None = None) -> nn.Module:
@@ -46,7 +47,7 @@ class _Optimize(Engine):
         super().__init__(fn)
         self._assumed, self._tolerance = assumed, (rtol, atol)
 
-    def compile(self, dry: DryRun, report: RewriteReport) -> Program | None:
+    def compile(self, dry: DryRun, report: RewriteReport) -> Code | None:
         flow = DryFlow(dry)
         claims = splice.claims(dry.sites, self._assumed)
         nodes = remove_dead_code(flow, claims, report)
@@ -78,7 +79,7 @@ class _Optimize(Engine):
                 if slot not in emitter.apart:
                     shared.setdefault(storages[slot], shared.get(storages[other], storages[other]))
         report.graphs.append(emitter.finish(emitter.result(shared.get)))
-        return Program(report.graphs[0], flow, steps)
+        return Code(report.graphs[0], flow, steps)
 
 
 def remove_dead_code(flow: Flow, claims: Sequence[splice.Claim], report: RewriteReport) -> dict[Node, None]:

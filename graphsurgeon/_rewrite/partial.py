@@ -9,15 +9,16 @@ from torch import Tensor, fx, nn
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import HistoryCheck
 from graphsurgeon._base import tree
-from graphsurgeon._graph.names import parameter_name
-from graphsurgeon._graph.tape import FUNCTION, Node
-from graphsurgeon._reuse.stale import Watch
-from graphsurgeon._rewrite.dry_run import DryRun
+from graphsurgeon._errors import require_callable
+from graphsurgeon._replay.stale import Watch
 from graphsurgeon._rewrite.emit import KEPT, Emitter
-from graphsurgeon._rewrite.engine import Engine
 from graphsurgeon._rewrite.flow import DryFlow
-from graphsurgeon._rewrite.module import Rewritten, require_callable, signature_of
-from graphsurgeon._rewrite.variant import Program, RewriteReport
+from graphsurgeon._rewrite.runtime.dry_run import DryRun
+from graphsurgeon._rewrite.runtime.engine import Engine
+from graphsurgeon._rewrite.runtime.module import Rewritten, signature_of
+from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
+from graphsurgeon._tape.names import parameter_name
+from graphsurgeon._tape.tape import FUNCTION, Node
 
 
 def partial(fn: Any, /, *args: Any, **kwargs: Any) -> nn.Module:
@@ -63,7 +64,7 @@ class _Partial(Engine):
         if any(new is not old for new, old in zip(moved, tensors, strict=True)):
             self._args, self._kwargs = tree.build(template, moved)
 
-    def compile(self, dry: DryRun, report: RewriteReport) -> Program | None:
+    def compile(self, dry: DryRun, report: RewriteReport) -> Code | None:
         flow = DryFlow(dry)
         args, kwargs = dry.tape.arguments.result.items
         parts = [
@@ -95,7 +96,7 @@ class _Partial(Engine):
         # Batch norm writes its statistics without a trace, but it counts its batches in a buffer beside them.
         modules = {node.module for node in fixed if node.module is not None and node.name == "batch_norm"}
         cache = _Cache(report.graphs[0], report.graphs[1], positions, list(modules))
-        return Program(cache, flow, [*fixed, *rest], reset=cache.reset)
+        return Code(cache, flow, [*fixed, *rest], reset=cache.reset)
 
 
 def _fixed_nodes(flow: DryFlow, bound: list[int], report: RewriteReport) -> dict[Node, None]:

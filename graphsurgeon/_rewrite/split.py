@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base import tree
-from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._graph.changes import Change
-from graphsurgeon._graph.sites import Target, listed
+from graphsurgeon._errors import GraphSurgeonError, require_callable
 from graphsurgeon._rewrite.cut import Cut
-from graphsurgeon._rewrite.dry_run import DryRun, Unrecordable, dry_run
-from graphsurgeon._rewrite.engine import MAX_VARIANTS, Engine
-from graphsurgeon._rewrite.module import Rewritten, require_callable, signature_of
-from graphsurgeon._rewrite.python_state import Private
-from graphsurgeon._rewrite.variant import Program, RewriteReport
+from graphsurgeon._rewrite.runtime.dry_run import DryRun, Unrecordable, dry_run
+from graphsurgeon._rewrite.runtime.engine import MAX_VARIANTS, Engine
+from graphsurgeon._rewrite.runtime.module import Rewritten, signature_of
+from graphsurgeon._rewrite.runtime.python_state import Private
+from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
+from graphsurgeon._tape.changes import Change
+from graphsurgeon._tape.sites import Target, listed
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -115,7 +115,7 @@ class _Front(_Half):
         self._latest = (args, kwargs)
         return super().trace(args, kwargs, after_failure)
 
-    def compile(self, dry: DryRun, report: RewriteReport) -> Program:
+    def compile(self, dry: DryRun, report: RewriteReport) -> Code:
         cut = Cut(dry, self._at)
         (args, kwargs), self._latest = self._latest, None  # type: ignore[assignment]
         # `back` sees the features, and not the branches, sizes and Python values that led to them.
@@ -170,5 +170,5 @@ class _Back(_Half):
             changes[dry.tape.place(node)] = (*changes.get(dry.tape.place(node), ()), change)
         return dry_run(self.fn, self.fn, (), args, kwargs, changes)
 
-    def compile(self, dry: DryRun, report: RewriteReport) -> Program:
+    def compile(self, dry: DryRun, report: RewriteReport) -> Code:
         return Cut(dry, self._at).back(report)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphsurgeon._elements.program import Step, Value
 from graphsurgeon._elements.relations import Dims, Gate, Groups, Pairs, Reshape, Scan
 from graphsurgeon._elements.rules.table import Known, Link, broadcast, dim_of, is_masking, keeping, mapped, rule
+from graphsurgeon._kernels.graph import Step, Value
 
 REDUCTIONS = (
     "sum nansum mean prod amax amin aminmax max min argmax argmin any all var std var_mean std_mean logsumexp norm "

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from graphsurgeon._elements.program import Step, Value
 from graphsurgeon._elements.relations import Gate, Gather, Relation, Reshape, Reverse, Shape, Window, counting
 from graphsurgeon._elements.rules.table import (
     Known,
@@ -21,6 +20,7 @@ from graphsurgeon._elements.rules.table import (
     rule,
     unless,
 )
+from graphsurgeon._kernels.graph import Step, Value
 
 _MASKS = (torch.bool, torch.uint8)
 

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphsurgeon._elements.program import (
+from graphsurgeon._elements.relations import Gate, Gather, Relation, Reshape, Reverse, Shape, Window, compact, counting
+from graphsurgeon._elements.rules.table import Known, Link, broadcast, dense, dim_of, keeping, mapped, rule
+from graphsurgeon._kernels.graph import (
     HIDDEN,
     OVERLAY,
     RENAME,
@@ -17,8 +19,6 @@ from graphsurgeon._elements.program import (
     box_in,
     positions_in,
 )
-from graphsurgeon._elements.relations import Gate, Gather, Relation, Reshape, Reverse, Shape, Window, compact, counting
-from graphsurgeon._elements.rules.table import Known, Link, broadcast, dense, dim_of, keeping, mapped, rule
 
 PERMUTES = "t transpose permute"
 SLICES = "slice select split split_with_sizes unsafe_split unsafe_split_with_sizes unbind"

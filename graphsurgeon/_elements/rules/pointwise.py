@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from graphsurgeon._elements.program import Step, Value
 from graphsurgeon._elements.relations import Mask
 from graphsurgeon._elements.rules.table import (
     RULES,
@@ -21,6 +20,7 @@ from graphsurgeon._elements.rules.table import (
     rule,
     unless,
 )
+from graphsurgeon._kernels.graph import Step, Value
 
 # Pointwise ops that lack PyTorch's tag for it.
 UNTAGGED = (

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphsurgeon._elements.program import Step, Value
 from graphsurgeon._elements.relations import Dims, Gate, Groups, Matrix, Relation, Reshape, any_over, compact
 from graphsurgeon._elements.rules.table import (
     Known,
@@ -17,6 +16,7 @@ from graphsurgeon._elements.rules.table import (
     rule,
     unless,
 )
+from graphsurgeon._kernels.graph import Step, Value
 
 ATTENTIONS = (
     "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "

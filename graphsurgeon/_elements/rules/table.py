@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphsurgeon._elements.program import Step, Value
 from graphsurgeon._elements.relations import Dims, Gate, Mask, Relation, Shape, compact
+from graphsurgeon._kernels.graph import Step, Value
 
 # A source, a target, and the relations that lead from one to the other. Sources that are no tensors, and relations
 # that are None, are skipped.
@@ -54,14 +54,14 @@ def is_masking(tensor: Tensor) -> Tensor:
     return (tensor.float() < -1e30) | (tensor.float() == torch.finfo(torch.float16).min)
 
 
-Rule = Callable[[Step, Known], Iterable[Link]]
-RULES: dict[str, Rule] = {}
+ElementRule = Callable[[Step, Known], Iterable[Link]]
+RULES: dict[str, ElementRule] = {}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
+def rule(names: str) -> Callable[[ElementRule], ElementRule]:
     """Register a rule for ops, by name. It serves all overloads, and the variants that work in place too."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: ElementRule) -> ElementRule:
         RULES.update(dict.fromkeys(names.split(), function))
         return function
 

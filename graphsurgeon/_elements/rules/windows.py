@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from graphsurgeon._elements.program import Step
 from graphsurgeon._elements.relations import Dims, Groups, Mask, Pairs, Relation, Reshape, Reverse, compact
 from graphsurgeon._elements.rules.table import Known, Link, is_zero, keeping, mapped, rule
+from graphsurgeon._kernels.graph import Step
 
 POOLS = "max_pool2d_with_indices max_pool3d_with_indices max_pool2d avg_pool2d avg_pool3d"
 ADAPTIVE_POOLS = "_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d"

@@ -1,0 +1,1 @@
+"""Edits, and the editor that applies them while the original code runs."""

@@ -1,0 +1,123 @@
+"""The audit: watches the ATen kernels under one node, for its effects, its cost and its results."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._base.randomness import Draw, Generator, default_generator
+from graphsurgeon._kernels.cost import Cost, cost_of
+from graphsurgeon._kernels.facts import FACTS, Facts, decomposed, decomposes, tensors_at, updates_statistics
+
+
+class Kernel(NamedTuple):
+    facts: Facts
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any  # Kept for its identity, by which later kernels refer to it. It may have been written since.
+    snapshot: Any  # Copy-on-write. None for a kernel that is cheaper to run, or has to run.
+    draw: Draw | None
+
+
+class Kernels(NamedTuple):
+    """What ran under one node."""
+
+    inputs: Sequence[Tensor]
+    kernels: list[Kernel]
+
+
+def snapshot(result: Any) -> Any:
+    if isinstance(result, Tensor):
+        return _torch.lazy_clone(result)
+    return type(result)([snapshot(item) for item in result]) if type(result) in (tuple, list) else result
+
+
+class Audit(_torch.KernelMode):
+    """Records the kernels of a node. Subclasses say what to do about what it finds."""
+
+    def __init__(self) -> None:
+        self.active = True  # Whether kernels belong to a node.
+        self.born: set[int] = set()  # The storages that kernels made.
+        self.kernels: list[Kernel] | None = None  # Set it to a list to keep results.
+        self.costs: list[Cost] = []
+        self.draws: list[Draw] = []
+        self.written: list[Tensor] = []
+        self.updated: list[Tensor] = []  # Running statistics.
+
+    def before_write(self, tensor: Tensor) -> None:
+        """A kernel is about to write to `tensor`."""
+
+    def before_statistics(self, tensor: Tensor) -> None:
+        """A kernel is about to read, and perhaps to update, running statistics."""
+
+    def before_draw(self, generator: Generator, state: Tensor) -> None:
+        """A kernel is about to use a generator."""
+
+    def stray(self, facts: Facts, result: Any) -> None:
+        """A kernel ran outside of any node."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        facts = FACTS.get(id(op)) or FACTS.of(op)
+        kwargs = kwargs or {}
+        if facts.composite and decomposes(args):
+            return decomposed(self, op, args, kwargs)
+        if not self.active:
+            with _torch.no_function_modes():  # Between nodes the recorder is on, and would take this for a node.
+                result, draw = self._with_effects(facts, args, kwargs)
+        elif facts.has_effects:
+            result, draw = self._with_effects(facts, args, kwargs)
+        else:
+            result, draw = facts.call(*args, **kwargs), None
+        if not (facts.view or facts.writes):
+            for tensor in result if type(result) in (tuple, list) else (result,):
+                if isinstance(tensor, Tensor):
+                    self.born.add(_torch.storage_id(tensor))
+        if not self.active:
+            self.stray(facts, result)
+            return result
+        if facts.costly:
+            self.costs.append(cost_of(op, args, kwargs, result))
+        if self.kernels is not None:
+            kept = None if facts.free or facts.writes else snapshot(result)
+            self.kernels.append(tuple.__new__(Kernel, (facts, args, kwargs, result, kept, draw)))
+        return result
+
+    def _with_effects(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Draw | None]:
+        for tensor in tensors_at(facts.writes, args, kwargs):
+            self.before_write(tensor)
+            if self.active:
+                self.written.append(tensor)
+        for tensor in tensors_at(facts.statistics, args, kwargs):
+            self.before_statistics(tensor)
+            if self.active and updates_statistics(facts, args):
+                self.updated.append(tensor)
+        if not facts.random:
+            return facts.call(*args, **kwargs), None
+        generator = _generator(args, kwargs)
+        before = generator.get_state()
+        self.before_draw(generator, before)
+        result = facts.call(*args, **kwargs)
+        draw = Draw(generator, before, generator.get_state())
+        # Drawing nothing this time says little (`rrelu` draws by value), unless a dropout rate of zero is the reason.
+        if facts.has_dropout and same_state(before, draw.after):
+            return result, None
+        if self.active:
+            self.draws.append(draw)
+        return result, draw
+
+
+def same_state(a: Tensor, b: Tensor) -> bool:
+    with _torch.no_dispatch_modes():
+        return torch.equal(a, b)
+
+
+def _generator(args: Sequence[Any], kwargs: dict[str, Any]) -> Generator:
+    device = kwargs.get("device")
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Generator):
+            return value
+        if device is None and isinstance(value, Tensor):
+            device = value.device
+    return default_generator(device or torch.device("cpu"))

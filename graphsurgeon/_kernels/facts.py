@@ -1,0 +1,83 @@
+"""What an ATen op writes, draws and costs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._kernels.cost import is_costly
+
+aten = torch.ops.aten
+
+# These return their input's memory, although their schemas do not say so.
+_SECRET_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten.unsafe_chunk}
+_ALLOCATORS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+
+Argument = tuple[int, str]  # An argument's position and name.
+
+
+class Facts:
+    """What an op's schema says, and what it leaves out."""
+
+    def __init__(self, op: Any) -> None:
+        self.op, self.call = op, _torch.bare_op(op)
+        is_op = isinstance(op, _torch.OpOverload)
+        arguments = _torch.schema_arguments(op) if is_op else []
+        places = {argument.name: (i, argument.name) for i, argument in enumerate(arguments)}
+        packet = op.overloadpacket if is_op else None
+        is_aten = is_op and op.namespace == "aten"
+        name = getattr(packet or op, "__name__", str(op))
+        self.name = name.removesuffix("_") if is_aten and not name.endswith("__") else str(packet or op)
+        self.composite = is_op and _torch.is_composite(op)
+        self.costly = is_op and is_costly(packet)
+        self.view = is_op and (op.is_view or packet in _SECRET_VIEWS)
+        self.free = self.view or packet in _ALLOCATORS
+        self.random = not is_aten or torch.Tag.nondeterministic_seeded in op.tags  # Custom ops need not say.
+        self.has_dropout = "dropout_p" in places or "dropout" in places
+        # Batch norm kernels update their running statistics without declaring it, and without a new `_version`.
+        has_statistics = is_aten and "running_mean" in places and "backward" not in op.name()
+        self.statistics = [places["running_mean"], places["running_var"]] if has_statistics else []
+        self.training: Argument | bool = places.get("training", has_statistics and "_no_" not in op.name())
+        written = [places[a.name] for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+        self.writes = [place for place in written if place not in self.statistics]
+        self.has_effects = bool(self.writes or self.statistics or self.random)
+
+
+class _FactTable(dict[int, Facts]):
+    """By the op's id, which is far quicker to hash than the op."""
+
+    def of(self, op: Any) -> Facts:
+        return self.get(id(op)) or self.setdefault(id(op), Facts(op))
+
+
+FACTS = _FactTable()
+
+
+def tensors_at(places: Sequence[Argument], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    found: list[Any] = []
+    for position, name in places:
+        value = args[position] if position < len(args) else kwargs.get(name)
+        found += value if isinstance(value, (list, tuple)) else [value]
+    return [tensor for tensor in found if isinstance(tensor, Tensor)]
+
+
+def written_by(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a kernel changes, running statistics included."""
+    return tensors_at([*facts.writes, *(facts.statistics if updates_statistics(facts, args) else ())], args, kwargs)
+
+
+def updates_statistics(facts: Facts, args: Sequence[Any]) -> bool:
+    training = facts.training
+    return bool(facts.statistics) and (training if isinstance(training, bool) else args[training[0]])
+
+
+def decomposed(mode: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Show `mode` the kernels of a composite op, as it would see them outside `inference_mode`."""
+    with mode:
+        return _torch.call_composite(op, args, kwargs)
+
+
+def decomposes(args: Sequence[Any]) -> bool:
+    return all(_torch.is_dense(value) for value in args if isinstance(value, Tensor))

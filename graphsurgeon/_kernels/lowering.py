@@ -1,0 +1,189 @@
+"""The dispatch mode that writes down kernels as a `KernelGraph`, and turns writes in place into new values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphsurgeon import _torch
+from graphsurgeon._kernels.facts import FACTS, Facts, decomposed, decomposes, written_by
+from graphsurgeon._kernels.fused import OPENED
+from graphsurgeon._kernels.graph import HIDDEN, OVERLAY, RENAME, KernelGraph, Step, Value, outputs_of, values_in
+
+_RENAMES = frozenset("alias detach lift_fresh".split())
+_REPLACES_GEOMETRY = frozenset("as_strided resize resize_as".split())
+
+
+class _Memory:
+    def __init__(self, root: Value) -> None:
+        self.root = root
+        self.writes: list[Value] = []
+        self.live: list[Value] = []  # The values whose `held` is this memory itself.
+
+
+class Lowering(_torch.KernelMode):
+    def __init__(self) -> None:
+        self.program = KernelGraph()
+        self.origin: Any = None
+        self.may_draw = True
+        self.reads: list[Value] = []  # The values that kernels turned into Python numbers.
+        self.strangers: list[Value] = []  # The tensors that kernels met, and that no kernel made.
+        self._names: dict[int, tuple[Any, Value]] = {}  # By id, with what keeps or watches the tensor.
+        self._memories: dict[int, _Memory] = {}
+
+    def bind(self, tensor: Tensor, value: Value) -> None:
+        self._names[id(tensor)] = tensor, value
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """What a tensor holds now. Call it with this mode off."""
+        known = self._names.get(id(tensor))
+        value = self._meet(tensor) if known is None else self.refreshed(known[1])
+        if value.strides is not None and (value.shape != tensor.shape or value.strides != tensor.stride()):
+            value = self._located(tensor, value)  # It was reshaped in place, under another name.
+        if known is None or value is not known[1]:
+            self.bind(tensor, value)
+        return value
+
+    def source(self, tensor: Tensor) -> Value:
+        value = self._place(Value(tensor), tensor)
+        if tensor.requires_grad or isinstance(tensor, nn.Parameter):
+            self.program.weights.append(value)
+        self.bind(tensor, value)
+        return value
+
+    def _meet(self, tensor: Tensor) -> Value:
+        memory = self._memories.get(_torch.storage_id(tensor))
+        if memory is not None and memory.root.step is not None and _torch.is_dense(tensor):
+            return self._located(tensor, self.refreshed(memory.root))  # Such as a tensor that autograd had saved.
+        self.strangers.append(self.source(tensor))
+        return self.strangers[-1]
+
+    def _place(self, value: Value, tensor: Tensor) -> Value:
+        storage = _torch.storage_id(tensor)
+        memory = self._memories.get(storage) or self._memories.setdefault(storage, _Memory(value))
+        with _torch.no_dispatch_modes():
+            value.held = tensor.detach()
+        value.memory, value.seen = memory, len(memory.writes)
+        memory.live.append(value)
+        return value
+
+    def _add(self, name: str, args: Sequence[Any], value: Value, parent: Value) -> Value:
+        value.step = step = Step(name, args, values_in(args), self.origin)
+        step.outputs, value.parent = [value], parent
+        value.memory, value.seen = parent.memory, parent.seen
+        self.program.steps.append(step)
+        return value
+
+    def _like(self, name: str, args: Sequence[Any], model: Value, parent: Value) -> Value:
+        value = self._add(name, args, Value(model), parent)
+        value.seen, value.held = model.seen, model.held
+        if model.held is not None and model.seen == len(model.memory.writes):
+            model.memory.live.append(value)
+        return value
+
+    def renamed(self, value: Value) -> Value:
+        value = self.refreshed(value)
+        return self._like(RENAME, (value,), value, value)
+
+    def hide(self, value: Value, reads: list[Value], inputs: list[Value], is_written: bool) -> Value:
+        value = self._like(HIDDEN, (value, reads, inputs), value, value)
+        if is_written:
+            value.memory.writes.append(value)
+            value.seen = len(value.memory.writes)
+        return value
+
+    def _located(self, tensor: Tensor, near: Value) -> Value:
+        """The value of a tensor that shares memory with `near`, whose elements it need not be limited to."""
+        value, root = Value(tensor), near.memory.root
+        if value.lies_as(near) and value.dtype == near.dtype:
+            return self.renamed(near)
+        rest = None
+        if near.size != root.size or 0 in (near.strides or ()):
+            rest = self._add(OVERLAY, (None, self.refreshed(root)), Value(tensor), near)
+        return self._place(self._add(OVERLAY, (rest, near), value, near), tensor)
+
+    def refreshed(self, value: Value) -> Value:
+        """The value with the writes that other names have made to its memory since."""
+        writes = value.memory.writes
+        if value.seen == len(writes):
+            return value
+        pending = writes[value.seen :]
+        self.program.joins += [(value, write) for write in pending]
+        whole = [i for i, write in enumerate(pending) if write.lies_as(value) and write.dtype == value.dtype]
+        if whole:
+            value = self._like(RENAME, (pending[whole[-1]],), pending[whole[-1]], value)
+        for write in pending[whole[-1] + 1 if whole else 0 :]:
+            value = self._add(OVERLAY, (value, write), Value(value), value)
+        value.seen = len(writes)
+        return value
+
+    def _before_write(self, memory: _Memory) -> None:
+        with _torch.no_dispatch_modes():
+            for value in memory.live:
+                step = value.step
+                is_derived = step is not None and (step.facts is None or (value.parent and not step.draws))
+                value.held = None if is_derived or value.held is None else _torch.lazy_clone(value.held)
+        memory.live.clear()
+
+    def _convert(self, argument: Any, found: list[Value]) -> Any:
+        if isinstance(argument, Tensor):
+            found.append(self.value_of(argument))
+            return found[-1]
+        return [self._convert(item, found) for item in argument] if type(argument) in (list, tuple) else argument
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        with _torch.no_function_modes():
+            facts, kwargs = FACTS.get(id(op)) or FACTS.of(op), kwargs or {}
+            if facts.composite and decomposes(args):
+                return decomposed(self, op, args, kwargs)
+            if facts.name in OPENED and decomposes(args):
+                with self:
+                    result = OPENED[facts.name](*args, **kwargs)
+                is_cell = facts.name.endswith("_cell")  # These also give a workspace, which only backward reads.
+                return (*result, facts.call(*args, **kwargs)[-1]) if is_cell else result
+            return self._kernel(facts, args, kwargs)
+
+    def _kernel(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs: list[Value] = []
+        step = Step(facts.name, [self._convert(value, inputs) for value in args], inputs, self.origin)
+        step.facts, step.draws = facts, facts.random and self.may_draw
+        step.kwargs = {name: self._convert(value, inputs) for name, value in kwargs.items()}
+        reshapes = bool(facts.writes) and torch.Tag.inplace_view in facts.op.tags
+        written = written_by(facts, args, kwargs) if facts.has_effects and not reshapes else []
+        before = {id(tensor): self._names[id(tensor)][1] for tensor in written}
+        for value in before.values():
+            self._before_write(value.memory)
+        result = facts.call(*args, **kwargs)
+        outputs = outputs_of(result, written)
+        if not outputs:
+            self.reads += inputs
+        elif step.name in _RENAMES:
+            self.bind(outputs[0], self.renamed(inputs[0]))
+        elif step.name in _REPLACES_GEOMETRY:
+            self.bind(outputs[0], self._located(outputs[0], inputs[0]))
+        else:
+            self.program.steps.append(step)
+            for tensor in outputs:
+                value = Value(tensor)
+                value.step, value.parent = step, inputs[0] if facts.view or reshapes else before.get(id(tensor))
+                if id(tensor) in before:
+                    before[id(tensor)].memory.writes.append(value)
+                step.outputs.append(self._place(value, tensor))
+                self.bind(tensor, value)
+        return result
+
+    def was_written_unseen(self, first_step: int) -> bool:
+        """Whether a tensor that the steps from `first_step` on have made now holds other than what they computed."""
+        for step in self.program.steps[first_step:]:
+            if step.facts is None or step.facts.view or step.draws:
+                continue
+            live = [v for v in step.outputs if v.seen == len(v.memory.writes) and v.strides is not None]
+            if live and step.facts.free:  # Only allocated, so something else has filled it.
+                return True
+            if live and any(
+                value in live and not torch.allclose(again, value.tensor(), 1e-2, 1e-6, equal_nan=True)
+                for value, again in zip(step.outputs, step.run(Value.tensor), strict=True)
+            ):
+                return True
+        return False

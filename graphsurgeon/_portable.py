@@ -1,0 +1,69 @@
+"""Copying and pickling functions together with the modules that they refer to.
+
+Python copies a function by reference. A copy of a rewritten function would then own new weights and use the old ones.
+"""
+
+import importlib
+import marshal
+import sys
+import types
+from typing import Any
+
+from graphsurgeon._tape.names import global_names, reachable
+
+
+def portable(value: Any, memo: dict[int, Any] | None = None) -> Any:
+    """`value`, or for a function that reference would not do for, an object whose copies and pickles are functions."""
+    memo = {} if memo is None else memo
+    if type(value) in (list, tuple):
+        return type(value)(portable(item, memo) for item in value)
+    if not isinstance(value, types.FunctionType) or ("<" not in value.__qualname__ and not _holds_state(value)):
+        return value
+    return memo.setdefault(id(value), _Function(value, memo))
+
+
+def _holds_state(value: Any) -> bool:
+    return next(reachable([("", value)]), None) is not None
+
+
+class _Function:
+    def __init__(self, function: types.FunctionType, memo: dict[int, Any]) -> None:
+        self._function, self._memo = function, memo
+
+    def __reduce__(self) -> Any:
+        function, memo = self._function, self._memo
+        module = function.__globals__.get("__name__")
+        is_importable = module in sys.modules
+        names = set(global_names(function.__code__)) & function.__globals__.keys()
+        own = {name: function.__globals__[name] for name in names}
+        own = {name: value for name, value in own.items() if not is_importable or _holds_state(value)}
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        state = (
+            {name: _carried(value, memo) for name, value in own.items()},
+            [_carried(value, memo) for value in cells],
+            portable(function.__defaults__, memo),
+            function.__kwdefaults__,
+        )
+        return _make, (marshal.dumps(function.__code__), module if is_importable else None, *state)
+
+
+def _carried(value: Any, memo: dict[int, Any]) -> Any:
+    return _Import(value.__name__) if isinstance(value, types.ModuleType) else portable(value, memo)
+
+
+class _Import:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __reduce__(self) -> Any:
+        return importlib.import_module, (self._name,)
+
+
+def _make(code: bytes, module: str | None, own: Any, cells: Any, defaults: Any, keyword_defaults: Any) -> Any:
+    namespace = {} if module is None else vars(importlib.import_module(module))
+    closure = tuple(map(types.CellType, cells))
+    function = types.FunctionType(
+        marshal.loads(code), {**namespace, **own} if own else namespace, None, defaults, closure
+    )
+    function.__kwdefaults__ = keyword_defaults
+    return function

@@ -1,0 +1,33 @@
+"""Compute every node of a run once more, for tools that have to watch it happen. It leaves no mark."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from graphsurgeon._errors import Inexact
+from graphsurgeon._replay.held import Held
+from graphsurgeon._replay.plan import Goal, make_plan, touched_by
+from graphsurgeon._replay.replay import Replay
+from graphsurgeon._tape.tape import Node
+
+# Takes a node, its input tensors and a function that calls it. Returns what that function gave.
+Around = Callable[[Node, list[Tensor], Callable[[], Any]], Any]
+
+
+class Execution(Replay):
+    def __init__(self, held: Held, around: Around = lambda node, tensors, call: call()) -> None:
+        tape = held.tape
+        if tape.escape is not None:
+            raise Inexact(tape.escape)
+        bare = held.fork(held.changes)
+        bare.values = [value if tape.producers[slot] < 0 else None for slot, value in enumerate(held.values)]
+        bare.results = {}
+        wanted = tuple(slot for node in tape.nodes for slot in node.outputs)
+        goal = Goal(wanted, tape.result.index, touched_by(tape, held.changes), is_rerun=False)
+        super().__init__(bare, make_plan(bare, goal), held.changes)
+        self._around = around
+
+    def _call(self, node: Node, tensors: list[Tensor], level: int) -> Any:
+        return self._around(node, tensors, partial(self._protected, node, tensors))

@@ -1,0 +1,74 @@
+"""What a run holds, and whether each value is still as it was recorded."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._autograd.history import HistoryCheck
+from graphsurgeon._capture.record import Recording
+from graphsurgeon._capture.state import SavedState
+from graphsurgeon._kernels.audit import Kernels
+from graphsurgeon._kernels.cost import Cost
+from graphsurgeon._tape.changes import Change
+from graphsurgeon._tape.tape import Meta, Tape
+
+
+@dataclass(eq=False)
+class Held:
+    tape: Tape
+    state: SavedState
+    values: list[Tensor | None]  # By slot. A missing value is made again when it is needed.
+    versions: list[int]
+    differentiable: list[bool]
+    metas: list[Meta]
+    results: dict[int, Kernels]  # By node: what playback hands back.
+    changes: dict[int, tuple[Change, ...]]
+    costs: dict[int, Sequence[Cost]] = field(default_factory=dict)  # Where shapes differ from the tape's.
+    lowered: Any = None  # The run as a program of kernels, once someone has asked for it.
+    pending: Callable[["Held"], None] | None = None  # Fills in the values that a partial rerun holds as rows.
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Held":
+        tape, values = recording.tape, recording.values
+        differentiable = [value is not None and value.requires_grad for value in values]
+        versions = _torch.versions(values)
+        return cls(
+            tape, recording.state, values, versions, differentiable, tape.metas, recording.results, recording.applied
+        )
+
+    def fork(self, changes: dict[int, tuple[Change, ...]]) -> "Held":
+        return replace(
+            self,
+            values=self.values.copy(),
+            versions=self.versions.copy(),
+            differentiable=self.differentiable.copy(),
+            results=self.results.copy(),
+            costs=self.costs.copy(),
+            changes=changes,
+            lowered=None,
+        )
+
+    def stamp(self, slots: list[int]) -> None:
+        values = [self.values[slot] for slot in slots]
+        for slot, value, version in zip(slots, values, _torch.versions(values), strict=True):
+            if value is not None:
+                self.versions[slot], self.differentiable[slot] = version, value.requires_grad
+
+    def has(self, slot: int) -> bool:
+        """Whether the slot's value is here, and the user has not written to it since."""
+        value = self.values[slot]
+        return (
+            value is not None
+            and _torch.version(value) == self.versions[slot]
+            and value.requires_grad == self.differentiable[slot]
+        )
+
+    def history_check(self) -> HistoryCheck:
+        """The histories that the user brought along are not ours to rebuild, so the check stops at them."""
+        given = [tensor for changes in self.changes.values() for change in changes for tensor in change.tensors]
+        # Each of these clones is one step past the node that its external had.
+        clones = [clone.grad_fn for clone in self.state.histories.values()]
+        return HistoryCheck([*map(_torch.history_of, given), *(c.next_functions[0][0] for c in clones if c)])

@@ -1,0 +1,1 @@
+"""Passes over a flow. Each takes one and returns another."""

@@ -1,0 +1,1 @@
+"""What every rewritten module shares: dry runs, guards and variants."""

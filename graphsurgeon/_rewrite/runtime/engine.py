@@ -1,0 +1,185 @@
+"""The part that all rewrites share: tracing on first use, guards, and a bounded cache of variants."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from graphsurgeon._base import tree
+from graphsurgeon._base.interrupts import interruptible
+from graphsurgeon._base.tracing import local
+from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
+from graphsurgeon._portable import portable
+from graphsurgeon._rewrite.runtime.dry_run import DryRun, Unrecordable, dry_run
+from graphsurgeon._rewrite.runtime.python_state import Private
+from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport, Variant, call_key
+
+MAX_VARIANTS = 16
+_TRANSIENT = ("report", "_variants", "_debt", "_warned", "_lock", "_editor", "_latest")
+# Each trace adds one to a debt, and each call takes a little off. Beyond this debt, tracing is not paying for itself.
+_MAX_DEBT, _REPAYMENT = 16.0, 0.05
+
+
+class Engine(Private):
+    """Subclasses say what to make of a dry run."""
+
+    name = ""
+    needs_graph = False  # Otherwise `plain` gives the same result.
+    warns = True  # Whether running `plain` loses what the user asked for.
+
+    def __init__(self, fn: Any) -> None:
+        self.fn = fn
+        self._start()
+
+    def _start(self) -> None:
+        self.report = RewriteReport()
+        self._variants: list[tuple[Any, Variant]] = []  # The latest first.
+        self._debt = 0.0
+        self._warned: set[str] = set()
+        self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: portable(value) for name, value in vars(self).items() if name not in _TRANSIENT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    def compile(self, dry: DryRun, report: RewriteReport) -> Code | None:
+        """The code for calls like this one, or None if `plain` is as good."""
+        raise NotImplementedError
+
+    def plain(self, *args: Any, **kwargs: Any) -> Any:
+        """The call without a graph."""
+        return self.fn(*args, **kwargs)
+
+    def roots(self) -> Sequence[Any]:
+        """What `plain` can reach besides `fn`."""
+        return ()
+
+    def reaches(self) -> Sequence[Any]:
+        return self.fn, *self.roots()
+
+    def arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
+        """The arguments for `fn`, and whatever else tells variants apart."""
+        return args, kwargs, None
+
+    def trace(self, args: Any, kwargs: dict[str, Any], after_failure: bool) -> DryRun:
+        return dry_run(self.fn, self.plain, self.roots(), args, kwargs)
+
+    def original_graph(self, dry: DryRun) -> Callable[[], tuple[fx.Graph, bool]]:
+        outline = dry.outline()
+        return lambda: (outline(), True)
+
+    def method(self, bound: Callable[..., Any]) -> Callable[..., Any]:
+        """What a method of the original is on the rewritten module."""
+        return bound
+
+    def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """The module is moving to another device or dtype."""
+        self._variants = []
+
+    def reset(self) -> None:
+        for _, variant in self._variants:
+            variant.reset()
+
+    @interruptible
+    def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs, extra = self.arguments(args, kwargs)
+        if local.recorder is not None or local.editors:
+            if not self.needs_graph:  # Let the outer trace or edit see the modules.
+                return self.plain(*args, **kwargs)
+            if local.editors:
+                raise GraphSurgeonError(f"Edits cannot reach inside the result of {self.name}. Apply them first.")
+        template, tensors = tree.flatten((args, kwargs))
+        key = (call_key(template, tensors), extra)
+        self._debt = max(0.0, self._debt - _REPAYMENT)
+        failure: Inexact | None = None
+        for known, variant in self._variants:
+            if known == key and variant.holds():
+                try:
+                    return self._run(key, variant, tensors, args, kwargs)
+                except Inexact as error:
+                    failure = error
+        if self._debt > _MAX_DEBT and not self.needs_graph:
+            return self._fall_back(self._why_retracing(key, failure), args, kwargs)
+        variant = self._add_variant(key, template, args, kwargs, extra, failure is not None)
+        try:
+            return self._run(key, variant, tensors, args, kwargs)
+        except Inexact as error:
+            if not self.needs_graph:
+                return self._fall_back(str(error), args, kwargs)
+            if failure is not None:
+                raise
+        return self._run(key, self._add_variant(key, template, args, kwargs, extra, True), tensors, args, kwargs)
+
+    def graph_for(self, args: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], list[Tensor]] | None:
+        """For `torch.compile`: a graph and its inputs, if running that is all there is to this call."""
+        args, kwargs, extra = self.arguments(args, kwargs)
+        template, tensors = tree.flatten((args, kwargs))
+        key = (call_key(template, tensors), extra)
+        variant = next((variant for known, variant in self._variants if known == key and variant.holds()), None)
+        if variant is None and self._debt <= _MAX_DEBT:
+            variant = self._add_variant(key, template, args, kwargs, extra, False)
+        if variant is None or variant.run is None or not variant.is_plain_graph:
+            return None
+        self.report = variant.report
+        return variant.run, tensors
+
+    def _add_variant(self, key: Any, template: Any, args: Any, kwargs: Any, extra: Any, after_failure: bool) -> Variant:
+        report = RewriteReport()
+        with self._lock, self.hidden():
+            self.extra = extra
+            try:
+                dry = self.trace(args, kwargs, after_failure)
+                report._original = self.original_graph(dry)
+                variant = Variant(dry.state, template, self.compile(dry, report), report)
+            except Unrecordable as reason:
+                if self.needs_graph:
+                    raise GraphSurgeonError(
+                        f"{self.name} needs a graph of this call, and {reason}. Move that out of the rewritten call."
+                    ) from None
+                variant = Variant(reason.state, template, None, RewriteReport(fallback=str(reason)))
+            self._debt += 1
+            self._variants = [(key, variant), *self._variants[: MAX_VARIANTS - 1]]
+        return variant
+
+    def _run(self, key: Any, variant: Variant, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self._variants or self._variants[0][1] is not variant:
+            self._variants = [(key, variant), *(entry for entry in self._variants if entry[1] is not variant)]
+        self.report = variant.report
+        if variant.report.fallback is not None:
+            return self._fall_back(variant.report.fallback, args, kwargs)
+        if variant.run is None:
+            return self.plain(*args, **kwargs)
+        try:
+            return variant(tensors, args, kwargs)
+        except RuntimeError as error:
+            if isinstance(error, GraphSurgeonError) or self.needs_graph or not variant.is_pure:
+                raise
+        return self.plain(*args, **kwargs)  # The user's code may catch this error, or will raise it at its own line.
+
+    def _why_retracing(self, key: Any, failure: Inexact | None) -> str:
+        alike = next((variant for known, variant in self._variants if known == key), None)
+        what = (
+            "a value that reaches Python"
+            if failure
+            else alike.state.describe_change()
+            if alike
+            else "the arguments' shapes or Python values"
+        )
+        return f"{what} changed so often that tracing again costs more than it saves"
+
+    def _fall_back(self, reason: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.report = RewriteReport(fallback=reason)
+        if self.warns and reason not in self._warned:
+            warn_fallback(f"{self.name} calls the original instead: {reason}.")
+            self._warned.add(reason)
+        return self.plain(*args, **kwargs)
+
+    @staticmethod
+    def hidden() -> Any:
+        """A dry run leaves no mark, so a trace around it need not know."""
+        return contextlib.nullcontext() if local.recorder is None else local.recorder.builder.paused()

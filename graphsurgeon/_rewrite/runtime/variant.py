@@ -1,0 +1,146 @@
+"""A variant: the generated code for one kind of call, and the guards that say when it serves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._base.modes import current_modes
+from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._rewrite.flow import DryFlow
+from graphsurgeon._rewrite.runtime.dry_run import Effects, containers_of
+from graphsurgeon._rewrite.runtime.python_state import PythonState
+
+
+@dataclass(eq=False)
+class RewriteReport:
+    """What a rewrite did for the latest call."""
+
+    changed: list[str] = field(default_factory=list)
+    refused: list[str] = field(default_factory=list)  # Each with its reason.
+    fallback: str | None = None  # Why the original code ran instead of a graph.
+    graphs: list[fx.GraphModule] = field(default_factory=list, repr=False)
+    # For pictures: the original call's graph, and whether `graphs` were made from the same recording.
+    _original: Callable[[], tuple[fx.Graph, bool]] | None = field(default=None, repr=False)
+
+
+@dataclass(eq=False)
+class Code:
+    run: Callable[..., Any]  # Takes the call's tensors.
+    flow: DryFlow
+    nodes: Sequence[Any]  # Those of the flow's nodes that it runs.
+    inputs: Sequence[int] | None = None  # The slots of the tensors that it takes, unless they are the arguments.
+    applies_effects: bool = True
+    rebinds: bool = True  # Whether its graphs read externals from where their `paths` say.
+    reset: Callable[[], None] = lambda: None  # Drops what it keeps between calls.
+
+
+def layout(tensor: Tensor) -> tuple[Any, ...]:
+    geometry = (
+        (tensor.shape, tensor.stride()) if _torch.is_dense(tensor) else (tensor.layout, tensor.dim(), tensor.numel())
+    )
+    return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, geometry
+
+
+def call_key(template: Any, tensors: list[Tensor]) -> Any:
+    """Equal for calls that one recording covers, as far as their arguments and modes tell."""
+    storages = _torch.storage_ids(tensors)
+    grad, inference, dtype, autocast, _, attention = current_modes(attention=True)
+    modes = (
+        grad,
+        inference,
+        dtype,
+        autocast,
+        attention,
+        torch.get_default_device(),
+        torch.backends.mha.get_fastpath_enabled(),
+    )
+    return tree.frozen(template), tuple(map(layout, tensors)), tuple(map(storages.index, storages)), modes
+
+
+class Variant:
+    def __init__(self, state: PythonState, template: Any, program: Code | None, report: RewriteReport) -> None:
+        self.state, self.report = state, report
+        self._template = template  # The key holds the ids of its constants.
+        self.run = None if program is None else program.run
+        self.reset: Callable[[], None] = (lambda: None) if program is None else program.reset
+        self._externals: dict[int, Tensor] = {}
+        self._effects: Effects | None = None
+        self._rebinds = True
+        self._draws = False  # Whether it draws before its last guard.
+        self.is_fragile = False  # Whether it has guards inside.
+        self.is_pure = True  # Whether it neither draws nor writes anything older than the call.
+        self._written: list[int] = []
+        if program is not None:
+            self._take_from(program)
+        self._layouts = [layout(tensor) for tensor in self._externals.values()]
+
+    def _take_from(self, program: Code) -> None:
+        """Keep what later calls need, and none of the dry run's values."""
+        flow, tape = program.flow, program.flow.tape
+        externals = flow.dry.recording.state.externals
+        used = {slot for node in tape.nodes[1:] for slot in node.inputs}.union(flow.dry.recording.hidden_reads)
+        self._externals = {slot: tensor for slot, tensor in externals.items() if slot in used}
+        self._effects, self._rebinds = flow.dry.effects if program.applies_effects else None, program.rebinds
+        self._inputs = {slot: position for position, slot in enumerate(program.inputs or flow.inputs)}
+        older = {tape.storages[slot]: slot for slot in (*self._externals, *self._inputs)}
+        last = max((node.index for node in program.nodes if node.index in flow.fragile), default=-1)
+        self.is_fragile = last >= 0
+        for node in program.nodes:
+            written = [older[tape.storages[slot]] for slot in node.writes if tape.storages[slot] in older]
+            self.is_pure = self.is_pure and not (written or node.draws)
+            if node.index <= last:
+                self._written += written
+                self._draws = self._draws or bool(node.draws)
+        self._generators = {draw.generator for node in program.nodes for draw in node.draws}
+
+    @property
+    def is_plain_graph(self) -> bool:
+        return isinstance(self.run, fx.GraphModule) and self._effects is None and not self.is_fragile
+
+    def holds(self) -> bool:
+        """Check the guards on Python state, and follow tensors that were replaced by others like them."""
+        replaced = self.state.replaced_tensors()
+        if replaced is None:
+            return False
+        externals = self._externals
+        if replaced:
+            externals = {slot: replaced.get(id(tensor), tensor) for slot, tensor in externals.items()}
+        if [layout(tensor) for tensor in externals.values()] != self._layouts:
+            return False
+        if replaced:
+            moved = {slot: tensor for slot, tensor in externals.items() if tensor is not self._externals[slot]}
+            if moved and not self._rebinds:
+                return False
+            for graph in self.report.graphs:
+                for slot in moved.keys() & graph.meta["paths"].keys():
+                    path, _, name = graph.meta["paths"][slot].rpartition(".")
+                    parameters, buffers, _ = _torch.tables(graph.get_submodule(path))
+                    (parameters if name in parameters else buffers)[name] = moved[slot]
+            if moved:
+                self.reset()
+            self._externals = externals
+            self.state.accept()
+        return True
+
+    def __call__(self, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+        """If a guard inside the graph fails, what ran before it is undone."""
+        assert self.run is not None
+        random = RandomState(self._generators) if self._draws else None
+        written = [tensors[self._inputs[s]] if s in self._inputs else self._externals[s] for s in self._written]
+        saved = [(tensor.untyped_storage(), tensor.untyped_storage().clone()) for tensor in written]
+        try:
+            output = getattr(self.run, "forward", self.run)(*tensors)  # Calling a GraphModule prints its errors.
+        except BaseException:
+            for storage, contents in saved:
+                storage.copy_(contents)
+            if random is not None:
+                random.restore()
+            raise
+        return (
+            output if self._effects is None else self._effects.apply(output[0], output[1], containers_of(args, kwargs))
+        )

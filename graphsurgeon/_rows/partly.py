@@ -1,0 +1,134 @@
+"""Changes to a run as variants of its program, so that only the elements that they touch are computed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._errors import Inexact
+from graphsurgeon._kernels.fused import RECURRENT
+from graphsurgeon._kernels.graph import Value
+from graphsurgeon._replay.held import Held
+from graphsurgeon._replay.lowered import lower
+from graphsurgeon._rows.evaluator import Evaluator, NewValues
+from graphsurgeon._rows.variants import Variants
+from graphsurgeon._tape.changes import Change, Parsed, change_leaves, check_separable
+from graphsurgeon._tape.sites import Target
+from graphsurgeon._tape.tape import GUARD, LAYOUT_GUARD, Tape
+
+_READS_LAYOUT = frozenset("stride storage_offset is_contiguous as_strided".split())
+_READS_FLAGS = frozenset("requires_grad is_leaf".split())
+
+
+def as_values(new: Parsed, tape: Tape, read: Callable[[Target], Any]) -> Parsed:
+    """The changes with their functions applied. Raises `Inexact` if one of those may see another change."""
+    first = min((target.node.index for target, _, _ in new), default=0)
+    for target, change, _ in new:
+        check_separable(target, change)
+        others = {slot for other, _, _ in new if other is not target for slot in other.slots}
+        if change.function is not None and (target.node.index > first or others.intersection(target.slots)):
+            raise Inexact("a function may see another change")
+    applied = []
+    for target, change, _ in new:
+        if change.function is not None:
+            with target.node.modes.entered():
+                change.ahead = change(read(target))
+        applied.append((target, change if change.function is None else Change(target, change.ahead, tape), False))
+    return applied
+
+
+def new_tensors(held: Held, changes: Parsed) -> dict[int, Tensor]:
+    """By slot, what value changes put there. Raises `Inexact` unless they differ from the run in elements only."""
+    tape, found = held.tape, {}
+    for target, change, _ in changes:
+        leaves: list[Any] = [None] * len(target.node.outputs)
+        change_leaves(target.node.result, leaves, change)
+        found.update({slot: leaf for slot, leaf in zip(target.node.outputs, leaves, strict=True) if leaf is not None})
+    for slot, new in found.items():
+        if not _torch.is_dense(new) or new.shape != held.metas[slot].shape:
+            raise Inexact(f"the change at {tape.locate(tape.nodes[tape.producers[slot]])} has another shape")
+    return found
+
+
+class Partly:
+    def __init__(self, held: Held, keeps_all: bool) -> None:
+        """Raises `Inexact` for a run whose variants need reruns."""
+        self._held, self._tape, self._keeps_all = held, held.tape, keeps_all
+        if self._tape.hooked:
+            raise Inexact("a forward hook keeps a tensor")
+        if any(node.name in RECURRENT for node in self._tape.nodes):
+            raise Inexact("a fused recurrent kernel is far quicker than its steps in rows")
+        self.lowered = lower(held)
+        self._outputs = [self.lowered.values[slot] for slot in self._tape.result.outputs]
+        self._guards = [(node, values) for node, values in self.lowered.guards if node.kind is GUARD]
+        names = {node.name for node in self._tape.nodes if node.kind is LAYOUT_GUARD or node.name == "as_strided"}
+        self._reads_layout, self._reads_flags = (not names.isdisjoint(each) for each in (_READS_LAYOUT, _READS_FLAGS))
+        self._separable: dict[Value, bool] = {}
+
+    def variant(self, tensors: dict[int, Tensor]) -> NewValues:
+        found = {}
+        for slot, new in tensors.items():
+            value = self.lowered.values[slot]
+            if value.strides is None or not self._is_separable(value):
+                raise Inexact("the changed tensor shares later writes with others")
+            strides = zip(value.shape, value.strides, new.stride(), strict=True)
+            if any(size > 1 and a != b for size, a, b in strides) and (
+                self._reads_layout or self._tape.draws_after(self._tape.producers[slot])
+            ):
+                raise Inexact("the change has other strides")
+            if self._reads_flags and new.requires_grad != self._held.differentiable[slot]:
+                raise Inexact("the change has another `requires_grad`")
+            found[value] = new.detach()
+        return found
+
+    def _is_separable(self, value: Value) -> bool:
+        """A change takes the value out of its memory, so no write may pass between it and that memory's other names."""
+        if value not in self._separable:
+            joins = (pair for pair in self.lowered.program.joins if pair[0].memory is value.memory)
+            self._separable[value] = all(old.descends_from(value) == new.descends_from(value) for old, new in joins)
+        return self._separable[value]
+
+    def evaluator(self, sites: Any) -> Evaluator:
+        """Only sites that hold constants need an analysis of their own."""
+        free = self.lowered.analysis(frozenset()).known.free
+        analysis = self.lowered.analysis(frozenset(site for site in sites if site not in free or free[site].size > 1))
+        if self._keeps_all not in analysis.evaluators:
+            results = [*self._outputs, *(value for _, values in self._guards for value in values)]
+            analysis.evaluators[self._keeps_all] = Evaluator(
+                analysis, [*self.lowered.values.values()] if self._keeps_all else results
+            )
+        return analysis.evaluators[self._keeps_all]
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """The steps are kernels as autocast left them."""
+        with ExitStack() as stack:
+            self._tape.modes._replace(grad=False, autocast=(), saved_hooks=None).enter(stack)
+            yield
+
+    def run(self, chunk: list[NewValues]) -> Variants:
+        """Call it while `computing`."""
+        variants = self.evaluator({site for variant in chunk for site in variant}).run(chunk)
+        for node, values in self._guards:
+            for number in set().union(*map(variants.variants, values)) - variants.failed:
+                found = node.call([self._whole(variants, value, number) for value in values])
+                if not tree.same_template(tree.flatten(found)[0], node.result):
+                    variants.failed.add(number)
+        for value in self._outputs:
+            # Something that overflowed, or that was computed from unneeded elements, may have crossed a mask.
+            if value in variants and value.dtype.is_floating_point and not variants[value].values.sum().isfinite():
+                for number in variants.variants(value):
+                    if (value.tensor().isfinite() & ~self._whole(variants, value, number).isfinite()).any():
+                        variants.failed.add(number)
+        return variants
+
+    def _whole(self, variants: Variants, value: Value, number: int) -> Tensor:
+        found = variants.whole(value, number)
+        return _torch.lazy_clone(value.tensor()) if found is None else found
+
+    def leaves(self, variants: Variants, number: int) -> list[Tensor]:
+        """One variant's result. Call it while `computing`."""
+        return [self._whole(variants, value, number) for value in self._outputs]

@@ -1,0 +1,65 @@
+"""The state of a chunk of variants while a program is computed for them."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphsurgeon._elements.analysis import Masks
+from graphsurgeon._elements.relations import Mask, any_over
+from graphsurgeon._kernels.graph import Step, Value
+from graphsurgeon._rows.patches import Patch, Patches, Rows
+
+
+class Variants(Patches):
+    """An element that is not both dirty and needed may hold its recorded value, or anything computed from such."""
+
+    def __init__(self, count: int, needed: Masks, tables: dict[Any, Any]) -> None:
+        super().__init__(count, tables)
+        self.needed = needed
+        self.dirty: Masks = {}
+        self.failed: set[int] = set()  # The variants that need a rerun instead.
+        self.flops = 0.0
+        self._wanted: dict[Any, tuple[Any, ...]] = {}
+
+    def is_wanted(self, value: Value) -> bool:
+        return value in self.dirty and value in self.needed
+
+    def table(self, value: Value, dims: Collection[int]) -> Mask:
+        """Which rows along `dims` are wanted, with size one where that does not vary."""
+        others = [dim + 1 for dim in range(value.ndim) if dim not in dims]
+        return any_over(self.dirty[value], others) & any_over(self.needed[value], others)
+
+    def wanted(self, values: list[Value], dims: Iterable[int]) -> Rows:
+        """The rows that any of these values wants."""
+        shape = values[0].shape
+        dims = tuple(sorted(dim for dim in set(dims) if shape[dim] > 1))
+        sizes = tuple(shape[dim] for dim in dims)
+        masks = [masks[value] for value in values for masks in (self.dirty, self.needed)]
+        key = dims, sizes, *map(id, masks)  # Chains of pointwise ops pass the same masks on.
+        if key not in self._wanted:
+            table = np.zeros((self.count, *sizes), bool)
+            for value in values:
+                found = self.table(value, dims)
+                table |= found.reshape(self.count, *[found.shape[dim + 1] for dim in dims])
+            self._wanted[key] = Rows(dims, sizes, np.flatnonzero(table)), masks
+        return self._wanted[key][0]
+
+    def varying(self, value: Value) -> list[int]:
+        return row_dims(value, self.dirty[value], self.needed[value])
+
+    def put(self, value: Value, rows: Rows, values: torch.Tensor) -> None:
+        if len(rows.flat):
+            self[value] = Patch(rows, values)
+
+    def spend(self, step: Step, elements: int) -> None:
+        """Count the work for this many elements of the step's result."""
+        self.flops += step.flops * elements / step.out.size
+
+
+def row_dims(value: Value, *masks: Mask) -> list[int]:
+    """The dimensions along which masks vary. The last makes rows too short, unless they span an image's channels."""
+    dims = [dim for dim in range(value.ndim) if any([mask.shape[dim + 1] > 1 for mask in masks])]
+    spans_channels = value.ndim >= 3 and 1 not in dims and value.shape[1] > 1
+    return dims if spans_channels else [dim for dim in dims if dim < value.ndim - 1]

@@ -1,0 +1,1 @@
+"""`trace`, the `Run` that it gives, and sweeps."""

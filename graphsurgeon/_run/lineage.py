@@ -1,0 +1,46 @@
+"""The changes and watches that a run hands on to its reruns."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from graphsurgeon._autograd.timeline import Timeline
+from graphsurgeon._capture.boundaries import Changes
+from graphsurgeon._replay.stale import Watch
+from graphsurgeon._run.full_call import Call
+from graphsurgeon._tape.changes import Change, Parsed, with_change
+from graphsurgeon._tape.sites import Sites
+from graphsurgeon._tape.tape import Place, Tape
+
+
+@dataclass(eq=False)
+class Lineage:
+    """What a run takes over from its parent, whichever way it was made."""
+
+    call: Call
+    keep: Any
+    changes: Changes = field(default_factory=dict)
+    watches: tuple[tuple[Watch, Sites], ...] = ()
+    change_watches: dict[Change, Watch] = field(default_factory=dict)
+    timelines: tuple[Timeline, ...] = ()
+
+
+def with_added(changes: Changes, place: Place, change: Change) -> Changes:
+    earlier = changes.get(place) or changes.get(place._replace(call=None), ())
+    return {**changes, place: with_change(earlier, change)}
+
+
+def descend(lineage: Lineage, new: Parsed, tape: Tape, sites: Sites) -> Lineage:
+    changes = lineage.changes
+    for target, change, _ in new:
+        changes = with_added(changes, tape.place(target.node), change)
+    for target, change, spreads in new:
+        place = target.node.place
+        if spreads and place is not None and place.role not in ("arguments", "result") and sites.is_last_call(place):
+            changes = with_added(changes, place._replace(call=None), change)
+    watches = {
+        change: lineage.change_watches.get(change) or Watch(change.named_tensors())
+        for chain in changes.values()
+        for change in chain
+        if change.tensors
+    }
+    return replace(lineage, changes=changes, change_watches=watches)

@@ -1,0 +1,127 @@
+"""`Run.sweep`: many changes, computed together in chunks."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from graphsurgeon._base import tree
+from graphsurgeon._base.progress import progress_bar
+from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._errors import GraphSurgeonError, Inexact
+from graphsurgeon._rows.evaluator import NewValues
+from graphsurgeon._rows.partly import Partly, as_values, new_tensors
+from graphsurgeon._tape.changes import Parsed
+
+if TYPE_CHECKING:
+    from graphsurgeon._run.run import Run
+
+_MEMORY_ON_CPU, _MEMORY_ON_ACCELERATORS = 2**28, 2**31
+
+
+class Sweep(list[Any]):
+    """What `run.sweep` gives: a list with one result for each change.
+
+    Attributes:
+        flops: The FLOPs spent in matrix products, convolutions and attention.
+        flops_saved: What a full call for each change would have spent beyond that.
+        reruns: The places of the changes that could not be batched, and had a rerun of their own.
+    """
+
+    def __init__(self) -> None:
+        self.flops = self.flops_saved = 0
+        self.reruns: list[int] = []
+
+    def __reduce__(self) -> Any:
+        return list, (list(self),)  # Saved files must not name this private class.
+
+
+@contextmanager
+def _at(place: int, what: str = "Change") -> Iterator[None]:
+    try:
+        yield
+    except Warning:
+        raise
+    except Exception as error:
+        kind = "" if isinstance(error, GraphSurgeonError) else f"{type(error).__name__}: "
+        raise GraphSurgeonError(f"{what} {place} of the sweep failed: {kind}{error}") from error
+
+
+class Sweeper:
+    def __init__(
+        self, run: "Run", metric: Callable[[Any], Any] | None, limit: int | None, differentiable: bool
+    ) -> None:
+        self._run, self._metric, self._differentiable = run, metric, differentiable
+        self._held = run._parts()[0]
+        is_cpu = all(meta.device.type == "cpu" for meta in self._held.metas)
+        self._limit = limit or (_MEMORY_ON_CPU if is_cpu else _MEMORY_ON_ACCELERATORS)
+        self._results = Sweep()
+        self._chunk: list[tuple[int, Parsed, NewValues]] = []
+        self._bytes = 0
+        self._partly: Partly | None = None
+
+    def sweep(self, changes: Iterable[Mapping[Any, Any]], progress: bool | None) -> Sweep:
+        results, random = self._results, RandomState()
+        with suppress(Inexact):
+            self._partly = None if self._differentiable else Partly(self._held, keeps_all=False)
+        try:
+            with progress_bar(
+                "Sweeping", len(changes) if isinstance(changes, Sized) else None, progress
+            ) as self._advance:
+                for place, change in enumerate(changes):
+                    results.append(None)
+                    self._add(place, change)
+                self._flush()
+        except BaseException:
+            random.restore()
+            raise
+        report = self._run.report
+        results.flops_saved = len(results) * (report.flops + report.flops_saved) - results.flops
+        return results
+
+    def _add(self, place: int, change: Mapping[Any, Any]) -> None:
+        with _at(place):
+            parsed, variant = self._run._parse(change), None
+            if self._partly is not None:
+                with suppress(Inexact):
+                    parsed = as_values(parsed, self._held.tape, self._run._read)
+                    for _, each, _ in parsed:
+                        each.keep_apart()
+                    variant = self._partly.variant(new_tensors(self._held, parsed))
+        if variant is None or self._partly is None:
+            self._rerun(place, parsed)
+            return
+        with self._partly.computing():
+            size = self._partly.evaluator(variant).bytes_for_each + sum(new.nbytes for new in variant.values())
+        if self._bytes + size > self._limit:
+            self._flush()
+        self._chunk.append((place, parsed, variant))
+        self._bytes += size
+
+    def _flush(self) -> None:
+        chunk, self._chunk, self._bytes, partly = self._chunk, [], 0, self._partly
+        if not chunk or partly is None:
+            return
+        self._run._check_fresh()
+        with partly.computing():
+            variants = partly.run([variant for _, _, variant in chunk])
+        self._results.flops += round(variants.flops)
+        for number, (place, parsed, _) in enumerate(chunk):
+            if number in variants.failed:
+                self._rerun(place, parsed)
+                continue
+            with partly.computing():
+                leaves = partly.leaves(variants, number)
+            self._finish(place, tree.build(self._held.tape.result.result, leaves))
+
+    def _rerun(self, place: int, parsed: Parsed) -> None:
+        with _at(place):
+            run = self._run._rerun(parsed, partial=False)
+        self._results.flops += run.report.flops
+        self._results.reruns = sorted([*self._results.reruns, place])
+        template, leaves = tree.flatten(run.output)
+        self._finish(place, run.output if self._differentiable else tree.build(template, [t.detach() for t in leaves]))
+
+    def _finish(self, place: int, output: Any) -> None:
+        with _at(place, "The metric of change"):
+            self._results[place] = output if self._metric is None else self._metric(output)
+        self._advance(1)

@@ -1,0 +1,33 @@
+"""The private paths that pickles of earlier releases name, and where those things are now.
+
+When something that a rewritten module pickles moves, add its old path here.
+"""
+
+import importlib
+import sys
+import types
+
+_MOVED = {
+    "_graph.sites": {"_tape.sites": "InputOf Op input_of op"},
+    "_graph.tape": {"_tape.tape": "Place"},
+    "_reuse.run": {"_run.run": "Run trace"},
+    "_rewrite.edits": {
+        "_edits.edits": "Edit extract insert_after replace wrap",
+        "_rewrite.rewrite": "_Rewrite rewrite",
+    },
+    "_rewrite.module": {"_rewrite.runtime.module": "Rewritten _drop_repeats _forgive_repeats"},
+    "_rewrite.portable": {"_portable": "_make"},
+    "_rewrite.rules": {"_edits.rules": "Rule"},
+}
+
+
+def _module(path: str) -> types.ModuleType:
+    name = f"graphsurgeon.{path}"
+    return sys.modules.setdefault(name, types.ModuleType(name))
+
+
+for _old, _homes in _MOVED.items():
+    for _home, _names in _homes.items():
+        _now = importlib.import_module(f"graphsurgeon.{_home}")
+        vars(_module(_old)).update({name: getattr(_now, name) for name in _names.split()})
+    _module(_old.partition(".")[0])

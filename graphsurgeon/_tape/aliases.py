@@ -1,0 +1,50 @@
+"""Which slots share memory that some node writes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from graphsurgeon._tape.tape import Tape
+
+
+@dataclass(eq=False)
+class Group:
+    """A written storage. Its slots show its last state; an earlier one needs its creator, views and writers again."""
+
+    slots: list[int] = field(default_factory=list)
+    writers: list[int] = field(default_factory=list)
+    externals: list[int] = field(default_factory=list)
+
+
+class Aliases:
+    def __init__(self, tape: Tape) -> None:
+        storages = tape.storages
+        # Running statistics that nothing else looks at cannot affect a result, so writes to them order nothing.
+        self.unread = {storages[slot] for node in tape.nodes for slot in node.hidden_writes}
+        if self.unread:
+            for node in tape.nodes:
+                self.unread.difference_update(storages[s] for s in node.inputs if s not in node.hidden_writes)
+
+        groups: dict[int, Group] = defaultdict(Group)
+        self.written_by: dict[int, list[Group]] = {}
+        for node in tape.nodes:
+            if node.writes and (written := {storages[slot] for slot in node.writes} - self.unread):
+                self.written_by[node.index] = [groups[storage] for storage in written]
+                for storage in written:
+                    groups[storage].writers.append(node.index)
+
+        self.group_of: dict[int, Group] = {}
+        for slot, storage in enumerate(storages if groups else ()):
+            if storage in groups:
+                group = self.group_of[slot] = groups[storage]
+                group.slots.append(slot)
+                if tape.producers[slot] < 0:
+                    group.externals.append(slot)
+
+    def overwritten(self, slot: int, index: int) -> bool:
+        """Whether `slot` is written after node `index`."""
+        group = self.group_of.get(slot)
+        return group is not None and group.writers[-1] > index

@@ -1,0 +1,58 @@
+"""The functions that a generated `GraphModule` calls besides PyTorch's."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import has_side_effect
+
+from graphsurgeon._base import tree
+from graphsurgeon._errors import GraphSurgeonError, Inexact
+from graphsurgeon._tape.changes import Change, change_leaves
+
+
+@has_side_effect
+def guard(found: Any, expected: Any, what: str) -> None:
+    """Check a Python value that the recording relied on."""
+    if found is not expected and not tree.same_template(_plain(found), _plain(expected)):
+        raise Inexact(f"{what} was {expected!r} when this graph was recorded, and is {found!r}. Trace this call.")
+
+
+def _plain(value: Any) -> Any:
+    return tree.flatten(tuple(value) if isinstance(value, tuple) else value)[0]
+
+
+@has_side_effect
+def guard_same(first: Any, second: Any, what: str) -> None:
+    if first is not second:
+        raise Inexact(f"{what} were one tensor when this graph was recorded, and are two. Trace this call.")
+
+
+@has_side_effect
+def unrecorded(reason: str) -> None:
+    raise GraphSurgeonError(f"This graph can be read but not run: {reason}. Call the original instead.")
+
+
+def named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """fx prints and imports a target by its name, so give every closure a plain one of its own."""
+
+    def target(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    target.__name__ = target.__qualname__ = name
+    target.__module__ = "gs"
+    return target
+
+
+def changer(template: Any, changes: tuple[Change, ...]) -> Callable[..., Any]:
+    def change(*tensors: Any) -> tuple[Any, ...]:
+        leaves = list(tensors)
+        for each in changes:
+            change_leaves(template, leaves, each, _apply_to_copy)
+        return tuple(leaves)
+
+    return named("change", change)
+
+
+def _apply_to_copy(change: Change, old: Any) -> Any:
+    template, tensors = tree.flatten(change(old))
+    return tree.build(template, [tensor.clone() for tensor in tensors])  # Later nodes may write to it.

@@ -1,0 +1,169 @@
+"""The structure of one recorded call. It holds no values: those are a run's, indexed by slot."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._autograd.timeline import Scope
+from graphsurgeon._base import tree
+from graphsurgeon._base.modes import Modes
+from graphsurgeon._base.randomness import Draw
+from graphsurgeon._errors import Source
+from graphsurgeon._kernels.cost import Cost
+from graphsurgeon._tape.aliases import Aliases
+from graphsurgeon._tape.names import ModuleNames
+
+
+class Kind(enum.Enum):
+    OP = enum.auto()  # A torch function.
+    FUNCTION = enum.auto()  # A custom autograd.Function.
+    GRAD = enum.auto()  # An inner `autograd.grad`, which reads history as well as values.
+    GUARD = enum.auto()  # A value that reached Python.
+    LAYOUT_GUARD = enum.auto()  # A shape, a stride or a flag that reached Python.
+    BOUNDARY = enum.auto()  # Tensors crossing into or out of a call. `outputs[i]` is `inputs[i]` under a new name.
+
+
+OP, FUNCTION, GRAD, GUARD, LAYOUT_GUARD, BOUNDARY = Kind
+
+
+class Place(NamedTuple):
+    """Names a node in a way that holds for another call of the same code."""
+
+    role: str  # "arguments", "result", "input", "output", "mark" or "op".
+    owner: Any = None  # The module, the mark's name, or the op's name and line.
+    call: int | None = 0  # Which of the owner's calls. None stands for those that the recording did not make.
+
+
+class CallCounter(dict[tuple[str, Any], int]):
+    def next(self, role: str, owner: Any) -> Place:
+        call = self.get((role, owner), 0)
+        self[role, owner] = call + 1
+        return tuple.__new__(Place, (role, owner, call))
+
+
+class Node:
+    """One step of a call. The templates `args`, `kwargs` and `result` index `inputs` and `outputs`."""
+
+    # Most nodes keep most of these defaults, and not setting them makes recording faster.
+    index = -1
+    func: Any = None
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = MappingProxyType({})
+    result: Any = None
+    inputs: Sequence[int] = ()
+    outputs = range(0)
+    writes: Sequence[int] = ()  # The input slots that it changes in place.
+    hidden_writes: Sequence[int] = ()  # Those of them that its result does not depend on: running statistics.
+    draws: Sequence[Draw] = ()
+    costs: Sequence[Cost] = ()
+    place: Place | None = None  # Of a boundary. `Tape.place` has those of ops too.
+    unpatchable: Sequence[int] = ()  # Outputs whose users cannot be told from other users of the tensor.
+
+    def __init__(self, kind: Kind, name: str, modes: Modes, module: Any, scope: Scope | None, source: Source) -> None:
+        self.kind = kind
+        self.name = name
+        self.modes = modes
+        self.module = module
+        self.scope = scope
+        self.source = source
+
+    @property
+    def is_op_site(self) -> bool:
+        return self.kind is not BOUNDARY and bool(self.outputs)
+
+    def call(self, tensors: Sequence[Any]) -> Any:
+        args = [tensors[a] if type(a) is _Ref else _build(a, tensors) if type(a) is _Box else a for a in self.args]
+        if self.kwargs:
+            return self.func(*args, **{k: _build(v, tensors) for k, v in self.kwargs.items()})
+        return self.func(*args)
+
+
+_Ref, _Box, _build = tree.Ref, tree.Box, tree.build
+
+
+class Meta(NamedTuple):
+    shape: tuple[int, ...] | None  # None for a nested tensor.
+    dtype: torch.dtype
+    device: torch.device
+
+
+def meta_of(tensor: Tensor) -> Meta:
+    return tuple.__new__(Meta, (None if tensor.is_nested else tensor.shape, tensor.dtype, tensor.device))
+
+
+@dataclass(eq=False)
+class Tape:
+    """Nodes in the order that they ran. A slot is one tensor as one node gave it, or an external tensor."""
+
+    names: ModuleNames
+    modes: Modes
+    attention: tuple[Any, ...]  # The attention backends that the caller had enabled.
+    nodes: list[Node] = field(default_factory=list)
+    producers: list[int] = field(default_factory=list)  # By slot: a node's index, or -1 for an external.
+    metas: list[Meta] = field(default_factory=list)
+    storages: list[int] = field(default_factory=list)
+    labels: dict[int, str] = field(default_factory=dict)  # The names of externals, where they have one.
+    hooked: dict[int, str] = field(default_factory=dict)  # Slots that a forward hook kept, and where that hook is.
+    host_randomness: bool = False  # Whether the call drew from Python's or NumPy's generator.
+    seeded_at: Source | None = None  # Where the call set the global generator's state, if it did.
+    escape: str | None = None  # What the call did that the nodes do not capture.
+
+    @property
+    def arguments(self) -> Node:
+        return self.nodes[0]
+
+    @property
+    def result(self) -> Node:
+        return self.nodes[-1]
+
+    @cached_property
+    def aliases(self) -> Aliases:
+        return Aliases(self)
+
+    @cached_property
+    def externals(self) -> list[int]:
+        return [slot for slot, producer in enumerate(self.producers) if producer < 0]
+
+    @cached_property
+    def external_storages(self) -> set[int]:
+        return {self.storages[slot] for slot in self.externals}
+
+    @cached_property
+    def reads_history(self) -> bool:
+        return any(node.kind is GRAD for node in self.nodes)
+
+    @cached_property
+    def precision(self) -> torch.dtype | None:
+        """The dtype that autocast used, if it was on anywhere."""
+        return next((dtype for node in self.nodes for _, dtype, _ in node.modes.autocast), None)
+
+    @cached_property
+    def node_names(self) -> dict[int, str]:
+        """The fx name of each node that computes a tensor, by index."""
+        namespace = _torch.FxNamespace()
+        namespace.create_name("output", None)
+        ops = (node for node in self.nodes if node.kind in (OP, FUNCTION, GRAD))
+        return {node.index: namespace.create_name(node.name, None) for node in ops}
+
+    def draws_after(self, index: int) -> bool:
+        return any(node.draws for node in self.nodes[index + 1 :])
+
+    def place(self, node: Node) -> Place:
+        return node.place or self._op_places[node.index]
+
+    @cached_property
+    def _op_places(self) -> dict[int, Place]:
+        calls = CallCounter()
+        return {node.index: calls.next("op", (node.name, node.source)) for node in self.nodes if node.is_op_site}
+
+    def locate(self, node: Node) -> str:
+        """A node's layer and line, for a message."""
+        layer = "" if node.module is None else self.names.path(node.module)
+        return f"`{layer}` ({node.source})" if layer else str(node.source)
