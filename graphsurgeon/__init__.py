@@ -7,6 +7,7 @@ from graphsurgeon._autograd.rewirable import rewirable
 from graphsurgeon._autograd.shims import graft, with_backward
 from graphsurgeon._autograd.state import update_buffer
 from graphsurgeon._capture.boundaries import mark
+from graphsurgeon._compile.compile import compile
 from graphsurgeon._dependence.assertions import assert_batch_independent, assert_causal
 from graphsurgeon._dependence.queries import dependencies, influence
 from graphsurgeon._edits.edits import extract, insert_after, replace, wrap
@@ -33,6 +34,7 @@ __all__ = [
     "autograd_graph",
     "benchmark",
     "check_writes",
+    "compile",
     "dependencies",
     "draw",
     "extract",

@@ -32,6 +32,8 @@ forward_ad_enabled = torch.autograd.forward_ad._set_fwd_grad_enabled
 running_node = _C._current_autograd_node
 running_pass = _C._current_graph_task_id
 next_sequence_number = _C._autograd._get_sequence_nr
+will_run = _C._will_engine_execute_node  # Raises for a leaf whose gradient `autograd.grad` returns.
+copy_all = torch._foreach_copy_
 MODULE_CALL = "_call_impl"
 
 _storage_id = _C._storage_id
@@ -181,6 +183,45 @@ def without_vendor_kernels() -> Iterator[None]:
         _C._set_cudnn_enabled(before[1])
 
 
+@contextlib.contextmanager
+def bare_kernels() -> Iterator[None]:
+    """Kernels run as they are written, unseen by autograd. Grad mode is on, or a CPU LSTM would keep no workspace."""
+    with no_function_modes(), _C._DisableAutocast(), _C._AutoDispatchBelowAutograd(), torch.enable_grad():
+        yield
+
+
+def inductor(module: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
+    """The compiled module takes its tensors in a list, which it empties."""
+    from torch._inductor import compile
+
+    compiled: Any = compile(module, list(examples))
+
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        try:
+            return compiled(*tensors)
+        finally:
+            tensors.clear()
+
+    return run
+
+
+def lacks_compiler(error: BaseException | None) -> bool:
+    from torch._inductor.exc import InvalidCxxCompiler, TritonMissing
+
+    while error is not None and not isinstance(error, (InvalidCxxCompiler, TritonMissing)):
+        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+    return error is not None
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def placeholder_like(cls: type, like: Any) -> Any:
+    """An instance of a tensor subclass that has no elements of its own."""
+    return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether the op is only a sequence of other ops. Modes meet these under `inference_mode` alone."""
     has = _C._dispatch_has_kernel_for_dispatch_key
@@ -323,6 +364,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
+    """The very table that autograd calls them from."""
+    return tensor._backward_hooks or {}
+
+
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     everywhere = torch.nn.modules.module
     return bool(
@@ -372,6 +418,16 @@ def mode_stacks() -> tuple[list[Any], list[Any]]:
         list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))),
         list(map(_C._get_dispatch_stack_at, range(count_dispatch_modes()))),
     )
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    stacks = mode_stacks()
+    try:
+        set_mode_stacks(([], []))
+        yield
+    finally:
+        set_mode_stacks(stacks)
 
 
 def set_mode_stacks(stacks: tuple[list[Any], list[Any]]) -> None:

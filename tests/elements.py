@@ -28,7 +28,7 @@ def by_rules(fn, inputs):
 
     forward = pattern(analysis.forward, starts, ends)
     assert (forward == pattern(analysis.backward, ends, starts).T).all(), "the two directions disagree"
-    return forward, {step.name for step in lowered.program.steps}, not analysis.known.bounds
+    return forward, {step.name for step in lowered.graph.steps}, not analysis.known.bounds
 
 
 def by_perturbation(fn, inputs, enough=None, trials=24):

@@ -27,6 +27,21 @@ def _inner_grad(a, b, weight):
     return torch.autograd.grad((a * b).sin().sum(), a, create_graph=True)[0]
 
 
+def _slope(a, b, weight):
+    """Of a small network, at a leaf of its own."""
+    with torch.enable_grad():
+        point = a.detach().clone().requires_grad_()
+        return torch.autograd.grad(F.linear(point, weight).tanh().mul(b).sum(), point, create_graph=True)[0] * 1
+
+
+def _curvature(a, b, weight):
+    if not (a.requires_grad and torch.is_grad_enabled()):
+        return a - 1
+    height = F.linear(F.linear(a, weight).tanh(), weight).sin()
+    slopes = [torch.autograd.grad(height[:, i].sum(), a, create_graph=True)[0] for i in range(2)]
+    return sum(torch.autograd.grad(slope[:, 0].sum(), a, create_graph=True)[0] for slope in slopes) * b
+
+
 # Every value is 3 x 3, so that any step can take any two.
 STEPS = {
     "add": lambda a, b, weight: a + b,
@@ -51,6 +66,7 @@ STEPS = {
     "set_row": _set_row,
     "relu_": lambda a, b, weight: a.relu_(),
 }
+INNER_GRADIENTS = {"slope": _slope, "curvature": _curvature}
 EDITS = {
     "scale": lambda value: value * 2,
     "copy": lambda value: value,
@@ -62,6 +78,11 @@ EDITS = {
 _index = st.integers(0, 30)
 steps = st.lists(
     st.tuples(st.sampled_from([*STEPS, "mark", "mark", "mark", "linear"]), _index, _index), min_size=2, max_size=14
+)
+training_steps = st.lists(
+    st.tuples(st.sampled_from([*STEPS, *INNER_GRADIENTS, *INNER_GRADIENTS, "linear", "mul", "add"]), _index, _index),
+    min_size=2,
+    max_size=10,
 )
 edits = st.lists(st.tuples(_index, st.sampled_from(list(EDITS))), max_size=2)
 
@@ -86,9 +107,8 @@ class Program(nn.Module):
         pool = [self.state, self._hooked("y", y), self._hooked("x", x) * 1]
         for i, (name, first, second) in enumerate(self.steps):
             a, b = pool[-1 - first % min(len(pool), 4)], pool[second % len(pool)]
-            pool.append(
-                gs.mark(self._hooked(f"m{i}", a), f"m{i}") if name == "mark" else STEPS[name](a, b, self.weight)
-            )
+            step = (STEPS | INNER_GRADIENTS).get(name)
+            pool.append(gs.mark(self._hooked(f"m{i}", a), f"m{i}") if name == "mark" else step(a, b, self.weight))
         return pool[-1] * 1, pool[-2], pool[len(pool) // 2].sum()
 
 

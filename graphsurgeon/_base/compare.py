@@ -47,9 +47,7 @@ def difference(
         return f"its shape is {tuple(new.shape)} against {tuple(old.shape)}"
     if new.is_meta or new.numel() == 0:
         return None
-    tolerance = default_tolerance(old.dtype)
-    if tolerance and precision is not None:
-        tolerance = max(tolerance, default_tolerance(precision))
+    tolerance = _tolerance(old.dtype, precision)
     if tolerance == 0 and not rtol and not atol:
         return None if torch.equal(new, old) else f"{int((new != old).sum())} of its {old.numel()} elements differ"
     wide = torch.promote_types(old.dtype, torch.float32)
@@ -57,10 +55,7 @@ def difference(
     size, gap = old.abs(), (new - old).abs()
     if atol is None and rtol is None and bool((gap.max() <= tolerance * size.mean()) & (size.max() < _HUGE)):
         return None  # The usual case, in a few kernels.
-    # Masks hold infinities or the dtype's minimum, which say nothing about the scale of the other elements.
-    ordinary = torch.where(size < _HUGE, size, 0)
-    allowed = (tolerance * ordinary.mean() if atol is None else atol) + (tolerance if rtol is None else rtol) * size
-    wrong = ~(((gap <= allowed) & (gap < torch.inf)) | (new == old) | (new.isnan() & old.isnan()))
+    wrong, allowed = _wrong(new, old, tolerance, rtol, atol)
     if not wrong.any():
         return None
     worst = torch.where(wrong, gap.nan_to_num(torch.inf, torch.inf), -1).argmax()
@@ -69,6 +64,30 @@ def difference(
         f"the largest difference is {float(gap[index]):.3g} at index {index}, where {float(allowed[index]):.3g} is "
         f"allowed; {int(wrong.sum())} of {old.numel()} elements differ"
     )
+
+
+def differs(
+    new: Tensor, old: Tensor, rtol: float | None, atol: float | None, precision: torch.dtype | None = None
+) -> Tensor:
+    """Whether `difference` would find one in dense tensors of one shape, as a flag that stays on their device."""
+    tolerance, wide = _tolerance(old.dtype, precision), torch.promote_types(old.dtype, torch.float32)
+    if tolerance == 0 and not rtol and not atol:
+        return (new != old).any()
+    return _wrong(new.to(wide), old.to(wide), tolerance, rtol, atol)[0].any()
+
+
+def _tolerance(dtype: torch.dtype, precision: torch.dtype | None) -> float:
+    tolerance = default_tolerance(dtype)
+    return max(tolerance, default_tolerance(precision)) if tolerance and precision is not None else tolerance
+
+
+def _wrong(new: Tensor, old: Tensor, tolerance: float, rtol: float | None, atol: float | None) -> tuple[Tensor, Tensor]:
+    """The elements that differ too much, and the difference allowed to each."""
+    size, gap = old.abs(), (new - old).abs()
+    # Masks hold infinities or the dtype's minimum, which say nothing about the scale of the other elements.
+    ordinary = torch.where(size < _HUGE, size, 0)
+    allowed = (tolerance * ordinary.mean() if atol is None else atol) + (tolerance if rtol is None else rtol) * size
+    return ~(((gap <= allowed) & (gap < torch.inf)) | (new == old) | (new.isnan() & old.isnan())), allowed
 
 
 _HUGE = 6e4

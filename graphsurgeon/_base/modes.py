@@ -52,7 +52,13 @@ class Modes(NamedTuple):
 @contextmanager
 def plain_kernels() -> Iterator[None]:
     """For the library's own arithmetic, which must record no history and feel no autocast."""
-    with torch.no_grad(), ExitStack() as stack:
+    with torch.no_grad(), without_autocast():
+        yield
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    with ExitStack() as stack:
         for device, _, _ in _autocast():
             stack.enter_context(torch.autocast(device, enabled=False))
         yield

@@ -17,6 +17,7 @@ class MonkeyPatches:
         self.lock = threading.RLock()
         self.undo: list[Callable[[], Any]] = []  # After an interrupt, one may be called twice.
         self.depths: dict[int, int] = {}  # By thread: how many of its blocks need the patches.
+        self.spots: list[tuple[Any, str]] = []  # What is patched now.
         self._install, self._is_installed = install, False
         _every.append(self)
 
@@ -41,6 +42,7 @@ class MonkeyPatches:
             while self.undo:
                 self.undo[-1]()
                 self.undo.pop()
+            self.spots.clear()
             if self.depths:
                 self._install()
                 self._is_installed = True
@@ -48,12 +50,17 @@ class MonkeyPatches:
     def set(self, owner: Any, name: str, replacement: Any) -> None:
         own = vars(owner)
         self.undo.append(partial(setattr, owner, name, own[name]) if name in own else partial(_remove, owner, name))
+        self.spots.append((owner, name))
         setattr(owner, name, replacement)
 
 
 def _remove(owner: Any, name: str) -> None:
     with suppress(AttributeError):
         delattr(owner, name)
+
+
+def is_patched(owner: Any, name: Any) -> bool:
+    return any(owner is other and name == key for patches in _every for other, key in patches.spots)
 
 
 def held_patches() -> list[int]:

@@ -41,6 +41,11 @@ class Recording:
     def roll_back(self) -> None:
         self.state.roll_back(self.touched)
 
+    def drop_values(self) -> None:
+        """Free what the call computed."""
+        self.values[:], self.output = [None] * len(self.values), None
+        self.results.clear()
+
 
 def record(
     fn: Callable[..., Any],

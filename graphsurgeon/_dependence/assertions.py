@@ -129,7 +129,7 @@ class _Search:
         path = {value: ahead[value] & behind[value] for value in ahead if value in behind}
         # They meet where the victim's own input joins the path. If it never does, some step moved the culprit's.
         own = self._spread(self._only(victim))[0]
-        steps = [step for step in self._analysis.program.steps if step.name != RENAME]
+        steps = [step for step in self._analysis.graph.steps if step.name != RENAME]
         crossed = [(step, v) for step in steps for v in step.outputs if v in path and path[v].any()]
         meetings = (step for step, v in crossed if v in own and (path[v] & own[v]).any())
         moves = (

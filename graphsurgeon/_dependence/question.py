@@ -1,4 +1,4 @@
-"""What all questions about elements share: a run's program, its sites as values, and indices as masks."""
+"""What all questions about elements share: a run's graph, its sites as values, and indices as masks."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -108,7 +108,7 @@ class Question:
 
     def lost_number(self, analysis: Analysis, reached: Collection[Value]) -> str | None:
         """Warns of a number that may carry values on where no kernel shows it. A branch is control flow."""
-        steps = (step for step in analysis.program.steps if any(value in reached for value in step.inputs))
+        steps = (step for step in analysis.graph.steps if any(value in reached for value in step.inputs))
         selections = [value for step in steps if step.has_dynamic_shape for value in step.outputs]
         counts = {size for value in selections for size in value.shape}
         counted = {v for v in analysis.downstream(selections) if counts.intersection(v.shape)} if selections else ()

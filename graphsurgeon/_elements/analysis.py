@@ -1,4 +1,4 @@
-"""Carry masks through a program, forward and backward."""
+"""Carry masks through a graph, forward and backward."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -44,15 +44,15 @@ def rule_for(step: Step) -> ElementRule:
 
 
 class Analysis:
-    """A program's edges, given that weights, random draws and `free` may hold anything, and `fixed` what they did."""
+    """A graph's edges, given that weights, random draws and `free` may hold anything, and `fixed` what they did."""
 
-    def __init__(self, program: KernelGraph, free: Iterable[Value], fixed: Collection[Value] = ()) -> None:
-        self.program, self._fixed = program, fixed
+    def __init__(self, graph: KernelGraph, free: Iterable[Value], fixed: Collection[Value] = ()) -> None:
+        self.graph, self._fixed = graph, fixed
         self.known = Known()
         self.evaluators: dict[Any, Any] = {}  # For those who compute with it to keep their own work.
-        self._free = {*free, *program.weights}.difference(fixed)
+        self._free = {*free, *graph.weights}.difference(fixed)
         self.known.free.update({value: everything(value) for value in self._free})
-        self.edges: dict[Step, list[Edge]] = {step: self._edges_of(step) for step in program.steps}
+        self.edges: dict[Step, list[Edge]] = {step: self._edges_of(step) for step in graph.steps}
 
     def _edges_of(self, step: Step) -> list[Edge]:
         free = self.known.free
@@ -78,13 +78,13 @@ class Analysis:
 
     def forward(self, seeds: Masks) -> Masks:
         masks = dict(seeds)
-        for step in self.program.steps:
+        for step in self.graph.steps:
             self.spread(step, masks)
         return masks
 
     def backward(self, seeds: Masks, enters: Callable[[Value], bool] | None = None) -> Masks:
         masks = dict(seeds)
-        for step in reversed(self.program.steps):
+        for step in reversed(self.graph.steps):
             for edge in self.edges[step]:
                 if (mask := masks.get(edge.target)) is not None and (enters is None or enters(edge.source)):
                     _add(masks, edge.source, edge.backward(mask), mask)
@@ -105,7 +105,7 @@ class Analysis:
 
     def bounds_between(self, sources: Collection[Value], targets: Collection[Value]) -> Iterator[Step]:
         """The steps without an exact rule that lead from one of `sources` to one of `targets`."""
-        for step in self.program.steps if self.known.bounds else ():
+        for step in self.graph.steps if self.known.bounds else ():
             if step in self.known.bounds and any(e.source in sources and e.target in targets for e in self.edges[step]):
                 yield step
 

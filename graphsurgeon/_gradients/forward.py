@@ -57,12 +57,12 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         lowering = self._lowering
-        first, read = (0, 0) if lowering is None else (len(lowering.program.steps), len(lowering.reads))
+        first, read = (0, 0) if lowering is None else (len(lowering.graph.steps), len(lowering.reads))
         with _torch.without_vendor_kernels() if describe(func).name in RECURRENT else nullcontext():
             result = func(*args, **kwargs)
         if type(result) not in _READINGS:
             self.calls.append((func, _outline(args), kwargs and {name: _outline(v) for name, v in kwargs.items()}))
-        if lowering is not None and (steps := lowering.program.steps[first:]):
+        if lowering is not None and (steps := lowering.graph.steps[first:]):
             with _torch.no_dispatch_modes():  # Indices and lengths that are read as numbers shape the graph unseen.
                 given = [lowering.value_of(t) for t in tree.flatten((args, kwargs))[1] if t.dtype in _INTEGERS]
             used = {value.memory for step in steps for value in step.inputs}
@@ -165,7 +165,7 @@ class Forward:
             lowering.strangers += [value for value, _ in given]
             ownership = Ownership(lowering, lowering.value_of(self.losses), samples, self._names)
             self.plan = make_plan(self.walk, self._wanted, lowering.nodes, ownership, count)
-        lowering.program.release()
+        lowering.graph.release()
         is_known = any(known == signature for known, _ in seen.plans)
         is_general = ownership.holds_for_any_values and not watcher.reads_integers
         seen.is_steady = is_general and (is_known or not seen.plans) and seen.misses < _MAX_PLANS

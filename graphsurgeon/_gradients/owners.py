@@ -1,7 +1,6 @@
 """Which sample's loss each element of a value can affect, found by carrying masks back from the losses."""
 
 import sys
-import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from graphsurgeon import _torch
 from graphsurgeon._elements.analysis import Analysis, Edge, Masks
@@ -18,7 +16,7 @@ from graphsurgeon._elements.relations import bit_sets, compact
 from graphsurgeon._errors import GraphSurgeonError, Source, user_line
 from graphsurgeon._kernels.facts import Facts
 from graphsurgeon._kernels.graph import Step, Value, outputs_of, values_in
-from graphsurgeon._kernels.lowering import Lowering
+from graphsurgeon._kernels.lowering import WeakLowering
 from graphsurgeon._tape.names import ModuleNames
 
 NOBODY = -1
@@ -30,7 +28,7 @@ class Origin(NamedTuple):
     source: Source
 
 
-class AutogradLowering(Lowering):
+class AutogradLowering(WeakLowering):
     """Also notes the values that each autograd node belongs to."""
 
     def __init__(self) -> None:
@@ -39,18 +37,6 @@ class AutogradLowering(Lowering):
         self.activations: list[Value] = []  # Taken as free, so that their tensors need not be kept.
         self.unrecorded: list[Value] = []  # Writes that autograd does not see, and so passes gradients through.
         self._fresh: list[tuple[Tensor, Value]] = []
-        self._storages: list[Any] = []
-
-    def bind(self, tensor: Tensor, value: Value) -> None:
-        names, key = self._names, id(tensor)
-        names[key] = weakref.ref(tensor, lambda _: names.pop(key, None)), value
-
-    def _place(self, value: Value, tensor: Tensor) -> Value:
-        if not _torch.is_dense(tensor):
-            self._storages.append(tensor)
-        else:  # This keeps the storage's id from being used again, but not its memory.
-            self._storages.append(StorageWeakRef(tensor.untyped_storage()))
-        return super()._place(value, tensor)
 
     def note_histories(self) -> None:
         """Autograd gives a kernel's results their node once the kernel has returned."""
@@ -85,22 +71,22 @@ class Ownership:
         """Raises if samples are known to mix."""
         self._names, self._seeds = names, {losses: bit_sets(losses.shape[0])}
         self._unrecorded = lowering.unrecorded
-        program, sources = lowering.program, [*lowering.strangers, *lowering.activations, *batch]
-        self._follow(Analysis(program, sources))
+        graph, sources = lowering.graph, [*lowering.strangers, *lowering.activations, *batch]
+        self._follow(Analysis(graph, sources))
         self._samples = self._analysis.downstream(batch)
         self.holds_for_any_values = self._mixer() is None
         if not self.holds_for_any_values:
             # Indices that route samples, as in a mixture of experts, need not mix them. Follow these very ones.
-            indices = (step[name] for step in program.steps if step.facts for name in ("index", "indices", "lengths"))
+            indices = (step[name] for step in graph.steps if step.facts for name in ("index", "indices", "lengths"))
             fixed = set(values_in(list(indices)))
-            self._follow(Analysis(program, [*lowering.activations, *batch], fixed))
+            self._follow(Analysis(graph, [*lowering.activations, *batch], fixed))
             self._samples -= fixed
         self.doubt: str | None = None  # An op without a rule, below which ownership is not known.
         if (step := self._mixer()) is not None:
             mixed = {value for value in self._samples if self.is_shared(value)}
             unknown = next(self._analysis.bounds_between(mixed, self._masks), None)
             if unknown is None and step.name == "embedding":  # With `max_norm`, looking rows up rescales them.
-                unknown = next((each for each in program.steps if each.name == "embedding_renorm"), None)
+                unknown = next((each for each in graph.steps if each.name == "embedding_renorm"), None)
             if unknown is None:
                 advice = "If an argument is shared by all samples, give None as its `batch_dim`."
                 raise GraphSurgeonError(

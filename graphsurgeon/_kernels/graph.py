@@ -1,10 +1,11 @@
-"""A call as a list of steps on values that never change. Writes in place have become new values."""
+"""The kernel graph: a call as steps on values that never change. Writes in place have become new values."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._kernels.cost import Cost, count_flops
-from graphsurgeon._kernels.facts import Facts, written_by
+from graphsurgeon._kernels.facts import FACTS, Facts, written_by
+from graphsurgeon._kernels.strides import Placement, overlay
 
 RESHAPES = frozenset("view _unsafe_view _reshape_alias squeeze unsqueeze".split())
 
@@ -21,15 +23,19 @@ RESHAPES = frozenset("view _unsafe_view _reshape_alias squeeze unsqueeze".split(
 RENAME = "<rename>"
 OVERLAY = "<overlay>"  # `args` is (old, new): the elements of `new` where its memory is the result's, else of `old`.
 HIDDEN = "<hidden>"  # `args` is (value, read, inputs): `value`, made by code that read `read` out of our sight.
+SUM = "<sum>"  # Of gradients, all like the result. Their order is free.
+CHECK = "<check>"  # Its `function` raises unless its inputs are as the recording found them.
+ASSUMED = "<assumed>"  # `args` is (value, other), and the result is `value`. Later steps may read `other` for it.
 
 
 class Value:
     """A tensor as it was at one moment."""
 
-    __slots__ = ("dtype", "held", "memory", "offset", "parent", "seen", "shape", "step", "strides")
+    __slots__ = ("device", "dtype", "held", "memory", "offset", "parent", "seen", "shape", "step", "strides")
 
     def __init__(self, like: Tensor | Value) -> None:
         self.dtype: torch.dtype = like.dtype
+        self.device: torch.device = like.device
         self.shape: tuple[int, ...]
         self.strides: tuple[int, ...] | None  # None for a sparse, nested or quantized tensor.
         self.offset: int
@@ -39,7 +45,7 @@ class Value:
             self.shape, self.strides, self.offset = tuple(like.shape), like.stride(), int(like.storage_offset())
         else:
             self.shape, self.strides, self.offset = () if like.is_nested else tuple(like.shape), None, 0
-        self.step: Step | None = None
+        self.step: Step | None = None  # The one that lowering met. A pass may have put another in its place.
         self.held: Tensor | None = None
         self.parent: Value | None = None  # The value that this is a view, another name or a later state of.
         self.memory: Any = None
@@ -52,6 +58,14 @@ class Value:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.shape, self.strides or (), self.offset)
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        return self.shape, self.dtype, self.device
 
     def lies_as(self, other: Value) -> bool:
         return (self.shape, self.strides, self.offset) == (other.shape, other.strides, other.offset)
@@ -82,26 +96,57 @@ class Value:
 class Step:
     """A kernel with values for its tensors. Its outputs are its results, and then what else it wrote."""
 
-    __slots__ = ("_flops", "args", "draws", "facts", "inputs", "kwargs", "name", "origin", "outputs")
+    # Most steps keep these defaults.
+    facts: Facts | None = None
+    function: Callable[..., Any] | None = None  # What a step that is no kernel calls, unless it passes a value on.
+    result: Any = None  # What the kernel returns, with values for its tensors.
+    written: Sequence[Value] = ()  # The new states of the arguments that it writes.
+    strides: Sequence[Any] = ()  # Those that its inputs had when it was recorded. The kernel may rely on them.
+    draws = False
+    is_gradient = False  # Whether autograd ran it, rather than the user's code.
+    _flops: int | None = None
 
     def __init__(self, name: str, args: Sequence[Any], inputs: list[Value], origin: Any) -> None:
         self.name = name  # Of the op's functional variant.
         self.args, self.inputs = args, inputs
         self.origin = origin  # Whatever tells the user where it ran.
         self.kwargs: dict[str, Any] = {}
-        self.facts: Facts | None = None
         self.outputs: list[Value] = []
-        self.draws = False
-        self._flops: int | None = None
+
+    def replaced(self, op: Any, *args: Any, out: Value | None = None, **kwargs: Any) -> Step:
+        """Another step with this one's origin, and by default its output. `op` is an ATen op, or a name."""
+        facts = None if isinstance(op, str) else FACTS.of(op)
+        step = Step(op if facts is None else facts.name, args, values_in(args), self.origin)
+        step.facts, step.kwargs, step.is_gradient = facts, kwargs, self.is_gradient
+        step.result = out or self.out
+        step.outputs = [step.result]
+        return step
+
+    def with_args(self, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Step:
+        step = copy.copy(self)
+        step.args, step.kwargs, step._flops = args, self.kwargs if kwargs is None else kwargs, None
+        step.inputs = values_in([*args, *step.kwargs.values()])
+        return step
+
+    def reading(self, others: Mapping[Value, Value]) -> Step:
+        """This step, with `others` in place of some inputs."""
+        if others.keys().isdisjoint(self.inputs):
+            return self
+
+        def swap(argument: Any) -> Any:
+            return substituted(argument, lambda value: others.get(value, value))
+
+        return self.with_args(list(map(swap, self.args)), {name: swap(value) for name, value in self.kwargs.items()})
 
     @property
     def flops(self) -> int:
         if self._flops is None:
             self._flops = 0
-            if self.facts is not None and self.facts.costly and self.out.size:
+            if self.facts is not None and self.facts.costly and self.outputs and self.out.size:
                 args, values = (substituted(list(each), _shape) for each in (self.args, self.kwargs.values()))
                 kwargs = dict(zip(self.kwargs, values, strict=True))
-                self._flops = count_flops([Cost(self.facts.op.overloadpacket, args, kwargs, _shape(self.out))])
+                result = substituted(self.result, _shape)
+                self._flops = count_flops([Cost(self.facts.op.overloadpacket, args, kwargs, result)])
         return self._flops
 
     @property
@@ -116,6 +161,11 @@ class Step:
             return self.inputs
         written = {name for _, name in self.facts.writes}
         return values_in([*self.args, *(value for name, value in self.kwargs.items() if name not in written)])
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it does no work on elements."""
+        return self.name in (RENAME, ASSUMED) if self.facts is None else self.facts.free
 
     @property
     def has_dynamic_shape(self) -> bool:
@@ -133,7 +183,14 @@ class Step:
         """The outputs for other inputs, which it leaves as they are. `replaced` gives other arguments, by name."""
         facts = self.facts
         if facts is None:
-            return [overlaid(self, tensor_of) if self.name == OVERLAY else tensor_of(self.args[0])]
+            if self.name in (RENAME, HIDDEN, ASSUMED):
+                return [tensor_of(self.args[0])]
+            given = substituted(list(self.args), tensor_of)
+            if self.name == OVERLAY:
+                return [overlay(given[0], given[1], self.args[1].placement, self.out.placement)]
+            return (
+                [functools.reduce(torch.add, given)] if self.function is None else outputs_of(self.function(*given), ())
+            )
         if self.name in RESHAPES and self.inputs[0].dtype == self.out.dtype:  # The input may have other strides now.
             return [tensor_of(self.inputs[0]).reshape(self.out.shape)]
         args = [substituted(value, tensor_of) for value in self.args]
@@ -144,6 +201,21 @@ class Step:
             old = args[position] if position < len(args) else kwargs.get(name)
             _put(args, kwargs, position, name, _copy(old))
         return outputs_of(facts.call(*args, **kwargs), written_by(facts, args, kwargs))
+
+    def text(self, name_of: Callable[[Value], str]) -> str:
+        def spelled(argument: Any) -> str:
+            if type(argument) is list:
+                return f"[{', '.join(map(spelled, argument))}]"
+            return name_of(argument) if type(argument) is Value else str(argument)
+
+        given = [*map(spelled, self.args), *(f"{name}={spelled(value)}" for name, value in self.kwargs.items())]
+        made = ", ".join(f"{name_of(value)}: {_type(value)}" for value in self.outputs)
+        return f"{made and made + ' = '}{self.name}({', '.join(given)})"
+
+
+def _type(value: Value) -> str:
+    place = "" if value.device.type == "cpu" else f" on {value.device}"
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{place}"
 
 
 def _shape(value: Value) -> torch.Size:
@@ -183,61 +255,56 @@ def values_in(arguments: Sequence[Any]) -> list[Value]:
     return [v for item in arguments for v in (item if type(item) is list else (item,)) if type(v) is Value]
 
 
-def box_in(inner: Value, outer: Value) -> tuple[slice, ...] | None:
-    """The slices of `outer` that are the elements of `inner`, in their order, if there are such."""
-    if inner.strides is None or outer.strides is None or not inner.size:
-        return None
-    rest, starts = inner.offset - outer.offset, [0] * outer.ndim
-    for dim in sorted(range(outer.ndim), key=outer.strides.__getitem__, reverse=True):
-        if outer.shape[dim] > 1:
-            if not outer.strides[dim]:
-                return None
-            starts[dim], rest = divmod(rest, outer.strides[dim])
-    wanted = [(size, stride) for size, stride in zip(inner.shape, inner.strides, strict=True) if size > 1]
-    box = []
-    for start, size, stride in zip(starts, outer.shape, outer.strides, strict=True):
-        length = wanted.pop(0)[0] if wanted and size > 1 and wanted[0][1] == stride else 1
-        if not 0 <= start <= size - length:
-            return None
-        box.append(slice(start, start + length))
-    return None if rest or wanted else tuple(box)
-
-
-def positions_in(source: Value, target: Value) -> Tensor:
-    """For each element of `target`, the flat position of the element of `source` in the same memory, or -1."""
-
-    def addresses(value: Value) -> Tensor:
-        found = torch.tensor(value.offset, device="cpu")
-        for size, stride in zip(value.shape, value.strides or (), strict=True):
-            found = found[..., None] + torch.arange(size, device="cpu") * stride
-        return found
-
-    had, wanted = addresses(source).flatten(), addresses(target)
-    table = torch.full((int(torch.cat([had, wanted.flatten(), had.new_zeros(1)]).max()) + 1,), -1, device="cpu")
-    table[had] = torch.arange(len(had), device="cpu")
-    return table[wanted]
-
-
-def overlaid(step: Step, tensor_of: Callable[[Value], Tensor]) -> Tensor:
-    (old, new), out = step.args, step.out
-    tensor = tensor_of(new)
-    if old is not None and (box := box_in(new, out)) is not None:
-        result = tensor_of(old).clone()
-        result[box] = tensor.reshape(result[box].shape)
-        return result
-    if not (new.size and out.size):
-        return tensor.new_zeros(out.shape) if old is None else tensor_of(old)
-    positions = positions_in(new, out).to(tensor.device)
-    taken = tensor.reshape(-1)[positions]
-    return taken if old is None else torch.where(positions >= 0, taken, tensor_of(old))
-
-
 @dataclass(eq=False)
 class KernelGraph:
+    """A function from `inputs` to `outputs`. A value that is neither an input nor a step's is a constant, and is held.
+
+    A pass takes a graph and returns another, which shares values and unchanged steps with it. It need not keep the
+    values' strides.
+    """
+
     steps: list[Step] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
     weights: list[Value] = field(default_factory=list)
     # Each time that a write reached another name for its memory: that name's value, and the written one.
     joins: list[tuple[Value, Value]] = field(default_factory=list)
+
+    def with_steps(self, steps: list[Step], others: Mapping[Value, Value] | None = None) -> KernelGraph:
+        """The same function by other steps, in which `others` stand for some outputs."""
+        return KernelGraph(steps, self.inputs, [(others or {}).get(value, value) for value in self.outputs])
+
+    @property
+    def flops(self) -> int:
+        return sum(step.flops for step in self.steps)
+
+    @property
+    def devices(self) -> set[torch.device]:
+        return {value.device for step in self.steps for value in (*step.inputs, *step.outputs)}
+
+    def makers(self) -> dict[Value, Step]:
+        return {value: step for step in self.steps for value in step.outputs}
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        """Run it step by step. `to_fx` gives quicker code."""
+        made = dict(zip(self.inputs, tensors, strict=True))
+
+        def tensor_of(value: Value) -> Tensor:
+            return made[value] if value in made else value.tensor()
+
+        for step in self.steps:
+            made.update(zip(step.outputs, step.run(tensor_of), strict=True))
+        return list(map(tensor_of, self.outputs))
+
+    def __str__(self) -> str:
+        names: dict[Value, str] = {}
+
+        def name_of(value: Value) -> str:
+            return names.setdefault(value, f"v{len(names)}")
+
+        head = ", ".join(f"{name_of(value)}: {_type(value)}" for value in self.inputs)
+        lines = [*(step.text(name_of) for step in self.steps), f"return {', '.join(map(name_of, self.outputs))}"]
+        return "\n    ".join([f"graph({head}):", *lines])
 
     def release(self) -> None:
         """Let go of all tensors now. Values and steps refer to each other, so they would wait for the collector."""

@@ -1,10 +1,12 @@
 """The dispatch mode that writes down kernels as a `KernelGraph`, and turns writes in place into new values."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from graphsurgeon import _torch
 from graphsurgeon._kernels.facts import FACTS, Facts, decomposed, decomposes, written_by
@@ -15,6 +17,9 @@ _RENAMES = frozenset("alias detach lift_fresh".split())
 _REPLACES_GEOMETRY = frozenset("as_strided resize resize_as".split())
 
 
+_READS_NO_VALUES = frozenset("to type_as view_as expand_as reshape_as broadcast_tensors".split())
+
+
 class _Memory:
     def __init__(self, root: Value) -> None:
         self.root = root
@@ -23,8 +28,11 @@ class _Memory:
 
 
 class Lowering(_torch.KernelMode):
+    opens = OPENED  # The fused kernels that it writes down as the plain ops that they stand for.
+    holds = True  # Whether values keep their tensors.
+
     def __init__(self) -> None:
-        self.program = KernelGraph()
+        self.graph = KernelGraph()
         self.origin: Any = None
         self.may_draw = True
         self.reads: list[Value] = []  # The values that kernels turned into Python numbers.
@@ -48,7 +56,7 @@ class Lowering(_torch.KernelMode):
     def source(self, tensor: Tensor) -> Value:
         value = self._place(Value(tensor), tensor)
         if tensor.requires_grad or isinstance(tensor, nn.Parameter):
-            self.program.weights.append(value)
+            self.graph.weights.append(value)
         self.bind(tensor, value)
         return value
 
@@ -62,8 +70,9 @@ class Lowering(_torch.KernelMode):
     def _place(self, value: Value, tensor: Tensor) -> Value:
         storage = _torch.storage_id(tensor)
         memory = self._memories.get(storage) or self._memories.setdefault(storage, _Memory(value))
-        with _torch.no_dispatch_modes():
-            value.held = tensor.detach()
+        if self.holds:
+            with _torch.no_dispatch_modes():
+                value.held = tensor.detach()
         value.memory, value.seen = memory, len(memory.writes)
         memory.live.append(value)
         return value
@@ -72,7 +81,7 @@ class Lowering(_torch.KernelMode):
         value.step = step = Step(name, args, values_in(args), self.origin)
         step.outputs, value.parent = [value], parent
         value.memory, value.seen = parent.memory, parent.seen
-        self.program.steps.append(step)
+        self.graph.steps.append(step)
         return value
 
     def _like(self, name: str, args: Sequence[Any], model: Value, parent: Value) -> Value:
@@ -109,7 +118,7 @@ class Lowering(_torch.KernelMode):
         if value.seen == len(writes):
             return value
         pending = writes[value.seen :]
-        self.program.joins += [(value, write) for write in pending]
+        self.graph.joins += [(value, write) for write in pending]
         whole = [i for i, write in enumerate(pending) if write.lies_as(value) and write.dtype == value.dtype]
         if whole:
             value = self._like(RENAME, (pending[whole[-1]],), pending[whole[-1]], value)
@@ -137,9 +146,9 @@ class Lowering(_torch.KernelMode):
             facts, kwargs = FACTS.get(id(op)) or FACTS.of(op), kwargs or {}
             if facts.composite and decomposes(args):
                 return decomposed(self, op, args, kwargs)
-            if facts.name in OPENED and decomposes(args):
+            if facts.name in self.opens and decomposes(args):
                 with self:
-                    result = OPENED[facts.name](*args, **kwargs)
+                    result = self.opens[facts.name](*args, **kwargs)
                 is_cell = facts.name.endswith("_cell")  # These also give a workspace, which only backward reads.
                 return (*result, facts.call(*args, **kwargs)[-1]) if is_cell else result
             return self._kernel(facts, args, kwargs)
@@ -149,6 +158,7 @@ class Lowering(_torch.KernelMode):
         step = Step(facts.name, [self._convert(value, inputs) for value in args], inputs, self.origin)
         step.facts, step.draws = facts, facts.random and self.may_draw
         step.kwargs = {name: self._convert(value, inputs) for name, value in kwargs.items()}
+        step.strides = [value.strides for value in inputs]
         reshapes = bool(facts.writes) and torch.Tag.inplace_view in facts.op.tags
         written = written_by(facts, args, kwargs) if facts.has_effects and not reshapes else []
         before = {id(tensor): self._names[id(tensor)][1] for tensor in written}
@@ -157,13 +167,13 @@ class Lowering(_torch.KernelMode):
         result = facts.call(*args, **kwargs)
         outputs = outputs_of(result, written)
         if not outputs:
-            self.reads += inputs
+            self._read(step, result)
         elif step.name in _RENAMES:
             self.bind(outputs[0], self.renamed(inputs[0]))
         elif step.name in _REPLACES_GEOMETRY:
             self.bind(outputs[0], self._located(outputs[0], inputs[0]))
         else:
-            self.program.steps.append(step)
+            self.graph.steps.append(step)
             for tensor in outputs:
                 value = Value(tensor)
                 value.step, value.parent = step, inputs[0] if facts.view or reshapes else before.get(id(tensor))
@@ -171,11 +181,25 @@ class Lowering(_torch.KernelMode):
                     before[id(tensor)].memory.writes.append(value)
                 step.outputs.append(self._place(value, tensor))
                 self.bind(tensor, value)
+            made = dict(zip(map(id, outputs), step.outputs, strict=True))
+            step.result, step.written = _with_values(result, made), [made[id(tensor)] for tensor in written]
         return result
+
+    def _read(self, step: Step, result: Any) -> None:
+        """A kernel gave no tensor, but a Python number or nothing."""
+        self.reads += step.inputs
+
+    def read_unseen(self, function: str, inputs: list[Value], first_step: int) -> list[Value]:
+        """The lengths and single numbers that no kernel of a torch function took. It read them straight from memory."""
+        suspects = [value for value in inputs if value.size == 1 or value.dtype in (torch.int64, torch.int32)]
+        if not suspects or function in _READS_NO_VALUES:
+            return []
+        used = {value for step in self.graph.steps[first_step:] for value in step.inputs}
+        return [value for value in suspects if value not in used]
 
     def was_written_unseen(self, first_step: int) -> bool:
         """Whether a tensor that the steps from `first_step` on have made now holds other than what they computed."""
-        for step in self.program.steps[first_step:]:
+        for step in self.graph.steps[first_step:]:
             if step.facts is None or step.facts.view or step.draws:
                 continue
             live = [v for v in step.outputs if v.seen == len(v.memory.writes) and v.strides is not None]
@@ -187,3 +211,28 @@ class Lowering(_torch.KernelMode):
             ):
                 return True
         return False
+
+
+def _with_values(result: Any, made: dict[int, Value]) -> Any:
+    if type(result) in (tuple, list):
+        return [_with_values(item, made) for item in result]
+    return made[id(result)] if isinstance(result, Tensor) else result
+
+
+class WeakLowering(Lowering):
+    """Keeps no tensor alive by knowing its name."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._storages: list[Any] = []
+
+    def bind(self, tensor: Tensor, value: Value) -> None:
+        names, key = self._names, id(tensor)
+        names[key] = weakref.ref(tensor, lambda _: names.pop(key, None)), value
+
+    def _place(self, value: Value, tensor: Tensor) -> Value:
+        if not _torch.is_dense(tensor):
+            self._storages.append(tensor)
+        else:  # This keeps the storage's id from being used again, but not its memory.
+            self._storages.append(StorageWeakRef(tensor.untyped_storage()))
+        return super()._place(value, tensor)

@@ -27,7 +27,7 @@ class Held:
     results: dict[int, Kernels]  # By node: what playback hands back.
     changes: dict[int, tuple[Change, ...]]
     costs: dict[int, Sequence[Cost]] = field(default_factory=dict)  # Where shapes differ from the tape's.
-    lowered: Any = None  # The run as a program of kernels, once someone has asked for it.
+    lowered: Any = None  # The run as a graph of kernels, once someone has asked for it.
     pending: Callable[["Held"], None] | None = None  # Fills in the values that a partial rerun holds as rows.
 
     @classmethod

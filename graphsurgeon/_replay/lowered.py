@@ -1,4 +1,4 @@
-"""A run as a program of kernels. Its nodes are played back under a `Lowering`, so little is computed again."""
+"""A run as a graph of kernels. Its nodes are played back under a `Lowering`, so little is computed again."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -21,7 +21,6 @@ from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.replay import Replay
 from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GRAD, GUARD, LAYOUT_GUARD, OP, Node
 
-_READS_NO_VALUES = frozenset("to type_as view_as expand_as reshape_as broadcast_tensors".split())
 _MAX_ANALYSES = 8
 _READS_SIZES = frozenset("shape size len numel nelement".split())
 _READS_TO_CHECK = frozenset({"one_hot"})
@@ -31,13 +30,13 @@ _READS_TO_CHECK = frozenset({"one_hot"})
 class Lowered:
     """The steps' origins are the tape's nodes."""
 
-    program: KernelGraph
+    graph: KernelGraph
     values: dict[int, Value]  # By slot, as the slot's node gave it.
     guards: list[tuple[Node, list[Value]]]  # Those that read values or sizes.
     _analyses: dict[Any, Analysis] = field(default_factory=dict)
 
     def __del__(self) -> None:
-        self.program.release()
+        self.graph.release()
         for analysis in self._analyses.values():
             analysis.evaluators.clear()
 
@@ -46,7 +45,7 @@ class Lowered:
         if (free, fixed) not in known:
             if len(known) >= _MAX_ANALYSES:
                 del known[next(iter(known))]
-            known[free, fixed] = Analysis(self.program, free, fixed)
+            known[free, fixed] = Analysis(self.graph, free, fixed)
         return known[free, fixed]
 
 
@@ -81,7 +80,10 @@ class _Lowerer(Execution):
     def finish(self) -> Lowered:
         self.run()
         self._pass_to(len(self.tape.nodes))
-        return Lowered(self._lowering.program, self._first, self._guards)
+        graph = self._lowering.graph
+        graph.inputs = [self._first[slot] for slot in self.tape.arguments.inputs]
+        graph.outputs = [self._now(slot) for slot in self.tape.result.outputs]
+        return Lowered(self._lowering.graph, self._first, self._guards)
 
     def _now(self, slot: int) -> Value:
         if slot not in self._latest:
@@ -140,7 +142,7 @@ class _Lowerer(Execution):
 
         for each in self.held.changes[node.index]:
             for tensor in each.tensors:
-                lowering.program.weights.append(lowering.source(tensor))
+                lowering.graph.weights.append(lowering.source(tensor))
         is_python = any(each.function is not None for each in self.held.changes[node.index])
         tensors, outputs = self._lowered(node, [t for t, _ in known], [v for _, v in known], call, is_python)
         made = dict(zip(map(id, tree.flatten(tensors)[1]), outputs, strict=True))
@@ -156,7 +158,7 @@ class _Lowerer(Execution):
         lowering.reads, lowering.strangers = [], []
         for tensor, value in zip(tensors, inputs, strict=True):
             lowering.bind(tensor, value)
-        first = len(lowering.program.steps)
+        first = len(lowering.graph.steps)
         with nullcontext() if node.kind is GRAD else lowering, leaks if is_python else nullcontext():
             result = call()
         with _torch.no_dispatch_modes(), torch.no_grad():
@@ -166,9 +168,10 @@ class _Lowerer(Execution):
             if node.kind is GRAD or (is_python and (is_foreign or lowering.was_written_unseen(first))):
                 reads = inputs
             else:
-                reads = [*(() if node.name in _READS_TO_CHECK else lowering.reads), *self._unused(node, inputs, first)]
+                unseen = lowering.read_unseen(node.name, inputs, first) if node.kind is OP else []
+                reads = [*(() if node.name in _READS_TO_CHECK else lowering.reads), *unseen]
             # A change to a result must reach neither the node's inputs nor its other results.
-            last = lowering.program.steps[-1] if len(lowering.program.steps) > first else ()
+            last = lowering.graph.steps[-1] if len(lowering.graph.steps) > first else ()
             outputs = [value if value.step is last else lowering.renamed(value) for value in outputs]
             if reads:
                 for value in inputs:
@@ -176,11 +179,3 @@ class _Lowerer(Execution):
                         lowering.hide(lowering.refreshed(value), reads, inputs, is_written=True)
                 outputs = [lowering.hide(lowering.refreshed(v), reads, inputs, is_written=False) for v in outputs]
         return result, outputs
-
-    def _unused(self, node: Node, inputs: list[Value], first_step: int) -> list[Value]:
-        """Lengths and single numbers that no kernel took were read straight from memory."""
-        suspects = [value for value in inputs if value.size == 1 or value.dtype in (torch.int64, torch.int32)]
-        if not suspects or node.kind is not OP or node.name in _READS_NO_VALUES:
-            return []
-        used = {value for step in self._lowering.program.steps[first_step:] for value in step.inputs}
-        return [value for value in suspects if value not in used]

@@ -11,6 +11,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import default_tolerance, difference
 from graphsurgeon._replay.held import Held
+from graphsurgeon._rewrite.claims import claims_of
 from graphsurgeon._rewrite.flow import Flow
 from graphsurgeon._rewrite.optimize import merge_repeats, remove_dead_code
 from graphsurgeon._rewrite.passes import splice
@@ -89,7 +90,7 @@ def _shared_work(
         pairs = [(a, b) for a, b in zip(first.inputs, node.inputs, strict=True) if flow.real[a] != flow.real[b]]
         named = [_site_for(flow.tape, sites, a, b) for a, b in pairs]
         if named and None not in named:
-            now = splice.find_repeats(flow, nodes, splice.claims(sites, [*assumed, *named]), report)
+            now = splice.find_repeats(flow, nodes, claims_of(sites, [*assumed, *named]), report)
             if node.index in now:
                 assumed, spliced = [*assumed, *named], now
     call = f"gs.optimize(fn, assume_equal={assumed!r})".replace("input_of(", "gs.input_of(")

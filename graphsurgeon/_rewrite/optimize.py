@@ -9,6 +9,7 @@ from torch import nn
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._errors import require_callable
+from graphsurgeon._rewrite.claims import Claim, claims_of, site_list
 from graphsurgeon._rewrite.emit import KEPT, Emitter
 from graphsurgeon._rewrite.flow import DryFlow, Flow
 from graphsurgeon._rewrite.passes import splice
@@ -36,8 +37,7 @@ def optimize(fn: Any, *, assume_equal: Any = (), rtol: float | None = None, atol
         (tensor([2.]), 1)
     """
     require_callable("gs.optimize", fn)
-    sites = list(assume_equal) if isinstance(assume_equal, (list, tuple, set)) else [assume_equal]
-    return Rewritten(_Optimize(fn, sites, rtol, atol), signature_of(fn))
+    return Rewritten(_Optimize(fn, site_list(assume_equal), rtol, atol), signature_of(fn))
 
 
 class _Optimize(Engine):
@@ -49,7 +49,7 @@ class _Optimize(Engine):
 
     def compile(self, dry: DryRun, report: RewriteReport) -> Code | None:
         flow = DryFlow(dry)
-        claims = splice.claims(dry.sites, self._assumed)
+        claims = claims_of(dry.sites, self._assumed)
         nodes = remove_dead_code(flow, claims, report)
         folded = fold_constants(flow, nodes, report)
         merged = merge_repeats(flow, nodes, report)
@@ -82,7 +82,7 @@ class _Optimize(Engine):
         return Code(report.graphs[0], flow, steps)
 
 
-def remove_dead_code(flow: Flow, claims: Sequence[splice.Claim], report: RewriteReport) -> dict[Node, None]:
+def remove_dead_code(flow: Flow, claims: Sequence[Claim], report: RewriteReport) -> dict[Node, None]:
     """The nodes that stay. Writes and random draws stay even if their results are unused."""
     wanted = [*flow.outputs, *flow.assigned, *(slot for claim in claims for slot in (claim.slot, claim.first))]
     roots = flow.sources(wanted, len(flow.tape.nodes)) | {node.index for node in flow.nodes if flow.has_effects(node)}

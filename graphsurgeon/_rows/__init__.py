@@ -1,1 +1,1 @@
-"""Computing many variants of a program at once, and of each only the elements that changed and are needed."""
+"""Computing many variants of a graph at once, and of each only the elements that changed and are needed."""

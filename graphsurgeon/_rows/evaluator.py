@@ -1,4 +1,4 @@
-"""Compute a program's results for variants of some of its values."""
+"""Compute a graph's results for variants of some of its values."""
 
 from collections import defaultdict
 from functools import cached_property
@@ -22,7 +22,7 @@ NewValues = dict[Value, Tensor]  # The new tensors, of the recorded shapes.
 
 class Evaluator:
     def __init__(self, analysis: Analysis, results: list[Value]) -> None:
-        self._analysis, self._steps, self._results = analysis, analysis.program.steps, results
+        self._analysis, self._steps, self._results = analysis, analysis.graph.steps, results
         self._tables: dict[Any, Any] = {}
         self._last_share: tuple[Any, Any] = None, None
         # A shape or a count of random draws may change even where no element is needed.

@@ -1,4 +1,4 @@
-"""Changes to a run as variants of its program, so that only the elements that they touch are computed."""
+"""Changes to a run as variants of its graph, so that only the elements that they touch are computed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -87,7 +87,7 @@ class Partly:
     def _is_separable(self, value: Value) -> bool:
         """A change takes the value out of its memory, so no write may pass between it and that memory's other names."""
         if value not in self._separable:
-            joins = (pair for pair in self.lowered.program.joins if pair[0].memory is value.memory)
+            joins = (pair for pair in self.lowered.graph.joins if pair[0].memory is value.memory)
             self._separable[value] = all(old.descends_from(value) == new.descends_from(value) for old, new in joins)
         return self._separable[value]
 

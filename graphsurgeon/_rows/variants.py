@@ -1,4 +1,4 @@
-"""The state of a chunk of variants while a program is computed for them."""
+"""The state of a chunk of variants while a graph is computed for them."""
 
 from collections.abc import Collection, Iterable
 from typing import Any

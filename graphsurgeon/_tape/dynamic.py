@@ -1,10 +1,13 @@
 """Whether the shapes of a node's results may depend on its inputs' values. When in doubt, they may."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from graphsurgeon._base import tree
 from graphsurgeon._kernels.audit import Kernel, Kernels
+from graphsurgeon._kernels.facts import Facts
 from graphsurgeon._tape.tape import FUNCTION, OP, Node, Tape
 
 _DECLARED = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -44,6 +47,11 @@ def _is_dynamic(kernel: Kernel) -> bool:
     tensors = tree.flatten((kernel.args, kernel.kwargs, kernel.result))[1]
     if any(tensor.layout is not torch.strided for tensor in tensors):
         return True
-    if kernel.facts.view or tags & _WELL_KNOWN or op.overloadpacket.__name__ in _ALSO_STATIC:
+    return may_count_elements(kernel.facts, (kernel.args, kernel.kwargs))
+
+
+def may_count_elements(facts: Facts, arguments: Any) -> bool:
+    """Whether an ATen kernel may take sizes from an integer tensor, without a tag that says so."""
+    if facts.view or _WELL_KNOWN.intersection(facts.op.tags) or facts.op.overloadpacket.__name__ in _ALSO_STATIC:
         return False
-    return any(map(_may_count, tree.flatten((kernel.args, kernel.kwargs))[1]))
+    return any(map(_may_count, tree.flatten(arguments)[1]))

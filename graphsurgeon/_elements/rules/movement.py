@@ -16,9 +16,8 @@ from graphsurgeon._kernels.graph import (
     RESHAPES,
     Step,
     Value,
-    box_in,
-    positions_in,
 )
+from graphsurgeon._kernels.strides import box_in
 
 PERMUTES = "t transpose permute"
 SLICES = "slice select split split_with_sizes unsafe_split unsafe_split_with_sizes unbind"
@@ -139,15 +138,30 @@ def _overlay(step: Step, known: Known) -> Iterator[Link]:
         yield from dense(step, known)
     elif not new.size:
         yield old, out
-    elif (box := box_in(new, out)) is not None:
+    elif (box := box_in(new.placement, out.placement)) is not None:
         yield old, out, _outside(out.shape, dict(enumerate(box)))
         yield new, out, *_pasted(out.shape, dict(enumerate(box)), new.shape)
     else:
-        positions = positions_in(new, out).numpy()
+        positions = _positions_in(new, out).numpy()
         valid = compact(np.asarray(positions >= 0), 0)
         coordinates = np.unravel_index(positions.clip(0), new.shape) if new.ndim else ()
         yield old, out, Gate(~valid)
         yield new, out, Gather(new.shape, out.shape, [np.asarray(c) for c in coordinates], valid)
+
+
+def _positions_in(source: Value, target: Value) -> Tensor:
+    """For each element of `target`, the flat position of the element of `source` in the same memory, or -1."""
+
+    def addresses(value: Value) -> Tensor:
+        found = torch.tensor(value.offset, device="cpu")
+        for size, stride in zip(value.shape, value.strides or (), strict=True):
+            found = found[..., None] + torch.arange(size, device="cpu") * stride
+        return found
+
+    had, wanted = addresses(source).flatten(), addresses(target)
+    table = torch.full((int(torch.cat([had, wanted.flatten(), had.new_zeros(1)]).max()) + 1,), -1, device="cpu")
+    table[had] = torch.arange(len(had), device="cpu")
+    return table[wanted]
 
 
 @rule("tril triu")

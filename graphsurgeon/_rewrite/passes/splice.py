@@ -3,43 +3,20 @@
 import operator
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, fx
 
 from graphsurgeon._base import tree
-from graphsurgeon._base.compare import difference
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit, Kernels
 from graphsurgeon._replay.playback import Playback
+from graphsurgeon._rewrite.claims import Claim
 from graphsurgeon._rewrite.emit import Emitter
 from graphsurgeon._rewrite.flow import Flow
 from graphsurgeon._rewrite.runtime.variant import RewriteReport
 from graphsurgeon._tape.fx_runtime import named
-from graphsurgeon._tape.sites import Sites, Target, short
 from graphsurgeon._tape.tape import GRAD, Node
-
-
-class Claim(NamedTuple):
-    """At `target`, `slot` has the value that `first` had at `first_target`."""
-
-    slot: int
-    target: Target
-    first: int
-    first_target: Target
-
-
-def claims(sites: Sites, assumed: Sequence[Any]) -> list[Claim]:
-    found = []
-    for site in assumed:
-        first, *others = sites.all(site)
-        if not others or any(len(other.slots) != len(first.slots) for other in others):
-            raise GraphSurgeonError(
-                f"`assume_equal` needs a site that occurs several times with one structure, and `{short(site)}` does "
-                "not. To equate different sites, put them in a list of their own: `assume_equal=[[a, b]]`."
-            )
-        found += [Claim(s, other, f, first) for other in others for s, f in zip(other.slots, first.slots, strict=True)]
-    return found
 
 
 def node_key(node: Node, inputs: Sequence[Any]) -> Any:
@@ -145,8 +122,7 @@ def add_checks(
                 value = emitter.get(claim.first)
                 kept[claim] = emitter.copy(value) if claim.first in flow.group_of else value
             if claim.target.node is node:
-                labels = f"`{claim.target.label}` ({node.source}) is not equal to `{claim.first_target.label}`"
-                check = partial(_check, labels, rtol, atol, flow.tape.precision)
+                check = claim.check(rtol, atol, flow.tape.precision)
                 emitter.call(named("assume_equal", check), emitter.get(claim.slot), kept[claim])
 
     for node in steps:
@@ -156,10 +132,3 @@ def add_checks(
         emitter.special[node.index] = partial(emit_step, inner)
         flow.fragile.add(node.index)
     return sorted({*nodes, *steps}, key=lambda node: node.index)
-
-
-def _check(claim: str, rtol: float | None, atol: float | None, precision: Any, new: Tensor, old: Tensor) -> None:
-    if (problem := difference(new, old, rtol, atol, precision)) is not None:
-        raise GraphSurgeonError(
-            f"{claim}: {problem}. Take it out of `assume_equal=`, or widen `rtol=` and `atol=` if it is only rounding."
-        )

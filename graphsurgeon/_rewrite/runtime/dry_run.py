@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._base.patching import is_patched
 from graphsurgeon._base.tracing import local
 from graphsurgeon._capture.boundaries import Boundaries, Changes
 from graphsurgeon._capture.builder import Escaped
@@ -67,6 +68,7 @@ class DryRun:
     recording: Recording
     state: PythonState
     effects: Effects | None
+    arguments: list[Tensor]  # The caller's own, for which the run had stand-ins.
 
     @property
     def tape(self) -> Tape:
@@ -142,7 +144,7 @@ def _attempt(fn: Any, call: Any, state: PythonState, args: Any, kwargs: dict[str
         state.restore()
         state.accept()
         torch.clear_autocast_cache()
-    return DryRun(fn, recording, state, found[0])
+    return DryRun(fn, recording, state, found[0], tensors)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -158,6 +160,7 @@ def _effects(
     boundaries: Boundaries, state: PythonState, containers: list[Any], before: list[dict[Any, Any]], output: Any
 ) -> Effects | None:
     spots, sequences = state.changes()
+    spots = [(spot, old) for spot, old in spots if not is_patched(*spot)]  # Those are ours, not the call's.
     after = [tree.children(container) for container in containers]
     filled = [
         number

@@ -17,9 +17,9 @@ from graphsurgeon._rewrite.runtime.python_state import Private
 from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport, Variant, call_key
 
 MAX_VARIANTS = 16
-_TRANSIENT = ("report", "_variants", "_debt", "_warned", "_lock", "_editor", "_latest")
+_TRANSIENT = ("report", "_variants", "_debt", "_warned", "_lock", "_editor", "_latest", "_pools")
 # Each trace adds one to a debt, and each call takes a little off. Beyond this debt, tracing is not paying for itself.
-_MAX_DEBT, _REPAYMENT = 16.0, 0.05
+_MAX_DEBT = 16.0
 
 
 class Engine(Private):
@@ -28,6 +28,7 @@ class Engine(Private):
     name = ""
     needs_graph = False  # Otherwise `plain` gives the same result.
     warns = True  # Whether running `plain` loses what the user asked for.
+    repayment = 0.05
 
     def __init__(self, fn: Any) -> None:
         self.fn = fn
@@ -95,7 +96,7 @@ class Engine(Private):
                 raise GraphSurgeonError(f"Edits cannot reach inside the result of {self.name}. Apply them first.")
         template, tensors = tree.flatten((args, kwargs))
         key = (call_key(template, tensors), extra)
-        self._debt = max(0.0, self._debt - _REPAYMENT)
+        self._debt = max(0.0, self._debt - self.repayment)
         failure: Inexact | None = None
         for known, variant in self._variants:
             if known == key and variant.holds():
@@ -173,11 +174,14 @@ class Engine(Private):
         return f"{what} changed so often that tracing again costs more than it saves"
 
     def _fall_back(self, reason: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._note_fallback(reason)
+        return self.plain(*args, **kwargs)
+
+    def _note_fallback(self, reason: str) -> None:
         self.report = RewriteReport(fallback=reason)
         if self.warns and reason not in self._warned:
             warn_fallback(f"{self.name} calls the original instead: {reason}.")
             self._warned.add(reason)
-        return self.plain(*args, **kwargs)
 
     @staticmethod
     def hidden() -> Any:

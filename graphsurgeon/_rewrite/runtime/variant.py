@@ -26,14 +26,18 @@ class RewriteReport:
     graphs: list[fx.GraphModule] = field(default_factory=list, repr=False)
     # For pictures: the original call's graph, and whether `graphs` were made from the same recording.
     _original: Callable[[], tuple[fx.Graph, bool]] | None = field(default=None, repr=False)
+    _account: Any = field(default=None, repr=False)  # Of a compiled step: its work before and after.
 
 
 @dataclass(eq=False)
 class Code:
+    """What a rewrite made of a dry run."""
+
     run: Callable[..., Any]  # Takes the call's tensors.
     flow: DryFlow
     nodes: Sequence[Any]  # Those of the flow's nodes that it runs.
     inputs: Sequence[int] | None = None  # The slots of the tensors that it takes, unless they are the arguments.
+    externals: Sequence[int] = ()  # The slots of the weights and buffers that it takes after those.
     applies_effects: bool = True
     rebinds: bool = True  # Whether its graphs read externals from where their `paths` say.
     reset: Callable[[], None] = lambda: None  # Drops what it keeps between calls.
@@ -43,7 +47,7 @@ def layout(tensor: Tensor) -> tuple[Any, ...]:
     geometry = (
         (tensor.shape, tensor.stride()) if _torch.is_dense(tensor) else (tensor.layout, tensor.dim(), tensor.numel())
     )
-    return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, geometry
+    return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, _torch.is_leaf(tensor), geometry
 
 
 def call_key(template: Any, tensors: list[Tensor]) -> Any:
@@ -63,11 +67,11 @@ def call_key(template: Any, tensors: list[Tensor]) -> Any:
 
 
 class Variant:
-    def __init__(self, state: PythonState, template: Any, program: Code | None, report: RewriteReport) -> None:
+    def __init__(self, state: PythonState, template: Any, code: Code | None, report: RewriteReport) -> None:
         self.state, self.report = state, report
         self._template = template  # The key holds the ids of its constants.
-        self.run = None if program is None else program.run
-        self.reset: Callable[[], None] = (lambda: None) if program is None else program.reset
+        self.run = None if code is None else code.run
+        self.reset: Callable[[], None] = (lambda: None) if code is None else code.reset
         self._externals: dict[int, Tensor] = {}
         self._effects: Effects | None = None
         self._rebinds = True
@@ -75,28 +79,30 @@ class Variant:
         self.is_fragile = False  # Whether it has guards inside.
         self.is_pure = True  # Whether it neither draws nor writes anything older than the call.
         self._written: list[int] = []
-        if program is not None:
-            self._take_from(program)
+        self._passed: Sequence[int] = ()
+        if code is not None:
+            self._take_from(code)
         self._layouts = [layout(tensor) for tensor in self._externals.values()]
 
-    def _take_from(self, program: Code) -> None:
+    def _take_from(self, code: Code) -> None:
         """Keep what later calls need, and none of the dry run's values."""
-        flow, tape = program.flow, program.flow.tape
+        flow, tape = code.flow, code.flow.tape
         externals = flow.dry.recording.state.externals
         used = {slot for node in tape.nodes[1:] for slot in node.inputs}.union(flow.dry.recording.hidden_reads)
         self._externals = {slot: tensor for slot, tensor in externals.items() if slot in used}
-        self._effects, self._rebinds = flow.dry.effects if program.applies_effects else None, program.rebinds
-        self._inputs = {slot: position for position, slot in enumerate(program.inputs or flow.inputs)}
+        self._effects, self._rebinds = flow.dry.effects if code.applies_effects else None, code.rebinds
+        self._passed = code.externals
+        self._inputs = {slot: position for position, slot in enumerate(code.inputs or flow.inputs)}
         older = {tape.storages[slot]: slot for slot in (*self._externals, *self._inputs)}
-        last = max((node.index for node in program.nodes if node.index in flow.fragile), default=-1)
+        last = max((node.index for node in code.nodes if node.index in flow.fragile), default=-1)
         self.is_fragile = last >= 0
-        for node in program.nodes:
+        for node in code.nodes:
             written = [older[tape.storages[slot]] for slot in node.writes if tape.storages[slot] in older]
             self.is_pure = self.is_pure and not (written or node.draws)
             if node.index <= last:
                 self._written += written
                 self._draws = self._draws or bool(node.draws)
-        self._generators = {draw.generator for node in program.nodes for draw in node.draws}
+        self._generators = {draw.generator for node in code.nodes for draw in node.draws}
 
     @property
     def is_plain_graph(self) -> bool:
@@ -116,7 +122,7 @@ class Variant:
             moved = {slot: tensor for slot, tensor in externals.items() if tensor is not self._externals[slot]}
             if moved and not self._rebinds:
                 return False
-            for graph in self.report.graphs:
+            for graph in () if self._passed else self.report.graphs:
                 for slot in moved.keys() & graph.meta["paths"].keys():
                     path, _, name = graph.meta["paths"][slot].rpartition(".")
                     parameters, buffers, _ = _torch.tables(graph.get_submodule(path))
@@ -133,6 +139,7 @@ class Variant:
         random = RandomState(self._generators) if self._draws else None
         written = [tensors[self._inputs[s]] if s in self._inputs else self._externals[s] for s in self._written]
         saved = [(tensor.untyped_storage(), tensor.untyped_storage().clone()) for tensor in written]
+        tensors = [*tensors, *map(self._externals.__getitem__, self._passed)]
         try:
             output = getattr(self.run, "forward", self.run)(*tensors)  # Calling a GraphModule prints its errors.
         except BaseException:

@@ -1,0 +1,114 @@
+"""`compile`: speed up a whole training step."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+
+from graphsurgeon._base.tracing import local
+from graphsurgeon._compile.cuda_graphs import Captures
+from graphsurgeon._compile.fuse import Fused
+from graphsurgeon._compile.halves import Halves
+from graphsurgeon._compile.joint import record
+from graphsurgeon._compile.limits import ambient_problem, check_tape
+from graphsurgeon._compile.runners import Runner
+from graphsurgeon._compile.script import Declined, Script
+from graphsurgeon._compile.step import Failed, RunsOriginal, TrainingStep
+from graphsurgeon._errors import require_callable
+from graphsurgeon._rewrite.claims import claims_of, site_list
+from graphsurgeon._rewrite.flow import DryFlow
+from graphsurgeon._rewrite.runtime.dry_run import DryRun
+from graphsurgeon._rewrite.runtime.engine import Engine
+from graphsurgeon._rewrite.runtime.module import Rewritten, signature_of
+from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport, Variant
+
+
+def compile(
+    fn: Any,
+    *,
+    assume_equal: Any = (),
+    rtol: float | None = None,
+    atol: float | None = None,
+    fuse: bool = False,
+    cuda_graphs: bool | None = None,
+) -> nn.Module:
+    """A module that computes what `fn` does, with less work in forward and backward. It shares `fn`'s parameters.
+
+    Forward, any `autograd.grad` inside it, and backward become one graph of kernels. Repeats run once, and parallel
+    backward passes become one. The results have an ordinary history, so the training loop stays as it is.
+
+    Args:
+        fn: A module, or any callable. Usually it returns a loss.
+        assume_equal: Sites that occur several times in a call, each time with the same value up to rounding. This is
+            checked at every call.
+        rtol: The relative tolerance of that check, as in `rerun`.
+        atol: Its absolute tolerance.
+        fuse: Also fuse the kernels with Inductor. That needs a C++ compiler, or Triton on a GPU.
+        cuda_graphs: Replay each half as a CUDA graph. None means off.
+
+    Example:
+        >>> def slopes(x):
+        ...     return [torch.autograd.grad(x.exp().sum(), x, create_graph=True)[0] for _ in range(2)]
+        >>> step = gs.compile(slopes)
+        >>> step(torch.zeros(1, requires_grad=True))[1].item(), bool(step.gs_report.changed)
+        (1.0, True)
+    """
+    require_callable("gs.compile", fn)
+    return Rewritten(_Compile(fn, site_list(assume_equal), (rtol, atol), fuse, bool(cuda_graphs)), signature_of(fn))
+
+
+class _Compile(Engine):
+    name = "gs.compile"
+    repayment = 0.002  # Getting ready costs as much as hundreds of calls save.
+
+    def __init__(self, fn: Any, assumed: list[Any], tolerance: tuple[Any, Any], fuse: bool, cuda_graphs: bool) -> None:
+        super().__init__(fn)
+        self._assumed, self._tolerance, self._fuse, self._cuda_graphs = assumed, tolerance, fuse, cuda_graphs
+
+    def _start(self) -> None:
+        super()._start()
+        self._pools: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if local.recorder is None and (problem := ambient_problem()) is not None:
+            return self._fall_back(problem, args, kwargs)
+        return super().__call__(args, kwargs)
+
+    def compile(self, dry: DryRun, report: RewriteReport) -> Code | None:
+        flow = DryFlow(dry)
+        script = Script(flow, claims_of(dry.sites, self._assumed))
+        tensors = [*dry.arguments, *(dry.recording.state.externals[slot] for slot in script.externals)]
+        tracked = [tensor.requires_grad for tensor in tensors]
+        try:
+            settings = check_tape(flow)
+            dry.recording.drop_values()
+            halves = Halves(record(script, tensors, tracked))
+        except Declined as reason:
+            report.fallback = str(reason)
+            return None
+        report._account = halves.account
+        if not (halves.account.pays or self._fuse or self._cuda_graphs or script.claims):
+            report.refused.append("calls the original: no work is repeated, and no backward passes run in parallel")
+            return None
+        report.changed += halves.account.lines
+        checks = [claim.check(*self._tolerance, dry.tape.precision) for claim in script.claims]
+        given, results = len(halves.joint.forward.outputs), len(halves.joint.memories)
+        captures = Captures(halves.forward, given, results, self._pools, report.refused) if self._cuda_graphs else None
+        runner = Fused if self._fuse else Runner
+        step = TrainingStep(
+            script, halves, tracked, settings, checks, runner, captures, report, dry.effects is not None
+        )
+        return Code(step, flow, (), externals=script.externals)
+
+    def _run(self, key: Any, variant: Variant, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return super()._run(key, variant, tensors, args, kwargs)
+        except Declined as reason:
+            problem = str(reason)
+        except RunsOriginal:
+            problem = None
+        except Failed as failure:
+            problem, output = f"the compiled code failed with `{failure}`", self.plain(*args, **kwargs)
+            self._note_fallback(problem)
+            return output
+        return self.plain(*args, **kwargs) if problem is None else self._fall_back(problem, args, kwargs)

@@ -1,0 +1,129 @@
+"""Whether a custom Function is only its kernels, so that those can stand for its Python code."""
+
+import builtins
+import dis
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from graphsurgeon._base import tree
+from graphsurgeon._rewrite.runtime.python_state import MISSING, Spot, peek
+from graphsurgeon._tape.tape import Node
+
+_PURE_PACKAGES = frozenset("torch math operator _operator functools _functools itertools typing".split())
+_IMPURE_BUILTINS = frozenset("print open input breakpoint eval exec setattr delattr globals vars __import__".split())
+# Attributes that lead out of the dispatcher's sight, or to state that outlives the call.
+_IMPURE_NAMES = frozenset(
+    "numpy tolist data_ptr untyped_storage storage backward grad_fn next_functions register_hook distributed cuda "
+    "manual_seed seed set_rng_state fork_rng save load backends".split()
+)
+Settings = list[tuple[Spot, Any]]
+
+
+class Impure(Exception):
+    """Its message says what the Function does besides running kernels."""
+
+
+def settings_of(node: Node) -> Settings:
+    """The plain values that its code reads from outside, as they are now. Backward has to find the same."""
+    for argument in (*node.args, *node.kwargs.values()):
+        for _, part in tree.walk(argument):
+            if type(part) is not tree.Ref and not _is_plain(part):
+                raise Impure(f"takes a {type(part).__name__}")
+    reader = _Reader()
+    reader.read_class(node.func.__self__, ())
+    return reader.settings
+
+
+def have_changed(settings: Settings) -> bool:
+    return any([peek(*spot) is not value for spot, value in settings])
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in tree.ATOMS or (type(value) in (tuple, list) and all(map(_is_plain, value)))
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.settings: Settings = []
+        self._seen: set[Any] = set()
+
+    def read_class(self, cls: type, names: tuple[str, ...]) -> None:
+        for owner in cls.__mro__[: cls.__mro__.index(torch.autograd.Function)]:
+            for name in vars(owner).keys() & {"forward", "setup_context", "backward", "vjp", *names}:
+                self._read_spot(owner, name, name, ())
+
+    def _read_spot(self, owner: Any, key: Any, name: str, names: tuple[str, ...]) -> None:
+        """`names` are the attributes that the code may take of it."""
+        value = peek(owner, key)
+        self.settings.append(((owner, key), value))
+        self._read(value, name, names)
+
+    def _read(self, value: Any, name: str, names: tuple[str, ...]) -> None:
+        value = getattr(value, "__func__", value) if isinstance(value, (staticmethod, classmethod)) else value
+        if isinstance(value, types.FunctionType):
+            while _package(value.__globals__.get("__name__")) == "torch" and hasattr(value, "__wrapped__"):
+                value = value.__wrapped__  # As in `once_differentiable`.
+            if _package(value.__globals__.get("__name__")) not in _PURE_PACKAGES:
+                self._read_function(value)
+        elif isinstance(value, type) and issubclass(value, torch.autograd.Function):
+            self.read_class(value, names)
+        elif isinstance(value, types.MethodType) and isinstance(value.__self__, type):
+            self._read(value.__self__, name, names)
+        elif not (type(value) is not list and _is_plain(value)) and _home(value) not in _PURE_PACKAGES:
+            raise Impure(f"uses `{name}`")
+
+    def _read_function(self, function: types.FunctionType) -> None:
+        if function in self._seen:
+            return
+        self._seen.add(function)
+        codes = list(_codes(function.__code__))
+        names = tuple(name for code in codes for name in code.co_names)
+        if impure := _IMPURE_NAMES.intersection(names):
+            raise Impure(f"uses `{min(impure)}`")
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._read_spot(cell, None, name, names)
+        for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
+            self._read(None if parameter.default is parameter.empty else parameter.default, name, names)
+        for code in codes:
+            self._read_code(code, function, names)
+
+    def _read_code(self, code: types.CodeType, function: types.FunctionType, names: tuple[str, ...]) -> None:
+        loaded = None
+        for instruction in dis.get_instructions(code):
+            kind, name = instruction.opname, instruction.argval
+            if kind == "LOAD_GLOBAL" and peek(function.__globals__, name) is not MISSING:
+                self._read_spot(function.__globals__, name, name, names)
+            elif kind == "LOAD_GLOBAL" and (name in _IMPURE_BUILTINS or not hasattr(builtins, name)):
+                raise Impure(f"uses `{name}`")
+            elif kind == "IMPORT_NAME" and _package(name) not in _PURE_PACKAGES:
+                raise Impure(f"imports `{name}`")
+            elif (
+                kind == "STORE_GLOBAL"
+                or (kind == "STORE_DEREF" and name in function.__code__.co_freevars)
+                or (kind == "STORE_ATTR" and loaded not in function.__code__.co_varnames[:1])  # That one is `ctx`.
+            ):
+                raise Impure(f"assigns to `{name}`")
+            if kind != "EXTENDED_ARG":
+                loaded = name[-1] if kind.endswith("FAST") and type(name) is tuple else name
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
+def _home(value: Any) -> str:
+    """The package of a module, a class or a compiled function. An instance may hold state, and has none."""
+    if isinstance(value, types.ModuleType):
+        return "" if "distributed" in value.__name__ else _package(value.__name__)
+    return _package(value.__module__) if isinstance(value, (type, types.BuiltinFunctionType)) else ""

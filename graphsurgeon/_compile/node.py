@@ -1,0 +1,209 @@
+"""The one autograd node of a compiled call, and what it keeps for backward."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from graphsurgeon import _torch
+from graphsurgeon._base.modes import without_autocast
+from graphsurgeon._compile.halves import Halves
+from graphsurgeon._compile.joint import Pattern
+from graphsurgeon._compile.script import Script, call_unless_guard
+from graphsurgeon._compile.ties import outside_part, tied
+from graphsurgeon._errors import GraphSurgeonError, Inexact
+
+Gradients = dict[int, Tensor | None]  # By the input's position.
+
+
+class Runnable(Protocol):
+    """A backward half that is ready to run."""
+
+    reads: list[int]
+    targets: list[int]
+    watched: set[int]  # The inputs, and then the results, whose memory it reads.
+
+    def run(self, tensors: list[Tensor], lease: Any) -> list[Tensor]: ...
+
+
+class Owner(Protocol):
+    script: Script
+    halves: Halves
+    tracked: list[bool]
+    has_rebuilt: bool
+
+    def backward_for(self, pattern: Pattern, wanted: tuple[int, ...], call: "Call") -> Runnable | None: ...
+
+
+class Call:
+    """One call, from its forward until backward has passed through all of its results."""
+
+    def __init__(self, owner: Owner, inputs: list[Tensor], results: list[Tensor], random: list[Tensor]) -> None:
+        """`inputs` and `random` are as the call found them."""
+        self._owner, self.inputs, self.random = owner, inputs, random
+        self._results = [result.detach() for result in results]
+        self._versions = _torch.versions([*inputs, *results])
+        self._spent: set[int] = set()
+        self.saved: list[Any] = []
+        self.lease: Any = None  # On the memory of `saved`, if that is a CUDA graph's.
+        self.verify: Callable[[], None] = lambda: None  # Raises if `assume_equal` did not hold.
+        self._given: list[tuple[weakref.ref[Tensor], int]] = []
+
+    def attach(self, results: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+        """The differentiable results, with a history that leads to `inputs`."""
+        joint = self._owner.halves.joint
+        given = list(CompiledStep.apply(self, results, *inputs or [torch.empty(0, requires_grad=True)]))
+        done: set[int] = set()
+        while len(done) < len(given):
+            for i, parents in enumerate(joint.parents):
+                if i not in done and done.issuperset(parents):
+                    given[i] = tied(given[i], [given[parent] for parent in parents])
+                    done.add(i)
+        self._given = [(weakref.ref(tensor), _torch.version(tensor)) for tensor in given]
+        return given
+
+    def backward(self, cotangents: list[Tensor | None], nodes: list[Any]) -> list[Tensor | None]:
+        joint = self._owner.halves.joint
+        pattern = tuple([i for i, cotangent in enumerate(cotangents) if cotangent is not None])
+        found: Gradients | None = {}
+        inputs, is_last = self.inputs, not _torch.backward_keeps_graph()
+        if not self._spent.isdisjoint(pattern):
+            raise GraphSurgeonError(
+                "Trying to backward through the graph a second time: this compiled step has freed its saved tensors. "
+                "Pass retain_graph=True to the earlier backward."
+            )
+        if pattern and (wanted := _wanted(joint.reached, nodes, inputs)):
+            given = [cotangent for cotangent in cotangents if cotangent is not None]
+            found = None if torch.is_grad_enabled() else self._flat(pattern, wanted, given, is_last)
+            if found is None:
+                found = self._rebuilt(pattern, wanted, given)
+            self.verify()
+        if is_last and pattern:
+            self._release_saved(pattern)
+            self._spent.update(pattern)
+            if len(self._spent) == len(cotangents):
+                self.inputs, self._results = [], []
+        assert found is not None
+        gradients = [found.get(position) for position in joint.reached]
+        for position, gradient in zip(joint.reached, gradients, strict=True):
+            if gradient is None and inputs:
+                _skip_hooks_on_none(inputs[position])
+        return gradients
+
+    def _flat(self, pattern: Pattern, wanted: tuple[int, ...], given: list[Tensor], is_last: bool) -> Gradients | None:
+        half = self._owner.backward_for(pattern, wanted, self)
+        if half is None:
+            return None
+        tensors, lease = [self.saved[i] for i in half.reads], self.lease
+        if any([tensor is None for tensor in tensors]) or not half.watched.isdisjoint(self._changed()):
+            return None
+        if is_last:
+            self._release_saved(pattern)  # The half frees each after its last use, as eager does.
+        tensors += given
+        try:
+            return dict(zip(half.targets, half.run(tensors, lease), strict=True))
+        except Inexact:
+            return None
+
+    def _release_saved(self, pattern: Pattern) -> None:
+        """Eager keeps the saved tensors of results that share no history with these."""
+        halves = self._owner.halves
+        gone = set().union(*[halves.joint.entangled[i] for i in (*pattern, *self._spent)])
+        kept = set().union(
+            *[needs for i, needs in zip(halves.joint.pattern, halves.needs, strict=False) if i not in gone]
+        )
+        self.saved = [tensor if i in kept else None for i, tensor in enumerate(self.saved)]
+        self.lease = self.lease if kept else None
+
+    def _changed(self) -> list[int]:
+        now = _torch.versions([*self.inputs, *self._results])
+        return [] if now == self._versions else [i for i, version in enumerate(now) if version != self._versions[i]]
+
+    def _rebuilt(self, pattern: Pattern, wanted: tuple[int, ...], given: list[Tensor]) -> Gradients:
+        """Make the call again as eager PyTorch would, and differentiate that."""
+        owner, create_graph = self._owner, torch.is_grad_enabled()
+        script, joint = owner.script, owner.halves.joint
+        if changed := [position for position in self._changed() if position < len(self.inputs)]:
+            raise GraphSurgeonError(
+                f"One of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"{script.name_of(changed[0])}, since the compiled call at {script.tape.result.source}. Change it "
+                "after backward, or pass a copy."
+            )
+        owner.has_rebuilt = True
+        with torch.enable_grad():
+            # Under names of their own, so that this pass stops at them, and leaves the real ones' hooks alone.
+            twins = [
+                _twin(tensor) if is_tracked or i in joint.flagged else tensor.detach()
+                for i, (tensor, is_tracked) in enumerate(zip(self.inputs, owner.tracked, strict=True))
+            ]
+            tensors = [
+                twin.clone() if i in joint.written else twin.detach() if i in joint.flagged else twin
+                for i, twin in enumerate(twins)
+            ]
+            with script.drawing_from(self.random):
+                outputs = script.run(tensors, call_unless_guard, tracked=twins)
+        made = dict(zip(joint.returned, outputs, strict=True))
+        results = [made[len(tensors) + joint.differentiable[i]] for i in pattern]
+        with without_autocast():
+            found = torch.autograd.grad(
+                results, [twins[i] for i in wanted], given, create_graph=create_graph, allow_unused=True
+            )
+        # In eager PyTorch these may be computed from the results, as the slope of `exp` is.
+        parents = [t for ref, version in self._given if (t := ref()) is not None and _torch.version(t) == version]
+        gradients = [g if g is None or not g.requires_grad else tied(g, parents) for g in found]
+        return dict(zip(wanted, gradients, strict=True))
+
+
+def _twin(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+def _wanted(reached: Sequence[int], nodes: list[Any], inputs: list[Tensor]) -> tuple[int, ...]:
+    """The inputs whose gradients this backward pass uses."""
+    wanted, takes_weights = [], False
+    for position, node in zip(reached, nodes, strict=False):
+        is_weight = type(inputs[position]) is nn.Parameter
+        try:
+            if node is not None and ((takes_weights and is_weight) or _torch.will_run(node)):
+                wanted.append(position)
+        except RuntimeError:  # That error is slow. Who asks for one weight's gradient mostly asks for all that follow.
+            wanted.append(position)
+            takes_weights = takes_weights or is_weight
+    return tuple(wanted)
+
+
+def _skip_hooks_on_none(tensor: Tensor) -> None:
+    """In eager PyTorch this pass would not reach the tensor, and so would not call its hooks with None."""
+    hooks = _torch.gradient_hooks(tensor)
+    for key, hook in list(hooks.items()):
+        if type(hook) is not _UnlessNone:
+            hooks[key] = _UnlessNone(hooks, key, hook)
+
+
+class _UnlessNone:
+    """Stands in for a hook until its next call."""
+
+    def __init__(self, hooks: dict[int, Any], key: int, hook: Callable[[Tensor], Any]) -> None:
+        self._hooks, self._key, self._hook = hooks, key, hook
+
+    def __call__(self, gradient: Tensor | None) -> Any:
+        if self._key in self._hooks:
+            self._hooks[self._key] = self._hook
+        return None if gradient is None else self._hook(gradient)
+
+
+class CompiledStep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, results: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.call = call
+        # Autograd refuses a write to a view. It could not follow one to the other results in that memory.
+        storages = _torch.storage_ids([*results, *inputs])
+        return tuple([r.view_as(r) if storages.count(storages[i]) > 1 else r for i, r in enumerate(results)])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        nodes = [node for node, _ in ctx.next_functions]
+        return None, None, *(ctx.call.backward(list(map(outside_part, cotangents)), nodes) or [None])

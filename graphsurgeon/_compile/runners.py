@@ -1,0 +1,25 @@
+"""The ways to run a kernel graph: as generated Python, or with its kernels fused by Inductor."""
+
+from functools import cached_property
+
+from torch import Tensor, fx
+
+from graphsurgeon import _torch
+from graphsurgeon._kernels.graph import KernelGraph
+from graphsurgeon._kernels.to_fx import to_fx
+
+
+class Runner:
+    """Takes the inputs in a list, and empties it."""
+
+    def __init__(self, graph: KernelGraph) -> None:
+        self.graph = graph
+
+    @cached_property
+    def module(self) -> fx.GraphModule:
+        return to_fx(self.graph, tuned=True)
+
+    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+        forward = self.module.forward
+        with _torch.bare_kernels():
+            return forward(tensors)

@@ -1,0 +1,191 @@
+"""A compiled step: what runs at each call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsurgeon._base import tree
+from graphsurgeon._base.modes import plain_kernels
+from graphsurgeon._compile.cuda_graphs import Captures
+from graphsurgeon._compile.functions import Settings, have_changed
+from graphsurgeon._compile.halves import Backward, Halves
+from graphsurgeon._compile.joint import Joint, Pattern, record
+from graphsurgeon._compile.limits import check_written, check_wrt
+from graphsurgeon._compile.node import Call
+from graphsurgeon._compile.runners import Runner
+from graphsurgeon._compile.script import Declined, Script
+from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._kernels.graph import KernelGraph
+from graphsurgeon._kernels.strides import laid_out
+from graphsurgeon._rewrite.claims import Check
+from graphsurgeon._rewrite.runtime.variant import RewriteReport
+
+_MAX_BACKWARDS = 32
+_MAX_REBUILDS = 8  # In a row. After that the step is evidently one whose flat backward never serves.
+READS_AT_ONCE = {"cpu"}  # The devices on which reading a value costs no wait.
+
+
+class Failed(Exception):
+    """A kernel raised, before anything was changed. The user's code may catch that error, or raise it at its line."""
+
+
+class RunsOriginal(Exception):
+    """The original is the quicker way to make this call."""
+
+
+class Unverified:
+    """Claims of `assume_equal` whose answers are still on the device."""
+
+    def __init__(self, checks: Sequence[Check], pairs: list[tuple[Tensor, Tensor]]) -> None:
+        self._claims = [(check, new.clone(), old.clone()) for check, (new, old) in zip(checks, pairs, strict=True)]
+        self._flag = torch.stack([check.flag(new, old) for check, new, old in self._claims]).any()
+
+    def __call__(self) -> None:
+        if self._claims and bool(self._flag):
+            for check, new, old in self._claims:
+                check(new, old)
+        self._claims = []
+
+
+class TrainingStep:
+    def __init__(
+        self,
+        script: Script,
+        halves: Halves,
+        tracked: list[bool],
+        settings: Settings,
+        checks: list[Check],
+        runner: Callable[[KernelGraph], Runner],
+        captures: Captures | None,
+        report: RewriteReport,
+        has_effects: bool,
+    ) -> None:
+        self.script, self.halves, self.tracked = script, halves, tracked
+        self.has_rebuilt, self._rebuilds = False, 0
+        self._settings, self._checks, self._runner, self._captures = settings, checks, runner, captures
+        self._report, self._has_effects = report, has_effects
+        self._owners = halves.owners()
+        self._forward = runner(halves.forward)
+        self._joints: dict[Pattern, Joint | None] = {halves.joint.pattern: halves.joint}
+        self._backwards: dict[Any, _Ready | None] = {}
+        self._unverified: Unverified | None = None
+        report.graphs.append(self._forward.module)
+        if halves.whole is not None and halves.whole.targets:
+            self._backwards[halves.joint.pattern, tuple(halves.joint.reached)] = self._ready(halves.whole)
+
+    def __call__(self, *given: Tensor) -> Any:
+        tensors, joint = list(given), self.halves.joint
+        self._before(tensors)
+        random = self.script.random_state()
+        try:
+            outputs, lease = self._run(tensors)
+            count, states = len(joint.memories), len(joint.memories) + len(joint.written)
+            with plain_kernels():
+                verify = self._check(outputs[states : len(joint.forward.outputs)])
+                values = joint.forward.outputs[:count]
+                results = [_as_recorded(tensor, value) for tensor, value in zip(outputs, values, strict=False)]
+        except BaseException:
+            self.script.set_random_state(random)
+            raise
+        found = self._write_back(tensors, outputs[count:states])
+        for position in joint.flagged:
+            tensors[position].requires_grad_()
+        if joint.differentiable:
+            call = Call(self, found, results, random)
+            call.saved, call.lease = outputs[len(joint.forward.outputs) :], lease
+            call.verify = verify or call.verify
+            with torch.enable_grad():
+                tracked = call.attach([results[i] for i in joint.differentiable], [tensors[i] for i in joint.reached])
+            for i, result in zip(joint.differentiable, tracked, strict=True):
+                results[i] = result
+        tensors += results
+        leaves, tape = [tensors[i] for i in joint.returned], self.script.tape
+        output = tree.build(tape.result.result, leaves)
+        return (output, leaves[len(tape.result.outputs) :]) if self._has_effects else output
+
+    def _before(self, tensors: list[Tensor]) -> None:
+        joint = self.halves.joint
+        if self._unverified is not None:  # In case backward never came.
+            unverified, self._unverified = self._unverified, None
+            unverified()
+        if self._rebuilds < _MAX_REBUILDS:
+            self._rebuilds, self.has_rebuilt = (self._rebuilds + 1) * self.has_rebuilt, False
+            if self._rebuilds == _MAX_REBUILDS:
+                self._report.changed.clear()
+                self._report.refused.append(
+                    "calls the original: each backward needed eager's history, as `create_graph=True` does. Take such "
+                    "gradients inside the compiled function"
+                )
+        if self._rebuilds == _MAX_REBUILDS:
+            raise RunsOriginal
+        if joint.wrt:
+            check_wrt(tensors, joint.wrt)
+        if joint.written:
+            check_written(tensors, joint.written)
+
+    def _run(self, tensors: list[Tensor]) -> tuple[list[Tensor], Any]:
+        try:
+            captured = None if self._captures is None else self._captures.forward(self._forward, tensors)
+            return captured or (self._forward(list(tensors)), None)
+        except GraphSurgeonError:
+            raise
+        except (RuntimeError, IndexError) as error:
+            raise Failed(str(error).splitlines()[0]) from error
+
+    def _check(self, values: list[Tensor]) -> Unverified | None:
+        pairs = list(zip(values[::2], values[1::2], strict=True))
+        if pairs and self.halves.joint.differentiable and values[0].device.type not in READS_AT_ONCE:
+            self._unverified = Unverified(self._checks, pairs)
+            return self._unverified
+        for check, (new, old) in zip(self._checks, pairs, strict=True):
+            check(new, old)
+        return None
+
+    def _write_back(self, tensors: list[Tensor], states: list[Tensor]) -> list[Tensor]:
+        """Returns the inputs as they were."""
+        joint, found = self.halves.joint, list(tensors)
+        for position, state in zip(joint.written, states, strict=True):
+            tensor = tensors[position]
+            if joint.differentiable:
+                found[position] = tensor.clone()
+            (tensor.data if position in joint.statistics else tensor).copy_(state.detach())
+        return found
+
+    def backward_for(self, pattern: Pattern, wanted: tuple[int, ...], call: Call) -> "_Ready | None":
+        if have_changed(self._settings):
+            return None
+        if (pattern, wanted) not in self._backwards and len(self._backwards) < _MAX_BACKWARDS:
+            if pattern not in self._joints:
+                try:
+                    with self.script.drawing_from(call.random):
+                        self._joints[pattern] = record(self.script, call.inputs, self.tracked, pattern)
+                except Declined:
+                    self._joints[pattern] = None
+            joint = self._joints[pattern]
+            half = None if joint is None else self.halves.backward(joint, wanted)
+            self._backwards[pattern, wanted] = None if half is None else self._ready(half)
+        ready = self._backwards.get((pattern, wanted))
+        if ready is not None:
+            self._report.graphs[1:] = [ready.runner.module]
+        return ready
+
+    def _ready(self, half: Backward) -> "_Ready":
+        return _Ready(half, self._runner(half.graph), {i for read in half.reads for i in self._owners[read]})
+
+
+class _Ready:
+    def __init__(self, half: Backward, runner: Runner, watched: set[int]) -> None:
+        self.reads, self.targets, self.runner, self.watched = half.reads, half.targets, runner, watched
+        self._cotangents = list(enumerate(half.graph.inputs))[len(half.reads) :]
+
+    def run(self, tensors: list[Tensor], lease: Any) -> list[Tensor]:
+        for i, value in self._cotangents:
+            tensors[i] = laid_out(tensors[i].resolve_conj().resolve_neg(), value.strides or ())
+        found = self.runner(tensors) if lease is None else lease.backward(self.runner, tensors, len(self.reads))
+        return [gradient.detach() for gradient in found]
+
+
+def _as_recorded(tensor: Tensor, value: Any) -> Tensor:
+    return laid_out(tensor, value.strides).detach()

@@ -1,0 +1,70 @@
+"""Results that were computed from other results.
+
+In eager PyTorch the gradient of `u` includes what flows back from a loss that was computed from it. A compiled
+backward never forms that part alone. Its place is held, so that whoever asks for it gets an error, not the other part.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._errors import GraphSurgeonError
+
+
+class _Like(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Unformed(Tensor):
+    """A gradient, of which only `parts` came from outside the compiled step."""
+
+    parts: list[Tensor]
+    __torch_function__ = _torch.no_torch_function
+
+    def __new__(cls, like: Any, parts: list[Tensor]) -> "Unformed":
+        made = _torch.placeholder_like(cls, like)
+        made.parts = parts
+        return made
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{_MESSAGE}>"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is not torch.ops.aten.add.Tensor or kwargs:
+            raise GraphSurgeonError(_MESSAGE)
+        like = next(term for term in args if type(term) is cls)
+        return cls(like, [part for term in args for part in (term.parts if type(term) is cls else [term])])
+
+
+_MESSAGE = (
+    "gs.compile does not form the gradient of a result from which the step computed another. Take that gradient "
+    "inside the compiled function, or call the original to hook it or to retain it."
+)
+
+
+def outside_part(gradient: Tensor | None) -> Tensor | None:
+    if type(gradient) is not Unformed:
+        return gradient
+    return sum(gradient.parts[1:], gradient.parts[0]) if gradient.parts else None
+
+
+class CompiledResult(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *parents: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.parents = [_Like(parent.shape, parent.dtype, parent.device) for parent in parents]
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        return gradient, *[None if gradient is None else Unformed(parent, []) for parent in ctx.parents]
+
+
+def tied(result: Tensor, parents: Sequence[Tensor]) -> Tensor:
+    return CompiledResult.apply(result, *parents) if parents else result

@@ -1,0 +1,195 @@
+"""The lowering that watches a step's forward and backward, and adds a check wherever values reach Python."""
+
+import bisect
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._base.compare import same_contents
+from graphsurgeon._errors import Inexact
+from graphsurgeon._kernels.facts import Facts
+from graphsurgeon._kernels.graph import CHECK, OVERLAY, Step, Value, outputs_of, substituted
+from graphsurgeon._kernels.lowering import WeakLowering
+from graphsurgeon._kernels.strides import overlaps
+from graphsurgeon._tape.dynamic import may_count_elements
+from graphsurgeon._tape.fx_runtime import guard
+from graphsurgeon._tape.tape import GRAD, GUARD, OP, Node
+
+_READS_LAYOUTS = frozenset("is_same_size _fused_sdp_choice _has_same_storage_numel is_pinned".split())
+
+
+class Phase(enum.Enum):
+    FORWARD = "forward"
+    INNER = "inner gradient"
+    BACKWARD = "backward"
+
+
+class Origin(NamedTuple):
+    """A backward kernel's node is the one whose derivative it computes."""
+
+    node: Node
+    phase: Phase
+
+
+class Watcher(WeakLowering):
+    opens: dict[str, Any] = {}  # noqa: RUF012
+    holds = False
+
+    def __init__(self, first: Node) -> None:
+        super().__init__()
+        self.origin = Origin(first, Phase.FORWARD)
+        self.problem: tuple[Node, str] | None = None  # The first thing that the graph cannot repeat.
+        self._starts: list[int] = []  # Each node's first sequence number, by which autograd's nodes are traced to it.
+        self._nodes: list[Node] = []
+
+    def refuse(self, what: str) -> None:
+        self.problem = self.problem or (self.origin.node, what)
+
+    def call(self, node: Node, tensors: list[Tensor]) -> Any:
+        self.origin = Origin(node, Phase.INNER if node.kind is GRAD else Phase.FORWARD)
+        self.may_draw = bool(node.draws)
+        self._starts.append(_torch.next_sequence_number())
+        self._nodes.append(node)
+        inputs, first = [self.value_of(tensor) for tensor in tensors], len(self.graph.steps)
+        if node.kind is GUARD:
+            self._check(_same_result(node), inputs)
+            return None
+        with self:
+            result = node.call(tensors)
+        if node.kind is OP and (outputs := tree.flatten(result)[1]) and not _passes_on(outputs, tensors):
+            for value in self.read_unseen(node.name, inputs, first):
+                self._check_contents(value, tensors[inputs.index(value)])
+        if node.name == "as_strided" and inputs[0].memory.root.step is None:
+            self.refuse("calls `as_strided` on an input")
+        return result
+
+    def start_backward(self) -> None:
+        self.origin, self.may_draw = Origin(self.origin.node, Phase.BACKWARD), False
+
+    def add(self, name: str, args: list[Value], out: Value | None = None) -> Step:
+        step = Step(name, args, args, self.origin)
+        step.outputs = [] if out is None else [out]
+        self.graph.steps.append(step)
+        return step
+
+    def _check(self, function: Callable[..., None], values: list[Value]) -> None:
+        self.add(CHECK, values).function = function
+
+    def _check_contents(self, value: Value, tensor: Tensor) -> None:
+        expected, where = tensor.detach().clone(), self.origin.node.source
+
+        def check_contents(found: Tensor) -> None:
+            if not same_contents(found, expected):
+                raise Inexact(f"a tensor of sizes or numbers that {where} reads has changed")
+
+        self._check(check_contents, [value])
+
+    def _check_shapes(self, step: Step) -> None:
+        expected, what = (
+            [value.shape for value in step.outputs],
+            f"The shape of `{step.name}` at {self.origin.node.source}",
+        )
+
+        def check_shapes(*found: Tensor) -> None:
+            guard([tuple(tensor.shape) for tensor in found], expected, what)
+
+        self._check(check_shapes, step.outputs)
+
+    def _read(self, step: Step, result: Any) -> None:
+        node, facts, values = self.origin.node, step.facts, list(step.inputs)
+        assert facts is not None
+        if not values or step.name in _READS_LAYOUTS or step.name.startswith("sym_") or _only_validates(node):
+            return
+        what = f"A number that `{node.name}` at {node.source} reads"
+
+        def check_number(*tensors: Tensor) -> None:
+            given = dict(zip(values, tensors, strict=True)).__getitem__
+            kwargs = {name: substituted(value, given) for name, value in step.kwargs.items()}
+            guard(facts.call(*substituted(list(step.args), given), **kwargs), result, what)
+
+        self._check(check_number, values)
+
+    def _meet(self, tensor: Tensor) -> Value:
+        """A tensor that no kernel made is a literal, or one that autograd saved under another name."""
+        memory = self._memories.get(_torch.storage_id(tensor))
+        if memory is not None:
+            return self._located(tensor, self.refreshed(memory.root))
+        value = self.source(tensor)
+        value.held = tensor.detach().clone()
+        self.strangers.append(value)
+        return value
+
+    def _located(self, tensor: Tensor, near: Value) -> Value:
+        root = near.memory.root
+        is_packed = not overlaps(root.shape, root.strides or ()) and root.placement.end - root.offset == root.size
+        value = super()._located(tensor, near)
+        is_inside = root.offset <= value.offset and value.placement.end <= root.placement.end
+        if value.size and not value.lies_as(near) and not (is_packed and is_inside):
+            self.refuse("reaches memory outside of the tensors that it is given")
+        return value
+
+    def _kernel(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.origin.phase is Phase.BACKWARD and (running := _torch.running_node()) is not None:
+            at = bisect.bisect_right(self._starts, _torch.sequence_number(running)) - 1
+            self.origin = Origin(self._nodes[max(at, 0)], Phase.BACKWARD)
+        first, self.strangers = len(self.graph.steps), []
+        result = super()._kernel(facts, args, kwargs)
+        if facts.name != "lift_fresh" and any(value.size > 1 for value in self.strangers):
+            self.refuse("uses a tensor that it does not take as an argument")
+        if facts.name == "set":
+            self.refuse("points a tensor at other memory")
+        for step in self.graph.steps[first:]:
+            if step.facts is facts:
+                self._note(step, facts, args, kwargs)
+        return result
+
+    def _note(self, step: Step, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        step.is_gradient = self.origin.phase is not Phase.FORWARD
+        if any(value.strides is None for value in step.outputs):
+            self.refuse("makes a sparse, nested or quantized tensor")
+        elif step.has_dynamic_shape or facts.op.namespace != "aten":
+            self._check_shapes(step)
+        elif may_count_elements(facts, (args, kwargs)) and not _has_shape_rule(facts, args, kwargs):
+            for value, tensor in zip(step.inputs, outputs_of([*args, *kwargs.values()], ()), strict=False):
+                if not value.dtype.is_floating_point:
+                    self._check_contents(value, tensor)
+
+    def check_overlays(self) -> None:
+        """A copy of elements keeps neither another dtype's view of them nor a conjugate bit."""
+        for step in self.graph.steps:
+            if step.name == OVERLAY and (step.args[1].dtype != step.out.dtype or step.out.dtype.is_complex):
+                self.origin = step.origin
+                self.refuse("reads memory that was written under another dtype, or through a complex view")
+
+
+def _passes_on(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
+    return all(any(output is tensor for tensor in inputs) for output in outputs) and len(inputs) == 1
+
+
+def _same_result(node: Node) -> Callable[..., None]:
+    expected, what = tree.build(node.result, ()), f"`{node.name}` at {node.source}"
+
+    def check_result(*tensors: Tensor) -> None:
+        guard(node.call(tensors), expected, what)
+
+    return check_result
+
+
+def _only_validates(node: Node) -> bool:
+    """`one_hot` reads the range of its input to check it, which its scatter does too."""
+    return node.name == "one_hot" and node.kwargs.get("num_classes", (*node.args, -1)[1]) != -1
+
+
+def _has_shape_rule(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    template, tensors = tree.flatten((args, kwargs))
+    args, kwargs = tree.build(template, [torch.empty_like(tensor, device="meta") for tensor in tensors])
+    try:
+        facts.call(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Passes over a kernel graph. Each takes one and returns another."""

@@ -1,0 +1,158 @@
+"""A kernel graph as `torch.fx` code, which frees or reuses each tensor after its last use."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from graphsurgeon import _torch
+from graphsurgeon._kernels.buffers import Buffers
+from graphsurgeon._kernels.facts import Facts, updates_statistics
+from graphsurgeon._kernels.graph import OVERLAY, RESHAPES, KernelGraph, Step, Value, substituted, values_in
+from graphsurgeon._kernels.passes.sums import expand_sums
+from graphsurgeon._kernels.strides import Placement, copy_as, laid_out, overlay
+
+aten = torch.ops.aten
+# These give the same elements whatever the strides of their inputs, as do views and pointwise kernels.
+_ANY_STRIDES = frozenset(
+    "mm addmm bmm baddbmm mv dot sum mean cat stack index index_select _to_copy linalg_cross slice_backward "
+    "select_backward linalg_vector_norm convolution convolution_backward".split()
+)
+_ELEMENTWISE = frozenset(f"{name}_backward" for name in "softplus leaky_relu elu hardtanh gelu".split())
+# Their Python bindings take the kernel's own arguments, and are quicker to call than `torch.ops`.
+_BINDINGS = {
+    op: getattr(torch, op.overloadpacket.__name__)
+    for op in (
+        *(each.default for each in (aten.t, aten.mm, aten.addmm, aten.bmm, aten.addcmul, aten.neg, aten.tanh)),
+        *(each.Tensor for each in (aten.add, aten.sub, aten.mul, aten.div)),
+    )
+}
+
+
+def to_fx(graph: KernelGraph, *, tuned: bool = False) -> fx.GraphModule:
+    """The module takes the inputs' tensors, and returns a list of the outputs'. It never writes to an input.
+
+    `tuned` code takes its inputs in one list, which it empties. It writes results over tensors that are no longer
+    needed, and so has to run where autograd does not see it.
+    """
+    return _Writer(expand_sums(graph), tuned).module()
+
+
+class _Writer:
+    def __init__(self, graph: KernelGraph, tuned: bool) -> None:
+        self._graph, self._fx, self._root = graph, fx.Graph(), nn.Module()
+        self._buffers = Buffers(graph) if tuned else None
+        self._nodes: dict[Value, fx.Node] = {}
+        self._constants = 0
+
+    def module(self) -> fx.GraphModule:
+        graph, code = self._graph, self._fx
+        if self._buffers is None:
+            self._nodes.update((value, code.placeholder(f"input_{i}")) for i, value in enumerate(graph.inputs))
+        else:
+            given = code.placeholder("inputs")
+            self._nodes.update((value, self._call(operator.getitem, given, i)) for i, value in enumerate(graph.inputs))
+            code.call_method("clear", (given,))
+        for step in graph.steps:
+            if step.facts is None:
+                self._add_helper(step)
+            else:
+                self._add_kernel(step, step.facts)
+        code.output(list(map(self._node, graph.outputs)))
+        return fx.GraphModule(self._root, code)
+
+    def _call(self, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        return self._fx.call_function(function, args, kwargs)
+
+    def _constant(self, value: Any) -> fx.Node:
+        name, self._constants = f"constant_{self._constants}", self._constants + 1
+        setattr(self._root, name, value)
+        return self._fx.create_node("get_attr", name)
+
+    def _node(self, value: Value) -> fx.Node:
+        if value not in self._nodes:
+            self._nodes[value] = self._constant(value.tensor())
+        return self._nodes[value]
+
+    def _is_spare(self, value: Value, step: Step) -> bool:
+        return self._buffers is not None and self._buffers.is_spare(value, step)
+
+    def _add_helper(self, step: Step) -> None:
+        args = substituted(list(step.args), self._node)
+        if step.name == OVERLAY:
+            old, new = step.args
+            places = (tuple(value.placement) for value in (new, step.out))
+            made = self._call(_overlay, *args, *places, old is not None and self._is_spare(old, step))
+        else:
+            made = args[0] if step.function is None else self._call(step.function, *args)
+        self._unpack(made, step.outputs[0] if step.outputs else None)
+
+    def _add_kernel(self, step: Step, facts: Facts) -> None:
+        is_pointwise = torch.Tag.pointwise in facts.op.tags or step.name in _ELEMENTWISE
+        is_view = facts.view and all(value.dtype == step.inputs[0].dtype for value in step.outputs)
+        if is_view and step.name in RESHAPES:
+            self._nodes[step.out] = self._fx.call_method("reshape", (self._node(step.inputs[0]), step.out.shape))
+            return
+        is_strict = not (is_pointwise or is_view or step.name in _ANY_STRIDES)
+        places = [*facts.writes, *(facts.statistics if updates_statistics(facts, step.args) else ())]
+        recorded = iter(step.strides or [value.strides for value in step.inputs])
+        written: list[fx.Node] = []
+
+        def node_of(value: Value) -> fx.Node:
+            node, strides = self._node(value), next(recorded)
+            return self._call(laid_out, node, strides) if is_strict and value.size > 1 else node
+
+        def writable(value: Value) -> fx.Node:
+            is_spare = self._is_spare(value, step) and step.inputs.count(value) == 1
+            written.append(node_of(value) if is_spare else self._call(copy_as, self._node(value), next(recorded)))
+            return written[-1]
+
+        def given(argument: Any, is_written: bool) -> Any:
+            if isinstance(argument, torch.Generator):
+                return self._constant(argument)
+            return substituted(argument, writable if is_written else node_of)
+
+        args = [given(value, any(i == position for position, _ in places)) for i, value in enumerate(step.args)]
+        kwargs = {key: given(value, any(key == name for _, name in places)) for key, value in step.kwargs.items()}
+        op = facts.op
+        if (is_pointwise or step.name == "addmm") and not places and (spare := self._spare_input(step)) is not None:
+            op, keyword = _with_out(op)
+            kwargs.update({keyword: self._node(spare)} if keyword else {})
+        is_bound = facts.op in _BINDINGS and type(step.args[0]) is Value
+        made = self._call(_BINDINGS[facts.op] if is_bound else op, *args, **kwargs)
+        self._nodes.update(zip(step.written, written, strict=True))
+        self._unpack(made, step.result)
+
+    def _spare_input(self, step: Step) -> Value | None:
+        """One that the result can be written over."""
+        if len(step.outputs) != 1 or step.draws:
+            return None
+        inputs = step.inputs if step.name != "addmm" else [v for v in step.inputs[:1] if step.inputs.count(v) == 1]
+        return next((value for value in inputs if value.kind == step.out.kind and self._is_spare(value, step)), None)
+
+    def _unpack(self, made: fx.Node, result: Any) -> None:
+        if type(result) is Value:
+            self._nodes[result] = made
+        elif type(result) is list:
+            for i, item in enumerate(result):
+                if values_in([item]):
+                    self._unpack(self._call(operator.getitem, made, i), item)
+
+
+def _overlay(old: Any, new: torch.Tensor, at: Any, out: Any, in_place: bool) -> torch.Tensor:
+    return overlay(old, new, Placement(*at), Placement(*out), in_place)
+
+
+@functools.cache
+def _with_out(op: Any) -> tuple[Any, str | None]:
+    """The op's overload that writes to a given tensor, and that argument's name. Without one, the op and None."""
+    own = [(argument.name, str(argument.type)) for argument in _torch.schema_arguments(op)]
+    for name in op.overloadpacket.overloads():
+        other = getattr(op.overloadpacket, name)
+        arguments = _torch.schema_arguments(other)
+        is_twin = [(argument.name, str(argument.type)) for argument in arguments[:-1]] == own
+        if is_twin and arguments[-1].is_out and torch.Tag.generated not in other.tags:
+            return other, arguments[-1].name
+    return op, None

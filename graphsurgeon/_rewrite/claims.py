@@ -1,0 +1,63 @@
+"""What `assume_equal` claims about a call, and the check of each claim."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphsurgeon._base.compare import difference, differs
+from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._tape.sites import Sites, Target, short
+
+
+class Claim(NamedTuple):
+    """At `target`, `slot` has the value that `first` had at `first_target`."""
+
+    slot: int
+    target: Target
+    first: int
+    first_target: Target
+
+    def check(self, rtol: float | None, atol: float | None, precision: torch.dtype | None) -> "Check":
+        text = f"`{self.target.label}` ({self.target.node.source}) is not equal to `{self.first_target.label}`"
+        return Check(text, rtol, atol, precision)
+
+
+def claims_of(sites: Sites, assumed: Sequence[Any]) -> list[Claim]:
+    found = []
+    for site in assumed:
+        first, *others = sites.all(site)
+        if not others or any(len(other.slots) != len(first.slots) for other in others):
+            raise GraphSurgeonError(
+                f"`assume_equal` needs a site that occurs several times with one structure, and `{short(site)}` does "
+                "not. To equate different sites, put them in a list of their own: `assume_equal=[[a, b]]`."
+            )
+        found += [Claim(s, other, f, first) for other in others for s, f in zip(other.slots, first.slots, strict=True)]
+    return found
+
+
+def site_list(assume_equal: Any) -> list[Any]:
+    return list(assume_equal) if isinstance(assume_equal, (list, tuple, set)) else [assume_equal]
+
+
+@dataclass(frozen=True)
+class Check:
+    """Raises unless two tensors are equal up to rounding."""
+
+    failure: str
+    rtol: float | None
+    atol: float | None
+    precision: torch.dtype | None
+
+    def __call__(self, new: Tensor, old: Tensor) -> None:
+        if (problem := difference(new, old, self.rtol, self.atol, self.precision)) is not None:
+            raise GraphSurgeonError(
+                f"{self.failure}: {problem}. Take it out of `assume_equal=`, or widen `rtol=` and `atol=` if it is "
+                "only rounding."
+            )
+
+    def flag(self, new: Tensor, old: Tensor) -> Tensor:
+        """Whether it would raise. Making this does not wait for the device."""
+        return differs(new, old, self.rtol, self.atol, self.precision)
