@@ -242,6 +242,12 @@ def schema_arguments(op: OpOverload) -> list[Any]:
     return op._schema.arguments
 
 
+@functools.cache
+def signature(op: OpOverload) -> list[tuple[str, str]]:
+    """The name and type of each argument."""
+    return [(argument.name, str(argument.type)) for argument in schema_arguments(op)]
+
+
 def function_of(ctx: Any) -> Any:
     """The custom Function that an autograd node belongs to."""
     return ctx._forward_cls

@@ -1,5 +1,6 @@
 """Process-wide patches that are in place only while some thread needs them."""
 
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -78,6 +79,15 @@ def _pause_compiler() -> None:
         _compiler.undo.append(partial(torch.compiler.set_stance("force_eager").__exit__, None, None, None))
 
 
+def _pause_collector() -> None:
+    if gc.isenabled():
+        _collector.undo.append(gc.enable)
+        gc.disable()
+
+
+_collector = MonkeyPatches(_pause_collector)
+# A recording makes thousands of objects that all stay alive. Scanning them took a fifth of its time.
+collector_paused = _collector.installed
 _compiler = MonkeyPatches(_pause_compiler)
 # Dynamo gives up for good on a function that it first meets under a dispatch mode, so it must not meet any.
 compiler_paused = _compiler.installed

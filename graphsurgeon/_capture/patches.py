@@ -4,7 +4,6 @@ They are in place only while some thread records or edits, and do nothing in the
 """
 
 import functools
-import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ import torch
 from torch import nn
 
 from graphsurgeon import _torch
-from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
+from graphsurgeon._base.patching import MonkeyPatches, collector_paused, compiler_paused
 from graphsurgeon._base.tracing import local
 from graphsurgeon._errors import user_line
 
@@ -26,7 +25,7 @@ _wrapped_functions: set[type] = set()
 @contextmanager
 def recording_with(recorder: Any) -> Iterator[None]:
     outer = local.recorder
-    with _patches.installed(), compiler_paused():
+    with _patches.installed(), compiler_paused(), collector_paused():
         try:
             local.recorder = recorder
             yield
@@ -61,10 +60,6 @@ def _install() -> None:
     _patches.set(threading.Thread, "start", _noting_threads(threading.Thread.start))
     _patches.set(ThreadPoolExecutor, "submit", _noting_threads(ThreadPoolExecutor.submit))
     _patches.set(torch, "manual_seed", _noting_seeds(torch.manual_seed))
-    if gc.isenabled():
-        # A recording makes thousands of objects that all stay alive. Scanning them took a fifth of its time.
-        _patches.undo.append(gc.enable)
-        gc.disable()
     _patches.undo.append(_wrapped_functions.clear)
 
 

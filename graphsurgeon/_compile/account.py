@@ -1,9 +1,12 @@
 """What each pass took out of a step, by the user's lines."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from graphsurgeon._base.tables import scaled
+from graphsurgeon._compile.watcher import Phase
+from graphsurgeon._errors import Source
 from graphsurgeon._kernels.graph import CHECK, SUM, Step
 
 # A rough machine, which only has to tell a saving from none: seconds for a launch, a byte and a FLOP.
@@ -13,55 +16,72 @@ _DEEDS = {
     "repeats": "merged {count} of the {phase} at {source} into earlier equal ones",
     "dead": "removed {count} of the {phase} at {source}: nothing uses them",
     "linear": "merged {count} of the {phase} at {source} into a parallel backward pass",
+    "scaled": "replaced {count} of the {phase} at {source} by scaling rows of an inner gradient",
 }
 
 
 @dataclass
 class Work:
     kernels: int = 0
+    products: int = 0  # The kernels that have FLOPs.
     flops: int = 0
     seconds: float = 0
 
-    def add(self, step: Step) -> None:
-        """Sums are left out: merging backward passes only moves them."""
-        if not (step.is_free or step.name in (SUM, CHECK)):
-            size = sum(value.size * value.dtype.itemsize for value in (*step.inputs, *step.outputs))
-            self.kernels += 1
-            self.flops += step.flops
-            self.seconds += _LAUNCH + size * _BYTE + step.flops * _FLOP
+    def add(self, other: "Work") -> None:
+        self.kernels += other.kernels
+        self.products += other.products
+        self.flops += other.flops
+        self.seconds += other.seconds
 
 
-def work_of(steps: Sequence[Step]) -> Work:
-    work = Work()
-    for step in steps:
-        work.add(step)
-    return work
+def work_of(step: Step) -> Work:
+    """Sums are left out: merging backward passes only moves them."""
+    if step.is_free or step.name in (SUM, CHECK):
+        return Work()
+    size = sum([value.size * value.dtype.itemsize for value in (*step.inputs, *step.outputs)])
+    return Work(1, bool(step.flops), step.flops, _LAUNCH + size * _BYTE + step.flops * _FLOP)
+
+
+def total(works: Iterable[Work]) -> Work:
+    found = Work()
+    for work in works:
+        found.add(work)
+    return found
 
 
 class Account:
     def __init__(self, steps: Sequence[Step]) -> None:
         self.before = self.after = steps
         self.lines: list[str] = []
+        self._works: dict[tuple[object, ...], Work] = {}  # By name and outputs, which a step's successors keep.
+        self._left = self._by_line(steps)
+        self.eager = total(self._left.values())
+
+    @property
+    def compiled(self) -> Work:
+        return total(self._left.values())
 
     def note(self, deed: str, steps: Sequence[Step]) -> None:
-        old, new = _by_line(self.after), _by_line(steps)
-        self.after = steps
+        old, new = self._left, self._by_line(steps)
+        self.after, self._left = steps, new
         for (source, phase), work in old.items():
             left = new.get((source, phase), Work())
-            if (kernels := work.kernels - left.kernels) > 0:
+            kernels = work.products - left.products if deed == "scaled" else work.kernels - left.kernels
+            if kernels > 0:
                 flops = f" ({scaled(work.flops - left.flops, 'FLOP')})" if work.flops > left.flops else ""
                 count = f"{kernels} kernel{'s' * (kernels > 1)}{flops}"
-                self.lines.append(_DEEDS[deed].format(count=count, phase=phase, source=source))
+                self.lines.append(_DEEDS[deed].format(count=count, phase=phase.value, source=source))
 
     @property
     def pays(self) -> bool:
-        before, after = work_of(self.before), work_of(self.after)
+        before, after = self.eager, self.compiled
         return after.flops < before.flops or after.seconds < (1 - _WORTH_IT) * before.seconds
 
-
-def _by_line(steps: Sequence[Step]) -> dict[tuple[str, str], Work]:
-    found: dict[tuple[str, str], Work] = {}
-    for step in steps:
-        if step.origin is not None:
-            found.setdefault((str(step.origin.node.source), step.origin.phase.value), Work()).add(step)
-    return found
+    def _by_line(self, steps: Sequence[Step]) -> dict[tuple[Source, Phase], Work]:
+        found: dict[tuple[Source, Phase], Work] = defaultdict(Work)
+        for step in steps:
+            if step.origin is not None:
+                key = step.name, *step.outputs
+                work = self._works.get(key) or self._works.setdefault(key, work_of(step))
+                found[step.origin.node.source, step.origin.phase].add(work)
+        return found

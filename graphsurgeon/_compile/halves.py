@@ -12,7 +12,9 @@ from graphsurgeon._kernels.graph import KernelGraph, Step, Value
 from graphsurgeon._kernels.passes.dead import drop_dead
 from graphsurgeon._kernels.passes.linear import merge_linear
 from graphsurgeon._kernels.passes.repeats import merge_repeats
+from graphsurgeon._kernels.passes.scaled import reuse_scaled
 from graphsurgeon._kernels.passes.simplify import fills_in
+from graphsurgeon._kernels.passes.views import trim_views
 
 
 class Backward(NamedTuple):
@@ -35,13 +37,18 @@ class Halves:
 
         whole = merge_repeats(self._attached(joint))
         account.note("repeats", [*numbered.steps, *whole.steps])
-        self.saved = self._read_by(whole)
-        forward = drop_dead(KernelGraph(numbered.steps, numbered.inputs, numbered.outputs[:count] + self.saved))
+        given, read = numbered.outputs[:count], self._read_by(whole)
+        forward = drop_dead(KernelGraph(numbered.steps, numbered.inputs, given + read))
         account.note("dead", [*forward.steps, *whole.steps])
-        self.forward = _separated(merge_linear(forward), joint.memories)
-        self.whole = self.backward(joint, joint.targets)
+        self._earlier, self._merged = forward.steps, merge_linear(whole)
+        scaled = drop_dead(reuse_scaled(self._merged, self._earlier, self._known))
+        self.saved = self._saved_among([*read, *self._read_by(scaled)])
+        forward = merge_linear(KernelGraph(forward.steps, forward.inputs, given + self.saved))
+        self.forward = _separated(drop_dead(trim_views(forward)), joint.memories)
+        account.note("linear", [*self.forward.steps, *self._merged.steps])
+        self.whole = self._finished(scaled, joint.targets)
         assert self.whole is not None
-        account.note("linear", [*self.forward.steps, *self.whole.graph.steps])
+        account.note("scaled", [*self.forward.steps, *self.whole.graph.steps])
         self.needs = [self._needed_for(whole, cotangent) for cotangent in whole.inputs]
 
     def _attached(self, joint: Joint) -> KernelGraph:
@@ -60,14 +67,18 @@ class Halves:
         """None if this recording's forward was another, or its backward reads what the forward half does not save."""
         if joint is not self.joint and str(joint.forward) != str(self.joint.forward):
             return None
-        graph, wanted = self._attached(joint), set(wanted)
+        graph, wanted = self._merged if joint is self.joint else self._attached(joint), set(wanted)
         chosen = {i: value for i, value in zip(joint.targets, graph.outputs, strict=True) if i in wanted}
         graph = merge_linear(merge_repeats(drop_dead(KernelGraph(graph.steps, graph.inputs, list(chosen.values())))))
+        return self._finished(reuse_scaled(graph, self._earlier, set(self.saved)), list(chosen))
+
+    def _finished(self, graph: KernelGraph, targets: list[int]) -> Backward | None:
+        graph = drop_dead(trim_views(graph))
         places, reads = {value: i for i, value in enumerate(self.saved)}, self._read_by(graph)
         if not places.keys() >= set(reads):
             return None
         graph = KernelGraph(graph.steps, [*reads, *graph.inputs], graph.outputs)
-        return Backward(_separated(graph, range(len(chosen))), [places[value] for value in reads], list(chosen))
+        return Backward(_separated(graph, range(len(targets))), [places[value] for value in reads], targets)
 
     def _needed_for(self, graph: KernelGraph, cotangent: Value) -> set[int]:
         """The saved values that the backward pass from one result reads."""

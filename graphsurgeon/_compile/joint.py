@@ -38,6 +38,7 @@ class Joint:
     targets: list[int] = field(default_factory=list)
     returned: list[int] = field(default_factory=list)  # For each output of the script: an input, or then a result.
     memories: list[Any] = field(default_factory=list)  # For each result: equal where eager's share memory.
+    layouts: list[tuple[int, ...]] = field(default_factory=list)  # And its strides.
     differentiable: list[int] = field(default_factory=list)  # Among the results.
     parents: list[list[int]] = field(default_factory=list)  # For each of those, the ones that it is computed from.
     entangled: list[set[int]] = field(default_factory=list)  # And the ones that it shares any history with.
@@ -99,6 +100,7 @@ class _Recording:
             raise Declined(f"{script.tape.locate(watcher.problem[0])} {watcher.problem[1]}")
         whole = simplify(KernelGraph(watcher.graph.steps, self._sources, [*given, *gradients]))
         early = [step for step in whole.steps if step.origin.phase is not Phase.BACKWARD]
+        joint.layouts = [value.strides or () for value in given[: len(results)]]
         joint.forward = KernelGraph(early, self._sources, whole.outputs[: len(given)])
         joint.backward = drop_dead(KernelGraph(whole.steps[len(early) :], cotangents, whole.outputs[len(given) :]))
         return joint

@@ -5,6 +5,7 @@ from functools import cached_property
 from torch import Tensor, fx
 
 from graphsurgeon import _torch
+from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._kernels.graph import KernelGraph
 from graphsurgeon._kernels.to_fx import to_fx
 
@@ -17,7 +18,8 @@ class Runner:
 
     @cached_property
     def module(self) -> fx.GraphModule:
-        return to_fx(self.graph, tuned=True)
+        with collector_paused():
+            return to_fx(self.graph, tuned=True)
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         forward = self.module.forward

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import plain_kernels
+from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._compile.cuda_graphs import Captures
 from graphsurgeon._compile.functions import Settings, have_changed
 from graphsurgeon._compile.halves import Backward, Halves
@@ -84,8 +85,7 @@ class TrainingStep:
             count, states = len(joint.memories), len(joint.memories) + len(joint.written)
             with plain_kernels():
                 verify = self._check(outputs[states : len(joint.forward.outputs)])
-                values = joint.forward.outputs[:count]
-                results = [_as_recorded(tensor, value) for tensor, value in zip(outputs, values, strict=False)]
+                results = [laid_out(t, strides).detach() for t, strides in zip(outputs, joint.layouts, strict=False)]
         except BaseException:
             self.script.set_random_state(random)
             raise
@@ -157,19 +157,23 @@ class TrainingStep:
         if have_changed(self._settings):
             return None
         if (pattern, wanted) not in self._backwards and len(self._backwards) < _MAX_BACKWARDS:
-            if pattern not in self._joints:
-                try:
-                    with self.script.drawing_from(call.random):
-                        self._joints[pattern] = record(self.script, call.inputs, self.tracked, pattern)
-                except Declined:
-                    self._joints[pattern] = None
-            joint = self._joints[pattern]
-            half = None if joint is None else self.halves.backward(joint, wanted)
-            self._backwards[pattern, wanted] = None if half is None else self._ready(half)
+            with collector_paused():
+                half = self._backward_half(pattern, wanted, call)
+                self._backwards[pattern, wanted] = None if half is None else self._ready(half)
         ready = self._backwards.get((pattern, wanted))
         if ready is not None:
             self._report.graphs[1:] = [ready.runner.module]
         return ready
+
+    def _backward_half(self, pattern: Pattern, wanted: tuple[int, ...], call: Call) -> Backward | None:
+        if pattern not in self._joints:
+            try:
+                with self.script.drawing_from(call.random):
+                    self._joints[pattern] = record(self.script, call.inputs, self.tracked, pattern)
+            except Declined:
+                self._joints[pattern] = None
+        joint = self._joints[pattern]
+        return None if joint is None else self.halves.backward(joint, wanted)
 
     def _ready(self, half: Backward) -> "_Ready":
         return _Ready(half, self._runner(half.graph), {i for read in half.reads for i in self._owners[read]})
@@ -184,8 +188,4 @@ class _Ready:
         for i, value in self._cotangents:
             tensors[i] = laid_out(tensors[i].resolve_conj().resolve_neg(), value.strides or ())
         found = self.runner(tensors) if lease is None else lease.backward(self.runner, tensors, len(self.reads))
-        return [gradient.detach() for gradient in found]
-
-
-def _as_recorded(tensor: Tensor, value: Any) -> Tensor:
-    return laid_out(tensor, value.strides).detach()
+        return [gradient.contiguous() if 0 in gradient.stride() else gradient.detach() for gradient in found]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -123,9 +122,16 @@ class Step:
         return step
 
     def with_args(self, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Step:
-        step = copy.copy(self)
-        step.args, step.kwargs, step._flops = args, self.kwargs if kwargs is None else kwargs, None
+        """The new arguments are like the old in shape."""
+        step = object.__new__(Step)
+        vars(step).update(vars(self), args=args, kwargs=self.kwargs if kwargs is None else kwargs)
         step.inputs = values_in([*args, *step.kwargs.values()])
+        return step
+
+    def giving(self, result: list[Value | None], args: Sequence[Any]) -> Step:
+        """This step with arguments under which it computes only some of its results."""
+        step = self.with_args(args)
+        step.result, step.outputs, step._flops = result, values_in(result), None
         return step
 
     def reading(self, others: Mapping[Value, Value]) -> Step:
@@ -134,7 +140,9 @@ class Step:
             return self
 
         def swap(argument: Any) -> Any:
-            return substituted(argument, lambda value: others.get(value, value))
+            if type(argument) is list:
+                return list(map(swap, argument))
+            return others.get(argument, argument) if type(argument) is Value else argument
 
         return self.with_args(list(map(swap, self.args)), {name: swap(value) for name, value in self.kwargs.items()})
 

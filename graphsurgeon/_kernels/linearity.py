@@ -12,6 +12,10 @@ class Linear(NamedTuple):
 
 
 LINEAR: dict[str, list[Linear]] = {}
+_ACTIVATIONS = "tanh sigmoid silu gelu elu mish softplus leaky_relu threshold hardtanh log_sigmoid native_dropout"
+_ELEMENTWISE = frozenset(
+    ["mul", "div", "neg", "clone", "expand", *(f"{name}_backward" for name in _ACTIVATIONS.split())]
+)
 
 
 def _linear(names: str, position: int = 0, unless: str = "") -> None:
@@ -36,9 +40,8 @@ _linear("_softmax_backward_data _log_softmax_backward_data max_pool2d_with_indic
 _linear(
     " ".join(
         f"{name}_backward"
-        for name in """tanh sigmoid silu gelu elu mish softplus leaky_relu threshold hardtanh log_sigmoid slice select
-        diagonal convolution native_layer_norm native_group_norm native_batch_norm avg_pool2d _adaptive_avg_pool2d
-        upsample_nearest2d upsample_bilinear2d nll_loss mse_loss native_dropout
+        for name in f"""{_ACTIVATIONS} slice select diagonal convolution native_layer_norm native_group_norm
+        native_batch_norm avg_pool2d _adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d nll_loss mse_loss
         _scaled_dot_product_flash_attention_for_cpu""".split()
     )
 )
@@ -52,6 +55,23 @@ def linear_positions(step: Step, fills: Mapping[Value, float]) -> Iterator[int]:
         values = values_in(step.args[position : position + 1])
         if values and all(map(_is_real, values)) and all(_is_zero(step[name], fills) for name in unless):
             yield position
+
+
+def is_row_wise(step: Step, position: int) -> bool:
+    """Whether each row of the first output is linear in that row alone of an argument in which the step is linear."""
+    source, out = step.args[position], step.out
+    if not (source.ndim and out.ndim and source.shape[0] == out.shape[0]):
+        return False
+    if step.name in ("slice", "select", "slice_backward", "select_backward", "sum"):
+        dims = step["dim"] if type(step["dim"]) is list else [step["dim"]]
+        return bool(dims) and all(dim is not None and dim % max(source.ndim, out.ndim) for dim in dims)
+    if step.name == "native_layer_norm_backward":
+        return step["output_mask"][0] and len(step["normalized_shape"]) < source.ndim
+    if step.name in ("mm", "convolution"):
+        return position == 0
+    if step.name == "convolution_backward":
+        return step["output_mask"][0]
+    return step.name in ("view", "_unsafe_view") or (source.ndim == out.ndim and step.name in _ELEMENTWISE)
 
 
 def _is_real(value: Value) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from graphsurgeon import _torch
 from graphsurgeon._kernels.facts import FACTS, Facts, decomposed, decomposes, written_by
@@ -233,6 +232,7 @@ class WeakLowering(Lowering):
     def _place(self, value: Value, tensor: Tensor) -> Value:
         if not _torch.is_dense(tensor):
             self._storages.append(tensor)
-        else:  # This keeps the storage's id from being used again, but not its memory.
-            self._storages.append(StorageWeakRef(tensor.untyped_storage()))
+        elif (key := _torch.storage_id(tensor)) not in self._memories:
+            memories = self._memories  # Another storage may get this id.
+            self._storages.append(weakref.ref(tensor.untyped_storage(), lambda _: memories.pop(key, None)))
         return super()._place(value, tensor)

@@ -27,6 +27,7 @@ _BINDINGS = {
     for op in (
         *(each.default for each in (aten.t, aten.mm, aten.addmm, aten.bmm, aten.addcmul, aten.neg, aten.tanh)),
         *(each.Tensor for each in (aten.add, aten.sub, aten.mul, aten.div)),
+        *(aten.mul.Scalar, aten.div.Scalar, aten.pow.Tensor_Scalar, aten.sum.dim_IntList),
     )
 }
 
@@ -120,8 +121,7 @@ class _Writer:
         if (is_pointwise or step.name == "addmm") and not places and (spare := self._spare_input(step)) is not None:
             op, keyword = _with_out(op)
             kwargs.update({keyword: self._node(spare)} if keyword else {})
-        is_bound = facts.op in _BINDINGS and type(step.args[0]) is Value
-        made = self._call(_BINDINGS[facts.op] if is_bound else op, *args, **kwargs)
+        made = self._call(_BINDINGS.get(op, op), *args, **kwargs)
         self._nodes.update(zip(step.written, written, strict=True))
         self._unpack(made, step.result)
 
@@ -148,11 +148,12 @@ def _overlay(old: Any, new: torch.Tensor, at: Any, out: Any, in_place: bool) -> 
 @functools.cache
 def _with_out(op: Any) -> tuple[Any, str | None]:
     """The op's overload that writes to a given tensor, and that argument's name. Without one, the op and None."""
-    own = [(argument.name, str(argument.type)) for argument in _torch.schema_arguments(op)]
+    if op in _BINDINGS:
+        return op, "out"
     for name in op.overloadpacket.overloads():
         other = getattr(op.overloadpacket, name)
-        arguments = _torch.schema_arguments(other)
-        is_twin = [(argument.name, str(argument.type)) for argument in arguments[:-1]] == own
-        if is_twin and arguments[-1].is_out and torch.Tag.generated not in other.tags:
-            return other, arguments[-1].name
+        if _torch.signature(other)[:-1] == _torch.signature(op) and torch.Tag.generated not in other.tags:
+            last = _torch.schema_arguments(other)[-1]
+            if last.is_out:
+                return other, last.name
     return op, None

@@ -25,7 +25,4 @@ def _trimmed(step: Step, live: set[Value]) -> Step:
     assert step.facts is not None
     args = list(step.args)
     args[places_of(step.facts)["output_mask"][0]] = [value in live for value in step.result]
-    step = step.with_args(args)
-    step.result = [value if value in live else None for value in step.result]
-    step.outputs = [value for value in step.outputs if value in live]
-    return step
+    return step.giving([value if value in live else None for value in step.result], args)

@@ -27,9 +27,10 @@ def merge_linear(graph: KernelGraph) -> KernelGraph:
     """A sweep follows a backward pass to its start. Another is needed for what its merges have made alike."""
     while True:
         sweep = _Sweep(graph)
-        graph = drop_dead(merge_repeats(sweep.run()))
+        graph = sweep.run()
         if not sweep.has_merged:
             return graph
+        graph = drop_dead(merge_repeats(graph))
 
 
 class _Sweep:
@@ -122,6 +123,7 @@ class _Sweep:
         for fate, values in groups.items():
             if len(set(values)) > 1:
                 out = self._new_sum(total, values, min(self._places[reader] for _, reader, _ in fate))
+                self.has_merged = True
                 for _, reader, times in fate:
                     for value in set(values):
                         self._set_term(reader, value, 0)

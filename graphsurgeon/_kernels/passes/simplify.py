@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
-from graphsurgeon._kernels.graph import OVERLAY, RENAME, SUM, KernelGraph, Step, Value
+from graphsurgeon import _torch
+from graphsurgeon._kernels.graph import OVERLAY, RENAME, RESHAPES, SUM, KernelGraph, Step, Value
 from graphsurgeon._kernels.strides import overlaps
 
 aten = torch.ops.aten
+_SHAPE_SAYS_ALL = RESHAPES | {"expand", "slice"}
 _FILLS = dict.fromkeys("zeros zeros_like new_zeros zero _efficientzerotensor".split(), 0) | dict.fromkeys(
     "ones ones_like new_ones".split(), 1
 )
@@ -20,11 +22,17 @@ def simplify(graph: KernelGraph) -> KernelGraph:
     steps = []
     for step in graph.steps:
         step = step.reading(same)
-        if step.name == RENAME or (step.name == OVERLAY and step.args[1].lies_as(step.out)):
+        if _passes_on(step):
             same[step.out] = step.inputs[-1]
         else:
             steps.append(_simplified(step))
     return graph.with_steps(steps, same)
+
+
+def _passes_on(step: Step) -> bool:
+    if step.name == OVERLAY:
+        return step.args[1].lies_as(step.out)
+    return step.name == RENAME or (step.name in _SHAPE_SAYS_ALL and step.inputs[0].kind == step.out.kind)
 
 
 def _simplified(step: Step) -> Step:
@@ -42,6 +50,11 @@ def _simplified(step: Step) -> Step:
     is_sum = step.is_gradient and step.name == "add" and not step.kwargs and len(step.inputs) == len(step.args)
     if is_sum and out.dtype.is_floating_point and all(value.kind == out.kind for value in step.inputs):
         return step.replaced(SUM, *step.args)
+    is_plain = all(value.dtype == out.dtype for value in step.inputs) and not (step.draws or step.kwargs)
+    if facts.writes == [(0, "self")] and is_plain and torch.Tag.pointwise in facts.op.tags:
+        op = getattr(getattr(aten, facts.name, None), _overload(facts.op), None)  # As `mul` for `mul_`.
+        if op is not None and _torch.signature(op) == _torch.signature(facts.op):
+            return step.replaced(op, *step.args)
     return step
 
 

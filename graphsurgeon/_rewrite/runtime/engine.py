@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from graphsurgeon._base import tree
 from graphsurgeon._base.interrupts import interruptible
+from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.tracing import local
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
 from graphsurgeon._portable import portable
@@ -105,7 +106,12 @@ class Engine(Private):
                 except Inexact as error:
                     failure = error
         if self._debt > _MAX_DEBT and not self.needs_graph:
-            return self._fall_back(self._why_retracing(key, failure), args, kwargs)
+            reason = self._why_retracing(key, failure)
+            if failure is not None:  # Or every call would run each of these variants up to its guard.
+                state = next(variant.state for known, variant in self._variants if known == key)
+                others = [entry for entry in self._variants if entry[0] != key]
+                self._variants = [(key, Variant(state, template, None, RewriteReport(fallback=reason))), *others]
+            return self._fall_back(reason, args, kwargs)
         variant = self._add_variant(key, template, args, kwargs, extra, failure is not None)
         try:
             return self._run(key, variant, tensors, args, kwargs)
@@ -131,7 +137,7 @@ class Engine(Private):
 
     def _add_variant(self, key: Any, template: Any, args: Any, kwargs: Any, extra: Any, after_failure: bool) -> Variant:
         report = RewriteReport()
-        with self._lock, self.hidden():
+        with self._lock, self.hidden(), collector_paused():
             self.extra = extra
             try:
                 dry = self.trace(args, kwargs, after_failure)
@@ -165,7 +171,7 @@ class Engine(Private):
     def _why_retracing(self, key: Any, failure: Inexact | None) -> str:
         alike = next((variant for known, variant in self._variants if known == key), None)
         what = (
-            "a value that reaches Python"
+            f"a value that reaches Python ({str(failure).partition(' was ')[0]})"
             if failure
             else alike.state.describe_change()
             if alike

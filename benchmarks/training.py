@@ -1,0 +1,122 @@
+"""Warm training steps through `gs.compile`, beside `torch.compile` and `make_fx` with Inductor."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import graphsurgeon as gs
+from benchmarks import losses
+from benchmarks.losses import Workload
+from benchmarks.patching import load
+from benchmarks.timing import Row, Settings, Work, assert_agree, first_line
+
+# Each with its count of points on a CPU, and on a GPU.
+WORKLOADS = (
+    ("ray field", losses.ray_field, 2048, 20_000),
+    ("ray field", losses.ray_field, 256, 2048),
+    ("signed distance", losses.signed_distance, 4096, 20_000),
+    ("Burgers", losses.burgers, 4096, 20_000),
+    ("Navier-Stokes", losses.navier_stokes, 2048, 20_000),
+)
+
+
+def step_of(loss: Callable[..., Any], work: Workload, every_leaf: bool = False) -> Work:
+    """Forward and backward. The gradients are the weights', and with `every_leaf` the points' too."""
+    weights = list(work.net.parameters())
+
+    def step() -> list[torch.Tensor]:
+        for leaf in (*weights, *work.inputs):
+            leaf.grad = None
+        value = loss(*work.inputs)
+        value.backward(inputs=None if every_leaf else weights)
+        return [value, *(weight.grad for weight in weights if weight.grad is not None)]
+
+    return step
+
+
+def by_make_fx(work: Workload) -> Work:
+    """The strongest thing that a user can do without this library: trace the whole step, and compile that."""
+    weights = list(work.net.parameters())
+
+    def whole(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        value = work.loss(*inputs)
+        return [value.detach(), *(g for g in torch.autograd.grad(value, weights, allow_unused=True) if g is not None)]
+
+    compiled: list[Any] = []
+
+    def step() -> list[torch.Tensor]:
+        if not compiled:
+            compiled.append(torch.compile(make_fx(whole)(*work.inputs)))
+        with torch.no_grad():
+            return compiled[0](*work.inputs)
+
+    return step
+
+
+def race(title: str, name: str, eager: Work, other: Work, settings: Settings, counts: bool = False) -> Iterator[Row]:
+    expected, start = eager(), time.perf_counter()
+    found = other()
+    first_call = time.perf_counter() - start
+    assert_agree(found, expected, 2e-2)
+    for _ in range(3):  # A CUDA graph is captured once its shape has come back.
+        other()
+    result = gs.benchmark(eager, other, seconds=settings.seconds, check=False, device=settings.device)
+    slow, fast = result.seconds
+    note = f"{slow * 1e3:.1f} ms / {fast * 1e3:.1f} ms"
+    yield Row(title, f"speedup of {name}", result.speedup, *result.interval, note=note)
+    repaid = f"repaid after {math.ceil((first_call - fast) / (slow - fast))} steps" if slow > 1.05 * fast else ""
+    yield Row(title, f"first step of {name}, seconds", first_call, note=repaid)
+    yield Row(title, f"peak memory of {name}, over eager's", result.peak_bytes[1] / result.peak_bytes[0])
+    if counts:
+        yield Row(title, f"FLOPs, eager's over {name}'s", result.flop_ratio)
+
+
+def with_peers(title: str, work: Workload, settings: Settings) -> Iterator[Row]:
+    def ours(**options: Any) -> Any:
+        return gs.compile(work.loss, assume_equal=work.assume_equal, **options)
+
+    eager = step_of(work.loss, work)
+    yield from race(title, "gs.compile", eager, step_of(ours(), work), settings, counts=True)
+    yield from race(title, "fuse=True", eager, step_of(ours(fuse=True), work), settings)
+    if not settings.is_cpu:
+        yield from race(title, "cuda_graphs=True", eager, step_of(ours(cuda_graphs=True), work), settings)
+        yield from race(title, "both options", eager, step_of(ours(fuse=True, cuda_graphs=True), work), settings)
+    if work.assume_equal:  # Only there do the points' own gradients cost more.
+        both = (step_of(loss, work, every_leaf=True) for loss in (work.loss, ours()))
+        yield from race(f"{title}, with d.grad", "gs.compile", *both, settings, counts=True)
+    peers = {"torch.compile": step_of(torch.compile(work.loss), work), "make_fx with Inductor": by_make_fx(work)}
+    for name, other in peers.items() if settings.peers else ():
+        try:
+            yield from race(title, name, eager, other, settings)
+        except Exception as error:
+            yield Row(title, f"speedup of {name}", None, note=first_line(error))
+
+
+def nothing_to_share(settings: Settings) -> Iterator[tuple[str, Workload]]:
+    from torchvision.models import resnet18
+
+    net, images = resnet18().to(settings.device), torch.randn(8, 3, 112, 112, device=settings.device)
+    yield "resnet18", Workload(net, lambda x: net(x).logsumexp(-1).mean(), (images,))
+    model, ids = load(settings.device)
+    model.requires_grad_()
+    yield "distilgpt2", Workload(model, lambda ids: model(ids, labels=ids, use_cache=False).loss, (ids,))
+
+
+def measure(settings: Settings) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # A first step is to include all of compiling.
+        gs.compile(torch.sin, fuse=True)(torch.ones(8, device=settings.device))  # But not importing Inductor.
+        for name, build, on_cpu, on_gpu in WORKLOADS:
+            count = on_cpu if settings.is_cpu else on_gpu
+            with torch.device(settings.device):
+                work = build(count)
+            yield from with_peers(f"compile: {name}, {count} points", work, settings)
+    for name, work in nothing_to_share(settings):
+        both = (step_of(loss, work) for loss in (work.loss, gs.compile(work.loss)))
+        yield from race(f"compile: {name}", "gs.compile", *both, settings, counts=True)

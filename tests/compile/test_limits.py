@@ -1,0 +1,172 @@
+"""A step that cannot be compiled exactly runs as it is, with a warning that names the line."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import graphsurgeon as gs
+from benchmarks.losses import slope
+from tests.compile.twins import assert_same_gradients, assert_same_step, first_order
+from tests.oracle import assert_close, kernels_run_by
+
+SEEN, SCALE = [], 2.0
+
+
+def _function(backward):
+    methods = {"forward": staticmethod(lambda ctx, x: x * 1), "backward": staticmethod(backward)}
+    return type("Custom", (torch.autograd.Function,), methods).apply
+
+
+def _hooked(h):
+    h.register_hook(lambda g: 2 * g)
+    return h
+
+
+def _frozen_for_a_moment(h, net):
+    net.requires_grad_(False)
+    h = net(h)
+    net.requires_grad_(True)
+    return h
+
+
+logging = _function(lambda ctx, g: (SEEN.append(g), g)[1])
+through_numpy = _function(lambda ctx, g: torch.from_numpy(g.numpy() * 2))
+noisy = _function(lambda ctx, g: g + torch.rand_like(g))
+DECLINED = {
+    "register_hook": lambda h, net: _hooked(h),
+    "uses `SEEN`": lambda h, net: logging(h),
+    "uses `numpy`": lambda h, net: through_numpy(h),
+    "draws random numbers": lambda h, net: noisy(h),
+    "checkpointed": lambda h, net: checkpoint(net, h, use_reentrant=False),
+    "sparse": lambda h, net: torch.eye(2).to_sparse() @ h,
+    "switches off the gradient": _frozen_for_a_moment,
+    "gives out a leaf": lambda h, net: (h, h.detach().requires_grad_()),
+    "NumPy": lambda h, net: h * float(h.detach().numpy().sum()),
+}
+
+
+@pytest.mark.parametrize("reason", DECLINED)
+def test_what_a_flat_graph_cannot_hold(reason):
+    net, x = nn.Linear(3, 3), torch.randn(2, 3)
+
+    def loss(x):
+        return DECLINED[reason](net(x) * net(x), net)
+
+    step, found = gs.compile(loss), []
+    with pytest.warns(gs.FallbackWarning, match=rf"test_limits\.py:\d+.*{reason}"):
+        step(x)
+    for fn in (loss, step):
+        SEEN.clear()
+        torch.manual_seed(0)
+        output = fn(x)
+        found.append((output, first_order(output, net.parameters()), list(SEEN), torch.rand(1)))
+    assert_close(*found, 0)
+    assert reason in step.gs_report.fallback
+
+
+def test_a_setting_that_a_custom_backward_reads_may_change_before_backward(monkeypatch):
+    scaled, x = _function(lambda ctx, g: g * SCALE), torch.zeros(3, requires_grad=True)
+
+    def loss(x):
+        return (scaled(x.exp()) + x.exp()).sum()
+
+    step = gs.compile(loss)
+    assert_same_step(step, loss, (x,), [x])
+    value = step(x)
+    monkeypatch.setitem(globals(), "SCALE", 5.0)
+    assert_close(torch.autograd.grad(value, x), [torch.full((3,), 6.0)])
+    assert_same_step(step, loss, (x,), [x])
+
+
+def test_a_custom_backward_that_is_not_linear_or_branches_on_its_gradient():
+    clipped = _function(lambda ctx, g: g.clamp(-1, 1))
+    branching = _function(lambda ctx, g: g / 4 if g.sum() > 5 else g)
+    x = torch.zeros(3, requires_grad=True)
+
+    def loss(x):
+        return (clipped(x.exp()) + clipped(x.exp()) + branching(x.exp())).sum()
+
+    step = gs.compile(loss)
+    for seed in (0.75, 3.0):
+        assert_close(*(torch.autograd.grad(fn(x) * seed, x) for fn in (step, loss)))
+
+
+def test_an_inner_gradient_through_a_history_from_outside():
+    net, x = nn.Linear(3, 1), torch.randn(2, 3, requires_grad=True)
+
+    def residual(x, y):
+        return slope(y * net(x) * net(x), x)
+
+    step = gs.compile(residual)
+    assert_same_step(step, residual, (x, torch.randn(2, 1, requires_grad=True)), [x], 1e-5)
+    step(x, torch.randn(2, 1, requires_grad=True) * 2)
+    with pytest.warns(gs.FallbackWarning, match="another input was computed from"):
+        found = step(x, x[:, :1] * 2)
+    assert_close(found, residual(x, x[:, :1] * 2), 0)
+    with pytest.warns(gs.FallbackWarning, match="another input was computed from"):
+        assert_close(gs.compile(lambda x, y: slope(y, x))(x, x.sin()), x.cos())
+
+
+def test_a_hook_on_what_an_inner_gradient_is_taken_by():
+    x = torch.zeros(3, requires_grad=True)
+    step = gs.compile(lambda x: slope(x.exp() + x.exp(), x))
+    step(x)
+    x.register_hook(lambda g: 10 * g)
+    with pytest.warns(gs.FallbackWarning, match="has a hook"):
+        assert_close(step(x), torch.full((3,), 20.0))
+
+
+def test_a_written_argument_that_comes_to_share_memory_with_a_buffer():
+    state = torch.ones(3)
+
+    def update(x):
+        return x.mul_(2) * state.exp() * state.exp()
+
+    step = gs.compile(update)
+    step(torch.ones(3))
+    with pytest.warns(gs.FallbackWarning, match="memory that several inputs share"):
+        assert_close(step(state[:]), 2 * torch.full((3,), 4.0).exp(), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda fn, x: torch.func.grad(fn)(x),
+        lambda fn, x: torch.func.jvp(fn, (x,), (x,)),
+        lambda fn, x: torch.autograd.grad(checkpoint(fn, x, use_reentrant=False), x),
+    ],
+)
+def test_calls_under_transforms_and_checkpoints(around):
+    def loss(x):
+        return (x.sin() * x.sin()).sum()
+
+    step, x = gs.compile(loss), torch.randn(3, requires_grad=True)
+    with pytest.warns(gs.FallbackWarning, match="it is called under"):
+        assert_close(around(step, x), around(loss, x), 0)
+    assert_same_gradients(first_order(step(x), [x]), first_order(loss(x), [x]), 1e-6)
+    assert step.gs_report.changed
+
+
+def test_an_error_for_some_values_is_eagers_own():
+    table = torch.randn(3, requires_grad=True)
+    step = gs.compile(lambda index: table[index].exp() * table[index].exp() + torch.rand(()))
+    step(torch.tensor([1]))
+    before = torch.get_rng_state()
+    with pytest.raises(IndexError, match="out of bounds"):
+        step(torch.tensor([7]))
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_value_that_is_logged_at_every_step_stops_the_recording():
+    log, x = [], torch.randn(3, requires_grad=True)
+
+    def loss(x):
+        value = (x.exp() * x.exp()).sum()
+        log[:] = [value.item()]
+        return value
+
+    step = gs.compile(loss)
+    with pytest.warns(gs.FallbackWarning, match=r"`item` at test_limits\.py"):
+        assert [step(x + i / 9).item() == log[0] for i in range(20)] == [True] * 20
+    assert kernels_run_by(lambda: step(x + 5))["exp"] == 2
