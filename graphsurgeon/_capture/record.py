@@ -43,7 +43,7 @@ class Recording:
 
     def drop_values(self) -> None:
         """Free what the call computed."""
-        self.values[:], self.output = [None] * len(self.values), None
+        self.values, self.output = [], None
         self.results.clear()
 
 

@@ -76,12 +76,13 @@ class _Compile(Engine):
 
     def compile(self, dry: DryRun, report: RewriteReport) -> Code | None:
         flow = DryFlow(dry)
-        script = Script(flow, claims_of(dry.sites, self._assumed))
+        script = Script(flow, claims_of(dry.sites, self._assumed, *self._tolerance))
         tensors = [*dry.arguments, *(dry.recording.state.externals[slot] for slot in script.externals)]
         tracked = [tensor.requires_grad for tensor in tensors]
         try:
             settings = check_tape(flow)
             dry.recording.drop_values()
+            flow.values.clear()
             halves = Halves(record(script, tensors, tracked))
         except Declined as reason:
             report.fallback = str(reason)
@@ -91,7 +92,7 @@ class _Compile(Engine):
             report.refused.append("calls the original: no work is repeated, and no backward passes run in parallel")
             return None
         report.changed += halves.account.lines
-        checks = [claim.check(*self._tolerance, dry.tape.precision) for claim in script.claims]
+        checks = [claim.check for claim in script.claims]
         given, results = len(halves.joint.forward.outputs), len(halves.joint.memories)
         captures = Captures(halves.forward, given, results, self._pools, report.refused) if self._cuda_graphs else None
         runner = Fused if self._fuse else Runner

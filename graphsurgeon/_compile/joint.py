@@ -127,8 +127,7 @@ class _Recording:
                 first = self._claimed[claim.first_target.node, claim.first]
                 if first.kind != value.kind:
                     raise GraphSurgeonError(
-                        f"`{claim.target.label}` ({node.source}) is not equal to `{claim.first_target.label}`: their "
-                        "shapes, dtypes or devices differ. Take it out of `assume_equal=`."
+                        f"{claim.check.failure}: shapes, dtypes or devices differ. Take it out of `assume_equal=`."
                     )
                 self._pairs[claim] = [self._watcher.add(ASSUMED, [value, first], Value(value)).out, first]
 

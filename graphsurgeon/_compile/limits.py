@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from graphsurgeon import _torch
 from graphsurgeon._compile.functions import Impure, Settings, settings_of
 from graphsurgeon._compile.script import Declined
-from graphsurgeon._rewrite.flow import DryFlow
+from graphsurgeon._rewrite.flow import Flow
 from graphsurgeon._tape.tape import FUNCTION, Node
 
 
-def check_tape(flow: DryFlow) -> Settings:
+def check_tape(flow: Flow) -> Settings:
     """Returns what the custom Functions read from Python."""
     tape, settings = flow.tape, []
     for node in flow.nodes:
@@ -28,7 +28,7 @@ def check_tape(flow: DryFlow) -> Settings:
     return settings
 
 
-def _problem_with(node: Node, flow: DryFlow) -> str | None:
+def _problem_with(node: Node, flow: Flow) -> str | None:
     values = [value for slot in (*node.inputs, *node.outputs) if (value := flow.values[slot]) is not None]
     if node.modes.region is not None or node.modes.saved_hooks is not None:
         return "is checkpointed, or has other hooks on its saved tensors"

@@ -10,7 +10,7 @@ from torch import Tensor
 from graphsurgeon._base import tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._rewrite.claims import Claim
-from graphsurgeon._rewrite.flow import DryFlow
+from graphsurgeon._rewrite.flow import Flow
 from graphsurgeon._tape.tape import BOUNDARY, GUARD, LAYOUT_GUARD, Node
 
 SETS_FLAG = frozenset("requires_grad_ set_requires_grad detach_".split())
@@ -24,7 +24,7 @@ class Declined(GraphSurgeonError):
 class Script:
     """Its inputs are the call's tensors, and then the weights and buffers. It holds none of them."""
 
-    def __init__(self, flow: DryFlow, claims: Sequence[Claim]) -> None:
+    def __init__(self, flow: Flow, claims: Sequence[Claim]) -> None:
         self.tape, self.claims, self._real = flow.tape, claims, flow.real
         self.outputs = [*flow.outputs, *flow.assigned]
         used = {slot for node in flow.tape.nodes[1:] for slot in node.inputs}

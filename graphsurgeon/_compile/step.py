@@ -42,8 +42,10 @@ class Unverified:
     def __init__(self, checks: Sequence[Check], pairs: list[tuple[Tensor, Tensor]]) -> None:
         self._claims = [(check, new.clone(), old.clone()) for check, (new, old) in zip(checks, pairs, strict=True)]
         self._flag = torch.stack([check.flag(new, old) for check, new, old in self._claims]).any()
+        self.is_read = False
 
     def __call__(self) -> None:
+        self.is_read = True
         if self._claims and bool(self._flag):
             for check, new, old in self._claims:
                 check(new, old)
@@ -107,8 +109,8 @@ class TrainingStep:
 
     def _before(self, tensors: list[Tensor]) -> None:
         joint = self.halves.joint
-        if self._unverified is not None:  # In case backward never came.
-            unverified, self._unverified = self._unverified, None
+        unverified, self._unverified = self._unverified, None
+        if unverified is not None and not unverified.is_read:  # Its backward never came.
             unverified()
         if self._rebuilds < _MAX_REBUILDS:
             self._rebuilds, self.has_rebuilt = (self._rebuilds + 1) * self.has_rebuilt, False

@@ -7,6 +7,7 @@ from torch import fx
 
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._report.sketch import Sketch, forward_sketch
+from graphsurgeon._report.step_sketch import step_sketches
 from graphsurgeon._rewrite.runtime.module import Rewritten
 
 
@@ -15,6 +16,8 @@ def before_and_after(module: Rewritten) -> dict[str, Sketch]:
     if report._original is None:
         why = "It has not been called yet" if report.fallback is None else f"It has none: {report.fallback}"
         raise GraphSurgeonError(f"gs.draw shows a rewritten module's graph for its latest call. {why}.")
+    if report._account is not None and report.graphs:
+        return step_sketches(report._account)
     original, is_same_tape = report._original()
     graphs = [graph.graph for graph in report.graphs]
     if not graphs:

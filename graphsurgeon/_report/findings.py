@@ -11,33 +11,68 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import default_tolerance, difference
 from graphsurgeon._replay.held import Held
+from graphsurgeon._report.step_work import StepWork, step_work
 from graphsurgeon._rewrite.claims import claims_of
 from graphsurgeon._rewrite.flow import Flow
-from graphsurgeon._rewrite.optimize import merge_repeats, remove_dead_code
-from graphsurgeon._rewrite.passes import splice
-from graphsurgeon._rewrite.runtime.variant import RewriteReport
+from graphsurgeon._rewrite.passes.dead import drop_dead
+from graphsurgeon._rewrite.passes.keys import call_key
+from graphsurgeon._rewrite.passes.repeats import merge_repeats
+from graphsurgeon._rewrite.passes.splice import find_repeats
 from graphsurgeon._tape.sites import InputOf, Sites, arguments_of
-from graphsurgeon._tape.tape import BOUNDARY, Node, Tape
+from graphsurgeon._tape.tape import BOUNDARY, HELPER, Node, Tape
 
 _MAX_CLAIMS = 8
 
 
+Finding = tuple[str, str, int, str]  # Its kind, a description, the FLOPs that it saves, and the call to make.
+
+
 def find_savings(
     held: Held, sites: Sites, inputs: dict[int, list[Tensor]], flops: dict[int, int]
-) -> list[dict[str, Any]]:
-    """`inputs` has the input tensors of each costly node."""
-    found = list(_independent_work(held.tape, sites, flops))
+) -> tuple[list[dict[str, Any]], StepWork | None]:
+    """`inputs` has the input tensors of each costly node. Also gives the whole step's work, if advice needed that."""
+    found, step = list(_independent_work(held.tape, sites, flops)), None
     if not held.changes:  # A rewrite is of the original call, and the values here are of a changed one.
-        found += _shared_work(Flow(held.tape, held.values, held.results), sites, inputs, flops)
+        flow, assumed = Flow(held.tape, held.values, held.results), list[Any]()
+        shared = [finding for finding in _shared_work(flow, sites, inputs, flops, assumed) if finding[2]]
+        if (shared or held.tape.reads_history) and (step := step_work(flow)) is not None:
+            shared = _for_training(
+                shared, step, step_work(flow, claims_of(sites, assumed)) if assumed else None, assumed
+            )
+        found += shared
     total = sum(flops.values())
     return [
-        {"kind": kind, "description": description, "flops": saved, "share": saved / total, "call": call}
+        {
+            "kind": kind,
+            "description": description,
+            "flops": saved,
+            "share": saved / (step.flops if step and kind == "step" else total),
+            "step_share": step and saved / step.flops,
+            "call": call,
+        }
         for kind, description, saved, call in found
         if saved
-    ]
+    ], step
 
 
-def _independent_work(tape: Tape, sites: Sites, flops: dict[int, int]) -> Iterator[tuple[str, str, int, str]]:
+def _for_training(
+    shared: list[Finding], plain: StepWork, claimed: StepWork | None, assumed: list[Any]
+) -> list[Finding]:
+    """`gs.compile` comes first where it saves more than `gs.optimize`. No claim is advised that it does not need."""
+    by_optimize = sum(saved for _, _, saved, _ in shared)
+    needs_claims = claimed is not None and claimed.saved > plain.saved
+    best, options = (claimed, _spelled(assumed)) if claimed and needs_claims else (plain, "")
+    if best.saved <= by_optimize:
+        return shared
+    advice = ("step", "Repeated within forward and backward", best.saved, f"gs.compile(fn{options})")
+    return [advice, *(finding for finding in shared if needs_claims or finding[0] != "equal")]
+
+
+def _spelled(assumed: list[Any]) -> str:
+    return f", assume_equal={assumed!r}".replace("input_of(", "gs.input_of(")
+
+
+def _independent_work(tape: Tape, sites: Sites, flops: dict[int, int]) -> Iterator[Finding]:
     arguments = {name: tree.refs(tree.template_at(tape.arguments.result, path)) for _, name, path in sites.arguments}
     arguments = {name: refs for name, refs in arguments.items() if refs}
     reach: dict[int, int] = defaultdict(int)  # By slot, one bit for each argument that it depends on.
@@ -68,32 +103,33 @@ def _independent_work(tape: Tape, sites: Sites, flops: dict[int, int]) -> Iterat
 
 
 def _shared_work(
-    flow: Flow, sites: Sites, inputs: dict[int, list[Tensor]], flops: dict[int, int]
-) -> Iterator[tuple[str, str, int, str]]:
+    flow: Flow, sites: Sites, inputs: dict[int, list[Tensor]], flops: dict[int, int], assumed: list[Any]
+) -> Iterator[Finding]:
+    """The sites that have to be assumed equal go into `assumed`."""
+
     def describe(indices: Any, what: str) -> tuple[str, int]:
         costly = [flow.tape.nodes[index] for index in indices if flops.get(index)]
         more = f" and {len(costly) - 1} more" if len(costly) > 1 else ""
         return f"{what}: {flow.name(costly[0]) if costly else ''}{more}", sum(flops[node.index] for node in costly)
 
-    report = RewriteReport()
-    live = remove_dead_code(flow, [], report)
-    yield "unused", *describe([n.index for n in flow.nodes if n not in live], "Never used"), "gs.optimize(fn)"
-    merged = merge_repeats(flow, live, report)
-    yield "duplicate", *describe(merged, "Computed twice"), "gs.optimize(fn)"
+    for kind, what, each in (("unused", "Never used", drop_dead), ("duplicate", "Computed twice", merge_repeats)):
+        before, flow = flow, each(flow)
+        gone = {node.index for node in before.nodes} - {node.index for node in flow.nodes if node.kind is not HELPER}
+        yield kind, *describe(sorted(gone), what), "gs.optimize(fn)"
 
-    nodes = [node for node in live if node.index not in merged]
-    assumed: list[Any] = []
-    spliced: dict[int, Node] = {}
+    nodes = [flow.tape.nodes[node.index] for node in flow.nodes if node.kind is not HELPER]
+    spliced: list[int] = []
     for first, node in _near_repeats(flow, nodes, inputs):
         if node.index in spliced or len(assumed) >= _MAX_CLAIMS:
             continue
         pairs = [(a, b) for a, b in zip(first.inputs, node.inputs, strict=True) if flow.real[a] != flow.real[b]]
         named = [_site_for(flow.tape, sites, a, b) for a, b in pairs]
         if named and None not in named:
-            now = splice.find_repeats(flow, nodes, claims_of(sites, [*assumed, *named]), report)
+            flow.claims = claims_of(sites, [*assumed, *named])
+            now = [repeat.index for repeat in find_repeats(flow)]
             if node.index in now:
-                assumed, spliced = [*assumed, *named], now
-    call = f"gs.optimize(fn, assume_equal={assumed!r})".replace("input_of(", "gs.input_of(")
+                assumed[:], spliced = [*assumed, *named], now
+    call = f"gs.optimize(fn{_spelled(assumed)})"
     yield "equal", *describe(spliced, "Repeated on values equal up to rounding"), call
 
 
@@ -107,7 +143,7 @@ def _near_repeats(flow: Flow, nodes: list[Node], inputs: dict[int, list[Tensor]]
             continue
         weights = [flow.real[slot] if flow.real[slot] in tape.labels else None for slot in node.inputs]
         varying = [position for position, weight in enumerate(weights) if weight is None]
-        bucket = buckets[splice.node_key(node, [(w, t.shape, t.dtype) for w, t in zip(weights, tensors, strict=True)])]
+        bucket = buckets[call_key(node, [(w, t.shape, t.dtype) for w, t in zip(weights, tensors, strict=True)])]
         size = sum(float(_magnitudes(tensors[position]).nan_to_num(0, 0, 0).sum()) for position in varying)
         slack = 2 * size * max(default_tolerance(tape.precision or tensor.dtype) for tensor in tensors)
         low, high = bisect.bisect(bucket, (size - slack, -1)), bisect.bisect(bucket, (size + slack, len(tape.nodes)))

@@ -21,6 +21,7 @@ STYLES = {
     "reused": _GREY,
     "skipped": {"fillcolor": "white", "color": "#8A8A8A", "style": "rounded,filled,dotted"},
     "removed": {**_ORANGE, "style": "rounded,filled,dotted"},
+    "partly merged": _BLUE,
     "added": _YELLOW,
     "computed once": _GREY,
     "shim": _YELLOW,

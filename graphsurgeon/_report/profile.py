@@ -32,17 +32,33 @@ class Profile(Tabular):
         total: The `flops`, `seconds`, `output_bytes` and `saved_bytes` of the whole call.
         modules: The same by module path, children included, with the module's `kind` and its number of `calls`.
         findings: For each saving its `kind`, a `description`, its `flops` and `share` of them, and the `call` to make.
+            `step_share` is its share of a whole training step.
+        step: The FLOPs of such a step's `forward`, `inner gradient` and `backward`. Like `step_share`, it is None
+            unless the call can be trained through, and has inner gradients or repeats.
     """
 
-    def __init__(self, total: dict[str, Any], modules: dict[str, Any], findings: list[Any], depth: int | None) -> None:
-        self.total, self.modules, self.findings = total, modules, findings
+    def __init__(
+        self,
+        total: dict[str, Any],
+        modules: dict[str, Any],
+        findings: list[Any],
+        depth: int | None,
+        step: dict[str, int] | None = None,
+    ) -> None:
+        self.total, self.modules, self.findings, self.step = total, modules, findings, step
         counts = [sum(row["depth"] <= level for row in modules.values()) for level in range(1, 64)]
         self._depth = max(1, sum(count <= _MAX_ROWS for count in counts)) if depth is None else depth
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, fit for JSON."""
         modules = {path: dict(row) for path, row in self.modules.items()}
-        return {"total": dict(self.total), "modules": modules, "findings": [dict(item) for item in self.findings]}
+        findings = [dict(item) for item in self.findings]
+        return {
+            "total": dict(self.total),
+            "modules": modules,
+            "findings": findings,
+            "step": self.step and dict(self.step),
+        }
 
     def _cells(self, row: dict[str, Any]) -> list[str]:
         share = percent(row["flops"] / self.total["flops"]) if row["flops"] else ""
@@ -60,9 +76,13 @@ class Profile(Tabular):
         headings = ("Module", "Class", ">Calls", ">FLOPs", ">Share", ">Time", ">Outputs", ">Saved for backward")
         caption = f"{hidden} deeper modules are not shown; `depth=` shows them." if hidden else ""
         tables = [Table("Work by module", headings, [*rows, ["total", "", "", *self._cells(self.total)]], caption)]
+        if self.step and (whole := sum(self.step.values())):
+            rows = [[phase, scaled(flops, ""), percent(flops / whole)] for phase, flops in self.step.items() if flops]
+            tables.append(Table("A training step", ("Part", ">FLOPs", ">Share"), rows))
         if self.findings:
-            rows = [[item["description"], percent(item["share"]), item["call"]] for item in self.findings]
-            tables.append(Table("Savings", ("Finding", ">FLOPs saved", "Call"), rows))
+            key, heading = ("step_share", ">Of a step's FLOPs") if self.step else ("share", ">FLOPs saved")
+            rows = [[item["description"], percent(item[key]), item["call"]] for item in self.findings]
+            tables.append(Table("Savings", ("Finding", heading, "Call"), rows))
         return tables
 
 
@@ -89,10 +109,11 @@ def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
         for index in tape.node_names
     }
     findings: list[Any] = []
+    step = None
     with outside_any_trace("calls gs.profile"):
         try:
             saved, values, fresh = _inspect(held)
-            findings = find_savings(fresh, sites, values, {index: cost["flops"] for index, cost in costs.items()})
+            findings, step = find_savings(fresh, sites, values, {index: cost["flops"] for index, cost in costs.items()})
             del values, fresh
             seconds = _time(held, repeats)
             for index, cost in costs.items():
@@ -100,7 +121,7 @@ def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
         except Inexact as reason:
             warn_fallback(f"gs.profile gives only FLOPs and output bytes, and may miss some: {reason}.")
     modules = _by_module(held, costs)
-    return Profile(_summed(list(costs.values())), modules, findings, depth)
+    return Profile(_summed(list(costs.values())), modules, findings, depth, step.phases if step else None)
 
 
 def _summed(costs: list[dict[str, Any]]) -> dict[str, Any]:

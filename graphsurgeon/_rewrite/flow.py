@@ -1,22 +1,64 @@
 """A tape's data flow without its boundaries, which is what passes work on."""
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any, Self, TypeVar
 
+import torch
 from torch import Tensor
 
+from graphsurgeon import _torch
+from graphsurgeon._base import tree
 from graphsurgeon._kernels.audit import Kernels
+from graphsurgeon._rewrite.claims import Claim
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._tape.aliases import Group
 from graphsurgeon._tape.dynamic import has_dynamic_shape
-from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, Node, Tape
+from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GUARD, HELPER, LAYOUT_GUARD, Node, Tape
+
+KEPT = object()  # In `Flow.shared`: memory that outlives the call.
+
+
+class Helper(Node):
+    """A call of one of our functions, which a pass puts where `place` was."""
+
+    stands_for: Node | None = None  # The node whose result it gives. Otherwise it gives one tensor, or nothing.
+    beside: int | None = None  # An input that holds recorded kernels, which it plays back.
+
+    def __init__(self, place: Node, func: Callable[..., Any], inputs: Sequence[int], *constants: Any) -> None:
+        super().__init__(
+            HELPER, func.__name__, place.modes._replace(region=None), place.module, place.scope, place.source
+        )
+        self.index, self.func, self.inputs = place.index, func, inputs
+        self.args = [*map(tree.Ref, range(len(inputs))), *constants]
+
+    def giving(self, *slots: int) -> Self:
+        self.outputs = slots
+        return self
+
+
+def changed(node: Node, **fields: Any) -> Node:
+    node = copy.copy(node)
+    vars(node).update(fields)
+    return node
 
 
 class Flow:
+    """A pass takes a flow, and returns a `fork` of it with other nodes."""
+
     def __init__(self, tape: Tape, values: Sequence[Tensor | None], results: dict[int, Kernels]) -> None:
         """The inputs' shapes and strides are guarded, so guards on layouts that follow from them are left out."""
-        self.tape, self.values, self.results = tape, values, results
+        self.tape, self.results = tape, results
+        self.values, self.metas, self.storages = list(values), list(tape.metas), list(tape.storages)
         self.group_of = tape.aliases.group_of
+        self.claims: Sequence[Claim] = ()
+        self.constants: dict[int, Tensor] = {}  # By slot, for those that no node gives any more.
+        self.shared: dict[int, Any] = {}  # By recorded storage: the one that now stands for it, or `KEPT`.
+        self.shares_history = False  # If so, an inner `autograd.grad` must free nothing.
+        self.saves = False  # Whether it does less work than the tape.
+        self.changed: list[str] = []  # For the report, like the next.
+        self.refused: list[str] = []
         self.real = real = list(range(len(tape.producers)))  # By slot: the first slot that held its tensor.
         self.nodes: list[Node] = []
         self.fragile: set[int] = set()  # The nodes that may find that the recording does not hold for a call.
@@ -39,6 +81,43 @@ class Flow:
         self.outputs = [real[slot] for slot in tape.result.outputs]
         self.assigned: list[int] = []  # Slots that the call stores in attributes and containers.
 
+    def fork(self) -> Self:
+        """A copy that can be changed. The tape and the nodes themselves are shared."""
+        fork = copy.copy(self)
+        fork.exposed = self.exposed  # As the original call has them.
+        vars(fork).update(
+            {k: v.copy() for k, v in vars(fork).items() if type(v) in (list, dict, set) and k != "results"}
+        )
+        return fork
+
+    def new_slot(self, like: int) -> int:
+        slot = len(self.real)
+        self.real.append(slot)
+        self.values.append(self.values[like])
+        self.metas.append(self.metas[like])
+        self.storages.append(self.storages[like])
+        if like in self.group_of:
+            self.group_of[slot] = self.group_of[like]
+        if self.real[like] in self.varying:
+            self.varying.add(slot)
+        return slot
+
+    def redirect(self, others: Mapping[int, int]) -> None:
+        """The readers of these slots read others from now on."""
+        self.real = [others.get(slot, slot) for slot in self.real]
+
+    def drop(self, node: Node, note: str) -> None:
+        """Tell the report that `node` no longer runs."""
+        self.saves = self.saves or not self.is_free(node)
+        self.changed.append(note)
+
+    def __str__(self) -> str:
+        def spelled(slots: Iterable[int]) -> str:
+            return ", ".join(self.tape.labels.get(self.real[slot], f"v{self.real[slot]}") for slot in slots)
+
+        lines = [f"{spelled(n.outputs) or '_'} = {n.name}({spelled(n.inputs)})  # {n.source}" for n in self.nodes]
+        return "\n    ".join([f"flow({spelled(self.inputs)}):", *lines, f"return {spelled(self.outputs)}"])
+
     def _passed_on(self, node: Node) -> int:
         values = self.values
         result = values[node.outputs[0]]
@@ -50,7 +129,7 @@ class Flow:
 
         Each needs an autograd node of its own, with the very users that it has in the original.
         """
-        values, storages = self.values, self.tape.storages
+        values, storages = self.values, self.storages
         given = {s for s in (*self.outputs, *self.assigned) if (v := values[s]) is not None and v.requires_grad}
         memory = {storages[slot] for slot in given}
         makers = (node for node in self.nodes if not self._aliases_input(node))
@@ -61,7 +140,7 @@ class Flow:
         return not self.exposed.isdisjoint(node.outputs) and self._aliases_input(node)
 
     def _aliases_input(self, node: Node) -> bool:
-        storages = self.tape.storages
+        storages = self.storages
         return not {storages[slot] for slot in node.inputs}.isdisjoint(storages[slot] for slot in node.outputs)
 
     def is_free(self, node: Node) -> bool:
@@ -96,9 +175,20 @@ class Flow:
         return f"{self.tape.node_names.get(node.index, node.name)} at {self.tape.locate(node)}"
 
 
+AnyFlow = TypeVar("AnyFlow", bound=Flow)
+
+
 class DryFlow(Flow):
     def __init__(self, dry: DryRun) -> None:
         super().__init__(dry.tape, dry.recording.values, dry.recording.results)
         self.dry = dry
         if dry.effects is not None:
             self.assigned = [self.real[slot] for slot in dry.effects.node.outputs]
+
+
+def lazy_copy(tensor: Tensor) -> Tensor:
+    """It keeps the history and the kind of a tensor that was made under other modes than the call's."""
+    if torch.is_grad_enabled():
+        return _torch.lazy_clone(tensor)
+    with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
+        return _torch.lazy_clone(tensor)

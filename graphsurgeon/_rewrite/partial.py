@@ -11,8 +11,8 @@ from graphsurgeon._autograd.history import HistoryCheck
 from graphsurgeon._base import tree
 from graphsurgeon._errors import require_callable
 from graphsurgeon._replay.stale import Watch
-from graphsurgeon._rewrite.emit import KEPT, Emitter
-from graphsurgeon._rewrite.flow import DryFlow
+from graphsurgeon._rewrite.emit import Emitter
+from graphsurgeon._rewrite.flow import KEPT, DryFlow
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._rewrite.runtime.engine import Engine
 from graphsurgeon._rewrite.runtime.module import Rewritten, signature_of
@@ -82,17 +82,16 @@ class _Partial(Engine):
         used = (*flow.outputs, *flow.assigned, *(flow.real[slot] for node in rest for slot in node.inputs))
         kept = sorted(made.intersection(used))
 
-        once = Emitter(flow, bound, shares_history=True)
+        flow.shares_history = True
+        once = Emitter(flow, bound)
         once.add(list(fixed))
-        each = Emitter(flow, [*flow.inputs, *kept], shares_history=True)
+        each = Emitter(flow, [*flow.inputs, *kept])
         for slot in sorted(flow.exposed.intersection(kept)):
             each.put(slot, each.copy(each.get(slot)))
         each.add(rest)
         storages = {dry.tape.storages[slot] for slot in made - flow.exposed} - dry.tape.external_storages
-        report.graphs += [
-            once.finish(tuple(map(once.get, kept))),
-            each.finish(each.result(lambda storage: KEPT if storage in storages else None)),
-        ]
+        flow.shared = dict.fromkeys(storages, KEPT)
+        report.graphs += [once.finish(tuple(map(once.get, kept))), each.finish(each.result())]
         # Batch norm writes its statistics without a trace, but it counts its batches in a buffer beside them.
         modules = {node.module for node in fixed if node.module is not None and node.name == "batch_norm"}
         cache = _Cache(report.graphs[0], report.graphs[1], positions, list(modules))

@@ -32,6 +32,7 @@ class FxBuilder:
 
     def __init__(self, tape: Tape, externals: dict[int, Tensor], metas: list[Meta], report: Report) -> None:
         self._tape, self._externals, self._metas, self._report = tape, externals, metas, report
+        self._storages = tape.storages
         self._changes: dict[int, tuple[Change, ...]] = {}
         self.paths: dict[int, str] = {}  # Where the module keeps each external, by slot.
         self.graph = fx.Graph()
@@ -224,18 +225,18 @@ class FxBuilder:
         made = self._call(node, self._tape.node_names[node.index])
         self._describe(made, node.name, node, node.outputs)
         made.meta["after"] = self._writers(node.inputs)
-        if node.draws or any(self._tape.storages[slot] in self._tape.external_storages for slot in node.writes):
+        if node.draws or any(self._storages[slot] in self._tape.external_storages for slot in node.writes):
             _keep_alive(made)
         for slot in node.writes:
             if slot not in node.hidden_writes:
-                self._last_writer[self._tape.storages[slot]] = made
+                self._last_writer[self._storages[slot]] = made
         if node.outputs:
             self._unpack(made, node.result, node, made.name)
         self._add_changes(node)
 
     def _writers(self, slots: Sequence[int]) -> list[fx.Node]:
         """The writes that a reader of `slots` sees, which fx's edges do not show."""
-        storages = self._tape.storages
+        storages = self._storages
         pairs = [(slot, self._last_writer[storages[slot]]) for slot in slots if storages[slot] in self._last_writer]
         for slot, writer in pairs:
             if self._slot(slot) < writer:

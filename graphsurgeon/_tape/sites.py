@@ -122,7 +122,7 @@ class Sites:
     """Finds the targets of sites on one tape."""
 
     def __init__(self, tape: Tape, fn: Any) -> None:
-        self._tape, self._fn = tape, fn
+        self.tape, self._fn = tape, fn
         self._found: dict[Any, list[Target]] = {}
         self._calls: dict[tuple[str, Any], list[Node]] = defaultdict(list)
         for node in tape.nodes:
@@ -131,7 +131,7 @@ class Sites:
 
     @cached_property
     def arguments(self) -> list[tuple[int | None, str, tree.Path]]:
-        return arguments_of(self._tape.arguments, self._fn)
+        return arguments_of(self.tape.arguments, self._fn)
 
     def one(self, site: Any) -> Target:
         return only(site, self.all(site))
@@ -164,12 +164,12 @@ class Sites:
     @cached_property
     def argument_leaves(self) -> dict[int, str]:
         """For each tensor among the arguments, by its index there, how to spell it."""
-        result = self._tape.arguments.result
+        result = self.tape.arguments.result
         leaves = [pair for _, name, path in self.arguments for pair in tree.walk(tree.template_at(result, path), name)]
         return {ref: name for name, ref in reversed(leaves) if type(ref) is tree.Ref}
 
     def describe_external(self, slot: int) -> str:
-        tape = self._tape
+        tape = self.tape
         if slot in tape.arguments.inputs:
             return f"the input `{self.argument_leaves[tape.arguments.inputs.index(slot)]}`"
         if slot in tape.labels:
@@ -180,7 +180,7 @@ class Sites:
 
     def _find(self, site: Any) -> list[Target]:
         if isinstance(site, int):
-            return [self._argument(self._tape.arguments, self.arguments, site, "The call")]
+            return [self._argument(self.tape.arguments, self.arguments, site, "The call")]
         if isinstance(site, str):
             return self._parse(site)
         if isinstance(site, Op):
@@ -194,14 +194,14 @@ class Sites:
         return found or unknown(site.__name__, {type(module).__name__ for module in modules}, "called module class")
 
     def _numbered(self, role: str, owner: Any, name: str) -> list[Target]:
-        calls = sorted(self._calls.get((role, owner), ()), key=lambda node: self._tape.place(node).call or 0)
+        calls = sorted(self._calls.get((role, owner), ()), key=lambda node: self.tape.place(node).call or 0)
         return [Target(node, (), f"{name}#{i}" if len(calls) > 1 else name) for i, node in enumerate(calls)]
 
     def _outputs(self, module: nn.Module) -> list[Target]:
-        return self._numbered("output", module, self._tape.names.path(module) or type(module).__name__)
+        return self._numbered("output", module, self.tape.names.path(module) or type(module).__name__)
 
     def _never_called(self, module: nn.Module) -> Any:
-        names = self._tape.names
+        names = self.tape.names
         if module not in names:
             raise GraphSurgeonError(f"This {type(module).__name__} is not part of the traced call. Trace its model.")
         path = names.path(module)
@@ -215,18 +215,18 @@ class Sites:
         raise GraphSurgeonError(f"`{path or type(module).__name__}` was not called in this run. {advice}")
 
     def _called_modules(self) -> dict[str, nn.Module]:
-        return {name: m for name, m in self._tape.names.modules.items() if name and ("output", m) in self._calls}
+        return {name: m for name, m in self.tape.names.modules.items() if name and ("output", m) in self._calls}
 
     def _marks(self) -> list[str]:
         return [owner for role, owner in self._calls if role == "mark"]
 
     def _ops(self, site: Op) -> list[Target]:
-        nodes = [self._tape.nodes[index] for index in self._tape.node_names]
+        nodes = [self.tape.nodes[index] for index in self.tape.node_names]
         if site.within is not None:
             modules = {target.node.module for target in self.all(site.within)}
             nodes = [node for node in nodes if node.module in modules]
         nodes = [node for node in nodes if node.outputs]
-        found = [Target(n, (), f"%{self._tape.node_names[n.index]}") for n in nodes if site.matches(n.name)]
+        found = [Target(n, (), f"%{self.tape.node_names[n.index]}") for n in nodes if site.matches(n.name)]
         return found or unknown(site.name, {node.name for node in nodes}, "op")
 
     def _argument(self, node: Node, arguments: list[Any], wanted: int | str, owner: str) -> Target:
@@ -270,9 +270,9 @@ class Sites:
             if found:
                 break
         known = ["output", *(name for _, name, _ in self.arguments), *self._marks(), *self._called_modules()]
-        if text in self._tape.names.tensors.values():
+        if text in self.tape.names.tensors.values():
             raise GraphSurgeonError(f"`{text}` is a weight or buffer, not a site. Name the module that uses it.")
-        return unknown(text, [f"%{n}" for n in self._tape.node_names.values()] if text[:1] == "%" else known, "site")
+        return unknown(text, [f"%{n}" for n in self.tape.node_names.values()] if text[:1] == "%" else known, "site")
 
     def _matching(self, pattern: str) -> list[list[Target]]:
         if "[" in pattern:  # An index into the value, never a character class.
@@ -282,7 +282,7 @@ class Sites:
         return [self._outputs(module) for module in modules.values()] + marks
 
     def _named(self, name: str, modules_only: bool, whole: bool) -> list[list[Target]]:
-        tape = self._tape
+        tape = self.tape
         meanings: dict[str, list[Target]] = {}
         if not modules_only:
             if name == "output":

@@ -28,9 +28,10 @@ class Kind(enum.Enum):
     GUARD = enum.auto()  # A value that reached Python.
     LAYOUT_GUARD = enum.auto()  # A shape, a stride or a flag that reached Python.
     BOUNDARY = enum.auto()  # Tensors crossing into or out of a call. `outputs[i]` is `inputs[i]` under a new name.
+    HELPER = enum.auto()  # A function of ours. No tape has one, but a pass may add it to a flow.
 
 
-OP, FUNCTION, GRAD, GUARD, LAYOUT_GUARD, BOUNDARY = Kind
+OP, FUNCTION, GRAD, GUARD, LAYOUT_GUARD, BOUNDARY, HELPER = Kind
 
 
 class Place(NamedTuple):
@@ -58,7 +59,7 @@ class Node:
     kwargs: Mapping[str, Any] = MappingProxyType({})
     result: Any = None
     inputs: Sequence[int] = ()
-    outputs = range(0)
+    outputs: Any = range(0)  # A range, except in a node that a pass made.
     writes: Sequence[int] = ()  # The input slots that it changes in place.
     hidden_writes: Sequence[int] = ()  # Those of them that its result does not depend on: running statistics.
     draws: Sequence[Draw] = ()

@@ -67,8 +67,9 @@ def test_results_and_gradients_outlive_later_replays(device, replays):
     for model in twins(TwoHeads().to(device, torch.float64), cuda_graphs=True):
         found.append([])
         for i in range(6):
-            heads = model(torch.full((2, 3), i / 5, device=device, dtype=torch.float64))
-            found[-1].append((heads, torch.autograd.grad(heads[i % 2], list(model.trunk.parameters()))))
+            head = model(torch.full((2, 3), i / 5, device=device, dtype=torch.float64))[i % 2]
+            found[-1].append((head.detach(), torch.autograd.grad(head, list(model.trunk.parameters()))))
+            del head  # The other head's backward may still come, until nothing leads to it.
     assert_close(*found)
     assert replays == [0, 1, 0, 2] * 2
 

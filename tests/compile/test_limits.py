@@ -159,14 +159,14 @@ def test_an_error_for_some_values_is_eagers_own():
 
 
 def test_a_value_that_is_logged_at_every_step_stops_the_recording():
-    log, x = [], torch.randn(3, requires_grad=True)
+    x = torch.zeros(3, requires_grad=True)
 
     def loss(x):
         value = (x.exp() * x.exp()).sum()
-        log[:] = [value.item()]
+        print(value.item())
         return value
 
     step = gs.compile(loss)
     with pytest.warns(gs.FallbackWarning, match=r"`item` at test_limits\.py"):
-        assert [step(x + i / 9).item() == log[0] for i in range(20)] == [True] * 20
+        assert_close([step(x + i / 9) for i in range(20)], [loss(x + i / 9) for i in range(20)], 1e-6)
     assert kernels_run_by(lambda: step(x + 5))["exp"] == 2

@@ -8,9 +8,7 @@ from torch import Tensor
 
 from graphsurgeon._base import tree
 from graphsurgeon._elements.rules.pointwise import is_elementwise_op
-from graphsurgeon._rewrite.emit import Emitter
-from graphsurgeon._rewrite.flow import DryFlow
-from graphsurgeon._rewrite.runtime.variant import RewriteReport
+from graphsurgeon._rewrite.flow import AnyFlow, Flow, Helper, changed
 from graphsurgeon._tape.tape import OP, Node
 
 Positions = tuple[int, ...] | None  # None for all.
@@ -62,18 +60,23 @@ def shaped(tensor: Tensor, *shape: int) -> Tensor:
     return tensor.reshape(shape).contiguous()
 
 
-class Narrowing:
-    def __init__(self, flow: DryFlow, nodes: Sequence[Node], merged: dict[int, Node], report: RewriteReport) -> None:
-        self._flow, self._metas = flow, flow.tape.metas
-        self._same = {
-            s: t for i, first in merged.items() for s, t in zip(flow.tape.nodes[i].outputs, first.outputs, strict=True)
-        }
+def narrow_reads(flow: AnyFlow) -> AnyFlow:
+    if flow.claims or any(node.name == "as_strided" for node in flow.nodes):
+        return flow
+    flow = flow.fork()
+    narrowing = _Narrowing(flow)
+    flow.nodes = [each for node in flow.nodes for each in narrowing.nodes_for(node)]
+    return flow
+
+
+class _Narrowing:
+    """Works out which region of each value is read, from the results back."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow, self._metas, nodes = flow, flow.metas, flow.nodes
         self._boxes: dict[int, Region] = {}  # By slot, where the emitted tensor holds only this box.
         self._reads: dict[Node, dict[int, Region]] = {}  # By the position of the input.
-        self.nodes: list[Node] = []
-        nodes = [node for node in nodes if node.index not in merged]
-        if any(node.name == "as_strided" for node in nodes):
-            return
+        self._narrowed: set[Node] = set()
         demands = {self._slot(slot): self._whole(slot) for slot in (*flow.outputs, *flow.assigned)}
         for node in reversed(nodes):
             reads = None
@@ -89,15 +92,15 @@ class Narrowing:
             slot = node.outputs[0]
             is_smaller = demands[slot] != self._whole(slot)
             if (is_smaller and node.name == "linear") or any(self._slot(s) in self._boxes for s in node.inputs):
-                self.nodes.append(node)
+                self._narrowed.add(node)
                 if is_smaller:
                     self._boxes[slot] = demands[slot]
                 if is_smaller and node.name == "linear":
                     sizes = f"{self._sizes(slot, demands[slot])} of {self._shape(slot)}"
-                    report.changed.append(f"narrowed {flow.name(node)} to the {sizes} elements that are read")
+                    flow.drop(node, f"narrowed {flow.name(node)} to the {sizes} elements that are read")
 
     def _slot(self, slot: int) -> int:
-        return self._same.get(self._flow.real[slot], self._flow.real[slot])
+        return self._flow.real[slot]
 
     def _shape(self, slot: int) -> tuple[int, ...]:
         return tuple(self._metas[slot].shape or ())
@@ -171,36 +174,43 @@ class Narrowing:
             mixed = list(dims[-len(shape) :] if isinstance(shape, Sequence) else dims)
         return tuple(None if dim in mixed else part for dim, part in enumerate(box))
 
-    def _fetch(self, emitter: Emitter, slot: int, box: Region) -> Any:
-        held, device = self._boxes.get(self._slot(slot), self._whole(slot)), self._metas[slot].device
-        indices: list[Any] = []
+    def _fetch(self, node: Node, slot: int, box: Region, made: list[Node]) -> int:
+        """The slot that has this region of `slot`, once `made` has run."""
+        flow, held = self._flow, self._boxes.get(self._slot(slot), self._whole(slot))
+        indices: list[slice | int] = []
         for has, wants in zip(held, box, strict=True):
             places = None if has is None else {position: i for i, position in enumerate(has)}
             found = None if wants is None else list(wants) if places is None else [places[p] for p in wants]
             if found is None or found == list(range(found[0], found[0] + len(found))):
                 indices.append(slice(None) if found is None else slice(found[0], found[0] + len(found)))
             else:
+                indices.append(constant := flow.new_slot(slot))
                 with torch.inference_mode(False):
-                    indices.append(emitter.constant(torch.tensor(found, device=device)))
-        return emitter.call(take, emitter.get(slot), *indices) if any(box) else emitter.get(slot)
+                    flow.constants[constant] = torch.tensor(found, device=self._metas[slot].device)
+        return self._take(node, slot, indices, made) if any(box) else slot
 
-    def emit(self, emitter: Emitter, node: Node) -> None:
+    def _take(self, node: Node, slot: int, indices: Sequence[slice | int], made: list[Node]) -> int:
+        """An index that is no slice is the slot of a tensor."""
+        inputs = [slot, *(index for index in indices if isinstance(index, int))]
+        helper = Helper(node, take, inputs).giving(self._flow.new_slot(slot))
+        parts = (tree.Ref(inputs.index(i, 1)) if isinstance(i, int) else tree.flatten(i)[0] for i in indices)
+        helper.args = [tree.FIRST, *parts]
+        made.append(helper)
+        return helper.outputs[0]
+
+    def nodes_for(self, node: Node) -> list[Node]:
+        if node not in self._narrowed:
+            return [node]
+        made: list[Node] = []
         slot, reads = node.outputs[0], self._reads[node]
-        narrowed = {node.inputs[i]: self._fetch(emitter, node.inputs[i], box) for i, box in reads.items()}
+        inputs = [self._fetch(node, s, reads[i], made) if i in reads else s for i, s in enumerate(node.inputs)]
         if node.name != "getitem":
-            whole = {each: emitter.get(each) for each in narrowed}
-            for each, made in narrowed.items():
-                emitter.put(each, made)
-            emitter.add_plain(node)
-            for each, made in whole.items():
-                emitter.put(each, made)
-            return
-        made, box = narrowed[node.inputs[0]], self._boxes.get(slot, self._whole(slot))
+            return [*made, changed(node, inputs=inputs)]
+        taken, box = inputs[0], self._boxes.get(slot, self._whole(slot))
         parts = iter(box)
         for dim, (positions, is_kept) in enumerate(_parsed(node, self._shape(node.inputs[0]), self._metas) or ()):
             part = next(parts) if is_kept else None
             if isinstance(positions, tree.Ref):
-                made = emitter.call(
-                    take, made, *[slice(None)] * dim, self._fetch(emitter, node.inputs[positions], (part,))
-                )
-        emitter.put(slot, emitter.call(shaped, made, *self._sizes(slot, box)))
+                index = self._fetch(node, node.inputs[positions], (part,), made)
+                taken = self._take(node, taken, [*[slice(None)] * dim, index], made)
+        return [*made, Helper(node, shaped, [taken], *self._sizes(slot, box)).giving(slot)]

@@ -1,44 +1,58 @@
 """`assume_equal` in a rewritten module: repeats that have an earlier node's value, but need their own history."""
 
 import operator
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor
 
-from graphsurgeon._base import tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit, Kernels
+from graphsurgeon._kernels.numbering import Numbering
 from graphsurgeon._replay.playback import Playback
 from graphsurgeon._rewrite.claims import Claim
-from graphsurgeon._rewrite.emit import Emitter
-from graphsurgeon._rewrite.flow import Flow
-from graphsurgeon._rewrite.runtime.variant import RewriteReport
+from graphsurgeon._rewrite.flow import AnyFlow, Flow, Helper, lazy_copy
+from graphsurgeon._rewrite.passes.keys import call_key
 from graphsurgeon._tape.fx_runtime import named
-from graphsurgeon._tape.tape import GRAD, Node
+from graphsurgeon._tape.tape import GRAD, HELPER, Node
 
 
-def node_key(node: Node, inputs: Sequence[Any]) -> Any:
-    """Equal for nodes that do the same to equal `inputs`."""
-    args = tuple(tree.frozen(arg, inputs.__getitem__) for arg in node.args)
-    kwargs = frozenset((name, tree.frozen(value, inputs.__getitem__)) for name, value in node.kwargs.items())
-    return node.func, args, kwargs, node.modes
+def splice_claims(flow: AnyFlow) -> AnyFlow:
+    """The first of each set of repeats records its kernels, and the others play them back."""
+    repeats, flow = find_repeats(flow), flow.fork()
+    firsts, recorded = set(repeats.values()), {}
+    nodes, flow.nodes = flow.nodes, []
+    for node in nodes:
+        if node in firsts:
+            both, recorded[node] = flow.new_slot(node.outputs[0]), flow.new_slot(node.outputs[0])
+            flow.nodes += [
+                Helper(node, named(f"{node.name}_recorded", partial(_record, node)), node.inputs).giving(both),
+                Helper(node, operator.getitem, [both], 1).giving(recorded[node]),
+            ]
+            helper = Helper(node, operator.getitem, [both], 0)
+        elif node in repeats:
+            kernels = recorded[repeats[node]]
+            helper = Helper(node, named(f"{node.name}_spliced", partial(_play, node)), [kernels, *node.inputs])
+            helper.beside = kernels
+            flow.drop(node, f"spliced {flow.name(node)} from {flow.name(repeats[node])}")
+        else:
+            flow.nodes.append(node)
+            continue
+        helper.stands_for = node
+        flow.nodes.append(helper.giving(*node.outputs))
+    return flow
 
 
-def find_repeats(flow: Flow, nodes: list[Node], assumed: list[Claim], report: RewriteReport) -> dict[int, Node]:
+def find_repeats(flow: Flow) -> dict[Node, Node]:
     """For each node whose value the claims make equal to an earlier node's, that node."""
-    if not assumed:
+    if not (assumed := flow.claims):
         return {}
-    numbers: dict[Any, int] = {}  # Equal numbers stand for equal values.
+    number = Numbering().__getitem__
     of_slot: dict[int, int] = {}
     contents: dict[Any, int] = {}  # By group: the number of its latest write.
     at_target: dict[tuple[int, int], int] = {}
     seen: dict[int, Node] = {}
-    repeats, present = {}, set(nodes)
-
-    def number(key: Any) -> int:
-        return numbers.setdefault(key, len(numbers))
+    repeats, present = {}, {node.index: node for node in flow.nodes if node.kind is not HELPER}
 
     def value(slot: int) -> int:
         # An assumed value keeps its number until its memory is written again.
@@ -54,15 +68,14 @@ def find_repeats(flow: Flow, nodes: list[Node], assumed: list[Claim], report: Re
         else:
             inputs = [None if slot in node.hidden_writes else value(slot) for slot in node.inputs]
             is_unique = bool(node.draws) or node.kind is GRAD
-            own = number(node if is_unique else node_key(node, inputs))
+            own = number(node if is_unique else call_key(node, inputs))
             of_slot.update((slot, number((own, "output", i))) for i, slot in enumerate(node.outputs))
             for group in flow.tape.aliases.written_by.get(node.index, ()):
                 contents[group] = own
-            if node in present and node.outputs and not node.writes and node.modes.region is None:
-                first = seen.setdefault(own, node)
-                if first is not node and not flow.is_free(node):
-                    repeats[node.index] = first
-                    report.changed.append(f"spliced {flow.name(node)} from {flow.name(first)}")
+            if node.index in present and node.outputs and not node.writes and node.modes.region is None:
+                first = seen.setdefault(own, present[node.index])
+                if first.index != node.index and not flow.is_free(node):
+                    repeats[present[node.index]] = first
         for claim in assumed:
             if claim.first_target.node is node:
                 first_values[claim] = value(claim.first)
@@ -70,27 +83,6 @@ def find_repeats(flow: Flow, nodes: list[Node], assumed: list[Claim], report: Re
                 of_slot[claim.slot] = name = number((claim, "assumed"))
                 at_target[name, contents.get(flow.group_of.get(claim.slot))] = first_values[claim]  # type: ignore[index]
     return repeats
-
-
-def emit(emitter: Emitter, flow: Flow, repeats: dict[int, Node]) -> None:
-    """Have the first of each set of repeats record its kernels, and the others play them back."""
-    recorded: dict[int, fx.Node] = {}
-
-    def emit_first(emitter: Emitter, node: Node) -> None:
-        both = emitter.call(named(f"{node.name}_recorded", partial(_record, node)), *map(emitter.get, node.inputs))
-        recorded[node.index] = emitter.call(operator.getitem, both, 1)
-        emitter.unpack(emitter.call(operator.getitem, both, 0), node)
-
-    def emit_repeat(emitter: Emitter, node: Node) -> None:
-        play = named(f"{node.name}_spliced", partial(_play, node))
-        made = emitter.call(play, recorded[repeats[node.index].index], *map(emitter.get, node.inputs))
-        made.meta.update(spliced=True, beside=recorded[repeats[node.index].index])
-        emitter.unpack(made, node)
-
-    folded = set(emitter.special)  # A constant has no kernels to record, and its repeats are constants too.
-    for index, first in repeats.items():
-        if folded.isdisjoint((index, first.index)):
-            emitter.special.update({first.index: emit_first, index: emit_repeat})
 
 
 def _record(node: Node, *tensors: Tensor) -> tuple[Any, Kernels]:
@@ -107,28 +99,20 @@ def _play(node: Node, kernels: Kernels, *tensors: Tensor) -> Any:
         return node.call(tensors)
 
 
-def add_checks(
-    emitter: Emitter, flow: Flow, nodes: list[Node], assumed: list[Claim], rtol: float | None, atol: float | None
-) -> list[Node]:
-    """`nodes`, with a check of each claim where its target is."""
-    kept: dict[Claim, fx.Node] = {}
-    steps = {target.node for claim in assumed for target in (claim.first_target, claim.target)}
-
-    def emit_step(inner: Any, emitter: Emitter, node: Node) -> None:
-        if inner is not None:
-            inner(emitter, node)
-        for claim in assumed:
-            if claim.first_target.node is node:
-                value = emitter.get(claim.first)
-                kept[claim] = emitter.copy(value) if claim.first in flow.group_of else value
-            if claim.target.node is node:
-                check = claim.check(rtol, atol, flow.tape.precision)
-                emitter.call(named("assume_equal", check), emitter.get(claim.slot), kept[claim])
-
-    for node in steps:
-        if node.modes.region is not None:
-            raise GraphSurgeonError(f"`assume_equal` cannot check a value in the checkpointed block at {node.source}.")
-        inner = None if node.func is None else emitter.special.get(node.index, Emitter.add_plain)
-        emitter.special[node.index] = partial(emit_step, inner)
-        flow.fragile.add(node.index)
-    return sorted({*nodes, *steps}, key=lambda node: node.index)
+def check_claims(flow: AnyFlow) -> AnyFlow:
+    """Each claim is checked where its target is."""
+    flow = flow.fork()
+    for claim in flow.claims:
+        early, late, first = claim.first_target.node, claim.target.node, claim.first
+        for node in (early, late):
+            if node.modes.region is not None:
+                raise GraphSurgeonError(
+                    f"`assume_equal` cannot check a value in the checkpointed block at {node.source}."
+                )
+        if first in flow.group_of:  # It may be written before the check.
+            first = flow.new_slot(first)
+            flow.nodes.append(Helper(early, lazy_copy, [claim.first]).giving(first))
+        flow.nodes.append(Helper(late, named("assume_equal", claim.check), [claim.slot, first]))
+        flow.fragile.add(late.index)
+    flow.nodes.sort(key=lambda node: node.index)
+    return flow

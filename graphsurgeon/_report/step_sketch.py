@@ -1,0 +1,69 @@
+"""A compiled step before and after, with one node for each of the user's lines in forward and in backward."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+
+from graphsurgeon._base.tables import scaled
+from graphsurgeon._compile.account import Account, Work, total, work_of
+from graphsurgeon._compile.watcher import Phase
+from graphsurgeon._errors import Source
+from graphsurgeon._kernels.graph import Step, Value
+from graphsurgeon._report.sketch import Item, Sketch
+
+Line = tuple[Source, Phase]
+
+
+def step_sketches(account: Account) -> dict[str, Sketch]:
+    old, new = _works(account.before), _works(account.after)
+    lines = {line: number for number, line in enumerate({**old, **new})}
+    fates = {line: _fate(work, new.get(line)) for line, work in old.items()}
+    return {
+        f"before: {_amount(total(old.values()))}": _sketch(account.before, old, lines, fates, "before"),
+        f"after: {_amount(total(new.values()))}": _sketch(account.after, new, lines, {}, "after"),
+    }
+
+
+def _line(step: Step) -> Line:
+    return step.origin.node.source, step.origin.phase
+
+
+def _works(steps: Sequence[Step]) -> dict[Line, Work]:
+    found: dict[Line, Work] = defaultdict(Work)
+    for step in steps:
+        if step.origin is not None and (work := work_of(step)).kernels:
+            found[_line(step)].add(work)
+    return dict(found)
+
+
+def _fate(old: Work, new: Work | None) -> str | None:
+    return "removed" if new is None else "partly merged" if new.kernels < old.kernels or new.flops < old.flops else None
+
+
+def _amount(work: Work) -> str:
+    kernels = f"{work.kernels} kernel{'s' * (work.kernels != 1)}"
+    return f"{kernels}, {scaled(work.flops, 'FLOP')}" if work.flops else kernels
+
+
+def _sketch(
+    steps: Sequence[Step], works: dict[Line, Work], numbers: dict[Line, int], fates: dict[Line, str | None], side: str
+) -> Sketch:
+    import networkx as nx
+
+    sketch = Sketch()
+    for line, work in works.items():
+        place = os.path.basename(str(line[0]))
+        title = f"{line[1].value} at {place}" if line[1] is not Phase.BACKWARD else f"backward of {place}"
+        sketch.items.append(Item(f"{side}_{numbers[line]}", title, shape=_amount(work), status=fates.get(line)))
+    # Lines feed each other in cycles, and backward reads nearly all of forward. The picture keeps the order alone.
+    order, graph = {line: i for i, line in enumerate(works)}, nx.DiGraph()
+    makers: dict[Value, set[Line]] = {}
+    for step in steps:
+        sources = {line for value in step.inputs for line in makers.get(value, ())}
+        if step.origin is not None and (line := _line(step)) in works:
+            graph.add_edges_from((source, line) for source in sources if order[source] < order[line])
+            sources = {line}
+        makers.update(dict.fromkeys(step.outputs, sources))
+    edges = sorted((numbers[a], numbers[b]) for a, b in nx.transitive_reduction(graph).edges)
+    sketch.edges = {(f"{side}_{a}", f"{side}_{b}"): "" for a, b in edges}
+    return sketch
