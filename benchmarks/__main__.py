@@ -14,17 +14,17 @@ from rich.table import Table
 
 from benchmarks.timing import Row, Settings, rows_of
 
-NAMES = ("ray_field", "patching", "memory", "shims", "rewrites", "drawing", "elements", "gradients", "sweeps", "growth")
+NAMES = "training ray_field patching memory shims rewrites drawing elements gradients sweeps growth".split()
 # glibc hands large blocks back to the system and faults them in again, which favours whoever allocates least.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
 
 def _table(rows: list[Row], machine: dict[str, str]) -> Table:
-    table = Table("Work", "Measure", "Median", "95% interval", "Target", "Note", caption=", ".join(machine.values()))
+    table = Table("Work", "Measure", "Median", "95% interval", "Note", caption=", ".join(machine.values()))
     for row in rows:
         spread = "" if row.low is None else f"{row.low:.2f} to {row.high:.2f}"
         value = "fails" if row.value is None else f"{row.value:.2f}"
-        table.add_row(row.work, row.measure, value, spread, row.target, row.note)
+        table.add_row(row.work, row.measure, value, spread, row.note)
     return table
 
 

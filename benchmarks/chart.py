@@ -7,6 +7,10 @@ import matplotlib.pyplot as plt
 
 # By a row's work and measure: what the chart calls it.
 HEADLINES = {
+    ("compile: Navier-Stokes, 2048 points", "speedup of fuse=True"): "A Navier-Stokes step by gs.compile, fused",
+    ("compile: Navier-Stokes, 2048 points", "speedup of gs.compile"): "The same, not fused",
+    ("compile: ray field, 2048 points", "speedup of gs.compile"): "A ray field's step by gs.compile",
+    ("compile: signed distance, 4096 points", "speedup of gs.compile"): "A signed distance step by gs.compile",
     (
         "sweep: distilgpt2, 6 blocks x 16 positions",
         "speedup over a loop with hooks",
@@ -19,11 +23,7 @@ HEADLINES = {
     ): "Per-sample gradients of a GRU loop, over Opacus",
     ("TCAV on resnet18", "speedup over Captum"): "TCAV, over Captum",
     ("partial: t5-small, against encoder_outputs=", "speedup"): "t5-small by gs.partial, over encoder_outputs=",
-    ("optimize: SDF training step", "speedup"): "An SDF training step by gs.optimize",
     ("ray field, 4096 rays, forward", "speedup of rerun"): "4096 rays by rerun, forward",
-    ("ray field, 4096 rays, with dy/dd", "speedup of rerun"): "4096 rays by rerun, with dy/dd",
-    ("ray field, 4096 rays, training step", "speedup of rerun"): "4096 rays by rerun, training step",
-    ("ray field, 4096 rays, training step", "speedup of rewirable"): "4096 rays by gs.rewirable, training step",
 }
 
 

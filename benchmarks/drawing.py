@@ -43,10 +43,10 @@ def torchlens(model: Any, x: Any) -> str:
         return torchlens.trace(model, x).draw(vis_outpath=f"{folder}/x", vis_save_only=True, collapse="auto")
 
 
-OURS: dict[str, tuple[Callable[..., str], str]] = {
-    "forward": (lambda model, x: gs.draw(gs.trace(model, x)).source, "<= 40"),
-    "autograd, traced": (lambda model, x: gs.draw(gs.trace(model, x).output, params=model).source, "<= 120"),
-    "autograd, live": (lambda model, x: gs.draw(model(x), params=model).source, "<= 120"),
+OURS: dict[str, Callable[..., str]] = {
+    "forward": lambda model, x: gs.draw(gs.trace(model, x)).source,
+    "autograd, traced": lambda model, x: gs.draw(gs.trace(model, x).output, params=model).source,
+    "autograd, live": lambda model, x: gs.draw(model(x), params=model).source,
 }
 
 
@@ -58,13 +58,13 @@ def measure(settings: Settings) -> Iterator[Row]:
         h = (torch.sin, torch.cos, torch.tanh, torch.neg)[choice](h)
     start = time.perf_counter()
     gs.draw(h).pipe("svg")
-    yield Row("drawing 10,000 autograd nodes", "seconds", time.perf_counter() - start, target="< 5")
+    yield Row("drawing 10,000 autograd nodes", "seconds", time.perf_counter() - start)
 
     language_model, ids = load(settings.device)
     image = torch.randn(1, 3, 224, 224, device=settings.device)
     models = {"resnet18": (resnet18().to(settings.device).eval(), image), "distilgpt2": (Logits(language_model), ids)}
-    peers = {draw.__name__: (draw, "") for draw in (torchviz, torchview, torchlens) if settings.peers}
-    for name, (draw, target) in (OURS | peers).items():
+    peers = {draw.__name__: draw for draw in (torchviz, torchview, torchlens) if settings.peers}
+    for name, draw in (OURS | peers).items():
         for title, (model, x) in models.items():
             try:
                 graph = pygraphviz.AGraph(string=draw(model, x))
@@ -72,4 +72,4 @@ def measure(settings: Settings) -> Iterator[Row]:
                 yield Row(f"drawing {title}", f"nodes, {name}", None, note=first_line(error))
                 continue
             size = re.findall(r'width="(\d+)pt" height="(\d+)pt"', graph.draw(format="svg", prog="dot").decode())[0]
-            yield Row(f"drawing {title}", f"nodes, {name}", len(graph), target=target, note=f"{size[0]} x {size[1]} pt")
+            yield Row(f"drawing {title}", f"nodes, {name}", len(graph), note=f"{size[0]} x {size[1]} pt")

@@ -30,7 +30,7 @@ def measure(settings: Settings) -> Iterator[Row]:
     }
     for name, ask in queries.items():
         work = first_question(run, ask)
-        yield ratio(f"resnet18, {name}", "cost in forwards", work, lambda: model(image), settings, "<= 3", None)
+        yield ratio(f"resnet18, {name}", "cost in forwards", work, lambda: model(image), settings, None)
 
     model, _ = load(settings.device)
     ids = torch.randint(50_000, (1, 128), device=settings.device)
@@ -44,9 +44,7 @@ def measure(settings: Settings) -> Iterator[Row]:
         gs.assert_causal(gs.trace(model, ids), dim=1, of="output.logits")
 
     # Every position's backward costs the same, so one is timed.
-    row = ratio(
-        "distilgpt2, 128 tokens, trace and assert_causal", "speedup", one_backward, check, settings, ">= 10", None
-    )
+    row = ratio("distilgpt2, 128 tokens, trace and assert_causal", "speedup", one_backward, check, settings, None)
     row.value, row.low, row.high = (128 * each for each in (row.value, row.low, row.high))
     row.note = f"128 x {row.note}"
     yield row

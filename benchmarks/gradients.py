@@ -114,8 +114,8 @@ def per_sample(settings: Settings) -> Iterator[Row]:
         start = time.perf_counter()
         ours()
         yield Row(title, "first call, seconds", time.perf_counter() - start)
-        yield ratio(title, "matrix, in plain passes", matrix, plain, settings, "<= 2" if "GRU" in name else "", None)
-        yield ratio(title, "speedup over a loop", partial(by_loop, model, x), ours, settings, ">= 1")
+        yield ratio(title, "matrix, in plain passes", matrix, plain, settings, None)
+        yield ratio(title, "speedup over a loop", partial(by_loop, model, x), ours, settings)
         yield from peer(title, "speedup over vmap(grad)", partial(by_vmap, model, x), ours, settings)
         yield from peer(title, "speedup over is_grads_batched", partial(by_batched_autograd, model, x), ours, settings)
         for mode in ("hooks", "functorch", "ew"):
@@ -144,7 +144,6 @@ def memory_of_norms(settings: Settings) -> Iterator[Row]:
             title,
             "peak memory, in plain steps",
             ours / plain,
-            target="<= 1.5",
             note=f"{ours / 1e6:.0f} MB / {plain / 1e6:.0f} MB",
         )
         yield Row(title, "time, in plain steps", found.speedup, *found.interval)
@@ -168,7 +167,7 @@ def concepts(settings: Settings) -> Iterator[Row]:
             return TCAV(model, sites, save_path=folder).interpret(inputs, [[sets[0], other] for other in sets[1:]], 3)
 
     if settings.peers:
-        yield once("TCAV on resnet18", "speedup over Captum", captum, ours, ">= 2", None)
+        yield once("TCAV on resnet18", "speedup over Captum", captum, ours, None)
 
 
 def false_positives(settings: Settings) -> Iterator[Row]:
@@ -177,7 +176,7 @@ def false_positives(settings: Settings) -> Iterator[Row]:
         inputs, concept, random = torch.randn(100, 16).split([20, 20, 60])
         options: dict[str, Any] = {"sites": "0", "target": 0, "seed": seed, "runs": 2, "progress": False}
         found += gs.tcav(model, inputs, concepts={"c": concept}, random=random, **options)["c", "0"].p_value < 0.05
-    yield Row("TCAV, 1000 meaningless concepts", "percent with p < 0.05", found / 10, target="about 5")
+    yield Row("TCAV, 1000 meaningless concepts", "percent with p < 0.05", found / 10)
 
 
 def measure(settings: Settings) -> Iterator[Row]:

@@ -64,7 +64,7 @@ def measure(settings: Settings) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as cache:  # An installed package has its bytecode, and the first run makes it.
         environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
         seconds = [float(subprocess.check_output([sys.executable, "-c", _IMPORT], env=environment)) for _ in range(4)]
-    yield Row("import graphsurgeon, after torch", "seconds", statistics.median(seconds[1:]), target="< 0.2")
+    yield Row("import graphsurgeon, after torch", "seconds", statistics.median(seconds[1:]))
     list(at_size(100, settings.device))  # This loads what is imported lazily.
     for ops in (1000, 10_000, 100_000):
         yield from at_size(ops, settings.device)

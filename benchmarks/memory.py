@@ -46,4 +46,4 @@ def measure(settings: Settings) -> Iterator[Row]:
         growth = (_bytes_in_use(settings.device) - before) / 1e6
     finally:
         gc.enable()
-    yield Row("1000 trace, rerun, backward steps, collector off", "MB of growth", growth, target="flat")
+    yield Row("1000 trace, rerun, backward steps, collector off", "MB of growth", growth)

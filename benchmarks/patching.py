@@ -35,10 +35,10 @@ def measure(settings: Settings) -> Iterator[Row]:
     for mode, context in (("no_grad", torch.no_grad), ("with grad", torch.enable_grad)):
         with context():
             eager, trace = partial(model, ids, **options), partial(gs.trace, model, ids, options)
-            yield ratio(f"distilgpt2, {mode}", "trace, in forwards", trace, eager, settings, "<= 1.35", None)
+            yield ratio(f"distilgpt2, {mode}", "trace, in forwards", trace, eager, settings, None)
             run = gs.trace(model, ids, options)
             for block in range(len(model.transformer.h)):
                 hidden = run[f"transformer.h.{block}"].detach() + torch.randn(1, 16, 768, device=settings.device)
                 pair = partial(rerun, run, block, hidden), partial(by_hand, model, block, hidden)
                 brief = replace(settings, seconds=settings.seconds / 2)
-                yield ratio(f"distilgpt2, {mode}, block {block} patched", "rerun / by hand", *pair, brief, "<= 1.10")
+                yield ratio(f"distilgpt2, {mode}, block {block} patched", "rerun / by hand", *pair, brief)

@@ -8,13 +8,11 @@ import torch
 from benchmarks.timing import Row, Settings, peer, ratio
 from graphsurgeon._demo import WORK, RayField, rays, two_forwards, with_rerun
 
-TARGETS = {4096: (">= 1.8", ">= 1.35", ">= 1.05"), 256: (">= 1.4", ">= 1.15", ">= 1.0")}
-
 
 def sizes(settings: Settings) -> list[tuple[int, torch.dtype, str]]:
     """Counts of rays and dtypes that suit the device, each with a title."""
     if settings.is_cpu:
-        return [(count, torch.float32, f"ray field, {count} rays") for count in TARGETS]
+        return [(count, torch.float32, f"ray field, {count} rays") for count in (4096, 256)]
     dtypes = {"": torch.float32, ", bf16": torch.bfloat16}
     return [(n, dtype, f"ray field, {n} rays{name}") for n in (20_000, 200_000) for name, dtype in dtypes.items()]
 
@@ -27,9 +25,9 @@ def measure(settings: Settings) -> Iterator[Row]:
     compiled = torch.compile(two_forwards, dynamic=False)
     for count, dtype, size in sizes(settings):
         field, (d, x) = RayField().to(settings.device, dtype), rays(count, settings.device, dtype)
-        for (name, work), target in zip(WORK.items(), TARGETS.get(count, ("",) * 3), strict=True):
+        for name, work in WORK.items():
             eager, rerun, other = (
                 partial(work, method, field, d, x) for method in (two_forwards, with_rerun, compiled)
             )
-            yield ratio(f"{size}, {name}", "speedup of rerun", eager, rerun, settings, target, tolerance(dtype))
+            yield ratio(f"{size}, {name}", "speedup of rerun", eager, rerun, settings, tolerance(dtype))
             yield from peer(f"{size}, {name}", "speedup of torch.compile", eager, other, settings, tolerance(dtype))

@@ -15,12 +15,12 @@ from benchmarks.timing import Row, Settings, Work, peer, ratio
 from graphsurgeon._demo import RayField, rays, two_forwards
 
 
-def compare(title: str, base: Work, ours: Work, target: str, settings: Settings, **peers: Work) -> Iterator[Row]:
+def compare(title: str, base: Work, ours: Work, settings: Settings, **peers: Work) -> Iterator[Row]:
     base()
     start = time.perf_counter()
     ours()
     first_call = time.perf_counter() - start
-    yield (row := ratio(title, "speedup", base, ours, settings, target and f">= {target}"))
+    yield (row := ratio(title, "speedup", base, ours, settings))
     for name, other in peers.items():
         yield from peer(title, f"speedup of {name}", base, other, settings)
     slow, fast = row.seconds
@@ -42,16 +42,16 @@ def signed_distance(settings: Settings) -> Iterator[Row]:
         return lambda: torch.autograd.grad(fn(x), list(net.parameters()))
 
     peers = {"hand": step(partial(loss, share=True)), "compile": step(torch.compile(loss))}
-    yield from compare("optimize: SDF training step", step(loss), step(gs.optimize(loss)), "1.4", settings, **peers)
+    yield from compare("optimize: SDF training step", step(loss), step(gs.optimize(loss)), settings, **peers)
 
 
 def ray_field(settings: Settings) -> Iterator[Row]:
-    for count, target in {4096: "1.85", 256: ""}.items() if settings.is_cpu else [(200_000, "1.85")]:
+    for count in (4096, 256) if settings.is_cpu else (200_000,):
         field, (d, x) = RayField().to(settings.device), rays(count, settings.device)
         both = partial(two_forwards, field)
         fast = gs.optimize(both, assume_equal=[gs.input_of(field.net)])
         title = f"optimize: ray field, {count} rays, forward"
-        yield from compare(title, partial(both, d, x), partial(fast, d, x), target, settings)
+        yield from compare(title, partial(both, d, x), partial(fast, d, x), settings)
 
 
 def translation(settings: Settings) -> Iterator[Row]:
@@ -67,7 +67,7 @@ def translation(settings: Settings) -> Iterator[Row]:
         encoded = model.encoder(source)
     peers = {"compile": logits(torch.compile(model), encoder_outputs=encoded), "plain": logits(model, input_ids=source)}
     by_hand, ours = logits(model, encoder_outputs=encoded), logits(gs.partial(model, source))
-    yield from compare("partial: t5-small, against encoder_outputs=", by_hand, ours, "1.6", settings, **peers)
+    yield from compare("partial: t5-small, against encoder_outputs=", by_hand, ours, settings, **peers)
 
 
 @torch.no_grad()
@@ -81,10 +81,10 @@ def nothing_to_share(settings: Settings) -> Iterator[Row]:
 
     model, ids = load(settings.device)
     calls = (partial(_forward, fn, ids, use_cache=False) for fn in (model, gs.optimize(model)))
-    yield from compare("optimize: distilgpt2", next(calls), next(calls), "0.97", settings)
+    yield from compare("optimize: distilgpt2", next(calls), next(calls), settings)
     model, image = resnet18().to(settings.device).eval(), torch.randn(1, 3, 224, 224, device=settings.device)
     calls = (partial(_forward, fn, image) for fn in (model, gs.optimize(model)))
-    yield from compare("optimize: resnet18", next(calls), next(calls), "0.97", settings)
+    yield from compare("optimize: resnet18", next(calls), next(calls), settings)
 
 
 def measure(settings: Settings) -> Iterator[Row]:

@@ -32,7 +32,7 @@ def measure(settings: Settings) -> Iterator[Row]:
     for count, dtype, size in sizes(settings):
         field, (d, x) = RayField().to(settings.device, dtype), rays(count, settings.device, dtype)
         slow, fast = (partial(training_step, method, field, d, x) for method in (two_forwards, with_rewirable))
-        yield ratio(f"{size}, training step", "speedup of rewirable", slow, fast, settings, ">= 1.35", tolerance(dtype))
+        yield ratio(f"{size}, training step", "speedup of rewirable", slow, fast, settings, tolerance(dtype))
 
     model = resnet18().to(settings.device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
@@ -46,6 +46,4 @@ def measure(settings: Settings) -> Iterator[Row]:
     for batch in (16, 2) if settings.is_cpu else (128,):
         images = torch.randn(batch, 3, 224, 224, device=settings.device)
         on, off = partial(step, images, gs.check_writes), partial(step, images, nullcontext)
-        yield ratio(
-            f"resnet18 training step, batch {batch}", "with check_writes / without", on, off, settings, "<= 2", None
-        )
+        yield ratio(f"resnet18 training step, batch {batch}", "with check_writes / without", on, off, settings, None)

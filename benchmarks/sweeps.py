@@ -102,8 +102,8 @@ def language_models(settings: Settings) -> Iterator[Row]:
     model, _ = load(settings.device)
     blocks, title = model.transformer.h, "sweep: distilgpt2, 6 blocks x 16 positions"
     task = Patching(model, blocks, *_ids(16, settings.device))
-    yield (ours := ratio(title, "speedup over a loop with hooks", task.by_hooks, task.by_sweep, settings, ">= 10"))
-    yield ratio(title, "speedup over batched hooks", task.by_batched_hooks, task.by_sweep, settings, ">= 1")
+    yield (ours := ratio(title, "speedup over a loop with hooks", task.by_hooks, task.by_sweep, settings))
+    yield ratio(title, "speedup over batched hooks", task.by_batched_hooks, task.by_sweep, settings)
 
     one_name = task.ids.clone()
     one_name[0, 9] += 1
@@ -112,16 +112,13 @@ def language_models(settings: Settings) -> Iterator[Row]:
         ("distilgpt2, prompts that differ in one name", Patching(model, blocks, task.ids, one_name)),
         ("BERT, 6 blocks x 16 positions", Patching(bert, bert.bert.encoder.layer, *_ids(16, settings.device), False)),
     ):
-        yield ratio(
-            f"sweep: {name}", "speedup over batched hooks", other.by_batched_hooks, other.by_sweep, settings, ">= 1"
-        )
+        yield ratio(f"sweep: {name}", "speedup over batched hooks", other.by_batched_hooks, other.by_sweep, settings)
     long = Patching(model, blocks, *_ids(64, settings.device))
     yield once(
         "sweep: distilgpt2, 6 blocks x 64 positions",
         "speedup over batched hooks",
         long.by_batched_hooks,
         long.by_sweep,
-        ">= 1",
     )
     yield from last_token(model, settings)
     yield from occlusion(settings)
@@ -168,7 +165,7 @@ def occlusion(settings: Settings) -> Iterator[Row]:
     def swept() -> Tensor:
         return torch.cat(gs.trace(lambda x: model(x)[:, 7], image).sweep(({0: x} for x in images()), progress=False))
 
-    yield ratio("sweep: resnet18, 7 x 7 occlusion map", "speedup over batches", batched, swept, settings, ">= 1")
+    yield ratio("sweep: resnet18, 7 x 7 occlusion map", "speedup over batches", batched, swept, settings)
 
 
 def measure(settings: Settings) -> Iterator[Row]:

@@ -33,7 +33,6 @@ class Row:
     value: float | None
     low: float | None = None  # A 95% interval.
     high: float | None = None
-    target: str = ""
     note: str = ""
     seconds: tuple[float, float] | None = None
 
@@ -54,7 +53,6 @@ def ratio(
     above: Work,
     below: Work,
     settings: Settings,
-    target: str = "",
     tolerance: float | None = 1e-3,
 ) -> Row:
     """The time of `above` over that of `below`, once they are seen to agree within `tolerance`."""
@@ -62,7 +60,7 @@ def ratio(
         assert_agree(below(), above(), tolerance)
     result = gs.benchmark(above, below, seconds=settings.seconds, check=False, device=settings.device)
     note = f"{result.seconds[0] * 1e3:.1f} ms / {result.seconds[1] * 1e3:.1f} ms"
-    return Row(work, measure, result.speedup, *result.interval, target, note, result.seconds)
+    return Row(work, measure, result.speedup, *result.interval, note, result.seconds)
 
 
 def peer(
@@ -76,7 +74,7 @@ def peer(
             yield Row(work, measure, None, note=first_line(error))
 
 
-def once(work: str, measure: str, above: Work, below: Work, target: str = "", tolerance: float | None = 1e-3) -> Row:
+def once(work: str, measure: str, above: Work, below: Work, tolerance: float | None = 1e-3) -> Row:
     """Like `ratio`, for work that takes so long that each side is timed once."""
     seconds, results = [], []
     for each in (below, above):
@@ -96,7 +94,6 @@ def once(work: str, measure: str, above: Work, below: Work, target: str = "", to
         work,
         measure,
         seconds[1] / seconds[0],
-        target=target,
         note=f"{seconds[1]:.2f} s / {seconds[0]:.2f} s",
         seconds=(seconds[1], seconds[0]),
     )

@@ -56,7 +56,7 @@ def _input(text: str) -> tuple[str, list[int], torch.dtype]:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="graphsurgeon", description="Graph surgery and recomputation for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="evaluate a ray field with two forwards and with a rerun, and compare")
+    demo = commands.add_parser("demo", help="evaluate and train a ray field, beside eager PyTorch")
     demo.add_argument("-o", "--output", type=Path, default=Path("rerun.svg"), help="the picture (default: %(default)s)")
     demo.add_argument("--rays", type=_count, default=640, help="default: %(default)s")
     drawing = commands.add_parser("draw", help="draw a model's forward or autograd graph")

@@ -1,6 +1,6 @@
-"""The ray field, evaluated at two points of each ray: with two forwards, and with a trace and a rerun."""
+"""The ray field, evaluated at two points of each ray: with two forwards, a rerun, and a compiled step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor, nn
 
+from graphsurgeon._compile.compile import compile
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._report.benchmark import benchmark
 from graphsurgeon._report.draw import draw
@@ -61,22 +62,34 @@ def with_slope(method: Method, field: RayField, d: Tensor, x: Tensor) -> tuple[T
     return y1, torch.autograd.grad(y2.sum(), d, create_graph=True)[0]
 
 
-def training_step(method: Method, field: RayField, d: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+def loss_of(method: Method, field: RayField, d: Tensor, x: Tensor) -> Tensor:
     y, slope = with_slope(method, field, d, x)
-    loss = y.square().mean() + slope.norm(dim=-1).mean()
-    return torch.autograd.grad(loss, list(field.parameters()))
+    return y.square().mean() + slope.norm(dim=-1).mean()
+
+
+def training_step(method: Method, field: RayField, d: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(loss_of(method, field, d, x), list(field.parameters()))
 
 
 WORK = {"forward": forward, "with dy/dd": with_slope, "training step": training_step}
+Work = Callable[[], tuple[Tensor, ...]]
+
+
+def _contests(field: RayField, d: Tensor, x: Tensor) -> Iterator[tuple[str, str, Work, Work]]:
+    """Each with what is done and by which call, and then eager PyTorch's way and ours."""
+    for name in ("forward", "with dy/dd"):
+        slow, fast = (partial(WORK[name], method, field, d, x) for method in (two_forwards, with_rerun))
+        yield name, "run.rerun", slow, fast
+    loss = compile(partial(loss_of, two_forwards, field), assume_equal=[input_of(field.net)])
+    slow, weights = partial(training_step, two_forwards, field, d, x), list(field.parameters())
+    yield "training step", "gs.compile", slow, lambda: torch.autograd.grad(loss(d, x), weights)
 
 
 def _largest_error(device: str) -> float:
     """In float64, so that rounding cannot hide a wrong second derivative."""
-    field, (d, x) = RayField().to(device, torch.float64), rays(64, device, torch.float64)
-    results = [
-        [t for work in WORK.values() for t in work(method, field, d, x)] for method in (two_forwards, with_rerun)
-    ]
-    return max(float((a - b).detach().abs().max()) for a, b in zip(*results, strict=True))
+    field, (d, x) = RayField(width=64).to(device, torch.float64), rays(64, device, torch.float64)
+    pairs = (pair for *_, slow, fast in _contests(field, d, x) for pair in zip(slow(), fast(), strict=True))
+    return max(float((a - b).detach().abs().max()) for a, b in pairs)
 
 
 def run_demo(picture: Path, device: str, count: int) -> None:
@@ -86,16 +99,18 @@ def run_demo(picture: Path, device: str, count: int) -> None:
     draw(_both_runs(field, d, x)[1], picture)
     error = _largest_error(device)
     if not error < 1e-9:
-        raise GraphSurgeonError(f"The rerun differs from two forwards by {error:.1e}. Please report this.")
+        raise GraphSurgeonError(f"The results differ from eager PyTorch's by {error:.1e}. Please report this.")
     table = Table(title=f"A ray field at two points of each of {count} rays, on {device}")
     table.add_column("Work")
-    for heading in ("GFLOP, two forwards", "GFLOP, rerun", "ms, two forwards", "ms, rerun", "Speedup"):
-        table.add_column(heading.replace(", ", "\n"), justify="right")
-    for name, work in WORK.items():
-        slow, fast = (partial(work, method, field, d, x) for method in (two_forwards, with_rerun))
+    table.add_column("By")
+    for heading in ("GFLOP\neager", "GFLOP\nours", "ms\neager", "ms\nours", "Speedup"):
+        table.add_column(heading, justify="right")
+    for name, call, slow, fast in _contests(field, d, x):
+        fast()  # A compiled step gets ready at its first call.
         result = benchmark(slow, fast, seconds=0, check=False)  # They were compared above, in float64.
-        cells = [*(f"{flops / 1e9:.1f}" for flops in result.flops), *(f"{s * 1e3:.0f}" for s in result.seconds)]
-        table.add_row(name, *cells, f"{result.speedup:.2f}x")
+        before, after = (round(seconds * 1e3, 1) for seconds in result.seconds)
+        flops = (f"{count / 1e9:.1f}" for count in result.flops)
+        table.add_row(name, call, *flops, str(before), str(after), f"{before / after:.2f}x")
     console.print(table)
     console.print(f"Values and gradients of first and second order match eager PyTorch (error {error:.0e}).")
     console.print(f"Wrote {picture}: what the rerun computed and what it spliced.")

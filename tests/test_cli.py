@@ -71,5 +71,5 @@ def test_the_demo_needs_no_system_dot(tmp_path):
         text=True,
         check=True,
     )
-    assert "match eager PyTorch" in done.stdout
+    assert "match eager PyTorch" in done.stdout and "gs.compile" in done.stdout
     assert "linear" in (tmp_path / "rerun.svg").read_text()

@@ -317,3 +317,40 @@ def test_two_logits_of_a_language_model_take_two_dot_products():
     fast = gs.optimize(fn)
     result = gs.benchmark(lambda: fn(ids), lambda: fast(ids), seconds=0)
     assert result.agree and result.flops[0] - result.flops[1] == 2 * 8 * (6 * 20 - 2)
+
+
+@pytest.mark.parametrize("order", [(False, True), (True, False), (False, True, False)])
+def test_a_value_under_no_grad_merges_with_its_tracked_twin(order):
+    net, z = mlp(4, 5, 3), rand(2, 4)
+
+    def twice(z):
+        found = []
+        for is_tracked in order:
+            with torch.set_grad_enabled(is_tracked):
+                value = net(z)
+            found.append(value * len(found))
+        return found
+
+    fast, weights = gs.optimize(twice), list(net.parameters())
+    assert_same_at_every_order(fast(z), weights, twice(z), weights)
+    assert costly_kernels_run_by(lambda: fast(z)) == costly_kernels_run_by(lambda: net(z))
+
+
+def test_a_returned_twin_can_be_written_before_backward():
+    x = rand(3).requires_grad_()
+    fast = gs.optimize(lambda x: (x.exp().sum(), torch.no_grad()(torch.exp)(x)))
+    for _ in range(3):
+        total, twin = fast(x)
+        twin.zero_()
+        assert_close(torch.autograd.grad(total, x), x.exp())
+    assert fast.gs_report.changed
+
+
+def test_a_custom_function_keeps_its_own_forward():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+
+    before, fast = vars(Double)["forward"], gs.optimize(lambda x: Double.apply(x) + x.exp() + x.exp())
+    for _ in range(3):
+        fast(torch.ones(2))
+    assert vars(Double)["forward"] is before

@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import graphsurgeon as gs
+from benchmarks.losses import ray_field
+from tests.compile.twins import flops_of
 from tests.oracle import assert_close, costly_kernels_run_by
 from tests.zoo import build, every_case, mlp, rand
 
@@ -95,3 +97,27 @@ def test_benchmark_counts_flops_and_memory_and_keeps_random_state(device):
 def test_benchmark_warns_when_results_disagree(other):
     with pytest.warns(UserWarning, match="disagree"):
         assert gs.benchmark(lambda: {"y": torch.ones(2)}, lambda: other, seconds=0).agree is False
+
+
+def test_advice_is_priced_on_the_whole_step():
+    net, x = mlp(3, 32, 32, 1), rand(8, 3)
+
+    def loss(x):
+        points = x.detach().requires_grad_()
+        (normal,) = torch.autograd.grad(net(points).sum(), points, create_graph=True)
+        return net(x).abs().mean() + normal.square().mean()
+
+    result = gs.profile(gs.trace(loss, x))
+    assert [finding["call"] for finding in result.findings if finding["kind"] == "step"] == ["gs.compile(fn)"]
+    assert "assume_equal" not in str(result) and "inner gradient" in str(result)
+    step = gs.compile(loss)
+    eager, *_, warm = (flops_of(lambda fn=fn: fn(x).backward()) for fn in (loss, step, step, step))
+    assert sum(result.step.values()) == pytest.approx(eager, 0.02)  # Eager also fills `points.grad`.
+    assert result.findings[0]["step_share"] == pytest.approx(1 - warm / eager, 0.02)
+    assert json.loads(json.dumps(result.to_dict())) == result.to_dict()
+
+
+def test_compile_is_advised_with_the_claim_that_it_needs():
+    work = ray_field(4)
+    calls = [finding["call"] for finding in gs.profile(gs.trace(work.loss, work.inputs), repeats=1).findings]
+    assert "gs.compile(fn, assume_equal=[gs.input_of('field.net')])" in calls

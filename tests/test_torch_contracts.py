@@ -1,5 +1,7 @@
 """What we assume of PyTorch beyond its documentation. A failure here says which assumption a release broke."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -187,3 +189,43 @@ def test_gradient_hooks_show_on_their_tensor():
     with weight.register_hook(torch.neg):
         assert _torch.has_gradient_hooks(weight)
     assert not _torch.has_gradient_hooks(weight)
+
+
+def test_backward_says_which_nodes_it_will_run_and_whether_it_keeps_the_graph():
+    a, b = (torch.ones(1, requires_grad=True) for _ in "ab")
+    result, seen = a * b, []
+    nodes = [node for node, _ in result.grad_fn.next_functions]
+    result.register_hook(lambda _: seen.append([*map(_torch.will_run, nodes), _torch.backward_keeps_graph()]))
+    result.backward(inputs=[b], retain_graph=True)
+    result.backward()
+    assert seen == [[False, True, True], [True, True, False]]
+
+
+def test_bare_kernels_record_no_history_and_ignore_autocast():
+    x = torch.ones(2, 2, requires_grad=True)
+    with torch.autocast("cpu"), _torch.bare_kernels():
+        result = aten.mm.default(x, x)
+    assert (result.grad_fn, result.dtype) == (None, torch.float32)
+
+
+def test_autograd_calls_hooks_from_their_table():
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: seen.append("old"))
+    hooks = _torch.gradient_hooks(x)
+    hooks[next(iter(hooks))] = lambda _: seen.append("new")
+    x.backward()
+    assert seen == ["new"]
+
+
+def test_a_storage_keeps_its_python_object_while_it_lives():
+    x = torch.ones(2)
+    storage = weakref.ref(x.untyped_storage())
+    assert storage() is x.untyped_storage()
+    del x
+    assert storage() is None
+
+
+def test_forward_mode_shows():
+    with torch.autograd.forward_ad.dual_level():
+        assert _torch.in_forward_ad()
+    assert not _torch.in_forward_ad()

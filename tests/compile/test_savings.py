@@ -191,3 +191,12 @@ def test_the_report_names_the_lines():
     for deed in ("into earlier equal ones", "into a parallel backward pass", "by scaling rows"):
         assert any(deed in line and where in line and "FLOP" in line for line in step.gs_report.changed)
     assert [type(graph).__name__ for graph in step.gs_report.graphs] == ["GraphModule"] * 2
+
+
+def test_a_picture_shows_each_line_before_and_after():
+    work = losses.signed_distance(4)
+    step = gs.compile(work.loss)
+    for _ in range(3):
+        step(*work.inputs).backward()
+    source = gs.draw(step).source
+    assert all(text in source for text in ("before: ", "after: ", "inner gradient at losses.py:", "partly merged"))
