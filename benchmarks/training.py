@@ -31,11 +31,12 @@ def step_of(loss: Callable[..., Any], work: Workload, every_leaf: bool = False) 
     weights = list(work.net.parameters())
 
     def step() -> list[torch.Tensor]:
-        for leaf in (*weights, *work.inputs):
-            leaf.grad = None
         value = loss(*work.inputs)
         value.backward(inputs=None if every_leaf else weights)
-        return [value, *(weight.grad for weight in weights if weight.grad is not None)]
+        found = [value, *(weight.grad for weight in weights if weight.grad is not None)]
+        for leaf in (*weights, *work.inputs):  # Freeing them in the next step would lower that one's peak.
+            leaf.grad = None
+        return found
 
     return step
 

@@ -23,7 +23,7 @@ from graphsurgeon._rewrite.partial import partial
 from graphsurgeon._rewrite.rewrite import rewrite
 from graphsurgeon._rewrite.split import split
 from graphsurgeon._run.run import Run, trace
-from graphsurgeon._tape.sites import input_of, op
+from graphsurgeon._tape.grammar import input_of, op
 
 __all__ = [
     "FallbackWarning",

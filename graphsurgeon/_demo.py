@@ -14,7 +14,7 @@ from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._report.benchmark import benchmark
 from graphsurgeon._report.draw import draw
 from graphsurgeon._run.run import Run, trace
-from graphsurgeon._tape.sites import input_of
+from graphsurgeon._tape.grammar import input_of
 
 Method = Callable[["RayField", Tensor, Tensor], tuple[Tensor, Tensor]]
 

@@ -1,6 +1,9 @@
 """The library's error and warning, and the user's line that they cite."""
 
+import math
+import numbers
 import os
+import re
 import sys
 import warnings
 from collections.abc import Mapping
@@ -50,6 +53,23 @@ def require_count(least: int = 1, **options: Any) -> None:
             raise GraphSurgeonError(f"`{name}` must be a whole number from {least} up, and is {value!r}.")
 
 
+_SIZE = re.compile(r"(?P<number>\d[\d_]*\.?\d*(?:e\d+)?|\.\d+)\s*(?P<prefix>[kmgt]?)(?P<binary>i?)b?", re.IGNORECASE)
+
+
+def bytes_of(name: str, value: Any) -> int:
+    """A count of bytes, from a number or a text such as "2GB" or "512 MiB"."""
+    count = value
+    if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip())):
+        count = float(size["number"]) * (1024 if size["binary"] else 1000) ** " kmgt".index(
+            size["prefix"].lower() or " "
+        )
+    if isinstance(count, bool) or not isinstance(count, numbers.Real) or not 1 <= float(count) < math.inf:
+        raise GraphSurgeonError(
+            f'`{name}` must be a count of bytes from 1 up, or a size such as "2GB", and is {value!r}.'
+        )
+    return int(float(count))
+
+
 class Source(NamedTuple):
     """A line of the user's code."""
 
@@ -60,9 +80,9 @@ class Source(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
-_OURS = os.path.dirname(__file__) + os.sep
-_EXAMPLES = _OURS + "_demo"
-_LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep, "<eval_with_key>")  # The last is code that fx wrote.
+OUR_FOLDER, TORCH_FOLDER = (os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+_EXAMPLES = OUR_FOLDER + "_demo"
+_LIBRARIES = (OUR_FOLDER, TORCH_FOLDER, "<eval_with_key>", "<frozen")  # The third is code that fx wrote.
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -93,8 +113,13 @@ def user_line() -> Source:
 
 
 def warn_fallback(message: str) -> None:
+    warn(message, FallbackWarning)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """At the user's line."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and not is_user_code(frame.f_code):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, FallbackWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

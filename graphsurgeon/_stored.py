@@ -8,12 +8,13 @@ import sys
 import types
 
 _MOVED = {
-    "_graph.sites": {"_tape.sites": "InputOf Op input_of op"},
+    "_graph.sites": {"_tape.grammar": "InputOf Op input_of op"},
     "_graph.tape": {"_tape.tape": "Place"},
     "_reuse.run": {"_run.run": "Run trace"},
     "_rewrite.edits": {
         "_edits.edits": "Edit extract insert_after replace wrap",
-        "_rewrite.rewrite": "_Rewrite rewrite",
+        "_rewrite.rewrite": "rewrite",
+        "_rewrite.edited": "_Rewrite",
     },
     "_rewrite.module": {"_rewrite.runtime.module": "Rewritten _drop_repeats _forgive_repeats"},
     "_rewrite.portable": {"_portable": "_make"},

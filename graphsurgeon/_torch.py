@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import operator
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,10 +16,13 @@ from torch.autograd.function import BackwardCFunction as BackwardCFunction
 from torch.fx.graph import _Namespace
 from torch.fx.node import _get_qualified_name
 from torch.nn.attention import _cur_sdpa_kernel_backends
+from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import _CheckpointFrame
 
 _C: Any = torch._C
 
+CheckpointFrame = _CheckpointFrame
 FxNamespace = _Namespace
 fx_name = _get_qualified_name
 no_function_modes = _C.DisableTorchFunction
@@ -26,7 +31,6 @@ no_dispatch_modes = _C._DisableTorchDispatch
 any_autocast = _C._is_any_autocast_enabled
 count_dispatch_modes = _C._len_torch_dispatch_stack
 in_func_transform = _C._are_functorch_transforms_active
-is_copy_on_write = _C._is_cow_tensor
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 forward_ad_enabled = torch.autograd.forward_ad._set_fwd_grad_enabled
 running_node = _C._current_autograd_node
@@ -37,7 +41,6 @@ copy_all = torch._foreach_copy_
 MODULE_CALL = "_call_impl"
 
 _storage_id = _C._storage_id
-_lazy_clone = torch._lazy_clone
 _top_saved_hooks = _C._autograd._top_saved_tensors_default_hooks
 
 
@@ -100,14 +103,10 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
-def lazy_clone(tensor: Tensor) -> Tensor:
-    """A copy that shares memory until either side is written."""
-    if not tensor.is_nested and not tensor.is_quantized:
-        try:
-            return _lazy_clone(tensor)
-        except RuntimeError:  # No storage, or memory that PyTorch does not own, such as a NumPy array's.
-            pass
-    return tensor.clone()
+def alias(tensor: Tensor) -> Tensor:
+    """A tensor without history that shares memory and the count of writes, also inside a dispatch mode."""
+    with no_dispatch_modes(), _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
 
 
 def version(tensor: Tensor) -> int:
@@ -168,6 +167,36 @@ def attention_backends() -> tuple[Any, ...]:
 @functools.cache
 def _attention_backends(*_: int) -> tuple[Any, ...]:
     return tuple(_cur_sdpa_kernel_backends(with_priority=True))
+
+
+def _matmul_precision() -> str | None:
+    try:
+        return _C._get_float32_matmul_precision()
+    except RuntimeError:  # It was set through the newer flags below.
+        return None
+
+
+def _set_matmul_precision(precision: str | None) -> None:
+    _C._set_float32_matmul_precision(precision or "highest")
+
+
+_FLAGS = "mkldnn_enabled cudnn_enabled cudnn_benchmark cudnn_deterministic deterministic_algorithms".split()
+_PRECISIONS = [(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
+_GETTERS = [getattr(_C, f"_get_{name}") for name in _FLAGS] + [_matmul_precision]
+_GETTERS += [functools.partial(_C._get_fp32_precision_getter, *key) for key in _PRECISIONS]
+_SETTERS = [getattr(_C, f"_set_{name}") for name in _FLAGS] + [_set_matmul_precision]
+_SETTERS += [functools.partial(_C._set_fp32_precision_setter, *key) for key in _PRECISIONS]
+
+
+def backend_flags() -> tuple[Any, ...]:
+    """The process-wide flags that choose kernels and their precision."""
+    return tuple(map(operator.call, _GETTERS))
+
+
+def set_backend_flags(flags: tuple[Any, ...]) -> None:
+    for get, put, value in zip(_GETTERS, _SETTERS, flags, strict=True):
+        if get() != value:
+            put(value)
 
 
 @contextlib.contextmanager
@@ -347,10 +376,39 @@ def hook_tables() -> list[dict[Any, Any]]:
     return [everywhere[f"_global_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre")]
 
 
+def global_hooks() -> list[Any]:
+    """Without those by which `FlopCounterMode` and its kin tell modules apart, which change no result."""
+    hooks = [hook for table in hook_tables() for hook in table.values()]
+    return [hook for hook in hooks if not _is_tracker(hook)] if hooks else hooks
+
+
+def _is_tracker(hook: Any) -> bool:
+    return type(hook) is types.MethodType and type(hook.__self__).__module__ == "torch.utils.module_tracker"
+
+
+def names_that_module_calls_read() -> list[str]:
+    hooks = [name for name in vars(torch.nn.Module()) if name.startswith(("_forward_", "_backward_"))]
+    return ["_modules", "_parameters", "_buffers", *hooks]
+
+
+def is_script_type(cls: type) -> bool:
+    return issubclass(cls, (_C.ScriptFunction, _C.ScriptMethod, _C.ScriptObject))
+
+
+def is_packed_weights(value: Any) -> bool:
+    """Whether it holds a quantized layer's weights, which never change."""
+    return type(value) is _C.ScriptObject and ".classes.quantized." in value._type().qualified_name()
+
+
+def is_constant_type(cls: type) -> bool:
+    """Whether it is one of PyTorch's native types whose instances are settings or handles, such as a memory format."""
+    return cls.__module__.partition(".")[0] == "torch" and not is_script_type(cls)
+
+
 def share_own_tensors(module: torch.nn.Module, original: torch.nn.Module) -> None:
     """Make `module` use the very tables in which `original` keeps its own parameters and buffers."""
     names = ("_parameters", "_buffers", "_non_persistent_buffers_set")
-    vars(module).update({name: vars(original)[name] for name in names})
+    vars(module).update({name: getattr(original, name) for name in names})
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
@@ -358,8 +416,9 @@ def has_own_dispatch(tensor: Tensor) -> bool:
 
 
 def tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """A module's own parameters, buffers and children."""
-    return module._parameters, module._buffers, module._modules
+    """A module's own parameters, buffers and children. Those of a TorchScript module are copies."""
+    own = module._parameters, module._buffers, module._modules
+    return own if isinstance(own[0], dict) else (dict(own[0].items()), dict(own[1].items()), dict(own[2].items()))
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
@@ -393,6 +452,14 @@ def has_global_forward_hooks() -> bool:
 def fake_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true."""
     tensor._is_param = True
+
+
+takes_default_device = _device_constructors().__contains__
+
+
+def default_device() -> torch.device | None:
+    """The one that `torch.device` or `torch.set_default_device` has set, if any."""
+    return next((mode.device for mode in reversed(mode_stacks()[0]) if type(mode) is DeviceContext), None)
 
 
 def is_custom_op(func: Any) -> bool:

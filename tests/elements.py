@@ -46,7 +46,7 @@ def by_perturbation(fn, inputs, enough=None, trials=24):
         noise = torch.randn(x.shape, generator=generator).to(x)
         return (noise, noise.sigmoid(), noise.round(), noise * 8, 1 + noise.abs(), noise * 0)[style % 6]
 
-    generator, found = torch.Generator().manual_seed(0), False
+    generator, found = torch.Generator().manual_seed(0), None
     for trial in range(trials):
         xs, rows = [draw(x, trial) for x in inputs], []
         try:
@@ -64,9 +64,10 @@ def by_perturbation(fn, inputs, enough=None, trials=24):
                     rows.append(changed)
         except RuntimeError:  # Values outside the op's domain.
             continue
-        found = found | np.array(rows)
+        found = np.array(rows) if found is None else found | np.array(rows)
         if enough is not None and trial >= 1 and (found >= enough).all():
             break
+    assert found is not None, "every trial raised"
     return found
 
 

@@ -246,3 +246,40 @@ def test_dead_code_elimination_in_a_pass_keeps_writes_draws_and_guards():
     for x in (torch.rand(3, 4), -torch.rand(3, 4)):
         found, expected = ((torch.manual_seed(0), call(x))[1] for call in (pruned, lambda x: f(twin, x)))
         assert_close([found, norm.state_dict()], [expected, twin.state_dict()])
+
+
+@pytest.mark.parametrize("site", ["transformer.h.0#2", "transformer.h.0#99"])
+def test_an_edit_that_generate_never_reaches_raises(site):
+    case = build("gpt2_padded")
+    edited = gs.rewrite(case.model.eval(), gs.insert_after(site, lambda h: h))
+    with pytest.raises(gs.GraphSurgeonError, match="never reaches"):
+        edited.generate(*case.args, max_new_tokens=4, pad_token_id=0, attention_mask=torch.ones(2, 5))
+
+
+def test_a_trace_of_an_extractor_takes_the_originals_sites():
+    net, x = mlp(4, 4, 4, 4), rand(2, 4)
+    run = gs.trace(gs.rewrite(net, gs.extract("0", "2")), x)
+    assert_close(run.rerun({"0": x}).output, [x, net[2](net[1](x))])
+
+
+def test_an_edited_checkpointed_block_may_have_a_backward_hook():
+    net, x, seen = mlp(4, 4, 4), rand(2, 4), []
+    net[2].register_full_backward_hook(lambda *_: seen.append(1))
+    edited = gs.rewrite(lambda x: checkpoint(net, x, use_reentrant=False), gs.replace(gs.op("tanh"), torch.sin))
+    assert_same_at_every_order(edited(x), [x], net[2](net[0](x).sin()), [x], order=1)
+    assert len(seen) == 2
+
+
+def test_extract_follows_a_loop_that_grows():
+    net = Net()
+    net.steps = 1
+    extractor = gs.rewrite(lambda x: [net.head(x) for _ in range(net.steps)], gs.extract("net.head"))
+    assert list(extractor(torch.ones(4))) == ["net.head"]
+    net.steps = 2
+    assert list(extractor(torch.ones(4))) == ["net.head#0", "net.head#1"]
+
+
+def test_extracted_values_keep_the_history_between_them():
+    net, x = mlp(4, 4, 4), rand(2, 4)
+    found = gs.rewrite(net, gs.extract("0", "2"))(x)
+    assert_close(torch.autograd.grad(found["2"].sum(), found["0"]), gs.grad(net, x, wrt="0"))

@@ -1,6 +1,7 @@
 """`dependencies`, `influence` and the assertions, on models."""
 
 import io
+import warnings
 
 import pytest
 import torch
@@ -248,3 +249,11 @@ def test_a_mask_draws_and_saves():
     assert "3 marked" in gs.draw(found["<a&b>"]).source
     torch.save(found["<a&b>"], file := io.BytesIO())
     assert torch.load(io.BytesIO(file.getvalue())).sum() == 3
+
+
+def test_a_sampler_whose_draws_depend_on_values_gives_a_bound():
+    run = gs.trace(lambda rates: (torch.poisson(rates), torch.rand(3)), torch.full((3,), 4.0))
+    for of in ("output[0]", "output[1]"):
+        with warnings.catch_warnings(action="ignore"):
+            found = gs.influence(run, 0, site=0, of=of)
+        assert found.all() and not found.exact

@@ -1,6 +1,7 @@
 """Bad input, and runs that have gone stale."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -126,3 +127,19 @@ def test_only_verify_sees_a_write_behind_autograds_back(write):
     run.rerun({"1": lambda h: h * 2})
     with raises(r"`output` differs from a full call's.*`\.data`"):
         run.rerun({"1": lambda h: h * 2}, verify=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda net, x: gs.trace(net, x).sweep([], memory_limit="lots"), 'such as "2GB"'),
+        (lambda net, x: gs.grad(net, x, wrt=None), "None is not a site"),
+        (lambda net, x: gs.per_sample_grads(net, x, params=3), "`params` takes"),
+        (lambda net, x: gs.per_sample_grads(net, x, params=[3]), "`params` takes"),
+        (lambda net, x: gs.per_sample_grads(net, x, batch_dim=5), "no argument has that dimension"),
+        (lambda net, x: pickle.dumps(gs.trace(net, x)), "cannot be pickled"),
+    ],
+)
+def test_an_argument_that_makes_no_sense_is_named(call, message):
+    with pytest.raises(gs.GraphSurgeonError, match=message):
+        call(nn.Sequential(nn.Linear(2, 1), nn.Flatten(0)), torch.ones(3, 2))

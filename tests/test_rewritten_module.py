@@ -171,7 +171,22 @@ def test_the_cache_is_bounded_and_endless_tracing_stops():
     with pytest.warns(gs.FallbackWarning, match="changed so often"):
         for size in range(1, 40):
             assert_close(fast(torch.ones(size)), 2 * torch.ones(size).sin())
+    assert len(fast._gs_engine._variants) == 3
+    fast = gs.optimize(lambda x, scale: (x.sin() + x.sin()) * scale)
+    with pytest.warns(gs.FallbackWarning, match="changed so often"):
+        for scale in range(40):
+            assert_close(fast(torch.ones(1), scale), 2 * torch.ones(1).sin() * scale)
     assert len(fast._gs_engine._variants) == MAX_VARIANTS
+
+
+def test_a_new_shape_is_traced_once_it_comes_back():
+    fast = gs.optimize(lambda x: x.sin() + x.sin())
+    for size in (3, 4, 5):
+        fast(torch.ones(size))
+    assert kernels_run_by(lambda: fast(torch.ones(2)))["sin"] == 2
+    assert "come back" in fast.gs_report.refused[0]
+    fast(torch.ones(2))
+    assert kernels_run_by(lambda: fast(torch.ones(2)))["sin"] == 1
 
 
 def test_rewrites_stack_and_can_be_traced():

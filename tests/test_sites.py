@@ -201,3 +201,63 @@ def test_mark_does_nothing_outside_a_trace():
     x = torch.ones(1)
     assert gs.mark(x, "p") is x
     assert_close(torch.compile(lambda x: gs.mark(x, "p") + 1, fullgraph=True, backend="eager")(x), x + 1)
+
+
+class Named(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.emb, self.block, self.fc = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, emb):
+        h = gs.mark(self.block(self.emb(emb)).tanh(), "block.out")
+        return self.fc(self.fc(h).tanh()).tanh()
+
+
+def _readers(model, x):
+    return (
+        lambda site: gs.trace(model, x)[site],
+        lambda site: gs.grad(model, x, wrt=site),
+        lambda site: gs.rewrite(model, gs.extract(site))(x),
+        lambda site: gs.rewrite(model, gs.insert_after(site, torch.sin))(x),
+    )
+
+
+@pytest.mark.parametrize(
+    "site",
+    ["block.out", "block*.out", "fc#-1", "fc#-2", gs.input_of("fc#1"), "%tanh_1", gs.op("tanh", call=1), 0],
+    ids=str,
+)
+def test_every_function_reads_a_site_alike(site):
+    model, x = Named(), torch.randn(2, 3, requires_grad=True)
+    read, slope, extract, edit = _readers(model, x)
+    run = gs.trace(model, x)
+    assert_close(extract(site), read(site))
+    assert_close(slope(site), torch.autograd.grad(run.output.sum(), run[site], retain_graph=True), 1e-6)
+    if "#-" in str(site):
+        with pytest.raises(gs.GraphSurgeonError, match="Count from #0"):
+            edit(site)
+    else:
+        assert_close(edit(site), run.rerun({site: torch.sin}).output)
+
+
+@pytest.mark.parametrize(
+    ("site", "message"),
+    [
+        ("emb", "ambiguous"),
+        (True, "not a site"),
+        (None, "not a site"),
+        ("fc#2", "`fc#2`"),
+        ("block.outt", "block.outt"),
+    ],
+)
+def test_every_function_refuses_a_site_alike(site, message):
+    for reader in _readers(Named(), torch.randn(2, 3)):
+        with pytest.raises(gs.GraphSurgeonError, match=message):
+            reader(site)
+
+
+def test_a_change_that_no_output_depends_on_warns():
+    net = mlp(3, 3)
+    run = gs.trace(lambda x: (net(x), x * 2)[1], torch.ones(3))
+    with pytest.warns(UserWarning, match="No output depends on `net`"):
+        run.rerun({"net": torch.zeros(3)})

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import types
 import weakref
 
 import numpy as np
@@ -283,3 +284,10 @@ def test_it_leaves_nothing_behind():
     finally:
         gc.enable()
     assert (hooks.__enter__, torch._C._len_torch_dispatch_stack()) == (before, 0)
+
+
+def test_a_plain_object_may_hold_the_tensor():
+    holder, x = types.SimpleNamespace(radius=torch.ones(2)), torch.ones(2, requires_grad=True)
+    loss = (x * holder.radius).sum()
+    gs.update_buffer(holder, "radius", 3)
+    assert (holder.radius.tolist(), torch.autograd.grad(loss, x)[0].tolist()) == ([3, 3], [1, 1])

@@ -16,22 +16,23 @@ from tests.oracle import kernels_run_by
 aten = torch.ops.aten
 
 
-def test_a_lazy_clone_shares_memory_until_a_write_and_has_its_own_version():
-    original = torch.ones(4)[1:]
-    clone = _torch.lazy_clone(original)
-    assert _torch.is_copy_on_write(original)
-    assert (clone.storage_offset(), clone.stride()) == (1, (1,))
+def test_an_alias_made_in_a_dispatch_mode_counts_the_same_writes():
+    original, made = torch.ones(2, requires_grad=True).exp(), []
+
+    class Aliasing(_torch.KernelMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            made.append(_torch.alias(original))
+            return op(*args)
+
+    with Aliasing():
+        original.neg()
     original.add_(1)
-    assert not _torch.is_copy_on_write(original)
-    assert (clone.tolist(), _torch.version(clone)) == ([1, 1, 1], 0)
+    assert (_torch.version(made[0]), made[0].requires_grad, made[0].data_ptr()) == (1, False, original.data_ptr())
 
 
-def test_storage_ids_follow_views_and_survive_lazy_clones():
+def test_storage_ids_follow_views():
     x = torch.ones(4)
-    before = _torch.storage_id(x)
-    clone = _torch.lazy_clone(x)
-    x.add_(1)
-    assert before == _torch.storage_id(x) == _torch.storage_id(x.data[1:]) != _torch.storage_id(clone)
+    assert _torch.storage_id(x) == _torch.storage_id(x.data[1:]) != _torch.storage_id(x.clone())
 
 
 def test_a_function_makes_its_context_in_the_callers_grad_mode_before_it_looks_up_forward(monkeypatch):
@@ -52,7 +53,7 @@ def test_a_function_makes_its_context_in_the_callers_grad_mode_before_it_looks_u
 
 
 def test_modules_are_called_through_one_method(monkeypatch):
-    monkeypatch.setattr(nn.Module, _torch.MODULE_CALL, lambda module, x: "patched")
+    monkeypatch.setattr(nn.Module, "__call__", lambda module, x: "patched")
     assert nn.Tanh()(torch.ones(1)) == "patched"
 
 

@@ -1,5 +1,10 @@
 """Trace and rerun, on every awkward model, against eager PyTorch. A fallback fails these tests."""
 
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
 import torch
 
 import graphsurgeon as gs
@@ -147,3 +152,10 @@ def test_the_fx_graph_runs(name):
         [b for n, b in twin.model.named_buffers() if n != "last"],
         case.tolerance,
     )
+
+
+def test_modules_on_pytorchs_own_samples():
+    pytest.importorskip("expecttest")
+    command = [sys.executable, "-m", "tests.module_samples"]
+    result = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

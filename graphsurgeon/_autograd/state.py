@@ -1,6 +1,7 @@
 """Updating state that a loss uses and no optimizer trains."""
 
 import difflib
+import inspect
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tree import own_attributes
 from graphsurgeon._errors import GraphSurgeonError
 
 
-def update_buffer(module: nn.Module, name: str, value: Any) -> None:
+def update_buffer(module: Any, name: str, value: Any) -> None:
     """Set a module's buffer, tensor attribute or parameter to a detached copy of `value`.
 
     A buffer or attribute is replaced by a new tensor, so a pending backward still sees the old value. A parameter is
     written in place, so its optimizer keeps it, and a pending backward that needs the old value raises.
 
     Args:
-        module: The module. Where it holds the same tensor under several names, all get the new one.
+        module: The module, or any object. Where it holds the same tensor under several names, all get the new one.
         name: The tensor's name, or its dotted path.
         value: A tensor, a NumPy value or a number. It takes the old tensor's device and dtype, and broadcasts.
 
@@ -38,19 +40,25 @@ def update_buffer(module: nn.Module, name: str, value: Any) -> None:
             old.copy_(new)
             torch.clear_autocast_cache()  # It would go on serving a cast of the old value.
         else:
-            for holder in module.modules():
-                for table in (_torch.tables(holder)[1], vars(holder)):
+            for holder in (owner, *(module.modules() if isinstance(module, nn.Module) else ())):
+                buffers = _torch.tables(holder)[1] if isinstance(holder, nn.Module) else {}
+                for table in (buffers, own_attributes(holder)):
                     table.update({key: new for key, held in table.items() if held is old})
+            if not isinstance(owner, nn.Module) and getattr(owner, key) is old:  # It is in a slot.
+                setattr(owner, key, new)
 
 
-def _find(module: nn.Module, name: str) -> tuple[nn.Module, str, Tensor | None]:
-    if not isinstance(module, nn.Module) or not isinstance(name, str):
+def _find(module: Any, name: str) -> tuple[Any, str, Tensor | None]:
+    if isinstance(module, (Tensor, str)) or not isinstance(name, str):
         raise GraphSurgeonError('gs.update_buffer takes a module and a name, as in (model, "radius", value).')
-    path, _, key = name.rpartition(".")
-    owner = dict(module.named_modules(remove_duplicate=False)).get(path) if path else module
+    *path, key = name.split(".")
+    owner = module
+    for step in path:
+        owner = getattr(owner, step, None)
     if owner is not None:
-        parameters, buffers, _ = _torch.tables(owner)
-        old = buffers.get(key, parameters.get(key, vars(owner).get(key)))
+        parameters, buffers, _ = _torch.tables(owner) if isinstance(owner, nn.Module) else ({}, {}, {})
+        is_slot = inspect.ismemberdescriptor(getattr(type(owner), key, None))
+        old = buffers.get(key, parameters.get(key, getattr(owner, key) if is_slot else own_attributes(owner).get(key)))
         if isinstance(old, Tensor) or key in buffers:
             return owner, key, old
         if hasattr(owner, key):
@@ -58,7 +66,8 @@ def _find(module: nn.Module, name: str) -> tuple[nn.Module, str, Tensor | None]:
                 f"Cannot update `{name}`: {type(owner).__name__} does not store a tensor under that name. "
                 f"Make it a buffer with `register_buffer({key!r}, ...)`, or name the tensor that it is computed from."
             )
-    known = [known for known, _ in (*module.named_buffers(), *module.named_parameters())]
+    is_module = isinstance(module, nn.Module)
+    known = [*dict(module.named_buffers()), *dict(module.named_parameters())] if is_module else own_attributes(module)
     near = difflib.get_close_matches(name, known)
     advice = f"Did you mean `{near[0]}`?" if near else "Register it first, with `register_buffer`."
     raise GraphSurgeonError(f"{type(module).__name__} has no tensor `{name}`. {advice}")

@@ -22,6 +22,12 @@ def same_contents(a: Tensor, b: Tensor) -> bool:
     return a.is_meta or torch.equal(_as_integers(a), _as_integers(b))
 
 
+def other_bits(a: Tensor, b: Tensor) -> Tensor:
+    """Like `a != b`, by the same measure."""
+    found = _as_integers(a) != _as_integers(b)
+    return found.any(-1) if a.is_complex() else found
+
+
 def _as_integers(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())

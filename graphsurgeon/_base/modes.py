@@ -19,6 +19,7 @@ class Modes(NamedTuple):
     dtype: torch.dtype
     autocast: tuple[tuple[str, torch.dtype, bool], ...]  # Device, dtype and caching, where it is on.
     saved_hooks: tuple[Any, Any] | None
+    backends: tuple[Any, ...]  # As `_torch.backend_flags` gives them.
     attention: tuple[Any, ...] | None = None  # Noted only for the nodes that may use it.
     region: int | None = None  # Which checkpointed block this is in. Only rewritten modules act on it.
 
@@ -27,6 +28,13 @@ class Modes(NamedTuple):
         with ExitStack() as stack:
             self.enter(stack)
             yield
+
+    def put_back(self) -> None:
+        """Set those of these modes that a call can change for good."""
+        torch.set_grad_enabled(self.grad)
+        if self.dtype != torch.get_default_dtype():
+            torch.set_default_dtype(self.dtype)
+        _torch.set_backend_flags(self.backends)
 
     def enter(self, stack: ExitStack) -> None:
         """Switch to these modes until `stack` closes."""
@@ -37,6 +45,9 @@ class Modes(NamedTuple):
         if self.dtype != torch.get_default_dtype():
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self.dtype)
+        if self.backends != (flags := _torch.backend_flags()):
+            stack.callback(_torch.set_backend_flags, flags)
+            _torch.set_backend_flags(self.backends)
         ambient = _autocast()
         if self.autocast != ambient:
             for device, _, _ in ambient:
@@ -87,5 +98,6 @@ def current_modes(attention: bool = False) -> tuple[Any, ...]:
         torch.get_default_dtype(),
         _autocast(),
         _torch.saved_tensor_hooks(),
+        _torch.backend_flags(),
         _torch.attention_backends() if attention else None,
     )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 _every: list["MonkeyPatches"] = []
+_NONE = object()
 
 
 class MonkeyPatches:
@@ -18,7 +19,7 @@ class MonkeyPatches:
         self.lock = threading.RLock()
         self.undo: list[Callable[[], Any]] = []  # After an interrupt, one may be called twice.
         self.depths: dict[int, int] = {}  # By thread: how many of its blocks need the patches.
-        self.spots: list[tuple[Any, str]] = []  # What is patched now.
+        self.spots: list[tuple[Any, str, Any]] = []  # What is patched now, each with its own value or `_NONE`.
         self._install, self._is_installed = install, False
         _every.append(self)
 
@@ -51,7 +52,7 @@ class MonkeyPatches:
     def set(self, owner: Any, name: str, replacement: Any) -> None:
         own = vars(owner)
         self.undo.append(partial(setattr, owner, name, own[name]) if name in own else partial(_remove, owner, name))
-        self.spots.append((owner, name))
+        self.spots.append((owner, name, own.get(name, _NONE)))
         setattr(owner, name, replacement)
 
 
@@ -60,8 +61,18 @@ def _remove(owner: Any, name: str) -> None:
         delattr(owner, name)
 
 
-def is_patched(owner: Any, name: Any) -> bool:
-    return any(owner is other and name == key for patches in _every for other, key in patches.spots)
+def any_patched() -> bool:
+    return any([patches.spots for patches in _every])
+
+
+def patched_names(owner: Any) -> set[str]:
+    return {name for patches in _every for other, name, _ in patches.spots if other is owner}
+
+
+def unpatched(owner: Any, table: dict[str, Any]) -> dict[str, Any]:
+    """`table`, which has the attributes of `owner`, as it is without our patches."""
+    old = {name: value for patches in _every for other, name, value in patches.spots if other is owner}
+    return {name: value for name, value in (table | old).items() if value is not _NONE} if old else table
 
 
 def held_patches() -> list[int]:

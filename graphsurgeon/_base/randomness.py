@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphsurgeon import _torch
+
 
 class DeviceGenerator(NamedTuple):
     """A device's default generator, behind the interface of `torch.Generator`."""
@@ -50,6 +52,23 @@ class Draw(NamedTuple):
     generator: Generator
     before: Tensor
     after: Tensor
+
+
+def take_back(draws: Iterable[Draw]) -> None:
+    """Undo these draws, except from a generator that another thread has used since: it would get its numbers twice."""
+    spans: dict[Generator, Draw | None] = {}
+    for draw in draws:
+        span = spans.get(draw.generator, draw._replace(after=draw.before))
+        is_next = span is not None and same_state(span.after, draw.before)
+        spans[draw.generator] = span._replace(after=draw.after) if span and is_next else None
+    for generator, span in spans.items():
+        if span is not None and same_state(generator.get_state(), span.after):
+            generator.set_state(span.before)
+
+
+def same_state(a: Tensor, b: Tensor) -> bool:
+    with _torch.no_dispatch_modes():
+        return torch.equal(a, b)
 
 
 class RandomState:

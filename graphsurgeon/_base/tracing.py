@@ -7,6 +7,7 @@ from typing import Any
 
 class _Local(threading.local):
     recorder: Any = None
+    reach: Any = None  # What the dry run in progress can read.
     editors: tuple[Any, ...] = ()  # Those of the rewritten modules whose original code is running, outermost first.
 
 

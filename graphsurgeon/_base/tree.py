@@ -135,6 +135,19 @@ class Flattener:
 _SLICE_KEYS = (Attr("start"), Attr("stop"), Attr("step"))
 
 
+def is_a(value: Any, classes: Any) -> bool:
+    """`isinstance` would ask the value for its `__class__`, which may run the user's code."""
+    return issubclass(type(value), classes)
+
+
+def own_attributes(value: Any) -> dict[str, Any]:
+    """Its `__dict__`, past any `__getattr__` or `__getattribute__`."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+
+
 def is_plain_object(value: Any) -> bool:
     cls: Any = type(value)
     if isinstance(value, _OPAQUE):
@@ -144,7 +157,7 @@ def is_plain_object(value: Any) -> bool:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    found = getattr(value, "__dict__", {})
+    found = own_attributes(value)
     if hasattr(type(value), "__slots__"):
         found = dict(found)
         for cls in type(value).__mro__:
@@ -157,7 +170,8 @@ def _attributes(value: Any) -> dict[str, Any]:
 def _open_up(value: Any) -> tuple[Sequence[Any], list[Any], Any]:
     cls = type(value)
     if cls is list or isinstance(value, tuple):
-        return range(len(value)), list(value), None
+        children = list(value if cls is list else tuple.__iter__(value))
+        return range(len(children)), children, None
     if cls is dict:
         return list(value), list(value.values()), None
     items: dict[Any, Any] = {}
@@ -170,7 +184,7 @@ def _open_up(value: Any) -> tuple[Sequence[Any], list[Any], Any]:
         attributes = {name: child for name, child in attributes.items() if name not in mirrored}
         extra = (mirrored, value.default_factory if isinstance(value, defaultdict) else None)
     elif isinstance(value, (list, deque)):
-        items = dict(enumerate(value))
+        items = dict(enumerate((list if isinstance(value, list) else deque).__iter__(value)))  # type: ignore[arg-type]
         extra = value.maxlen if isinstance(value, deque) else None
     return [*items, *map(Attr, attributes)], [*items.values(), *attributes.values()], extra
 

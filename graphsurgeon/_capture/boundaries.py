@@ -21,6 +21,7 @@ from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tracing import local
 from graphsurgeon._capture.builder import Builder, LazyTensor
 from graphsurgeon._errors import Source, user_frame, user_line
+from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._tape.changes import Change, pairs
 from graphsurgeon._tape.names import reachable
 from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, CallCounter, Node, Place
@@ -39,10 +40,12 @@ def mark(value: Any, name: str) -> Any:
         return value
     for editor in reversed(local.editors):
         value = editor.mark(value, name)
-    if local.recorder is None or local.recorder.builder.depth:
-        return value
-    boundaries = local.recorder.boundaries
-    return boundaries.cross(value, boundaries.calls.next("mark", name), boundaries.undo, user_line())
+    if local.recorder is not None and not local.recorder.builder.depth:
+        boundaries = local.recorder.boundaries
+        value = boundaries.cross(value, boundaries.calls.next("mark", name), boundaries.undo, user_line())
+    for editor in reversed(local.editors):
+        editor.marked(value, name)
+    return value
 
 
 def _view(real: Tensor) -> Tensor:
@@ -128,7 +131,7 @@ class Boundaries:
             else:
                 builder.add_passing(node)
             if node.name == "result":
-                leaves = [_torch.lazy_clone(real) if real.is_inference() else real for real in self.reals(leaves)]
+                leaves = [self._given_away(real) for real in self.reals(leaves)]
             else:
                 for i, slot in enumerate(node.outputs):
                     tag = self.tag(slot, node.name == "arguments")
@@ -143,6 +146,13 @@ class Boundaries:
             if node.result is _ONE_ARGUMENT:
                 return (leaves[0],), value[1]
             return tree.swap_leaves(value, node.result, leaves, undo)
+
+    def _given_away(self, result: Tensor) -> Tensor:
+        """The caller may write to it. An inference tensor would not even count that."""
+        if not self.builder.serves_reruns:
+            return result
+        self.builder.set_apart(storage := _torch.storage_id(result))
+        return exact_copy(result) if result.is_inference() and storage in self.builder.born else result
 
     def _change(self, node: Node, value: Any, changes: tuple[Change, ...]) -> tuple[Any, list[Tensor]]:
         old = node.result

@@ -13,12 +13,12 @@ from graphsurgeon import _torch
 from graphsurgeon._autograd.timeline import Scope, Timeline
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes, is_checkpoints
-from graphsurgeon._base.randomness import Generator
+from graphsurgeon._base.randomness import Draw
 from graphsurgeon._capture.state import ModuleState, SavedState
 from graphsurgeon._errors import GraphSurgeonError, Source, is_user_file, user_line
 from graphsurgeon._kernels.audit import Audit, Kernels
 from graphsurgeon._kernels.facts import Facts
-from graphsurgeon._tape.names import ModuleNames
+from graphsurgeon._tape.names import ModuleNames, reachable
 from graphsurgeon._tape.tape import BOUNDARY, Kind, Node, Place, Tape, meta_of
 
 _LITERALS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.empty.memory_format)
@@ -36,6 +36,8 @@ class Builder(Audit):
     def __init__(self, stand_ins: dict[int, Tensor]) -> None:
         super().__init__()
         self.is_dry = False  # A dry run stops at its first escape, before that can do anything irreversible.
+        self.stopped_by: str | None = None
+        self.serves_reruns = True
         self.active = False
         self._ops_left = _max_ops()
         self.state = SavedState()
@@ -53,7 +55,7 @@ class Builder(Audit):
         self.private = {_torch.storage_id(copy) for copy in stand_ins.values()}  # Storages that only this call has.
         self.current: Node | None = None
         self._stand_ins = stand_ins
-        self._replaced: list[Tensor] = []
+        self._alive: list[Tensor] = []  # So that no other tensor gets their ids.
         self._detached: set[int] = set()
         self.borrowed: list[tuple[Tensor, Tensor]] = []  # Tensors on NumPy's memory, each with a copy.
         self._modes: dict[tuple[Any, ...], Modes] = {}
@@ -81,6 +83,7 @@ class Builder(Audit):
             source = source or user_line()
             self.tape.escape = f"`{layer}` ({source}) {what}" if layer else f"{source} {what}"
         if self.is_dry:
+            self.stopped_by = self.tape.escape
             raise Escaped(self.tape.escape)
 
     def note_error(self, node: Node) -> None:
@@ -157,7 +160,7 @@ class Builder(Audit):
 
     def replace(self, slot: int, tensor: Tensor) -> None:
         """Make `slot` hold a changed value."""
-        self._replaced.append(self.values[slot])  # Its id is still a key of `slot_of`.
+        self._alive.append(self.values[slot])
         self.values[slot], self.slot_of[id(tensor)] = tensor, slot
         self.tape.metas[slot], self.tape.storages[slot] = meta_of(tensor), _torch.storage_id(tensor)
 
@@ -187,6 +190,11 @@ class Builder(Audit):
                 self.escape(f"uses a {type(tensor).__name__}, whose memory we cannot follow")
         slot = self.slot_of[id(met)] = self.slot_of[id(tensor)]
         return slot
+
+    def is_held_by(self, thing: Any) -> bool:
+        """Whether it leads to a value that this call made."""
+        slots = (self.slot_of.get(id(found)) for _, found in reachable([("", thing)]))
+        return any(slot is not None and self.tape.producers[slot] >= 0 for slot in slots)
 
     def finish_node(self, node: Node) -> None:
         """Take the effects of the kernels that just ran."""
@@ -235,18 +243,21 @@ class Builder(Audit):
         self.statistics.add(_torch.storage_id(tensor))
         self.before_write(tensor)
 
-    def before_draw(self, generator: Generator, state: Tensor) -> None:
-        self.state.random.states.setdefault(generator, state)
+    def after_draw(self, draw: Draw) -> None:
+        self.state.random.states.setdefault(draw.generator, draw.before)
+        self.state.draws.append(draw)
 
     def stray(self, facts: Facts, result: Any) -> None:
         if facts.op in _LITERALS:  # `torch.from_numpy` and `torch.Tensor(...)` make constants.
             self.born.discard(_torch.storage_id(result))
             self.private.add(_torch.storage_id(result))
+            self._alive.append(result)
             self.note_if_borrowed(result)
         elif self.depth:
             return
         elif facts.op is torch.ops.aten.detach.default:  # Autograd does this to save a custom Function's result.
             self._detached.add(_torch.storage_id(result))
+            self._alive.append(result)
         else:
             self.escape(f"runs `{facts.op}` from code that we cannot see, such as TorchScript or a C++ extension")
 

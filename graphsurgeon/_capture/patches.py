@@ -25,7 +25,8 @@ _wrapped_functions: set[type] = set()
 @contextmanager
 def recording_with(recorder: Any) -> Iterator[None]:
     outer = local.recorder
-    with _patches.installed(), compiler_paused(), collector_paused():
+    # Optimized TorchScript would run fused kernels, which no mode sees.
+    with _patches.installed(), compiler_paused(), collector_paused(), torch.jit.optimized_execution(False):
         try:
             local.recorder = recorder
             yield
@@ -34,7 +35,7 @@ def recording_with(recorder: Any) -> Iterator[None]:
 
 
 def _install() -> None:
-    call_module = getattr(nn.Module, _torch.MODULE_CALL)
+    call_module = nn.Module.__call__
     has_torch_function = torch.overrides.has_torch_function
 
     def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -43,23 +44,30 @@ def _install() -> None:
         for editor in reversed(local.editors):
             call = functools.partial(editor.module_call, call)
         if recorder is None:
-            return call(module, *args, **kwargs)
-        return recorder.boundaries.module_call(call, module, args, kwargs)
+            result = call(module, *args, **kwargs)
+        else:
+            result = recorder.boundaries.module_call(call, module, args, kwargs)
+        for editor in reversed(local.editors):
+            editor.returned(module, result)
+        return result
 
     def has_other_torch_function(tensors: Any) -> bool:
         # Attention layers leave their fast path under any function mode, and its padded positions differ.
-        recorder = local.recorder
-        if recorder is None or not sys._getframe(1).f_globals["__name__"].startswith("torch.nn.modules."):
+        recorder, is_layer = local.recorder, sys._getframe(1).f_globals["__name__"].startswith("torch.nn.modules.")
+        if is_layer and any([editor.needs_children for editor in local.editors]):
+            return True
+        if recorder is None or not is_layer:
             return has_torch_function(tensors)
         with _torch.without_function_mode(recorder):
             return has_torch_function(tensors)
 
-    _patches.set(nn.Module, _torch.MODULE_CALL, module_call)
+    _patches.set(nn.Module, "__call__", module_call)
     _patches.set(torch.overrides, "has_torch_function", has_other_torch_function)
     _patches.set(_torch.BackwardCFunction, "__init__", _function_starts)
     _patches.set(threading.Thread, "start", _noting_threads(threading.Thread.start))
     _patches.set(ThreadPoolExecutor, "submit", _noting_threads(ThreadPoolExecutor.submit))
     _patches.set(torch, "manual_seed", _noting_seeds(torch.manual_seed))
+    _patches.set(_torch.CheckpointFrame, "__init__", _resuming_edits(_torch.CheckpointFrame.__init__))
     _patches.undo.append(_wrapped_functions.clear)
 
 
@@ -94,6 +102,17 @@ def _recorded(forward: Callable[..., Any]) -> Callable[..., Any]:
         return recorder.function_call(forward, args, kwargs)
 
     return recorded
+
+
+def _resuming_edits(start: Callable[..., None]) -> Callable[..., None]:
+    """Backward runs a checkpointed block again, and has to find the edits that were in force."""
+
+    def resumed(frame: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        for editor in reversed(local.editors):
+            recompute = editor.resumed(recompute, is_outermost=editor is local.editors[0])
+        start(frame, recompute, *args, **kwargs)
+
+    return resumed
 
 
 def _noting_seeds(manual_seed: Callable[[int], Any]) -> Callable[[int], Any]:

@@ -12,15 +12,15 @@ from graphsurgeon._autograd.timeline import Timeline
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import same_contents
 from graphsurgeon._base.interrupts import interruptible
-from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._base.randomness import RandomState, same_state
 from graphsurgeon._capture.boundaries import Boundaries, Changes
-from graphsurgeon._capture.builder import Builder
+from graphsurgeon._capture.builder import Builder, Escaped
 from graphsurgeon._capture.patches import recording_with
 from graphsurgeon._capture.recorder import Recorder
 from graphsurgeon._capture.state import SavedState, geometry_of, on_storage
-from graphsurgeon._kernels.audit import Kernels, same_state
+from graphsurgeon._kernels.audit import Kernels
 from graphsurgeon._tape.changes import Change
-from graphsurgeon._tape.names import reachable, reached_by
+from graphsurgeon._tape.names import reached_by
 from graphsurgeon._tape.tape import FUNCTION, Place, Tape
 
 
@@ -38,8 +38,8 @@ class Recording:
     caller_random: RandomState | None
     timeline: Timeline
 
-    def roll_back(self) -> None:
-        self.state.roll_back(self.touched)
+    def roll_back(self, own_draws: bool = False) -> None:
+        self.state.roll_back(self.touched, own_draws)
 
     def drop_values(self) -> None:
         """Free what the call computed."""
@@ -71,8 +71,10 @@ def record(
         finally:
             boundaries.close()
         return _finished(builder, boundaries, output)
-    except BaseException:
-        builder.state.roll_back(_users_storages(builder))
+    except BaseException as error:
+        builder.state.roll_back(_users_storages(builder), dry is not None and not builder.tape.host_randomness)
+        if builder.stopped_by is not None and isinstance(error, Exception):  # TorchScript wraps what passes through it.
+            raise Escaped(builder.stopped_by) from None
         raise
 
 
@@ -98,7 +100,7 @@ def _finished(builder: Builder, boundaries: Boundaries, output: Any) -> Recordin
 def _call(recorder: Recorder, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dry: Any) -> Any:
     builder, boundaries = recorder.builder, recorder.boundaries
     with recording_with(recorder), builder, recorder:
-        builder.is_dry = dry is not None
+        builder.is_dry, builder.serves_reruns = dry is not None, dry is None
         args, kwargs = boundaries.cross((args, kwargs), Place("arguments"), boundaries.undo)
         output = fn(*args, **kwargs) if dry is None else dry(boundaries, args, kwargs)
         output = boundaries.cross(output, Place("result"), [])
@@ -143,10 +145,7 @@ def _check_python_code(recorder: Recorder, output: Any) -> None:
     builder = recorder.builder
     tape = builder.tape
 
-    def holds_a_value(thing: Any) -> bool:
-        slots = (builder.slot_of.get(id(found)) for _, found in reachable([("", thing)]))
-        return any(slot is not None and tape.producers[slot] >= 0 for slot in slots)
-
+    holds_a_value = builder.is_held_by
     for callback, node in recorder.callbacks.items():
         if holds_a_value(callback):
             builder.escape(f"gives `{node.name}` a backward function that closes over a value of the call", node.source)

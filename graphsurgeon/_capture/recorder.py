@@ -56,6 +56,8 @@ class Recorder(TorchFunctionMode):
                 return func(*args, **(kwargs or {}))
         values = builder.values
         reals = [values[slot] for slot in node.inputs]
+        if _torch.takes_default_device(func) and node.kwargs.get("device") is None:
+            self._fix_device(node)
 
         if (self._may_be_tracked and _called_by("torch.utils.module_tracker")) or (
             node.name == "grad_fn" and _called_by("torch.utils.checkpoint")
@@ -93,6 +95,11 @@ class Recorder(TorchFunctionMode):
                 builder.note_if_borrowed(result)
         return self._finish(node, role, result, flatten.leaves, reals)
 
+    def _fix_device(self, node: Node) -> None:
+        """A default device is a mode below this one, which a later call of the node would not be under."""
+        if (device := _torch.default_device()) is not None:
+            node.kwargs = {**node.kwargs, "device": device}
+
     def _prepare(self, node: Node, described: Described, reals: list[Tensor]) -> None:
         builder = self.builder
         if described.role is Role.GRAD:
@@ -111,7 +118,7 @@ class Recorder(TorchFunctionMode):
     def _audited(self, node: Node, call: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
         builder = self.builder
         builder.kernels = None if node.kind is GRAD else []  # It is never played back.
-        builder.depth, builder.current, builder.active = 1, node, True
+        builder.depth, builder.current, builder.active, builder.copies = 1, node, True, node.kind is FUNCTION
         try:
             return call(tensors)
         except Exception as error:
@@ -215,18 +222,18 @@ class Recorder(TorchFunctionMode):
             passed = flatten.leaves
             node.inputs = builder.slots(passed)
         with _torch.without_function_mode(self):
-            result = self._audited(node, lambda _: _own_outputs(forward(*args, **kwargs), passed, builder), passed)
+            result = self._audited(node, lambda _: _own_outputs(forward(*args, **kwargs), passed, ctx), passed)
             with builder.paused():
                 builder.find_hidden_reads(node, Kernels(passed, builder.kernels or []))
                 return self._finish(node, _ORDINARY, result, passed, passed)
 
 
-def _own_outputs(result: Any, inputs: list[Tensor], builder: Builder) -> Any:
-    """Autograd would return a view of an input that `forward` hands back unwritten. Do it now, where it is seen."""
+def _own_outputs(result: Any, inputs: list[Tensor], ctx: Any) -> Any:
+    """Autograd would return a view of an input that `forward` hands back unmarked. Do it now, where it is seen."""
 
     def own(output: Any) -> Any:
         is_input = isinstance(output, Tensor) and _index(inputs, output) >= 0
-        if is_input and _torch.storage_id(output) not in map(_torch.storage_id, builder.written):
+        if is_input and _index(list(ctx.dirty_tensors or ()), output) < 0:
             return output.view_as(output)
         return output
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
-from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._base.randomness import Draw, RandomState, take_back
 
 
 class ModuleState:
@@ -33,7 +33,8 @@ class ModuleState:
                 now.update(then)
                 for name in now.keys() - then.keys():
                     del now[name]
-        attributes["training"] = self.attributes["training"]
+        if "training" in attributes:  # A TorchScript module keeps its own.
+            attributes["training"] = self.attributes["training"]
 
 
 def _tensors_differ(a: dict[str, Any], b: dict[str, Any]) -> bool:
@@ -62,6 +63,7 @@ def on_storage(storage: torch.UntypedStorage, like: Tensor, geometry: tuple[Any,
 class SavedState:
     def __init__(self) -> None:
         self.random = RandomState()
+        self.draws: list[Draw] = []
         self.modules: list[ModuleState] = []
         self.externals: dict[int, Tensor] = {}  # By slot, like the next two.
         self.histories: dict[int, Tensor] = {}  # For non-leaves: a clone with the history that a write would replace.
@@ -75,7 +77,7 @@ class SavedState:
         self._slots_on.setdefault(storage, []).append(slot)
         if not _torch.is_leaf(tensor):
             with _torch.no_dispatch_modes(), torch.enable_grad():
-                self.histories[slot] = _torch.lazy_clone(tensor)
+                self.histories[slot] = tensor.clone()
         if storage in self.contents:
             self._note_origin(slot, storage)
 
@@ -108,8 +110,8 @@ class SavedState:
                     made[slot].data = copy
         return made
 
-    def roll_back(self, storages: frozenset[int]) -> None:
-        """Undo what the call did to modules, to generators and to `storages`."""
+    def roll_back(self, storages: frozenset[int], own_draws: bool = False) -> None:
+        """Undo what the call did to modules, to generators and to `storages`. `own_draws` spares other threads'."""
         for storage, (tensor, contents) in self.contents.items():
             if storage in storages and tensor.untyped_storage().nbytes() == contents.nbytes():
                 tensor.untyped_storage().copy_(contents)
@@ -126,7 +128,7 @@ class SavedState:
                     origin.tensor.requires_grad_(origin.requires_grad)
         for module in self.modules:
             module.restore()
-        self.random.restore()
+        take_back(self.draws) if own_draws else self.random.restore()
 
     @contextmanager
     def revisited(self, more: dict[int, Tensor]) -> Iterator[dict[int, Tensor]]:

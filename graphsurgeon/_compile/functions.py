@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from graphsurgeon._base import tree
-from graphsurgeon._rewrite.runtime.python_state import MISSING, Spot, peek
+from graphsurgeon._guards.state import MISSING, Spot, peek
 from graphsurgeon._tape.tape import Node
 
 _PURE_PACKAGES = frozenset("torch math operator _operator functools _functools itertools typing".split())

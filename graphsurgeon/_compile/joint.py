@@ -11,12 +11,12 @@ from graphsurgeon import _torch
 from graphsurgeon._autograd.history import HistoryCheck
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import without_autocast
-from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._base.randomness import same_state, take_back
 from graphsurgeon._compile.limits import check_wrt
 from graphsurgeon._compile.script import SETS_FLAG, Declined, Script
 from graphsurgeon._compile.watcher import Phase, Watcher
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._kernels.audit import same_state
+from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.graph import ASSUMED, KernelGraph, Value
 from graphsurgeon._kernels.passes.dead import drop_dead
 from graphsurgeon._kernels.passes.simplify import simplify
@@ -51,12 +51,12 @@ class Joint:
 
 def record(script: Script, tensors: Sequence[Tensor], tracked: Sequence[bool], pattern: Pattern | None = None) -> Joint:
     """By default every result gets a gradient. It works on stand-ins, and leaves no mark."""
-    random = RandomState(script.generators)
+    random = script.random_state()
     try:
         with _torch.without_modes(), torch.autograd.set_multithreading_enabled(False), torch.inference_mode(False):
             return _Recording(script, tensors, tracked, is_first=pattern is None).finish(pattern)
     finally:
-        random.restore()
+        script.set_random_state(random)
 
 
 class _Recording:
@@ -203,13 +203,14 @@ class _Recording:
             return [], []
         seeds = [torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in results]
         cotangents = [watcher.source(seed) for seed in seeds]
-        writes, random = [len(source.memory.writes) for source in self._sources], RandomState()
+        writes, draws = [len(source.memory.writes) for source in self._sources], Audit()
         watcher.start_backward()
-        with without_autocast(), watcher:
+        with without_autocast(), draws, watcher:
             found = torch.autograd.grad(results, [self._inputs[i] for i in joint.reached], seeds, allow_unused=True)
         if writes != [len(source.memory.writes) for source in self._sources]:
             watcher.refuse("is part of a backward pass that writes to an input or a buffer")
-        if not all(same_state(state, generator.get_state()) for generator, state in random.states.items()):
+        if drawn := [draw for draw in draws.draws if not same_state(draw.before, draw.after)]:
+            take_back(drawn)
             watcher.refuse("is part of a backward pass that draws random numbers")
         joint.targets = [i for i, gradient in zip(joint.reached, found, strict=True) if gradient is not None]
         return cotangents, [watcher.value_of(gradient) for gradient in found if gradient is not None]

@@ -34,8 +34,8 @@ def _problem_with(node: Node, flow: Flow) -> str | None:
         return "is checkpointed, or has other hooks on its saved tensors"
     if node.name in ("register_hook", "retain_grad"):
         return f"calls `{node.name}` on a value inside the step"
-    if node.modes.dtype != flow.tape.modes.dtype:
-        return "runs under another default dtype"
+    if (node.modes.dtype, node.modes.backends) != (flow.tape.modes.dtype, flow.tape.modes.backends):
+        return "runs under another default dtype, or other backend flags"
     for value in values:
         if type(value) not in (Tensor, nn.Parameter) or not _torch.is_dense(value):
             return f"uses a {'sparse, nested or quantized tensor' if type(value) is Tensor else type(value).__name__}"

@@ -12,7 +12,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import same_contents
 from graphsurgeon._errors import Inexact
-from graphsurgeon._kernels.facts import Facts
+from graphsurgeon._kernels.facts import Facts, written_by
 from graphsurgeon._kernels.graph import CHECK, OVERLAY, Step, Value, outputs_of, substituted
 from graphsurgeon._kernels.lowering import WeakLowering
 from graphsurgeon._kernels.strides import overlaps
@@ -46,6 +46,7 @@ class Watcher(WeakLowering):
         self.problem: tuple[Node, str] | None = None  # The first thing that the graph cannot repeat.
         self._starts: list[int] = []  # Each node's first sequence number, by which autograd's nodes are traced to it.
         self._nodes: list[Node] = []
+        self._has_filled = False
 
     def refuse(self, what: str) -> None:
         self.problem = self.problem or (self.origin.node, what)
@@ -62,7 +63,11 @@ class Watcher(WeakLowering):
         with self:
             result = node.call(tensors)
         if node.kind is OP and (outputs := tree.flatten(result)[1]) and not _passes_on(outputs, tensors):
-            for value in self.read_unseen(node.name, inputs, first):
+            unseen = self.read_unseen(node.name, inputs, first)
+            if self._has_filled:  # It may have filled that from any input that no kernel took.
+                used, self._has_filled = {value for step in self.graph.steps[first:] for value in step.inputs}, False
+                unseen = [value for value in inputs if value not in used]
+            for value in unseen:
                 self._check_contents(value, tensors[inputs.index(value)])
         if node.name == "as_strided" and inputs[0].memory.root.step is None:
             self.refuse("calls `as_strided` on an input")
@@ -137,6 +142,8 @@ class Watcher(WeakLowering):
         if self.origin.phase is Phase.BACKWARD and (running := _torch.running_node()) is not None:
             at = bisect.bisect_right(self._starts, _torch.sequence_number(running)) - 1
             self.origin = Origin(self._nodes[max(at, 0)], Phase.BACKWARD)
+        if not (facts.free or facts.name.endswith("_like") or facts.name.startswith("new_")):
+            self._find_filled(outputs_of(args, ()), written_by(facts, args, kwargs))
         first, self.strangers = len(self.graph.steps), []
         result = super()._kernel(facts, args, kwargs)
         if facts.name != "lift_fresh" and any(value.size > 1 for value in self.strangers):
@@ -147,6 +154,19 @@ class Watcher(WeakLowering):
             if step.facts is facts:
                 self._note(step, facts, args, kwargs)
         return result
+
+    def _find_filled(self, tensors: list[Tensor], written: list[Tensor]) -> None:
+        """Native code may fill new memory without a kernel, as `ctc_loss` does with its lists of lengths."""
+        for tensor in tensors:
+            memory = self._memories.get(storage := _torch.storage_id(tensor))
+            step = None if memory is None or memory.writes else memory.root.step
+            is_empty = step is not None and step.is_free and step.origin == self.origin and tensor.numel()
+            if is_empty and not any(tensor is other for other in written):
+                if self.origin.node.kind is not OP or self.origin.phase is not Phase.FORWARD:
+                    self.refuse("reads memory that no kernel has filled")
+                del self._memories[storage]
+                self._meet(tensor)
+                self._has_filled = True
 
     def _note(self, step: Step, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         step.is_gradient = self.origin.phase is not Phase.FORWARD

@@ -16,7 +16,8 @@ from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
 from graphsurgeon._kernels.graph import HIDDEN, Step, Value
 from graphsurgeon._replay.lowered import Lowered, lower
 from graphsurgeon._run.run import require_run
-from graphsurgeon._tape.sites import Target, listed
+from graphsurgeon._tape.grammar import listed
+from graphsurgeon._tape.sites import Target
 from graphsurgeon._tape.tape import LAYOUT_GUARD
 
 MAX_ELEMENTS = 2**31

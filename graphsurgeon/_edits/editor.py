@@ -1,29 +1,38 @@
-"""Applies edits while the original code runs, so that a recording holds the edited program, guards and all."""
+"""Applies edits while the original code runs."""
 
+import copy
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graphsurgeon import _torch
+from graphsurgeon._base import tree
 from graphsurgeon._base.interrupts import interruptible
-from graphsurgeon._base.modes import is_checkpoints
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.tracing import local
 from graphsurgeon._capture.functions import describe
 from graphsurgeon._capture.patches import seeing_module_calls
-from graphsurgeon._edits.rules import Rule, edit_leaf
-from graphsurgeon._errors import GraphSurgeonError, user_line
+from graphsurgeon._edits.rules import Rule
+from graphsurgeon._errors import GraphSurgeonError, Source, user_line
+from graphsurgeon._tape.grammar import NoSuchPart, ambiguous, fits, is_pattern, path_to
 from graphsurgeon._tape.names import parameter_names
-from graphsurgeon._tape.tape import CallCounter, Place
+from graphsurgeon._tape.tape import CallCounter, Node, Place, Tape
+
+_MEANINGS = {"arguments": "an argument (write its position)", "mark": "a mark (rename it)"}
 
 
 class Editor(TorchFunctionMode):
-    """For one call. Being a function mode also keeps fused attention layers calling their children."""
+    """For one call."""
 
-    changes_values = True
+    changes_values = True  # Otherwise a checkpointed block may run again without it.
+    edits_values = True  # Otherwise it only looks at them.
+    needs_children = True  # Whether fused attention layers have to take the path on which they call their children.
 
     def __init__(self, rules: Sequence[Rule], places: dict[Rule, Place], root: Any = None) -> None:
         """`places` has those of the rules for fx names. With `root`, only what runs inside modules is edited."""
@@ -31,21 +40,24 @@ class Editor(TorchFunctionMode):
         self.modules: list[nn.Module] = []  # Those being called, outermost first.
         self.called: set[nn.Module] = set()
         self.failed_in: nn.Module | None = None
-        self._places, self._root = places, root
-        self._rules: dict[Any, list[Rule]] = defaultdict(list)
-        for rule in rules:
-            kind = "op" if rule.role in ("op", "node") else rule.role
-            self._rules[
-                rule.owner if kind in ("input", "output") else (kind, rule.owner if kind == "mark" else None)
-            ].append(rule)
-        self._calls: Counter[Any] = Counter()
-        self._op_calls = CallCounter()
         self.pending: dict[nn.Module, list[Rule]] = {}  # For a module whose wrapper is running: the earlier rules.
+        self._places, self._root = places, root
+        self._rules: dict[Any, list[Rule]] = defaultdict(list)  # By module, or else by role.
+        self._firsts: dict[Rule, Rule] = {}  # For a rival, the rule whose text it is another reading of.
+        self._meant: dict[Rule, Rule] = {}
+        for rule in rules:
+            rivals = [replace(rule, **vars(rival), replaces=False) for rival in rule.rivals]
+            self._firsts.update(dict.fromkeys(rivals, rule))
+            for each in (rule, *rivals):
+                role = "op" if each.role == "node" else each.role
+                self._rules[each.owner if role in ("input", "output") else role].append(each)
+        self._calls: Counter[Any] = Counter()
+        self._op_calls, self._caller = CallCounter(), user_line() if places else None
 
     @interruptible
     def during(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outer = local.editors
-        with seeing_module_calls(), compiler_paused(), self:
+        with seeing_module_calls(), compiler_paused(), self if "op" in self._rules else nullcontext():
             try:
                 local.editors = (*outer, self)
                 return fn(*args, **kwargs)
@@ -55,49 +67,100 @@ class Editor(TorchFunctionMode):
     def call(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return self.during(self._call, fn, args, kwargs)
 
-    def _call(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        for rule in self._rules.get(("arguments", None), ()):
+    def _call(self, fn: Any, args: Any, kwargs: dict[str, Any], call: Any = None) -> Any:
+        """`call(args, kwargs)` may stand for `fn`."""
+        for rule in self._rules.get("arguments", ()):
             args, kwargs = self._edit_argument(rule, fn, args, kwargs)
-        return self._edit_value(self._rules.get(("result", None), ()), fn(*args, **kwargs))
+        return self._edit_value(self._rules.get("result", ()), call(args, kwargs) if call else fn(*args, **kwargs))
+
+    def resumed(self, block: Callable[..., Any], is_outermost: bool) -> Callable[..., Any]:
+        """`block`, to be run again later under the edits as they stand now."""
+        start = self._fork() if self.changes_values else None
+
+        def again(*args: Any, **kwargs: Any) -> Any:
+            outer, local.editors = local.editors, () if is_outermost else local.editors
+            try:
+                return block(*args, **kwargs) if start is None else start._fork().during(block, *args, **kwargs)
+            finally:
+                local.editors = outer
+
+        return again
+
+    def _fork(self) -> "Editor":
+        fork = copy.copy(self)
+        vars(fork).update(
+            {name: copy.copy(part) for name, part in vars(self).items() if isinstance(part, (dict, list))}
+        )
+        return fork
 
     def mark(self, value: Any, name: str) -> Any:
-        return self._edit_value(self._due(("mark", name)), value)
+        rules = [rule for rule in self._rules.get("mark", ()) if name_fits(name, rule.owner)]
+        return self._edit_value(self._due(("mark", name), rules), value)
 
-    def _due(self, key: Any) -> list[Rule]:
+    def marked(self, value: Any, name: str) -> None:
+        """A mark gave this value, with the changes of a rerun around this call."""
+
+    def returned(self, module: nn.Module, value: Any) -> None:
+        """Likewise a module."""
+
+    def _due(self, key: Any, rules: Sequence[Rule]) -> list[Rule]:
         call = self._calls[key]
         self._calls[key] += 1
-        return [rule for rule in self._rules.get(key, ()) if rule.call in (None, call)]
+        return [rule for rule in rules if rule.call in (None, call)]
+
+    def _first_reading(self, rule: Rule) -> Rule:
+        """Note that the call has this reading of a site."""
+        first = self._firsts.get(rule, rule)
+        if not is_pattern(rule.owner) and (meant := self._meant.setdefault(first, rule)) is not rule:
+            ambiguous(first.label, [_MEANINGS.get(r.role, "a module (pass the module itself)") for r in (meant, rule)])
+        return first
 
     def _apply(self, rule: Rule, /, *args: Any, **kwargs: Any) -> Any:
-        is_dry = local.recorder is not None and local.recorder.builder.is_dry
-        is_recomputed = is_checkpoints(_torch.saved_tensor_hooks()) or _torch.in_custom_function()
-        if is_recomputed and not is_dry and (self.changes_values or _torch.in_custom_function()):
+        first = self._first_reading(rule)
+        if _torch.in_custom_function():
             raise GraphSurgeonError(
                 f"Cannot edit `{rule.label}` ({user_line()}): backward would run this checkpointed block or custom "
-                "Function again without the edit. Use `use_reentrant=False`, and call the rewritten module itself."
+                "Function again without the edit. Use `use_reentrant=False`, or edit around the Function."
             )
-        result = rule.action(*args, **kwargs)
+        result = self._act(rule, first, args, kwargs)
         if result is None and not rule.replaces:
             raise GraphSurgeonError(f"The edit of `{rule.label}` returned None. Return the new value.")
         with _torch.no_function_modes():
-            self.applied.pop(rule, None)
-            self.applied[rule] = tuple(result.shape) if isinstance(result, Tensor) and not result.is_nested else None
+            self.applied.pop(first, None)
+            self.applied[first] = tuple(result.shape) if isinstance(result, Tensor) and not result.is_nested else None
         return result
+
+    def _act(self, rule: Rule, first: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
+        return rule.action(*args, **kwargs)
+
+    def _path(self, rule: Rule, value: Any) -> tree.Path | None:
+        """Where the rule's part is in a value. None if it has no such part, and the site may mean something else."""
+        try:
+            return path_to(tree.flatten(value)[0], rule.leaf, rule.label.removesuffix(rule.leaf)) if rule.leaf else ()
+        except NoSuchPart as error:
+            if rule.rivals or rule in self._firsts:
+                return None
+            reason = f"There is no `{rule.label}`: it is neither a module nor a part of one's value."
+            raise GraphSurgeonError(str(error) or reason) from None
 
     def _edit_value(self, rules: Sequence[Rule], value: Any) -> Any:
         for rule in rules:
-            value = edit_leaf(value, rule, lambda part, rule=rule: self._apply(rule, part))  # type: ignore[misc]
+            if (path := self._path(rule, value)) is not None:
+                value = tree.edit_at(value, path, functools.partial(self._apply, rule))
         return value
 
     def _edit_argument(self, rule: Rule, fn: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         names, wanted = parameter_names(fn), rule.arg
         position = wanted if isinstance(wanted, int) else names.index(wanted) if wanted in names else len(args)
-        if position < len(args):
+        name = str(names[wanted] if isinstance(wanted, int) and 0 <= wanted < len(names) else wanted)
+        is_positional = 0 <= position < len(args)
+        if rule in self._firsts and isinstance(args[position] if is_positional else kwargs.get(name), nn.Module | None):
+            return args, kwargs
+        if is_positional:
             return (*args[:position], self._edit_value([rule], args[position]), *args[position + 1 :]), kwargs
-        name = names[wanted] if isinstance(wanted, int) and wanted < len(names) else wanted
         if name not in kwargs:
             raise GraphSurgeonError(f"Cannot edit `{rule.label}`: the call at {user_line()} passes no such argument.")
-        return args, {**kwargs, str(name): self._edit_value([rule], kwargs[str(name)])}
+        return args, {**kwargs, name: self._edit_value([rule], kwargs[name])}
 
     def replaces(self, module: nn.Module) -> bool:
         """Whether something else will run in place of the call of `module` that is about to start."""
@@ -111,15 +174,19 @@ class Editor(TorchFunctionMode):
         self.called.add(module)
         self.modules.append(module)
         try:
+            if module not in self._rules:
+                return call(module, *args, **kwargs)
             if any(module in inner.pending for inner in local.editors[local.editors.index(self) + 1 :]):
                 rules = []  # Ours went around that editor's wrapper.
             else:
-                rules = self.pending[module] if module in self.pending else self._due(module)
+                rules = self.pending[module] if module in self.pending else self._due(module, self._rules[module])
             return self._call_under(rules, call, module, args, kwargs)
         except Exception:
             self.failed_in = self.failed_in or module
             raise
         finally:
+            for rule in self._rules.get("op", ()):
+                self._calls.pop((rule, len(self.modules)), None)
             self.modules.pop()
 
     def _call_under(self, rules: list[Rule], call: Any, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -139,21 +206,13 @@ class Editor(TorchFunctionMode):
             self.pending = outer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        rules, kwargs = self._rules.get(("op", None)), kwargs or {}
-        if not rules or (self._root is not None and not self.modules):
+        name, kwargs = describe(func).name, kwargs or {}
+        if self._root is not None and not self.modules:
             return func(*args, **kwargs)
-        name = describe(func).name
-        place = self._op_calls.next("op", (name, user_line())) if self._places else None
-        module = self.modules[-1] if self.modules else None
-        rules = [
-            rule
-            for rule in rules
-            if (self._places[rule] == place if rule.role == "node" else rule.owner.matches(name))
-            and (rule.within is None or module in rule.within)
-        ]
-        if not rules:
+        place = self._op_calls.next("op", (name, _unless(self._caller, user_line()))) if self._places else None
+        if not (rules := [rule for rule in self._rules["op"] if self._is_due(rule, name, place)]):
             return func(*args, **kwargs)
-        if not (name.endswith("_") or kwargs.get("inplace")) or not isinstance(args[0], Tensor):
+        if not (self.edits_values and (name.endswith("_") or kwargs.get("inplace")) and isinstance(args[0], Tensor)):
             return self._op_under(rules, func, args, kwargs)
         # Others may hold the tensor that the op was to write, so they have to get the edited result in it.
         result = self._op_under(rules, func, (args[0].clone(), *args[1:]), kwargs)
@@ -165,6 +224,17 @@ class Editor(TorchFunctionMode):
             )
         return args[0].copy_(result)
 
+    def _is_due(self, rule: Rule, name: str, place: Place | None) -> bool:
+        if rule.role == "node":
+            return self._places[rule] == place
+        if not rule.owner.matches(name):
+            return False
+        if rule.within is not None and not (self.modules and self.modules[-1] in rule.within):
+            return False
+        key = rule, rule.within and len(self.modules)
+        self._calls[key] += 1
+        return rule.owner.call in (None, self._calls[key] - 1)
+
     def _op_under(self, rules: list[Rule], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         start = max((position for position, rule in enumerate(rules) if rule.replaces), default=-1)
         if start < 0:
@@ -173,6 +243,20 @@ class Editor(TorchFunctionMode):
             args = (args[1], args[0])
         kwargs = {name: value for name, value in kwargs.items() if name not in ("inplace", "_stacklevel")}
         return self._edit_value(rules[start + 1 :], self._apply(rules[start], *args, **kwargs))
+
+
+def place_of_op(tape: Tape, node: Node) -> Place:
+    """PyTorch's own layers cite the line that made the call, which need not be the same next time."""
+    place = tape.place(node)
+    return place._replace(owner=(node.name, _unless(tape.arguments.source, node.source)))
+
+
+def _unless(caller: Source | None, source: Source) -> Source | None:
+    return None if source == caller else source
+
+
+def name_fits(name: str, owner: str) -> bool:
+    return fits(name, owner) if is_pattern(owner) else name == owner
 
 
 _REFLECTED = {f"__r{name}__" for name in ("sub", "div", "truediv", "floordiv", "mod", "pow", "matmul")}

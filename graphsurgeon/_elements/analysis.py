@@ -7,7 +7,7 @@ import numpy as np
 
 from graphsurgeon._elements.relations import Mask, Relation, union
 from graphsurgeon._elements.rules.pointwise import is_tagged_pointwise, pointwise
-from graphsurgeon._elements.rules.table import RULES, ElementRule, Known, dense
+from graphsurgeon._elements.rules.table import RULES, Cuts, ElementRule, Known, dense, keeping
 from graphsurgeon._kernels.graph import KernelGraph, Step, Value
 
 Masks = dict[Value, Mask]  # A value with no marked element is absent.
@@ -46,9 +46,12 @@ def rule_for(step: Step) -> ElementRule:
 class Analysis:
     """A graph's edges, given that weights, random draws and `free` may hold anything, and `fixed` what they did."""
 
-    def __init__(self, graph: KernelGraph, free: Iterable[Value], fixed: Collection[Value] = ()) -> None:
+    def __init__(
+        self, graph: KernelGraph, free: Iterable[Value], fixed: Collection[Value] = (), cuts: Cuts = Cuts.ALL
+    ) -> None:
         self.graph, self._fixed = graph, fixed
-        self.known = Known()
+        self.known = Known(cuts)
+        self._shifters: list[Value] = []  # The values that decide how many random numbers are drawn.
         self.evaluators: dict[Any, Any] = {}  # For those who compute with it to keep their own work.
         self._free = {*free, *graph.weights}.difference(fixed)
         self.known.free.update({value: everything(value) for value in self._free})
@@ -57,6 +60,8 @@ class Analysis:
     def _edges_of(self, step: Step) -> list[Edge]:
         free = self.known.free
         links = rule_for(step)(step, self.known) if step.inputs and any([v.size for v in step.outputs]) else ()
+        if step.draws:
+            links = self._with_shifted_draws(step, links)
         edges = [
             Edge(source, target, tuple([relation for relation in relations if relation is not None]))
             for source, target, *relations in links
@@ -69,6 +74,14 @@ class Analysis:
             if edge.source in free and (old is None or old.size > 1):
                 _add(free, edge.target, edge.forward(free[edge.source]), free[edge.source])
         return edges
+
+    def _with_shifted_draws(self, step: Step, links: Iterable[Any]) -> list[Any]:
+        """A sampler without a rule may draw more for some values than for others, which shifts all later draws."""
+        shifted = [(source, out, keeping(source, out)) for source in self._shifters for out in step.outputs]
+        self.known.bounds.update([step] if shifted else [])
+        if rule_for(step) is dense and step.facts is not None and not step.facts.has_dropout:
+            self._shifters += [value for value in step.inputs if value in self.known.free]
+        return [*links, *shifted]
 
     def spread(self, step: Step, masks: Masks) -> None:
         """Mark in `masks` what one step's marked inputs touch."""

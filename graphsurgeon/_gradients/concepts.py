@@ -18,7 +18,7 @@ from graphsurgeon._errors import GraphSurgeonError, require_count
 from graphsurgeon._gradients.concept_fit import Draws, fit, holm
 from graphsurgeon._gradients.layers import tapping
 from graphsurgeon._gradients.taps import KeepingTap, Taps, Watched, gradients_at, one_tensor
-from graphsurgeon._tape.sites import listed
+from graphsurgeon._tape.grammar import listed
 
 _CALLER = "gs.tcav"
 _LEAST_EXAMPLES = 4

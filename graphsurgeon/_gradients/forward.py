@@ -26,6 +26,7 @@ from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._gradients.owners import AutogradLowering, Ownership
 from graphsurgeon._gradients.plan import GradientPlan, Walk, make_plan
 from graphsurgeon._kernels.fused import RECURRENT
+from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._tape.names import ModuleNames
 
 _MAX_CALLS, _MAX_PLANS = 64, 8
@@ -75,7 +76,7 @@ class _Undo:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._random, self._modules = RandomState(), [ModuleState(module) for module in modules]
         buffers = [b for state in self._modules for b in state.buffers.values() if b is not None]
-        self._buffers = [(b, _torch.lazy_clone(b.detach())) for b in buffers if not nn.parameter.is_lazy(b)]
+        self._buffers = [(b, exact_copy(b.detach())) for b in buffers if not nn.parameter.is_lazy(b)]
 
     def __call__(self) -> None:
         for buffer, copy in self._buffers:

@@ -1,7 +1,7 @@
 """`per_sample_grads`: its arguments, and the backward pass that gives the pieces."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from graphsurgeon._gradients.pieces import Outer, Piece, Stacked, merged
 from graphsurgeon._gradients.plan import Walk
 from graphsurgeon._gradients.sample_grads import ByName, PerSampleGrads
 from graphsurgeon._gradients.taps import saveable
+from graphsurgeon._tape.grammar import fits, is_pattern, unknown
 from graphsurgeon._tape.names import ModuleNames, names_in, parameter_name
 
 
@@ -37,8 +38,8 @@ def per_sample_grads(
         fn: A module, or any callable, that gives a tensor of shape (N,): one loss for each sample.
         args: A tuple of arguments, or one tensor.
         kwargs: Keyword arguments.
-        params: A module, a dict from names to tensors, or a list of tensors or names. By default, all trainable
-            parameters that `fn` reaches.
+        params: A module, a dict from names to tensors, or a list of tensors, names or patterns such as
+            "*.mlp.*". By default, all trainable parameters that `fn` reaches.
         batch_dim: The dimension of the arguments that holds the samples. A tuple, or a dict by position or name, gives
             one for each argument, with None for one that all samples share.
         chunk_size: How many samples' gradients `norms` and the general path build at once.
@@ -79,8 +80,11 @@ def _batched(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], batch_dim: 
         if type(dim) not in (int, type(None)):
             raise GraphSurgeonError(f"`batch_dim` takes a dimension or None for each argument, and got {dim!r}.")
         tensors = [] if dim is None else tree.flatten(value)[1]
-        found += [(t, dim) for t in tensors if -t.ndim <= dim < t.ndim and not isinstance(t, nn.Parameter)]
-    return found
+        found += [(t, dim) for t in tensors if t.ndim and not isinstance(t, nn.Parameter)]
+    fitting = [(tensor, dim) for tensor, dim in found if -tensor.ndim <= dim < tensor.ndim]
+    if found and not fitting:
+        raise GraphSurgeonError(f"`batch_dim` is {found[0][1]}, and no argument has that dimension.")
+    return fitting
 
 
 def _all_parameters(names: ModuleNames) -> dict[str, Tensor]:
@@ -91,11 +95,19 @@ def _all_parameters(names: ModuleNames) -> dict[str, Tensor]:
 def _named(params: Any, names: ModuleNames) -> dict[str, Tensor]:
     if isinstance(params, nn.Module):
         params = {name: p for name, p in params.named_parameters() if p.requires_grad}
-    known, found = ByName(_all_parameters(names)), {}
+    if not isinstance(params, (Iterable, Tensor)):
+        raise GraphSurgeonError(f"`params` takes a module, a dict or a list of tensors or names, and got {params!r}.")
+    known, found = ByName(_all_parameters(names)), dict[str, Tensor]()
     items = params.items() if isinstance(params, Mapping) else [params] if isinstance(params, (str, Tensor)) else params
     for position, item in enumerate(items):
+        if isinstance(item, str) and is_pattern(item):
+            matches = {name: p for name, p in known.items() if fits(name, item) and p.requires_grad}
+            found.update(matches or unknown(item, known, "trainable parameter"))
+            continue
         if isinstance(item, str):
             item = item, known[item]
+        if not isinstance(item, Tensor) and not (isinstance(item, tuple) and len(item) == 2):
+            raise GraphSurgeonError(f"`params` takes tensors or their names, and got a {type(item).__name__}.")
         name, tensor = (names.tensors.get(id(item), str(position)), item) if isinstance(item, Tensor) else item
         if not (isinstance(tensor, Tensor) and tensor.requires_grad and tensor.is_leaf):
             raise GraphSurgeonError(f"`{name}` is not a leaf tensor that requires grad. Take it out of `params=`.")

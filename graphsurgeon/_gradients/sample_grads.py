@@ -16,7 +16,7 @@ from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._gradients.pieces import Outer, Piece, Stacked, widened
 from graphsurgeon._gradients.plan import Walk
-from graphsurgeon._tape.sites import unknown
+from graphsurgeon._tape.grammar import unknown
 
 _CHUNK_ELEMENTS = 2**23
 _NORM_ERROR = 2e-5  # The most that cancellation may add, relative to a squared norm.

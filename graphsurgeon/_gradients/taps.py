@@ -1,11 +1,8 @@
 """Call a model as far as some sites, and no further, with a function applied at each."""
 
-import dis
-import functools
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from types import CodeType, FrameType
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,20 +11,19 @@ from torch import Tensor, nn
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._capture.record import record
 from graphsurgeon._capture.state import ModuleState
-from graphsurgeon._edits.editor import Editor
-from graphsurgeon._edits.rules import Rule, rules_for
-from graphsurgeon._errors import GraphSurgeonError, is_user_code
-from graphsurgeon._rewrite.runtime.dry_run import dry_run
+from graphsurgeon._edits.editor import Editor, place_of_op
+from graphsurgeon._edits.rules import Rule, rules_for, vocabulary_of
+from graphsurgeon._edits.stopping import Done, Doubts
+from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._kernels.strides import exact_copy
+from graphsurgeon._tape.grammar import listed, only
 from graphsurgeon._tape.names import ModuleNames
-from graphsurgeon._tape.sites import listed, name_ends, only
+from graphsurgeon._tape.sites import Sites
 from graphsurgeon._tape.tape import Place
 
 Tap = Callable[[Any], Any]  # Takes the site's value, and gives what the call goes on with.
-
-
-class _Done(BaseException):
-    """The user's `except Exception` must not catch it."""
 
 
 @contextmanager
@@ -37,7 +33,7 @@ def leaving_buffers(names: ModuleNames) -> Iterator[None]:
     try:
         for state in states:
             kept = {name: b for name, b in state.buffers.items() if b is not None and not nn.parameter.is_lazy(b)}
-            _torch.tables(state.module)[1].update({name: _torch.lazy_clone(b) for name, b in kept.items()})
+            _torch.tables(state.module)[1].update({name: exact_copy(b) for name, b in kept.items()})
         yield
     except BaseException:
         random.restore()
@@ -65,29 +61,29 @@ def one_tensor(caller: str, label: str, value: Any) -> Tensor:
 
 
 class Taps:
+    """Calls of one function, each of which runs only as far as some sites."""
+
     def __init__(self, caller: str, fn: Any, names: ModuleNames, keywords: Collection[str]) -> None:
-        self._caller, self._fn, self.names, self._keywords = caller, fn, names, keywords
+        self._caller, self._fn, self.names = caller, fn, names
+        self._words = vocabulary_of(fn, names, keywords)
         self._places: dict[Rule, Place] = {}
         self._single: set[Rule] = set()  # Those that a whole call has shown to match once.
 
     def rules(self, site: Any) -> list[Rule]:
-        if isinstance(site, str) and (name := site[: min(name_ends(site))]) in self._keywords:
-            return [Rule("arguments", None, site, leaf=site[len(name) :], arg=name)]
-        return rules_for(site, self.names, self._fn)
+        return rules_for(site, self._words)
 
     def rule(self, site: Any) -> Rule:
         return only(site, self.rules(site))
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], taps: Mapping[Rule, Tap]) -> None:
         for rule in taps:
-            if rule.role == "node" and rule not in self._places:
-                dry = dry_run(self._fn, self._fn, (), args, dict(kwargs))
-                self._places[rule] = dry.tape.place(dry.sites.one(rule.label).node)
+            if (rule.role == "node" and rule not in self._places) or (rule.call or 0) < 0:
+                self._look_up(rule, args, dict(kwargs))
         editor = _Tapping(self, taps)
         try:
             editor.call(self._fn, *saveable((args, dict(kwargs))))
             self._single.update(editor.reached)
-        except _Done:
+        except Done:
             return
         for rule in taps.keys() - editor.reached:
             raise GraphSurgeonError(
@@ -95,88 +91,55 @@ class Taps:
                 "as `module(x)`, and its calls are counted from #0."
             )
 
-    def _doubts(self, rule: Rule) -> list[FrameType]:
-        """The running functions that may reach the site again, by the look of their code.
-
-        An unnumbered site has to match once. Only running on can prove that, so we do so while there is a doubt.
-        """
-        if rule.call is not None or rule.role in ("arguments", "result", "node") or rule in self._single:
-            return []
-        frames, frame = [], sys._getframe()
-        while frame.f_code is not Taps.call.__code__ and frame.f_back is not None:
-            frames.append(frame)
-            frame = frame.f_back
-        if rule.role == "op":
-            return [frame]
-        paths = [path for path, module in self.names.modules.items() if module is rule.owner]
-        if len(paths) > 1:
-            return [frame]
-        frames = [frame for frame in frames if is_user_code(frame.f_code) or frame.f_code.co_name == "forward"]
-        words = {*(paths[0].split(".") if paths else [rule.owner]), *(frame.f_code.co_name for frame in frames)}
-        found = []
-        for frame in frames:
-            mentions, loops = _outline(frame.f_code)
-            around = [loop for loop in loops if frame.f_lasti in loop]
-            offsets = [mentions.get(word, ()) for word in words]
-            if (around and not paths) or any(
-                len(o) > 1 or (o and any(o[0] in loop for loop in around)) for o in offsets
-            ):
-                found.append(frame)
-        return found
-
-
-@functools.lru_cache(maxsize=1024)
-def _outline(code: CodeType) -> tuple[dict[str, list[int]], list[range]]:
-    """Where the code loads each name, and its loops."""
-    mentions: dict[str, list[int]] = {}
-    loops = []
-    for instruction in dis.get_instructions(code):
-        if instruction.opname.startswith("LOAD_") and isinstance(instruction.argval, str):
-            mentions.setdefault(instruction.argval, []).append(instruction.offset)
-        elif "BACKWARD" in instruction.opname:
-            loops.append(range(instruction.argval, instruction.offset))
-    return mentions, loops
+    def _look_up(self, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Only a whole call can tell an fx name, or which call is the last."""
+        template, tensors = tree.flatten((args, kwargs))
+        recording = record(self._fn, *tree.build(template, [tensor.clone() for tensor in tensors]))
+        recording.roll_back(own_draws=True)
+        text = rule.label if rule.role != "input" else f"{self.names.path(rule.owner)}#{rule.call}"
+        node = Sites(recording.tape, self._fn).one(text).node
+        if rule.role == "node":
+            self._places[rule] = place_of_op(recording.tape, node)
+        else:
+            rule.call = recording.tape.place(node).call
+            rule.rivals = tuple(replace(rival, call=rule.call) for rival in rule.rivals)
 
 
 class _Tapping(Editor):
     changes_values = False
 
     def __init__(self, owner: Taps, taps: Mapping[Rule, Tap]) -> None:
-        for rule, tap in taps.items():
-            rule.action = functools.partial(self._reach, rule, tap)
         super().__init__(list(taps), owner._places)
-        self._owner, self._count = owner, len(taps)
+        self._taps, self._single, self._doubts = taps, owner._single, Doubts(owner.names)
         self.reached: set[Rule] = set()
-        self._doubts: list[FrameType] = []
+        # Only a whole call can show that a name has one meaning.
+        self._may_stop = not any(
+            rival.leaf == rule.leaf for rule in taps if rule.role != "mark" for rival in rule.rivals
+        )
 
     def call(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             return super().call(fn, args, kwargs)
-        finally:  # These form cycles, which would keep the call's tensors alive.
+        finally:
             self._doubts.clear()
-            for rules in self._rules.values():
-                for rule in rules:
-                    rule.action = None
 
-    def _reach(self, rule: Rule, tap: Tap, value: Any) -> Any:
-        if rule in self.reached:
-            example = f"`{rule.label}#0` or `{rule.label}#1`" if rule.role in ("output", "mark") else "one call with #"
+    def _act(self, rule: Rule, first: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
+        if first in self.reached:
+            example = f"`{rule.label}#0` or `{rule.label}#1`" if rule.role != "op" else "one with `call=` or `within=`"
+            example = "one call of its module, with #" if rule.role == "input" else example
             raise GraphSurgeonError(f"`{rule.label}` matches several values, and one is needed here. Name {example}.")
-        self.reached.add(rule)
+        self.reached.add(first)
         with _torch.no_function_modes():
-            value = tap(value)
-        self._doubts += self._owner._doubts(rule)
+            value = self._taps[first](args[0])
+        if first not in self._single:
+            self._doubts.add(rule)
         if rule.role != "result":
             self._stop_if_done()
         return value
 
     def _stop_if_done(self) -> None:
-        if len(self.reached) == self._count:
-            frame: Any = sys._getframe()
-            while frame is not None and frame not in self._doubts:
-                frame = frame.f_back
-            if frame is None:
-                raise _Done
+        if len(self.reached) == len(self._taps) and self._may_stop and not self._doubts.remain():
+            raise Done
 
     def module_call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self._stop_if_done()

@@ -11,6 +11,7 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._gradients.owners import Grouping, Owners
 from graphsurgeon._gradients.pieces import AnyNode, Convolved, Outer, Piece, Stacked, call_node
+from graphsurgeon._kernels.strides import exact_copy
 
 
 @dataclass(eq=False)
@@ -78,7 +79,9 @@ _saved = _torch.unpack_saved
 
 def _kept(node: Any, name: str) -> Tensor:
     """A saved tensor that stays as it is when the user refills the batch."""
-    return _torch.lazy_clone(_saved(node, name))
+    tensor = _saved(node, name)
+    base = _torch.view_base(tensor)
+    return exact_copy(tensor) if _torch.is_leaf(tensor if base is None else base) else tensor
 
 
 def _times(tensor: Tensor, factor: Any) -> Tensor:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
-from graphsurgeon._base.randomness import Draw, Generator, default_generator
+from graphsurgeon._base.randomness import Draw, Generator, default_generator, same_state
 from graphsurgeon._kernels.cost import Cost, cost_of
 from graphsurgeon._kernels.facts import FACTS, Facts, decomposed, decomposes, tensors_at, updates_statistics
+from graphsurgeon._kernels.snapshots import Snapshot
 
 
 class Kernel(NamedTuple):
@@ -17,7 +18,9 @@ class Kernel(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any  # Kept for its identity, by which later kernels refer to it. It may have been written since.
-    snapshot: Any  # Copy-on-write. None for a kernel that is cheaper to run, or has to run.
+    snapshot: (
+        Any  # The result with a `Snapshot` for each tensor. None for a kernel that is cheaper to run, or has to run.
+    )
     draw: Draw | None
 
 
@@ -28,12 +31,6 @@ class Kernels(NamedTuple):
     kernels: list[Kernel]
 
 
-def snapshot(result: Any) -> Any:
-    if isinstance(result, Tensor):
-        return _torch.lazy_clone(result)
-    return type(result)([snapshot(item) for item in result]) if type(result) in (tuple, list) else result
-
-
 class Audit(_torch.KernelMode):
     """Records the kernels of a node. Subclasses say what to do about what it finds."""
 
@@ -41,6 +38,8 @@ class Audit(_torch.KernelMode):
         self.active = True  # Whether kernels belong to a node.
         self.born: set[int] = set()  # The storages that kernels made.
         self.kernels: list[Kernel] | None = None  # Set it to a list to keep results.
+        self.copies = False  # Whether kept results may be written out of this mode's sight.
+        self._snapshots: dict[int, list[Snapshot]] = {}  # By the storage that they share with a result.
         self.costs: list[Cost] = []
         self.draws: list[Draw] = []
         self.written: list[Tensor] = []
@@ -52,8 +51,8 @@ class Audit(_torch.KernelMode):
     def before_statistics(self, tensor: Tensor) -> None:
         """A kernel is about to read, and perhaps to update, running statistics."""
 
-    def before_draw(self, generator: Generator, state: Tensor) -> None:
-        """A kernel is about to use a generator."""
+    def after_draw(self, draw: Draw) -> None:
+        """A kernel has used a generator."""
 
     def stray(self, facts: Facts, result: Any) -> None:
         """A kernel ran outside of any node."""
@@ -77,19 +76,39 @@ class Audit(_torch.KernelMode):
         if not self.active:
             self.stray(facts, result)
             return result
+        if facts.secret_view:
+            for snapshot in self._snapshots.get(_torch.storage_id(args[0]), ()):
+                snapshot.names += result if type(result) in (tuple, list) else (result,)
         if facts.costly:
             self.costs.append(cost_of(op, args, kwargs, result))
         if self.kernels is not None:
-            kept = None if facts.free or facts.writes else snapshot(result)
+            kept = None if facts.free or facts.writes else self._snapshot(result)
             self.kernels.append(tuple.__new__(Kernel, (facts, args, kwargs, result, kept, draw)))
         return result
 
+    def _snapshot(self, result: Any) -> Any:
+        if not isinstance(result, Tensor):
+            return type(result)(map(self._snapshot, result)) if type(result) in (tuple, list) else result
+        snapshot = Snapshot(result)
+        if self.copies or not _torch.is_dense(result):
+            snapshot.set_apart()
+        else:
+            self._snapshots.setdefault(_torch.storage_id(result), []).append(snapshot)
+        return snapshot
+
+    def set_apart(self, storage: int) -> None:
+        """Keep the results in this memory as they are now."""
+        for snapshot in self._snapshots.pop(storage, ()):
+            snapshot.set_apart()
+
     def _with_effects(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Draw | None]:
         for tensor in tensors_at(facts.writes, args, kwargs):
+            self.set_apart(_torch.storage_id(tensor))
             self.before_write(tensor)
             if self.active:
                 self.written.append(tensor)
         for tensor in tensors_at(facts.statistics, args, kwargs):
+            self.set_apart(_torch.storage_id(tensor))
             self.before_statistics(tensor)
             if self.active and updates_statistics(facts, args):
                 self.updated.append(tensor)
@@ -97,20 +116,15 @@ class Audit(_torch.KernelMode):
             return facts.call(*args, **kwargs), None
         generator = _generator(args, kwargs)
         before = generator.get_state()
-        self.before_draw(generator, before)
         result = facts.call(*args, **kwargs)
         draw = Draw(generator, before, generator.get_state())
+        self.after_draw(draw)
         # Drawing nothing this time says little (`rrelu` draws by value), unless a dropout rate of zero is the reason.
         if facts.has_dropout and same_state(before, draw.after):
             return result, None
         if self.active:
             self.draws.append(draw)
         return result, draw
-
-
-def same_state(a: Tensor, b: Tensor) -> bool:
-    with _torch.no_dispatch_modes():
-        return torch.equal(a, b)
 
 
 def _generator(args: Sequence[Any], kwargs: dict[str, Any]) -> Generator:

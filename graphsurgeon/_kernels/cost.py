@@ -8,8 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Size, Tensor
 
+from graphsurgeon import _torch
+
 aten = torch.ops.aten
 _EXTRA: dict[Any, Callable[..., int]] = {}
+ATTENTIONS = (
+    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
+    "_scaled_dot_product_fused_attention_overrideable"
+)
 
 
 class Cost(NamedTuple):
@@ -21,11 +28,19 @@ class Cost(NamedTuple):
     result: Any
 
 
+class Packed(NamedTuple):
+    """A quantized layer's weights. Their shape takes unpacking, which waits too."""
+
+    weights: Any
+
+
 def shapes_of(value: Any) -> Any:
     if isinstance(value, Tensor):
         if value.is_nested:  # Counted as one batch of sequences of the mean length.
             return Size((value.size(0), value.numel() // max(1, value.size(0) * value.size(-1)), value.size(-1)))
         return value.shape
+    if type(value) is torch.ScriptObject and _torch.is_packed_weights(value):
+        return Packed(value)
     return type(value)([shapes_of(item) for item in value]) if type(value) in (tuple, list) else value
 
 
@@ -40,7 +55,7 @@ def _formulas() -> dict[Any, Callable[..., int]]:
     # The low-level attention formulas read the values of their arguments, which we do not keep.
     needs_values = ("_flash_attention", "_efficient_attention")
     usable = {op: rule for op, rule in flop_registry.items() if not op.__name__.startswith(needs_values)}
-    return {**_EXTRA, **usable}
+    return {**usable, **_EXTRA}
 
 
 def is_costly(packet: Any) -> bool:
@@ -69,12 +84,17 @@ def _add_matrix_vector(bias: Size, matrix: Size, *_: Any, **__: Any) -> int:
     return 2 * math.prod(matrix)
 
 
-@_formula(aten._scaled_dot_product_flash_attention_for_cpu)
+def _ops(namespace: Any, names: str, suffix: str = "") -> list[Any]:
+    return [getattr(namespace, name + suffix) for name in names.split() if hasattr(namespace, name + suffix)]
+
+
+# PyTorch's own formula refuses grouped queries in some releases.
+@_formula(*_ops(aten, ATTENTIONS))
 def _attention(query: Size, key: Size, value: Size, *_: Any, **__: Any) -> int:
     return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
-@_formula(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+@_formula(*_ops(aten, ATTENTIONS, "_backward"))
 def _attention_backward(grad: Size, query: Size, key: Size, value: Size, *_: Any, **__: Any) -> int:
     return 2 * math.prod(query[:-1]) * key[-2] * (3 * query[-1] + 2 * value[-1])
 
@@ -92,6 +112,35 @@ def _rnn_layer_backward(*args: Any, **_: Any) -> int:
 @_formula(aten._cudnn_rnn)
 def _rnn(steps: Size, weights: list[Size], *_: Any, **__: Any) -> int:
     return 2 * math.prod(steps[:-1]) * sum(math.prod(weight) for weight in weights if len(weight) == 2)
+
+
+@_formula(aten._cudnn_rnn_backward)
+def _cudnn_rnn_backward(*args: Any, **_: Any) -> int:
+    return (1 + args[-1][3]) * _rnn(*args)  # The weights' gradients are optional.
+
+
+@_formula(*_ops(aten, "_grouped_mm _scaled_grouped_mm _int_mm"))
+def _grouped_product(left: Size, right: Size, *_: Any, **__: Any) -> int:
+    """The groups part a dimension of each operand that has only two."""
+    return 2 * math.prod(left[-2:]) * right[-1] * (left[0] if len(left) == len(right) == 3 else 1)
+
+
+@_formula(
+    *_ops(torch.ops.quantized, "linear linear_relu linear_tanh linear_leaky_relu linear_dynamic linear_relu_dynamic"),
+    *_ops(torch.ops.quantized, "linear_dynamic_fp16 linear_relu_dynamic_fp16 conv2d_add conv2d_add_relu"),
+    *(op for suffix in ("", "_relu", "_dynamic") for op in _ops(torch.ops.quantized, "conv1d conv2d conv3d", suffix)),
+)
+def _quantized_layer(*args: Any, out_val: Size, **_: Any) -> int:
+    return 2 * math.prod(out_val) * math.prod(_unpacked(args)[1:])
+
+
+@_formula(*_ops(torch.ops.quantized, "conv_transpose1d conv_transpose2d conv_transpose3d"))
+def _quantized_transposed(source: Size, *args: Any, **_: Any) -> int:
+    return 2 * math.prod(source) * math.prod(_unpacked(args)[1:])
+
+
+def _unpacked(args: tuple[Any, ...]) -> Size:
+    return next(arg for arg in args if type(arg) is Packed).weights.unpack()[0].shape
 
 
 @_formula(aten._native_multi_head_attention)

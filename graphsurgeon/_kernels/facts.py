@@ -32,7 +32,8 @@ class Facts:
         self.name = name.removesuffix("_") if is_aten and not name.endswith("__") else str(packet or op)
         self.composite = is_op and _torch.is_composite(op)
         self.costly = is_op and is_costly(packet)
-        self.view = is_op and (op.is_view or packet in _SECRET_VIEWS)
+        self.secret_view = packet in _SECRET_VIEWS  # Its result counts writes apart from its input.
+        self.view = is_op and (op.is_view or self.secret_view)
         self.free = self.view or packet in _ALLOCATORS
         self.random = not is_aten or torch.Tag.nondeterministic_seeded in op.tags  # Custom ops need not say.
         self.has_dropout = "dropout_p" in places or "dropout" in places

@@ -11,6 +11,7 @@ from graphsurgeon import _torch
 from graphsurgeon._kernels.facts import FACTS, Facts, decomposed, decomposes, written_by
 from graphsurgeon._kernels.fused import OPENED
 from graphsurgeon._kernels.graph import HIDDEN, OVERLAY, RENAME, KernelGraph, Step, Value, outputs_of, values_in
+from graphsurgeon._kernels.strides import exact_copy
 
 _RENAMES = frozenset("alias detach lift_fresh".split())
 _REPLACES_GEOMETRY = frozenset("as_strided resize resize_as".split())
@@ -131,7 +132,7 @@ class Lowering(_torch.KernelMode):
             for value in memory.live:
                 step = value.step
                 is_derived = step is not None and (step.facts is None or (value.parent and not step.draws))
-                value.held = None if is_derived or value.held is None else _torch.lazy_clone(value.held)
+                value.held = None if is_derived or value.held is None else exact_copy(value.held)
         memory.live.clear()
 
     def _convert(self, argument: Any, found: list[Value]) -> Any:

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from graphsurgeon import _torch
 
 
 class Placement(NamedTuple):
@@ -42,7 +45,11 @@ def unexpanded(tensor: Tensor) -> Tensor:
 
 
 def exact_copy(tensor: Tensor) -> Tensor:
-    """With the very same strides."""
+    """With the very same strides. The history is a clone's."""
+    if not _torch.is_dense(tensor) or (tensor.is_contiguous() and tensor.numel()):
+        return tensor.clone()
+    if tensor.requires_grad and torch.is_grad_enabled() and overlaps(tensor.shape, tensor.stride()):
+        return tensor.clone()  # Each element has a gradient of its own.
     copy = tensor.new_empty_strided(tensor.shape, tensor.stride())
     unexpanded(copy).copy_(unexpanded(tensor))
     return copy

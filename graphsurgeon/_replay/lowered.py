@@ -13,9 +13,11 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._capture.functions import Role, describe
 from graphsurgeon._elements.analysis import Analysis
+from graphsurgeon._elements.rules.table import Cuts
 from graphsurgeon._kernels.fused import RECURRENT
 from graphsurgeon._kernels.graph import KernelGraph, Value
 from graphsurgeon._kernels.lowering import Lowering
+from graphsurgeon._kernels.snapshots import Snapshot, snapshots_in
 from graphsurgeon._replay.execution import Execution
 from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.replay import Replay
@@ -33,6 +35,7 @@ class Lowered:
     graph: KernelGraph
     values: dict[int, Value]  # By slot, as the slot's node gave it.
     guards: list[tuple[Node, list[Value]]]  # Those that read values or sizes.
+    shared: list[Snapshot]  # Whose memory the values hold, and which the user may write to.
     _analyses: dict[Any, Analysis] = field(default_factory=dict)
 
     def __del__(self) -> None:
@@ -40,18 +43,20 @@ class Lowered:
         for analysis in self._analyses.values():
             analysis.evaluators.clear()
 
-    def analysis(self, free: frozenset[Value], fixed: frozenset[Value] = frozenset()) -> Analysis:
+    def analysis(
+        self, free: frozenset[Value], fixed: frozenset[Value] = frozenset(), cuts: Cuts = Cuts.ALL
+    ) -> Analysis:
         known = self._analyses
-        if (free, fixed) not in known:
+        if (free, fixed, cuts) not in known:
             if len(known) >= _MAX_ANALYSES:
                 del known[next(iter(known))]
-            known[free, fixed] = Analysis(self.graph, free, fixed)
-        return known[free, fixed]
+            known[free, fixed, cuts] = Analysis(self.graph, free, fixed, cuts)
+        return known[free, fixed, cuts]
 
 
 def lower(held: Held) -> Lowered:
     """Raises `Inexact` if the recording does not cover the call."""
-    if held.lowered is None:
+    if held.lowered is None or not all([snapshot.is_intact for snapshot in held.lowered.shared]):
         held.lowered = _Lowerer(held).finish()
     return held.lowered
 
@@ -83,7 +88,9 @@ class _Lowerer(Execution):
         graph = self._lowering.graph
         graph.inputs = [self._first[slot] for slot in self.tape.arguments.inputs]
         graph.outputs = [self._now(slot) for slot in self.tape.result.outputs]
-        return Lowered(self._lowering.graph, self._first, self._guards)
+        kept = [kernel.snapshot for kernels in self.held.results.values() for kernel in kernels.kernels]
+        shared = [snapshot for each in kept for snapshot in snapshots_in(each) if snapshot.names and snapshot.is_intact]
+        return Lowered(graph, self._first, self._guards, shared)
 
     def _now(self, slot: int) -> Value:
         if slot not in self._latest:

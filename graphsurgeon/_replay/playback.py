@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
-from graphsurgeon._kernels.audit import Kernel, Kernels, snapshot
+from graphsurgeon._errors import Inexact
+from graphsurgeon._kernels.audit import Kernel, Kernels
 from graphsurgeon._kernels.cost import Cost, cost_of
-from graphsurgeon._kernels.facts import FACTS, Facts, decomposed, decomposes
+from graphsurgeon._kernels.facts import FACTS, Facts, decomposed, decomposes, written_by
+from graphsurgeon._kernels.snapshots import handed_out, snapshots_in
 from graphsurgeon._tape.tape import FUNCTION, Node
 
 _TO_COPY = torch.ops.aten._to_copy.default
@@ -34,6 +36,7 @@ class Playback(_torch.KernelMode):
         # By id: the recorded tensor that this one equals, or None if it is the result of a kernel that missed.
         self._counterparts: dict[int, Any] = dict(zip(map(id, inputs), recorded.inputs, strict=True))
         self._alive: list[Any] = []  # An id names a tensor only while it lives.
+        self._shared: set[int] = set()  # The storages that were handed back, and are still the recording's.
         self.missed = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -44,11 +47,19 @@ class Playback(_torch.KernelMode):
         if op is _TO_COPY and self._node.modes.autocast and args[0].requires_grad and _torch.is_leaf(args[0]):
             return op(*args, **kwargs)  # A cast that autocast may cache. Cached or not, it is a stranger.
         kernel = self._find(facts, args, kwargs)
-        if kernel is not None and kernel.snapshot is not None and not (facts.statistics and self._runs_updates):
-            result = snapshot(kernel.snapshot)
+        if kernel is not None and self._can_hand_back(kernel):
+            result = handed_out(kernel.snapshot)
+            self._shared.update(
+                [_torch.storage_id(each.tensor) for each in snapshots_in(kernel.snapshot) if each.names]
+            )
             if kernel.draw is not None:
                 kernel.draw.generator.set_state(kernel.draw.after)
+        elif kernel is not None and facts.secret_view and _torch.storage_id(args[0]) in self._shared:
+            views = kernel.result
+            result = _torch.alias(views) if isinstance(views, Tensor) else list(map(_torch.alias, views))
         else:
+            if facts.has_effects and self._shared.intersection(_torch.storage_ids(written_by(facts, args, kwargs))):
+                raise Inexact(f"`{self._node.name}` at {self._node.source} now writes to a value that it used to keep")
             result = facts.call(*args, **kwargs)
             if kernel is None and facts.writes:
                 self._next = len(self._kernels)  # A tensor may no longer equal its counterpart.
@@ -62,6 +73,11 @@ class Playback(_torch.KernelMode):
         else:
             self._counterparts[id(result)] = None if kernel is None else kernel.result
         return result
+
+    def _can_hand_back(self, kernel: Kernel) -> bool:
+        if kernel.snapshot is None or (kernel.facts.statistics and self._runs_updates):
+            return False
+        return all([snapshot.is_intact for snapshot in snapshots_in(kernel.snapshot)])
 
     def _find(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel | None:
         for position in range(self._next, len(self._kernels)):

@@ -14,9 +14,9 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.compare import same_bits
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import Modes
-from graphsurgeon._base.randomness import Generator
+from graphsurgeon._base.randomness import Generator, same_state
 from graphsurgeon._errors import Inexact
-from graphsurgeon._kernels.audit import Audit, Kernels, same_state
+from graphsurgeon._kernels.audit import Audit, Kernels
 from graphsurgeon._kernels.cost import Cost, count_flops
 from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.plan import Plan, Visit
@@ -262,7 +262,7 @@ class Replay:
             held.costs.pop(index, None)
             return self._protected(node, tensors)
         audit = _StrictAudit(node, tensors, self.tape.locate(node)) if custom else Audit()
-        audit.kernels = [] if keeps else None
+        audit.kernels, audit.copies = [] if keeps else None, custom or not self.tape.keeps_private(node)
         try:
             with audit:
                 result = self._protected(node, tensors)

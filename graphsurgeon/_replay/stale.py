@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from graphsurgeon import _torch
-from graphsurgeon._base.compare import difference
+from graphsurgeon._base.compare import difference, same_contents
 from graphsurgeon._capture.record import Recording
+from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._tape.names import join
 
 _watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
@@ -37,8 +38,8 @@ class Watch:
         self._labels, self._tensors = list(tensors), list(tensors.values())
         self._stamps = _stamps(self._tensors)
         self._places = places
-        # Inference tensors count no writes, but a write ends their sharing with a lazy copy.
-        self._copies = [(label, t, _torch.lazy_clone(t)) for label, t in tensors.items() if t.is_inference()]
+        # Inference tensors count no writes, so only their contents tell.
+        self._copies = [(label, t, exact_copy(t)) for label, t in tensors.items() if t.is_inference()]
         self._stepped: Any = None
         with _lock:
             _watches.add(self)
@@ -61,7 +62,7 @@ class Watch:
             if table.get(key) is not value:
                 return join(owner, key), "replaced"
         for label, tensor, copy in self._copies:
-            if not _torch.is_copy_on_write(tensor) and difference(tensor, copy, 0, 0):
+            if not same_contents(tensor, copy) if _torch.is_dense(tensor) else difference(tensor, copy, 0, 0):
                 return label, "written"
         return None
 

@@ -18,8 +18,8 @@ from graphsurgeon._report.fold import fold
 from graphsurgeon._report.sketch import Sketch, autograd_sketch, forward_sketch
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._run.run import Run
+from graphsurgeon._tape.grammar import fits, unknown
 from graphsurgeon._tape.graph import Graph
-from graphsurgeon._tape.sites import fits, unknown
 
 if TYPE_CHECKING:
     import graphviz

@@ -18,10 +18,12 @@ from graphsurgeon._rewrite.passes.dead import drop_dead
 from graphsurgeon._rewrite.passes.keys import call_key
 from graphsurgeon._rewrite.passes.repeats import merge_repeats
 from graphsurgeon._rewrite.passes.splice import find_repeats
-from graphsurgeon._tape.sites import InputOf, Sites, arguments_of
+from graphsurgeon._tape.grammar import InputOf
+from graphsurgeon._tape.sites import Sites, arguments_of
 from graphsurgeon._tape.tape import BOUNDARY, HELPER, Node, Tape
 
 _MAX_CLAIMS = 8
+_LEAST_SHARE = 0.02  # Of a step, below which compiling it is not worth advising.
 
 
 Finding = tuple[str, str, int, str]  # Its kind, a description, the FLOPs that it saves, and the call to make.
@@ -62,7 +64,7 @@ def _for_training(
     by_optimize = sum(saved for _, _, saved, _ in shared)
     needs_claims = claimed is not None and claimed.saved > plain.saved
     best, options = (claimed, _spelled(assumed)) if claimed and needs_claims else (plain, "")
-    if best.saved <= by_optimize:
+    if best.saved <= max(by_optimize, _LEAST_SHARE * best.flops):
         return shared
     advice = ("step", "Repeated within forward and backward", best.saved, f"gs.compile(fn{options})")
     return [advice, *(finding for finding in shared if needs_claims or finding[0] != "equal")]
@@ -88,6 +90,7 @@ def _independent_work(tape: Tape, sites: Sites, flops: dict[int, int]) -> Iterat
         bits = 0
         for slot in node.inputs:
             bits |= reach[slot] | written[tape.storages[slot]]
+        bits = -1 if node.draws else bits  # Each call draws anew.
         reach.update(dict.fromkeys(node.outputs, bits))
         written.update((tape.storages[slot], bits) for slot in node.writes if slot not in node.hidden_writes)
         work[bits] += flops.get(node.index, 0)

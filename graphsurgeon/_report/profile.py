@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphsurgeon import _torch
 from graphsurgeon._autograd.live_graph import newly_held_bytes
 from graphsurgeon._base.clock import Clock
 from graphsurgeon._base.tables import Table, Tabular, percent, scaled
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._errors import Inexact, require_count, warn_fallback
+from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._replay.execution import Execution
 from graphsurgeon._replay.held import Held
 from graphsurgeon._report.findings import find_savings
@@ -164,7 +164,7 @@ def _inspect(held: Held) -> tuple[dict[int, int], dict[int, list[Tensor]], Held]
 
         if node.costs:
             overwritten = [held.tape.aliases.overwritten(slot, node.index - 1) for slot in node.inputs]
-            inputs[node.index] = [_torch.lazy_clone(t) if o else t for t, o in zip(tensors, overwritten, strict=True)]
+            inputs[node.index] = [exact_copy(t) if o else t for t, o in zip(tensors, overwritten, strict=True)]
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             return call()
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from graphsurgeon._base.compare import difference, differs
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._tape.sites import Sites, Target, short
+from graphsurgeon._tape.grammar import short
+from graphsurgeon._tape.sites import Sites, Target
 
 
 @dataclass(frozen=True)

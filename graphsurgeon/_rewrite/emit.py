@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
-from graphsurgeon._rewrite.flow import KEPT, DryFlow, Helper, lazy_copy
+from graphsurgeon._rewrite.flow import KEPT, DryFlow, Helper, tracked_copy
 from graphsurgeon._tape import fx_runtime
 from graphsurgeon._tape.fx_view import FxBuilder
 from graphsurgeon._tape.report import COMPUTED, Report
@@ -44,7 +44,7 @@ class Emitter(FxBuilder):
         return self._helper(function, *args)
 
     def copy(self, made: fx.Node) -> fx.Node:
-        return self._helper(lazy_copy, made)
+        return self._helper(tracked_copy, made)
 
     def _add_node(self, node: Node) -> None:
         if isinstance(node, Helper):

@@ -8,9 +8,9 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._kernels.audit import Kernels
+from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._rewrite.claims import Claim
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._tape.aliases import Group
@@ -186,9 +186,9 @@ class DryFlow(Flow):
             self.assigned = [self.real[slot] for slot in dry.effects.node.outputs]
 
 
-def lazy_copy(tensor: Tensor) -> Tensor:
+def tracked_copy(tensor: Tensor) -> Tensor:
     """It keeps the history and the kind of a tensor that was made under other modes than the call's."""
     if torch.is_grad_enabled():
-        return _torch.lazy_clone(tensor)
+        return exact_copy(tensor)
     with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
-        return _torch.lazy_clone(tensor)
+        return exact_copy(tensor)

@@ -10,14 +10,15 @@ from torch import Tensor, nn
 
 from graphsurgeon._base import tree
 from graphsurgeon._errors import GraphSurgeonError, require_callable
+from graphsurgeon._guards.reach import Private
 from graphsurgeon._rewrite.cut import Cut
 from graphsurgeon._rewrite.runtime.dry_run import DryRun, Unrecordable, dry_run
 from graphsurgeon._rewrite.runtime.engine import MAX_VARIANTS, Engine
 from graphsurgeon._rewrite.runtime.module import Rewritten, signature_of
-from graphsurgeon._rewrite.runtime.python_state import Private
 from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
 from graphsurgeon._tape.changes import Change
-from graphsurgeon._tape.sites import Target, listed
+from graphsurgeon._tape.grammar import listed
+from graphsurgeon._tape.sites import Target
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -111,13 +112,9 @@ class _Half(Engine):
 
 
 class _Front(_Half):
-    def trace(self, args: Any, kwargs: dict[str, Any], after_failure: bool) -> DryRun:
-        self._latest = (args, kwargs)
-        return super().trace(args, kwargs, after_failure)
-
     def compile(self, dry: DryRun, report: RewriteReport) -> Code:
         cut = Cut(dry, self._at)
-        (args, kwargs), self._latest = self._latest, None  # type: ignore[assignment]
+        args, kwargs = tree.build(dry.tape.arguments.result, dry.arguments)
         # `back` sees the features, and not the branches, sizes and Python values that led to them.
         guess = next(self._examples.stand_ins(cut.shapes), None)
         may_differ = cut.branches or (guess is not None and _outline(guess) != _outline((args, kwargs)))

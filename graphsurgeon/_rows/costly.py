@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from graphsurgeon._elements.relations import any_over
 from graphsurgeon._elements.rules import products, windows
+from graphsurgeon._kernels.cost import ATTENTIONS
 from graphsurgeon._kernels.graph import Step, Value
 from graphsurgeon._rows.patches import Flat, Rows, picked
 from graphsurgeon._rows.rows import by_image, row_rule, same_dims, stacked
@@ -72,7 +73,7 @@ def _batched_sum_of_product(variants: Variants, step: Step, outs: list[Value]) -
     return stacked(variants, step, outs, same_dims([0], *factors, *([term] if term.ndim == 3 else [])))
 
 
-@row_rule(products.ATTENTIONS)
+@row_rule(ATTENTIONS)
 def _attention(variants: Variants, step: Step, outs: list[Value]) -> bool:
     """Only the wanted queries, against keys and values that are the recorded ones except where they changed."""
     query, mask, out = step["query"], products.mask_of(step), step.out

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphsurgeon._base.compare import other_bits
 from graphsurgeon._elements.analysis import Analysis, Masks, everything, rule_for
 from graphsurgeon._elements.relations import Mask, any_over, compact
 from graphsurgeon._elements.rules.pointwise import ELEMENTWISE
@@ -21,7 +22,7 @@ NewValues = dict[Value, Tensor]  # The new tensors, of the recorded shapes.
 
 
 class Evaluator:
-    def __init__(self, analysis: Analysis, results: list[Value]) -> None:
+    def __init__(self, analysis: Analysis, uncut: Analysis, results: list[Value]) -> None:
         self._analysis, self._steps, self._results = analysis, analysis.graph.steps, results
         self._tables: dict[Any, Any] = {}
         self._last_share: tuple[Any, Any] = None, None
@@ -30,7 +31,7 @@ class Evaluator:
             v for s in self._steps if s.draws or s.has_dynamic_shape for v in (s.outputs if s.draws else s.inputs)
         ]
         seeds = {value: everything(value) for value in (*results, *watched) if value.size}
-        self._needed = analysis.backward(seeds, lambda source: source.step is not None)
+        self._needed = uncut.backward(seeds, lambda source: source.step is not None)
 
     @cached_property
     def _freed_after(self) -> dict[Step, list[Value]]:
@@ -86,25 +87,29 @@ class Evaluator:
                     self._analysis.spread(step, dirty)
                 if any([value in variants for value in step.inputs]):
                     _compute(variants, step)
+                    for value in self._analysis.known.assumes_finite.get(step, ()):
+                        variants.fail_unless_finite(value)
             for value in step.outputs:
                 if value in changes and value in needed:
                     _change(variants, value, changes[value])
             for value in self._freed_after.get(step, ()):
                 variants.pop(value, None)
+        variants.read_checks()
         return variants
 
 
 def differences(batch: Tensor, value: Value) -> Mask:
-    return compact((batch != value.tensor()).cpu().numpy())
+    return compact(other_bits(batch, value.tensor()).cpu().numpy())
 
 
 def _change(variants: Variants, value: Value, new: dict[int, Tensor]) -> None:
     """Replace the value in some variants. Others may have changed it further up."""
     numbers, batch = np.array(list(new)), torch.stack(list(new.values()))
     found = differences(batch, value)
-    if batch.is_floating_point() and not batch.sum().isfinite():  # The rules hold for finite values only.
-        is_wild = ((batch != value.tensor()) & ~(batch.isfinite() & value.tensor().isfinite())).reshape(len(batch), -1)
-        variants.failed.update(numbers[is_wild.any(1).cpu().numpy()].tolist())
+    if batch.is_floating_point():  # Rows that hold NaN or infinity would mostly be computed in vain.
+        variants.fail_unless(
+            numbers, (batch.isfinite() | ~other_bits(batch, value.tensor())).reshape(len(batch), -1).all(1)
+        )
     old = variants.dirty.pop(value, np.zeros((variants.count, *[1] * value.ndim), bool))
     mask = np.broadcast_to(old, (variants.count, *np.broadcast_shapes(old.shape[1:], found.shape[1:]))).copy()
     mask[numbers] = found

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphsurgeon import _torch
 from graphsurgeon._errors import Inexact
 from graphsurgeon._kernels.cost import count_flops
+from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.plan import Plan
 from graphsurgeon._rows.partly import Partly, as_values, new_tensors
@@ -100,5 +100,5 @@ def _complete(partly: Partly, variants: Variants, slots: list[int], child: Held)
                 key = id(variants.get(value))
                 if key not in made:
                     made[key] = variants.whole(value, 0)
-                child.values[slot] = _torch.lazy_clone(value.tensor()) if made[key] is None else made[key]
+                child.values[slot] = exact_copy(value.tensor()) if made[key] is None else made[key]
     child.stamp([slot for slot in slots if slot not in child.tape.result.outputs])

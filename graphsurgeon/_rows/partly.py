@@ -8,9 +8,11 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._elements.rules.table import Cuts
 from graphsurgeon._errors import Inexact
 from graphsurgeon._kernels.fused import RECURRENT
 from graphsurgeon._kernels.graph import Value
+from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.lowered import lower
 from graphsurgeon._rows.evaluator import Evaluator, NewValues
@@ -61,6 +63,8 @@ class Partly:
             raise Inexact("a forward hook keeps a tensor")
         if any(node.name in RECURRENT for node in self._tape.nodes):
             raise Inexact("a fused recurrent kernel is far quicker than its steps in rows")
+        if any(node.modes.backends != self._tape.modes.backends for node in self._tape.nodes):
+            raise Inexact("the call sets backend flags")
         self.lowered = lower(held)
         self._outputs = [self.lowered.values[slot] for slot in self._tape.result.outputs]
         self._guards = [(node, values) for node, values in self.lowered.guards if node.kind is GUARD]
@@ -93,12 +97,15 @@ class Partly:
 
     def evaluator(self, sites: Any) -> Evaluator:
         """Only sites that hold constants need an analysis of their own."""
-        free = self.lowered.analysis(frozenset()).known.free
-        analysis = self.lowered.analysis(frozenset(site for site in sites if site not in free or free[site].size > 1))
+        free = self.lowered.analysis(frozenset(), cuts=Cuts.SAME_BITS).known.free
+        given = frozenset(site for site in sites if site not in free or free[site].size > 1)
+        analysis = self.lowered.analysis(given, cuts=Cuts.SAME_BITS)
         if self._keeps_all not in analysis.evaluators:
             results = [*self._outputs, *(value for _, values in self._guards for value in values)]
+            # An element behind a mask is needed too: if it turns NaN or infinite, it passes the mask.
+            uncut = self.lowered.analysis(given, cuts=Cuts.CHOICES) if analysis.known.assumes_finite else analysis
             analysis.evaluators[self._keeps_all] = Evaluator(
-                analysis, [*self.lowered.values.values()] if self._keeps_all else results
+                analysis, uncut, [*self.lowered.values.values()] if self._keeps_all else results
             )
         return analysis.evaluators[self._keeps_all]
 
@@ -117,17 +124,11 @@ class Partly:
                 found = node.call([self._whole(variants, value, number) for value in values])
                 if not tree.same_template(tree.flatten(found)[0], node.result):
                     variants.failed.add(number)
-        for value in self._outputs:
-            # Something that overflowed, or that was computed from unneeded elements, may have crossed a mask.
-            if value in variants and value.dtype.is_floating_point and not variants[value].values.sum().isfinite():
-                for number in variants.variants(value):
-                    if (value.tensor().isfinite() & ~self._whole(variants, value, number).isfinite()).any():
-                        variants.failed.add(number)
         return variants
 
     def _whole(self, variants: Variants, value: Value, number: int) -> Tensor:
         found = variants.whole(value, number)
-        return _torch.lazy_clone(value.tensor()) if found is None else found
+        return exact_copy(value.tensor()) if found is None else found
 
     def leaves(self, variants: Variants, number: int) -> list[Tensor]:
         """One variant's result. Call it while `computing`."""

@@ -128,7 +128,7 @@ def _rows_for(variants: Variants, outs: list[Value], parallel: Iterable[int], ma
 
 def elementwise(variants: Variants, step: Step, outs: list[Value]) -> bool:
     out = step.out
-    if any(each.shape != out.shape for each in outs):
+    if any(each.shape != out.shape for each in outs) or (step.name == "fill" and step.args[1] in variants):
         return False
     if len({source.dtype for source in step.inputs}) > 1 and any(not s.ndim and s in variants for s in step.inputs):
         return False  # A batch of scalars would be promoted as a tensor is.

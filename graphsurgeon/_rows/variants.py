@@ -9,7 +9,7 @@ import torch
 from graphsurgeon._elements.analysis import Masks
 from graphsurgeon._elements.relations import Mask, any_over
 from graphsurgeon._kernels.graph import Step, Value
-from graphsurgeon._rows.patches import Patch, Patches, Rows
+from graphsurgeon._rows.patches import Flat, Patch, Patches, Rows
 
 
 class Variants(Patches):
@@ -21,6 +21,7 @@ class Variants(Patches):
         self.dirty: Masks = {}
         self.failed: set[int] = set()  # The variants that need a rerun instead.
         self.flops = 0.0
+        self._checks: list[tuple[Flat, torch.Tensor]] = []  # Variants, each with whether its row passed.
         self._wanted: dict[Any, tuple[Any, ...]] = {}
 
     def is_wanted(self, value: Value) -> bool:
@@ -53,9 +54,27 @@ class Variants(Patches):
         if len(rows.flat):
             self[value] = Patch(rows, values)
 
+    def fail_unless_finite(self, value: Value) -> None:
+        """Of the variants that change the value, those in which it is or was not finite need a rerun."""
+        if value in self and (value.dtype.is_floating_point or value.dtype.is_complex):
+            (rows, values), wide = self[value], torch.promote_types(value.dtype, torch.float32)
+            if (value, "sum") not in self.tables:
+                self.tables[value, "sum"] = value.tensor().sum(dtype=wide)
+            sums = values.sum(list(range(1, values.ndim)), dtype=wide) if values.ndim > 1 else values
+            self.fail_unless(rows.places()[0], (sums + self.tables[value, "sum"]).isfinite())
+
+    def fail_unless(self, variants: Flat, flags: torch.Tensor) -> None:
+        self._checks.append((variants, flags))
+
+    def read_checks(self) -> None:
+        """All at once, since each read stalls an accelerator."""
+        if self._checks:
+            numbers, flags = zip(*self._checks, strict=True)
+            self.failed.update(np.concatenate(numbers)[~torch.cat(flags).cpu().numpy()].tolist())
+
     def spend(self, step: Step, elements: int) -> None:
         """Count the work for this many elements of the step's result."""
-        self.flops += step.flops * elements / step.out.size
+        self.flops += step.flops * elements / max(1, step.out.size)
 
 
 def row_dims(value: Value, *masks: Mask) -> list[int]:

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from graphsurgeon import _torch
 from graphsurgeon._autograd.timeline import attach
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._capture.record import Recording, record
-from graphsurgeon._errors import GraphSurgeonError, Inexact, require_call, require_count, warn_fallback
+from graphsurgeon._errors import GraphSurgeonError, Inexact, bytes_of, require_call, warn, warn_fallback
+from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.plan import Goal, Plan, make_plan, touched_by
 from graphsurgeon._replay.replay import Replay
@@ -24,9 +24,10 @@ from graphsurgeon._run.keep import Kept
 from graphsurgeon._run.lineage import Lineage, descend, with_added
 from graphsurgeon._run.sweep import Sweep, Sweeper
 from graphsurgeon._tape.changes import Change, Parsed, check_separable, with_change
+from graphsurgeon._tape.grammar import covers_every_call, listed, short
 from graphsurgeon._tape.graph import Graph
 from graphsurgeon._tape.report import COMPUTED, REUSED, Report
-from graphsurgeon._tape.sites import Sites, Target, listed
+from graphsurgeon._tape.sites import Sites, Target
 
 _MAX_PLANS = 256
 
@@ -113,6 +114,12 @@ class Run:
         self._plans.clear()
         vars(self).pop("graph", None)
 
+    def __reduce__(self) -> Any:
+        raise GraphSurgeonError(
+            "A Run cannot be pickled or copied: it holds live tensors and their autograd graph. Save `run.output` or "
+            "`run[site]`, or trace again where you need it."
+        )
+
     def __repr__(self) -> str:
         return "Run(released)" if self._live is None else f"Run({self.report})"
 
@@ -148,7 +155,7 @@ class Run:
                 warn_fallback(f"Reading `{target.label}` took a full call: {reason}.")
                 return seen[0]
         # Nothing would tell us of a write to an inference tensor, so never hand out our own.
-        values = [_torch.lazy_clone(value) if value.is_inference() else value for value in values]
+        values = [exact_copy(value) if value.is_inference() else value for value in values]
         return tree.build(target.template, {slot - node.outputs[0]: v for slot, v in zip(slots, values, strict=True)})
 
     def rerun(
@@ -184,7 +191,7 @@ class Run:
         changes: Iterable[Mapping[Any, Any]],
         *,
         metric: Callable[[Any], Any] | None = None,
-        memory_limit: int | None = None,
+        memory_limit: int | str | None = None,
         progress: bool | None = None,
         differentiable: bool = False,
     ) -> Sweep:
@@ -196,7 +203,8 @@ class Run:
         Args:
             changes: Dicts as for `rerun`. It may be a generator.
             metric: Applied to each output, so that the whole of it need not be kept.
-            memory_limit: About how many bytes a chunk of changes may take: by default 256 MiB, or 2 GiB on a GPU.
+            memory_limit: About how much a chunk of changes may take, in bytes or as in "1GB". By default 256 MiB, or
+                2 GiB on a GPU.
             progress: Whether to show a progress bar. By default it shows in a terminal or a notebook.
             differentiable: Keep the results' autograd history. Each change then takes a rerun of its own.
 
@@ -211,10 +219,10 @@ class Run:
             or not (metric is None or callable(metric))
         ):
             raise GraphSurgeonError("Write run.sweep([{site: value}, ...], metric=function_of_the_output).")
-        require_count(memory_limit=1 if memory_limit is None else int(memory_limit))
+        limit = None if memory_limit is None else bytes_of("memory_limit", memory_limit)
         self._check_fresh()
         with outside_any_trace("calls sweep"):
-            return Sweeper(self, metric, memory_limit, differentiable).sweep(changes, progress)
+            return Sweeper(self, metric, limit, differentiable).sweep(changes, progress)
 
     def _rerun(
         self,
@@ -249,9 +257,14 @@ class Run:
         parsed = []
         for site, new in changes.items():
             targets = sites.all(site) if callable(new) else [sites.one(site)]
-            spreads = callable(new) and sites.covers_every_call(site)
+            spreads = callable(new) and covers_every_call(site)
             parsed += [(target, Change(target, new, held.tape), spreads) for target in targets]
         self._check_kept([target for target, _, _ in parsed], "changed or assumed equal")
+        slots = {slot for target, _, _ in parsed for slot in target.slots}
+        for site in changes if not slots <= held.tape.influential else ():
+            own = [slot for target in sites.all(site) for slot in target.slots]
+            if own and held.tape.influential.isdisjoint(own):
+                warn(f"No output depends on `{short(site)}`, so changing it changes none. Check the site.")
         return parsed
 
     def _check_kept(self, targets: list[Target], action: str) -> None:
@@ -309,9 +322,9 @@ class Run:
             return recorded
 
         replay = Replay(held, plan, changes, check_claim)
-        # Values without history are handed out as lazy copies, so that a write to one run's output spares the others.
+        # Values without history are handed out as copies, so that a write to one run's output spares the others.
         leaves = [
-            value if value.requires_grad or tape.storages[slot] in tape.external_storages else _torch.lazy_clone(value)
+            value if value.requires_grad or tape.storages[slot] in tape.external_storages else exact_copy(value)
             for slot, value in zip(goal.wanted, replay.run(), strict=True)
         ]
         attach((*lineage.timelines, replay.timeline), leaves)

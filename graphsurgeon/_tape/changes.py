@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._errors import GraphSurgeonError, Inexact
+from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._tape.sites import Target
 from graphsurgeon._tape.tape import Meta, Tape, meta_of
 
@@ -33,7 +33,7 @@ class Change:
 
     def keep_apart(self) -> None:
         """Take copies, so that the user may refill the tensors while this change waits for its turn."""
-        self.tensors = [_torch.lazy_clone(tensor) for tensor in self.tensors]
+        self.tensors = [exact_copy(tensor) for tensor in self.tensors]
 
     @property
     def is_new_function(self) -> bool:

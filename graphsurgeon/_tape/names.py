@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tree import is_a, own_attributes
 from graphsurgeon._errors import is_user_code
 
 EDITS = "gs_edits"  # The child under which a rewritten module keeps its new modules.
@@ -19,14 +20,14 @@ _MAX_ITEMS = 1000
 
 def variables(fn: Any) -> Iterator[tuple[str, Any]]:
     """What a callable refers to besides its arguments. A bound method's owner has the empty name."""
-    if isinstance(fn, functools.partial):
+    if is_a(fn, functools.partial):
         yield "", fn.func
         with contextlib.suppress(TypeError, ValueError):
             yield from inspect.signature(fn.func).bind_partial(*fn.args, **fn.keywords).arguments.items()
-    elif isinstance(fn, types.MethodType):
+    elif type(fn) is types.MethodType:
         yield "", fn.__self__
         yield "", fn.__func__
-    elif isinstance(fn, types.FunctionType):
+    elif type(fn) is types.FunctionType:
         code = fn.__code__
         for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # A variable that has no value yet.
@@ -50,19 +51,22 @@ def reachable(roots: list[tuple[str, Any]]) -> Iterator[tuple[str, Tensor | nn.M
     for _ in range(_MAX_DEPTH):
         following: list[tuple[str, Any]] = []
         for name, value in roots:
-            if isinstance(value, (Tensor, nn.Module)):
+            if is_a(value, (Tensor, nn.Module)):
                 yield name, value
                 continue
-            if id(value) in seen or isinstance(value, (type, types.ModuleType, str, int, float)):
+            if id(value) in seen or is_a(value, (type, types.ModuleType, str, int, float)):
                 continue
             seen.add(id(value))
-            if isinstance(value, (functools.partial, types.MethodType, types.FunctionType)):
+            if is_a(value, (functools.partial, types.MethodType, types.FunctionType)):
                 is_method = isinstance(value, types.MethodType)
                 following += [(inner or (name if is_method else ""), item) for inner, item in variables(value)]
-            elif isinstance(value, (list, tuple, dict, set, frozenset)) and len(value) <= _MAX_ITEMS:
-                items = value.items() if isinstance(value, dict) else enumerate(value)
+            elif base := next((each for each in (list, tuple, dict, set, frozenset) if is_a(value, each)), None):
+                size = base.__len__(value)  # A subclass's own methods are the user's code.
+                items = (
+                    () if size > _MAX_ITEMS else dict.items(value) if base is dict else enumerate(base.__iter__(value))
+                )
                 following += [(join(name, str(key)), item) for key, item in items]
-            elif len(attributes := getattr(value, "__dict__", {})) <= _MAX_ITEMS:
+            elif len(attributes := own_attributes(value)) <= _MAX_ITEMS:
                 following += [(join(name, str(key)), item) for key, item in attributes.items()]
         roots = following[: 2 * _MAX_ITEMS]
 

@@ -1,11 +1,8 @@
-"""Sites: how users name the values of a graph."""
+"""The values of a tape that a site names."""
 
-import ast
 import difflib
-import fnmatch
-import re
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,54 +10,22 @@ from torch import nn
 
 from graphsurgeon._base import tree
 from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._tape.grammar import (
+    LISTS,
+    InputOf,
+    NoSuchPart,
+    Selector,
+    Vocabulary,
+    listed,
+    no_such_site,
+    only,
+    path_to,
+    select,
+    short,
+    unknown,
+)
 from graphsurgeon._tape.names import parameter_names
 from graphsurgeon._tape.tape import Node, Place, Tape
-
-STEP = re.compile(r"""\.(?P<attr>\w+)|\[(?P<item>-?\d+|'[^']*'|"[^"]*")\]""")
-CALL = re.compile(r"#(-?\d+)")
-_MAX_LISTED = 8
-
-
-@dataclass(frozen=True)
-class InputOf:
-    module: Any
-    arg: int | str
-
-    def __repr__(self) -> str:
-        shown = repr(self.module) if isinstance(self.module, str) else short(self.module)
-        return f"input_of({shown})" if self.arg == 0 else f"input_of({shown}, {self.arg!r})"
-
-
-@dataclass(frozen=True)
-class Op:
-    name: str
-    within: Any = None
-
-    def __repr__(self) -> str:
-        within = "" if self.within is None else f", within={short(self.within)}"
-        return f"op({self.name!r}{within})"
-
-    def matches(self, name: str) -> bool:
-        return self.name in (name, name.rstrip("_"))
-
-
-def input_of(module_or_path: Any, arg: int | str = 0) -> Any:
-    """The site of what a module receives as `arg`, a position or a keyword, however the caller passed it.
-
-    A change there acts as a forward pre-hook would: the tensor's other users keep the old value.
-    """
-    return InputOf(tuple(module_or_path) if isinstance(module_or_path, list) else module_or_path, arg)
-
-
-def op(name: str, *, within: Any = None) -> Any:
-    """The site of every call of an op, by its name in PyTorch.
-
-    `op("relu")` matches `torch.relu`, `F.relu`, `x.relu()` and `x.relu_()`; `op("add")` matches `+` and `+=` too.
-    `within`, a site of modules, keeps only the ops that those modules' own `forward` calls, and not their children's.
-    """
-    if not isinstance(name, str):
-        raise GraphSurgeonError(f'`op` takes a name, as in gs.op("relu"), and got {name!r}.')
-    return Op(name, tuple(within) if isinstance(within, list) else within)
 
 
 class Target(NamedTuple):
@@ -77,36 +42,6 @@ class Target(NamedTuple):
     @property
     def slots(self) -> list[int]:
         return [self.node.outputs[ref] for ref in dict.fromkeys(tree.refs(self.template))]
-
-
-def short(site: Any) -> str:
-    if isinstance(site, nn.Module):
-        return f"<{type(site).__name__}>"
-    return site.__name__ if isinstance(site, type) else str(site)
-
-
-def fits(name: str, pattern: str) -> bool:
-    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase("." + name, pattern)
-
-
-def name_ends(text: str) -> list[int]:
-    """Where the name in a site may end, longest first. Dots separate modules and attributes alike."""
-    return [len(text), *(match.start() for match in reversed(list(re.finditer(r"[.\[#]", text))))]
-
-
-def listed(labels: list[str]) -> str:
-    more = f" and {len(labels) - _MAX_LISTED} more" if len(labels) > _MAX_LISTED else ""
-    return ", ".join(f"`{label}`" for label in labels[:_MAX_LISTED]) + more
-
-
-def only(site: Any, matches: list[Any]) -> Any:
-    """The one match of a site. Matches have labels."""
-    if len(matches) > 1:
-        raise GraphSurgeonError(
-            f"`{short(site)}` matches {len(matches)} values, and one is needed here: "
-            f"{listed([match.label for match in matches])}. Name one of them."
-        )
-    return matches[0]
 
 
 def arguments_of(node: Node, fn: Any) -> list[tuple[int | None, str, tree.Path]]:
@@ -140,23 +75,22 @@ class Sites:
         """Every match, in the order of execution. There is at least one."""
         if type(site) is Target:
             return [site]
-        if isinstance(site, (list, tuple, frozenset, set)) and site:
+        if isinstance(site, LISTS) and site:
             targets = {(t.node.index, t.path): t for item in site for t in self.all(item)}
             return [targets[key] for key in sorted(targets)]
-        if isinstance(site, bool) or not isinstance(site, (int, str, nn.Module, type, InputOf, Op)):
-            raise GraphSurgeonError(
-                f"A {type(site).__name__} is not a site. Use an argument's position or name, a module or its path, "
-                "a module class, a name given to gs.mark, gs.input_of(...), gs.op(...), or a list of those."
-            )
-        if site not in self._found:
-            self._found[site] = sorted(self._find(site), key=lambda target: target.node.index)
-        return self._found[site]
+        key = type(site), site if isinstance(site, Hashable) else id(site)
+        if key not in self._found:
+            self._found[key] = sorted(self._find(site), key=lambda target: target.node.index)
+        return self._found[key]
 
-    def covers_every_call(self, site: Any) -> bool:
-        if isinstance(site, (list, tuple, frozenset, set)):
-            return all(map(self.covers_every_call, site))
-        site = site.module if isinstance(site, InputOf) else site
-        return not (isinstance(site, str) and (CALL.search(site) or site.startswith("%")))
+    @cached_property
+    def words(self) -> Vocabulary:
+        result = self.tape.arguments.result
+        given = {
+            name: i for i, name, path in self.arguments if not isinstance(tree.template_at(result, path), nn.Module)
+        }
+        marks, called = ({o: None for role, o in self._calls if role == wanted} for wanted in ("mark", "output"))
+        return Vocabulary(self.tape.names, given, marks, called)
 
     def is_last_call(self, place: Place) -> bool:
         return place.call == len(self._calls.get((place.role, place.owner), ())) - 1
@@ -179,55 +113,48 @@ class Sites:
         return f"a tensor of shape {tuple(tape.metas[slot].shape or ())} that {where} uses"
 
     def _find(self, site: Any) -> list[Target]:
-        if isinstance(site, int):
-            return [self._argument(self.tape.arguments, self.arguments, site, "The call")]
-        if isinstance(site, str):
-            return self._parse(site)
-        if isinstance(site, Op):
-            return self._ops(site)
-        if isinstance(site, InputOf):
-            return self._inputs(site)
-        if isinstance(site, nn.Module):
-            return self._outputs(site) or self._never_called(site)
-        modules = [owner for role, owner in self._calls if role == "output"]
-        found = [target for module in modules if isinstance(module, site) for target in self._outputs(module)]
-        return found or unknown(site.__name__, {type(module).__name__ for module in modules}, "called module class")
+        selectors = select(site, self.words)
+        found = [(target, each.leaf) for each in selectors for target in self._whole_values(each)]
+        if not found:
+            name, count = short(site).rpartition("#")[0], max(len(self._calls_of(each)) for each in selectors)
+            raise GraphSurgeonError(f"There is no `{short(site)}`: `{name}` has calls #0 to #{count - 1}.")
+        return [self._part(target, leaf, short(site)) for target, leaf in found]
 
-    def _numbered(self, role: str, owner: Any, name: str) -> list[Target]:
-        calls = sorted(self._calls.get((role, owner), ()), key=lambda node: self.tape.place(node).call or 0)
-        return [Target(node, (), f"{name}#{i}" if len(calls) > 1 else name) for i, node in enumerate(calls)]
+    def _whole_values(self, selector: Selector) -> list[Target]:
+        found, call = self._calls_of(selector), selector.call
+        return found if call is None else [found[call]] if -len(found) <= call < len(found) else []
 
-    def _outputs(self, module: nn.Module) -> list[Target]:
-        return self._numbered("output", module, self.tape.names.path(module) or type(module).__name__)
+    def _calls_of(self, selector: Selector) -> list[Target]:
+        tape, role, owner = self.tape, selector.role, selector.owner
+        if role == "arguments":
+            return [self._argument(tape.arguments, self.arguments, selector.arg, "The call")]
+        if role == "result":
+            return [Target(tape.result, (), "output")]
+        if role in ("op", "node"):
+            return self._ops(selector)
+        name = owner if role == "mark" else tape.names.path(owner) or type(owner).__name__
+        calls = sorted(self._calls.get((role, owner), ()), key=lambda node: tape.place(node).call or 0)
+        found = [Target(node, (), f"{name}#{i}" if len(calls) > 1 else name) for i, node in enumerate(calls)]
+        for i, (node, _, label) in enumerate(found if role == "input" else ()):
+            target = self._argument(node, arguments_of(node, owner), selector.arg, f"`{label}`")
+            found[i] = target._replace(label=repr(InputOf(label, selector.arg)))
+        return found
 
-    def _never_called(self, module: nn.Module) -> Any:
-        names = self.tape.names
-        if module not in names:
-            raise GraphSurgeonError(f"This {type(module).__name__} is not part of the traced call. Trace its model.")
-        path = names.path(module)
-        inner = [name for name in self._called_modules() if name.startswith(path + ".")]
-        advice = (
-            f"Name a module inside it: {listed(inner)}."
-            if inner
-            else "Its parent may skip it, call `.forward` directly, or use its weights in a fused kernel or a custom "
-            "Function. Name its parent, or give the value a name with gs.mark."
-        )
-        raise GraphSurgeonError(f"`{path or type(module).__name__}` was not called in this run. {advice}")
-
-    def _called_modules(self) -> dict[str, nn.Module]:
-        return {name: m for name, m in self.tape.names.modules.items() if name and ("output", m) in self._calls}
-
-    def _marks(self) -> list[str]:
-        return [owner for role, owner in self._calls if role == "mark"]
-
-    def _ops(self, site: Op) -> list[Target]:
-        nodes = [self.tape.nodes[index] for index in self.tape.node_names]
-        if site.within is not None:
-            modules = {target.node.module for target in self.all(site.within)}
-            nodes = [node for node in nodes if node.module in modules]
-        nodes = [node for node in nodes if node.outputs]
-        found = [Target(n, (), f"%{self.tape.node_names[n.index]}") for n in nodes if site.matches(n.name)]
-        return found or unknown(site.name, {node.name for node in nodes}, "op")
+    def _ops(self, selector: Selector) -> list[Target]:
+        tape, site = self.tape, selector.owner
+        every = [Target(tape.nodes[i], (), f"%{name}") for i, name in tape.node_names.items() if tape.nodes[i].outputs]
+        if selector.role == "node":
+            return [t for t in every if t.label[1:] == site] or unknown(f"%{site}", [t.label for t in every], "site")
+        if selector.within is not None:
+            every = [target for target in every if target.node.module in selector.within]
+        groups = defaultdict(list)
+        for target in every:
+            if site.matches(target.node.name):
+                groups[selector.within and id(target.node.scope)].append(target)
+        found = [target for group in groups.values() for i, target in enumerate(group) if site.call in (None, i)]
+        if groups and not found:
+            raise GraphSurgeonError(f"There is no `{site}`: it has calls 0 to {max(map(len, groups.values())) - 1}.")
+        return found or unknown(site.name, {target.node.name for target in every}, "op")
 
     def _argument(self, node: Node, arguments: list[Any], wanted: int | str, owner: str) -> Target:
         for position, name, path in arguments:
@@ -236,111 +163,12 @@ class Sites:
         given = listed([name for _, name, _ in arguments]) or "none"
         raise GraphSurgeonError(f"{owner} received no argument {wanted!r}. Its arguments were: {given}.")
 
-    def _inputs(self, site: InputOf) -> list[Target]:
-        found = []
-        for output in self._parse(site.module, True) if isinstance(site.module, str) else self.all(site.module):
-            place = output.node.place
-            if place is None or place.role != "output" or output.path:
-                raise GraphSurgeonError(f"`input_of` needs a module, and `{output.label}` is not one.")
-            node = next(n for n in self._calls["input", place.owner] if n.place and n.place.call == place.call)
-            target = self._argument(node, arguments_of(node, place.owner), site.arg, f"`{output.label}`")
-            found.append(target._replace(label=repr(InputOf(output.label, site.arg))))
-        return found
-
-    def _parse(self, text: str, modules_only: bool = False) -> list[Target]:
-        for end in name_ends(text):
-            name, rest = text[:end], text[end:]
-            call = CALL.match(rest)
-            is_pattern = "*" in name or "?" in name
-            if is_pattern and rest.startswith("."):
-                break
-            owners = (
-                self._matching(name) if is_pattern else self._named(name, modules_only, whole=not rest or bool(call))
-            )
-            if call and owners:
-                number, rest = int(call[1]), rest[call.end() :]
-                chosen = [[calls[number]] for calls in owners if -len(calls) <= number < len(calls)]
-                if not chosen:
-                    count = max(map(len, owners))
-                    raise GraphSurgeonError(f"There is no `{text}`: `{name}` has calls #0 to #{count - 1}.")
-                owners = chosen
-            found = [self._descend(target, rest, text) for calls in owners for target in calls]
-            if found and None not in found:
-                return [target for target in found if target is not None]
-            if found:
-                break
-        known = ["output", *(name for _, name, _ in self.arguments), *self._marks(), *self._called_modules()]
-        if text in self.tape.names.tensors.values():
-            raise GraphSurgeonError(f"`{text}` is a weight or buffer, not a site. Name the module that uses it.")
-        return unknown(text, [f"%{n}" for n in self.tape.node_names.values()] if text[:1] == "%" else known, "site")
-
-    def _matching(self, pattern: str) -> list[list[Target]]:
-        if "[" in pattern:  # An index into the value, never a character class.
-            return []
-        modules = {id(module): module for name, module in self._called_modules().items() if fits(name, pattern)}
-        marks = [self._numbered("mark", name, name) for name in self._marks() if fits(name, pattern)]
-        return [self._outputs(module) for module in modules.values()] + marks
-
-    def _named(self, name: str, modules_only: bool, whole: bool) -> list[list[Target]]:
-        tape = self.tape
-        meanings: dict[str, list[Target]] = {}
-        if not modules_only:
-            if name == "output":
-                return [[Target(tape.result, (), name)]]
-            if name.startswith("%"):
-                return [
-                    [Target(tape.nodes[i], (), name)]
-                    for i, known in tape.node_names.items()
-                    if known == name[1:] and tape.nodes[i].outputs
-                ]
-            for position, known, path in self.arguments:
-                target = Target(tape.arguments, path, name)
-                if known == name and not isinstance(target.template, nn.Module):
-                    meanings[f"an argument (write {position})" if position is not None else "an argument"] = [target]
-            if marks := self._numbered("mark", name, name):
-                meanings["a mark (rename it)"] = marks
-        module = tape.names.modules.get(name) if name else None
-        if module is not None:
-            if outputs := self._outputs(module):
-                meanings["a module (pass the module itself)"] = outputs
-            elif whole and not meanings:
-                self._never_called(module)
-        if len(meanings) > 1:
-            raise GraphSurgeonError(f"`{name}` is ambiguous: it names {' and '.join(meanings)}.")
-        return list(meanings.values())
-
-    def _descend(self, target: Target, rest: str, text: str) -> Target | None:
-        """The leaf that `rest` spells, or None where the text is more likely a misspelt name."""
-        while rest:
-            step, box = STEP.match(rest), target.template
-            if step is None or (step["attr"] and type(box) is not tree.Box):
-                return None
-            key = step["attr"] or ast.literal_eval(step["item"])
-            place = place_of(box, key) if type(box) is tree.Box else None
-            if place is None:
-                parts = listed([target.label + tree.spell(k) for k in box.keys]) if type(box) is tree.Box else ""
-                has = f"Its parts are {parts}." if parts else "It has no parts; index the value itself instead."
-                inner = [name for name in self._called_modules() if name.startswith(target.label + ".")]
-                near = f" Did you mean {listed(close)}?" if (close := difflib.get_close_matches(text, inner)) else ""
-                raise GraphSurgeonError(f"There is no `{text}`: `{target.label}` has no {key!r}. {has}{near}")
-            target, rest = Target(target.node, (*target.path, place), target.label + step[0]), rest[step.end() :]
-        return target
-
-
-def place_of(box: tree.Box, key: int | str) -> int | None:
-    keys = list(getattr(box.cls, "_fields", None) or getattr(box.cls, "__match_args__", ()))
-    if issubclass(box.cls, tuple) and key in keys:
-        return keys.index(key)
-    if isinstance(key, str) and key.isdigit() and key not in box.keys:
-        key = int(key)
-    if key in box.keys:
-        return list(box.keys).index(key)
-    count = sum(type(k) is not tree.Attr for k in box.keys)  # Hugging Face outputs take positions too.
-    return key % count if isinstance(key, int) and -count <= key < count else None
-
-
-def unknown(name: str, known: Any, what: str) -> Any:
-    known = sorted(set(known))
-    near = [k for k in known if k.endswith("." + name)][:3] or difflib.get_close_matches(name, known)
-    advice = f"Did you mean {listed(near)}?" if near else f"This run has {listed(known) or 'none'}."
-    raise GraphSurgeonError(f"There is no {what} `{name}` in this run. {advice}")
+    def _part(self, target: Target, leaf: str, text: str) -> Target:
+        try:
+            return Target(target.node, target.path + path_to(target.template, leaf, target.label), target.label + leaf)
+        except NoSuchPart as error:
+            if not error.args:
+                no_such_site(text, self.words)
+            inner = [name for name in self.words.paths() if name.startswith(target.label + ".")]
+            near = f" Did you mean {listed(close)}?" if (close := difflib.get_close_matches(text, inner)) else ""
+            raise GraphSurgeonError(f"{error}{near}") from None

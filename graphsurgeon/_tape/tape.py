@@ -137,6 +137,35 @@ class Tape:
         return {self.storages[slot] for slot in self.externals}
 
     @cached_property
+    def result_storages(self) -> set[int]:
+        return {self.storages[slot] for slot in self.result.outputs}
+
+    def keeps_private(self, node: Node) -> bool:
+        """Whether nothing writes to a node's results later, and the caller does not get them."""
+        return self.aliases.group_of.keys().isdisjoint(node.outputs) and self.result_storages.isdisjoint(
+            [self.storages[slot] for slot in node.outputs]
+        )
+
+    @cached_property
+    def influential(self) -> set[int]:
+        """The slots that may affect the result or the path that the call takes."""
+        if self.escape is not None or self.hooked:
+            return set(range(len(self.producers)))
+        slots, memory = set(self.result.outputs), set(self.result_storages)
+        for node in reversed(self.nodes):
+            if node.kind is BOUNDARY:
+                slots.update(old for old, new in zip(node.inputs, node.outputs, strict=True) if new in slots)
+            elif (
+                node.kind is GUARD
+                or not slots.isdisjoint(node.outputs)
+                or not memory.isdisjoint([self.storages[slot] for slot in node.writes])
+                or (node.kind is LAYOUT_GUARD or node.draws)
+            ):
+                slots.update(node.inputs, node.outputs if node.writes else (), node.unpatchable)
+                memory.update([self.storages[slot] for slot in node.inputs])
+        return slots.union(*[node.unpatchable for node in self.nodes if node.index])
+
+    @cached_property
     def reads_history(self) -> bool:
         return any(node.kind is GRAD for node in self.nodes)
 

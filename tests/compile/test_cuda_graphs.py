@@ -87,7 +87,7 @@ def test_weights_that_move_are_captured_anew(device, replays):
 def test_only_shapes_that_come_back_hold_a_pool_and_only_a_few(device, replays):
     _, step = twins(TwoHeads().to(device), cuda_graphs=True)
     for size in range(1, 7):
-        for _ in range(3 if size > 1 else 2):
+        for _ in range(2 if size == 1 else 3 if size < 4 else 2 + 2 ** (size - 3)):
             step(torch.ones(size, 3, device=device))
     assert replays == list(range(cuda_graphs.MAX_POOLS))
     assert "hold a memory pool already" in step.gs_report.refused[0]

@@ -1,5 +1,7 @@
 """A step that cannot be compiled exactly runs as it is, with a warning that names the line."""
 
+from logging import getLogger
+
 import pytest
 import torch
 from torch import nn
@@ -163,7 +165,7 @@ def test_a_value_that_is_logged_at_every_step_stops_the_recording():
 
     def loss(x):
         value = (x.exp() * x.exp()).sum()
-        print(value.item())
+        getLogger(__name__).debug(value.item())
         return value
 
     step = gs.compile(loss)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphsurgeon._elements.relations import Dims, Gate, Groups, Pairs, Reshape, Scan
-from graphsurgeon._elements.rules.table import Known, Link, broadcast, dim_of, is_masking, keeping, mapped, rule
+from graphsurgeon._elements.rules.table import Cuts, Known, Link, broadcast, dim_of, is_masking, keeping, mapped, rule
 from graphsurgeon._kernels.graph import Step, Value
 
 REDUCTIONS = (
@@ -97,11 +97,12 @@ def _softmax(step: Step, known: Known) -> Iterator[Link]:
     source, out = step["self"], step.out
     dim = dim_of(step, source)
     if not source.ndim or source.shape[dim] == 1:
+        yield from () if known.cuts is Cuts.ALL else [(source, out)]
         return
     gate = None
-    if (masked := known.where(source, is_masking)) is not None:
+    if (masked := known.if_finite(step, known.where(source, is_masking), out)) is not None:
         count = (~masked).sum(dim, keepdims=True) * (source.shape[dim] // masked.shape[dim])
-        gate = Gate(~masked & (count > 1))  # A lone entry's share is always one.
+        gate = Gate(~masked & (count > (known.cuts is Cuts.ALL)))  # A lone entry's share is one, or NaN.
     yield source, out, gate, keeping(source, out, _others(source, dim)), gate
 
 

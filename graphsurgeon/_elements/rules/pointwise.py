@@ -9,6 +9,7 @@ import torch
 from graphsurgeon._elements.relations import Mask
 from graphsurgeon._elements.rules.table import (
     RULES,
+    Cuts,
     Known,
     Link,
     broadcast,
@@ -26,7 +27,7 @@ from graphsurgeon._kernels.graph import Step, Value
 UNTAGGED = (
     "_to_copy clone hardswish hardsigmoid hardtanh hardshrink softshrink softplus leaky_relu elu celu mish gelu silu "
     "threshold log_sigmoid_forward _prelu_kernel floor_divide complex polar bernoulli native_dropout _conj _neg_view "
-    "relu6 selu isnan isinf rsub poisson normal fake_quantize_per_tensor_affine_cachemask"
+    "relu6 selu isnan isinf rsub normal fake_quantize_per_tensor_affine_cachemask"
 )
 
 
@@ -68,16 +69,17 @@ def _add(step: Step, known: Known) -> Iterator[Link]:
     a, b, alpha = step.args[0], step.args[1], step["alpha"] * (1 if step.name == "add" else -1)
     sign = 1 if isinstance(alpha, complex) or alpha > 0 else -1
     is_float = step.out.dtype.is_floating_point
-    yield _link(step, a, known.where(b, lambda t: is_masking(t.float() * sign)) if is_float and alpha else None)
-    if alpha:
-        yield _link(step, b, known.where(a, is_masking))
+    masked = known.where(b, lambda t: is_masking(t.float() * sign)) if is_float and alpha else None
+    yield _link(step, a, known.if_finite(step, masked, a))
+    if alpha or known.cuts is not Cuts.ALL:
+        yield _link(step, b, known.if_finite(step, known.where(a, is_masking), b))
 
 
 @rule("mul logical_and bitwise_and")
 def _product(step: Step, known: Known) -> Iterator[Link]:
     a, b = step.args[:2]
-    yield _link(step, a, known.where(b, is_zero))
-    yield _link(step, b, known.where(a, is_zero))
+    yield _link(step, a, known.zeros(b))
+    yield _link(step, b, known.zeros(a))
 
 
 @rule("logical_or bitwise_or")
@@ -91,23 +93,23 @@ def _either(step: Step, known: Known) -> Iterator[Link]:
 @rule("div")
 def _quotient(step: Step, known: Known) -> Iterator[Link]:
     yield _link(step, step.args[0])
-    yield _link(step, step.args[1], known.where(step.args[0], is_zero))
+    yield _link(step, step.args[1], known.zeros(step.args[0]))
 
 
 @rule("addcmul")
 def _add_product(step: Step, known: Known) -> Iterator[Link]:
     a, b = step["tensor1"], step["tensor2"]
     yield _link(step, step["self"])
-    if step["value"]:
-        yield _link(step, a, known.where(b, is_zero))
-        yield _link(step, b, known.where(a, is_zero))
+    if step["value"] or known.cuts is not Cuts.ALL:
+        yield _link(step, a, known.zeros(b))
+        yield _link(step, b, known.zeros(a))
 
 
 @rule("minimum")
 def _minimum(step: Step, known: Known) -> Iterator[Link]:
     a, b = step.args[:2]
-    yield _link(step, a, known.where(b, is_masking))
-    yield _link(step, b, known.where(a, is_masking))
+    yield _link(step, a, known.if_finite(step, known.where(b, is_masking), a))
+    yield _link(step, b, known.if_finite(step, known.where(a, is_masking), b))
 
 
 @rule("where masked_fill")
@@ -116,7 +118,8 @@ def _choice(step: Step, known: Known) -> Iterator[Link]:
     yield _link(step, chosen, known.where(condition, is_zero))
     yield _link(step, other, known.where(condition, is_nonzero))
     masked = [known.where(side, is_masking) for side in (chosen, other)]
-    yield _link(step, condition, None if masked[0] is None or masked[1] is None else masked[0] & masked[1])
+    both = None if masked[0] is None or masked[1] is None or known.cuts is not Cuts.ALL else masked[0] & masked[1]
+    yield _link(step, condition, both)
 
 
 @rule("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits")

@@ -6,6 +6,7 @@ import numpy as np
 
 from graphsurgeon._elements.relations import Dims, Gate, Groups, Matrix, Relation, Reshape, any_over, compact
 from graphsurgeon._elements.rules.table import (
+    Cuts,
     Known,
     Link,
     broadcast,
@@ -16,12 +17,8 @@ from graphsurgeon._elements.rules.table import (
     rule,
     unless,
 )
+from graphsurgeon._kernels.cost import ATTENTIONS
 from graphsurgeon._kernels.graph import Step, Value
-
-ATTENTIONS = (
-    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "
-    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"
-)
 
 
 @rule("mm bmm mv dot vdot addmm baddbmm addbmm addmv addr")
@@ -30,7 +27,8 @@ def _matrix_product(step: Step, known: Known) -> Iterator[Link]:
     (a, b), out = step.args[has_term : has_term + 2], step.out
     if step["alpha"] != 0:
         is_outer = step.name == "addr"
-        masked = unless(known.where(step["self"], lambda t: is_masking(t * step["beta"]))) if has_term else None
+        masking = known.where(step["self"], lambda t: is_masking(t * step["beta"])) if has_term else None
+        masked = unless(known.if_finite(step, masking, a, b))
         # Vectors are taken as matrices.
         left = a.shape if a.ndim > 1 else (*a.shape, 1) if is_outer else (1, *a.shape)
         right = b.shape if b.ndim > 1 else (1, *b.shape) if is_outer else (*b.shape, 1)
@@ -39,7 +37,7 @@ def _matrix_product(step: Step, known: Known) -> Iterator[Link]:
         if step.name == "addbmm":
             finish = Dims(3, (1, 2))
         for source, shape, other, other_shape, rows in ((a, left, b, right, False), (b, right, a, left, True)):
-            zeros = known.where(other, is_zero)
+            zeros = known.if_finite(step, known.where(other, is_zero), source)
             pattern = (
                 np.ones((1, 1), bool) if zeros is None else ~Reshape(other.shape, other_shape).forward(zeros[None])[0]
             )
@@ -57,14 +55,17 @@ def mask_of(step: Step) -> Value | None:
 def _attention(step: Step, known: Known) -> Iterator[Link]:
     query, key, value, mask, out = step["query"], step["key"], step["value"], mask_of(step), step.out
     keys = key.shape[-2]
-    visible = np.tri(query.shape[-2], keys, dtype=bool) if step["is_causal"] else np.ones((1, 1), bool)
+    causal = np.tri(query.shape[-2], keys, dtype=bool) if step["is_causal"] else None
+    causal = known.if_finite(step, causal, query, key, value)
+    visible = np.ones((1, 1), bool) if causal is None else causal
     allowed = weighted = visible
-    if (masked := known.where(mask, is_masking)) is not None:
+    if (masked := known.if_finite(step, known.where(mask, is_masking), query, key, value)) is not None:
         allowed = weighted = visible & ~masked
         # A row that finite numbers mask entirely is a plain mean of its values.
         infinite = known.where(mask, lambda tensor: tensor.isneginf())
         weighted = allowed | (~any_over(allowed, [-1]) & visible & (True if infinite is None else ~infinite))
     scored = allowed & (allowed.sum(-1, keepdims=True) * (keys // allowed.shape[-1]) > 1)  # One key's share is one.
+    scored = scored if known.cuts is Cuts.ALL else allowed
     scored, weighted = compact(scored, 0), compact(weighted, 0)
     heads = None if key.shape[1] == query.shape[1] else Groups(1, key.shape[1], (key.shape[1], query.shape[1]))
     rows = Dims(4, (0, 1, 2, None))

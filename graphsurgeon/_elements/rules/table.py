@@ -1,5 +1,6 @@
 """The table of rules, and what they are written with."""
 
+import enum
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -16,12 +17,33 @@ from graphsurgeon._kernels.graph import Step, Value
 Link = tuple[Any, ...]
 
 
+class Cuts(enum.Enum):
+    """Which constants cut a link."""
+
+    ALL = enum.auto()
+    SAME_BITS = enum.auto()  # Those that leave every bit of the result the same, for finite values.
+    CHOICES = enum.auto()  # Those that pick elements, and so hold for NaN and infinity too.
+
+
 class Known:
     """Which elements are constants: those that no input, weight or random draw reaches."""
 
-    def __init__(self) -> None:
+    def __init__(self, cuts: Cuts = Cuts.ALL) -> None:
         self.free: dict[Value, Mask] = {}  # The other elements, of the values that have any.
         self.bounds: set[Step] = set()  # The steps whose links may mark too much.
+        self.cuts = cuts
+        self.assumes_finite: dict[Step, list[Value]] = {}  # The values for which a step's links need that.
+
+    def if_finite(self, step: Step, pattern: Mask | None, *values: Any) -> Mask | None:
+        """A pattern of zero factors or masking terms, which cuts links only while `values` are finite."""
+        if pattern is None or self.cuts is Cuts.CHOICES:
+            return None
+        self.assumes_finite.setdefault(step, []).extend(value for value in values if isinstance(value, Value))
+        return pattern
+
+    def zeros(self, factor: Any) -> Mask | None:
+        """Where a product with `factor` is zero. Its sign still follows the other factor."""
+        return self.where(factor, is_zero) if self.cuts is Cuts.ALL else None
 
     def constant(self, value: Value) -> Tensor | None:
         return None if value in self.free else value.tensor()

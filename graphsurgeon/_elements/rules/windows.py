@@ -88,7 +88,7 @@ def _convolution(step: Step, known: Known) -> Iterator[Link]:
     )
     wide, narrow = (out, source) if transposed else (source, out)
     spans = [(dim, wide.shape[dim], narrow.shape[dim], window) for dim, window in enumerate(window_of(step), 2)]
-    if (zeros := known.where(weight, is_zero)) is not None:
+    if (zeros := known.if_finite(step, known.where(weight, is_zero), source)) is not None:
         yield source, out, _SparseConvolution(step, zeros)
     else:
         slides = [Reverse(_sliding(*span)) if transposed else _sliding(*span) for span in spans]

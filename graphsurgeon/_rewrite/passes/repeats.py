@@ -8,7 +8,7 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._kernels.numbering import Numbering
-from graphsurgeon._rewrite.flow import KEPT, AnyFlow, Flow, Helper, changed, lazy_copy
+from graphsurgeon._rewrite.flow import KEPT, AnyFlow, Flow, Helper, changed, tracked_copy
 from graphsurgeon._rewrite.passes.keys import call_key, kernels_key
 from graphsurgeon._tape.tape import FUNCTION, GRAD, OP, Node
 
@@ -33,7 +33,7 @@ def merge_repeats(flow: AnyFlow) -> AnyFlow:
             flow.nodes.append(changed(runs, index=node.index, source=node.source, outputs=given[node]))
         for slot, made in zip(node.outputs, given[first], strict=True):
             if slot in flow.exposed:  # The caller may hook it or write to it, so it gets a copy.
-                flow.nodes.append(Helper(node, lazy_copy, [made]).giving(slot))
+                flow.nodes.append(Helper(node, tracked_copy, [made]).giving(slot))
             elif _is_tracked(flow, made) and not _is_tracked(flow, slot):
                 flow.nodes.append(Helper(node, untracked, [made]).giving(slot))
                 if flow.storages[slot] not in {flow.storages[each] for each in node.inputs}:

@@ -11,22 +11,29 @@ from graphsurgeon._kernels.audit import Audit, Kernels
 from graphsurgeon._kernels.numbering import Numbering
 from graphsurgeon._replay.playback import Playback
 from graphsurgeon._rewrite.claims import Claim
-from graphsurgeon._rewrite.flow import AnyFlow, Flow, Helper, lazy_copy
+from graphsurgeon._rewrite.flow import AnyFlow, Flow, Helper, tracked_copy
 from graphsurgeon._rewrite.passes.keys import call_key
 from graphsurgeon._tape.fx_runtime import named
-from graphsurgeon._tape.tape import GRAD, HELPER, Node
+from graphsurgeon._tape.tape import FUNCTION, GRAD, HELPER, Node
 
 
 def splice_claims(flow: AnyFlow) -> AnyFlow:
     """The first of each set of repeats records its kernels, and the others play them back."""
     repeats, flow = find_repeats(flow), flow.fork()
     firsts, recorded = set(repeats.values()), {}
+    given = {flow.storages[slot] for slot in (*flow.outputs, *flow.assigned)}
+    unsafe = [n for n in (*repeats, *firsts) if any(s in flow.group_of or flow.storages[s] in given for s in n.outputs)]
+    copied = {repeats.get(node, node) for node in unsafe}
     nodes, flow.nodes = flow.nodes, []
     for node in nodes:
         if node in firsts:
             both, recorded[node] = flow.new_slot(node.outputs[0]), flow.new_slot(node.outputs[0])
             flow.nodes += [
-                Helper(node, named(f"{node.name}_recorded", partial(_record, node)), node.inputs).giving(both),
+                Helper(
+                    node,
+                    named(f"{node.name}_recorded", partial(_record, node, node in copied or node.kind is FUNCTION)),
+                    node.inputs,
+                ).giving(both),
                 Helper(node, operator.getitem, [both], 1).giving(recorded[node]),
             ]
             helper = Helper(node, operator.getitem, [both], 0)
@@ -85,9 +92,9 @@ def find_repeats(flow: Flow) -> dict[Node, Node]:
     return repeats
 
 
-def _record(node: Node, *tensors: Tensor) -> tuple[Any, Kernels]:
+def _record(node: Node, copies: bool, *tensors: Tensor) -> tuple[Any, Kernels]:
     audit = Audit()
-    audit.kernels = []
+    audit.kernels, audit.copies = [], copies
     with node.modes.entered(), audit:
         return node.call(tensors), Kernels(tensors, audit.kernels)
 
@@ -111,7 +118,7 @@ def check_claims(flow: AnyFlow) -> AnyFlow:
                 )
         if first in flow.group_of:  # It may be written before the check.
             first = flow.new_slot(first)
-            flow.nodes.append(Helper(early, lazy_copy, [claim.first]).giving(first))
+            flow.nodes.append(Helper(early, tracked_copy, [claim.first]).giving(first))
         flow.nodes.append(Helper(late, named("assume_equal", claim.check), [claim.slot, first]))
         flow.fragile.add(late.index)
     flow.nodes.sort(key=lambda node: node.index)

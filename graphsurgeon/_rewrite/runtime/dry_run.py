@@ -1,8 +1,9 @@
 """A dry run: record a call, note what it assigns to Python state, and then undo all of it."""
 
 import operator
+import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,13 +14,16 @@ from torch import Tensor, fx
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
-from graphsurgeon._base.patching import is_patched
+from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.tracing import local
 from graphsurgeon._capture.boundaries import Boundaries, Changes
 from graphsurgeon._capture.builder import Escaped
 from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._errors import Inexact
-from graphsurgeon._rewrite.runtime.python_state import PythonState, Spot, fill, peek, poke
+from graphsurgeon._guards.kinds import CACHE, NUMPY_GENERATOR
+from graphsurgeon._guards.observer import Observer
+from graphsurgeon._guards.reach import Reach
+from graphsurgeon._guards.state import PythonState, Spot, fill, items_of, peek, poke
 from graphsurgeon._tape.fx_view import FxBuilder
 from graphsurgeon._tape.report import COMPUTED, Report
 from graphsurgeon._tape.sites import Sites
@@ -69,6 +73,7 @@ class DryRun:
     state: PythonState
     effects: Effects | None
     arguments: list[Tensor]  # The caller's own, for which the run had stand-ins.
+    entered: list[tuple[Any, dict[str, Any]]]  # The code and the globals of each function that ran.
 
     @property
     def tape(self) -> Tape:
@@ -86,9 +91,11 @@ class DryRun:
 
 
 class Unrecordable(Inexact):
-    def __init__(self, reason: str, state: PythonState) -> None:
+    """No graph can stand for the call. Unless it `escapes` the recorder, only guards are lacking."""
+
+    def __init__(self, reason: str, state: PythonState, escapes: bool = False) -> None:
         super().__init__(reason)
-        self.state = state
+        self.state, self.escapes = state, escapes
 
 
 def dry_run(
@@ -101,50 +108,69 @@ def dry_run(
 ) -> DryRun:
     """Record `call`, which stands for `fn`. `roots` lead to whatever else it can reach."""
     flatten = tree.Flattener()
-    flatten((args, kwargs))
-    roots = [fn, *roots, *flatten.skipped]
-    dry = _attempt(fn, call, PythonState(roots), args, kwargs, changes)
-    unseen = [state.module for state in dry.recording.state.modules if id(state.module) not in dry.state.objects]
-    if unseen:  # Only running it showed these modules.
-        dry = _attempt(fn, call, PythonState([*roots, *unseen]), args, kwargs, changes)
+    template = flatten((args, kwargs))
+    roots = [fn, *roots, *flatten.skipped, *_classes_in(template), *(vars(t) for t in flatten.leaves if vars(t))]
+    dry, moved = _attempt(fn, call, roots, template, flatten.leaves, changes)
+    if set(moved) == {CACHE}:
+        dry, moved = _attempt(fn, call, roots, template, flatten.leaves, changes)
+    if moved:
+        verb = "draws from" if moved[0] == NUMPY_GENERATOR else "changes"
+        raise Unrecordable(f"the call at {dry.tape.result.source} {verb} {moved[0]}", dry.state)
     if (reason := _obstacle(dry)) is not None:
         raise Unrecordable(reason, dry.state)
     return dry
 
 
-def _attempt(fn: Any, call: Any, state: PythonState, args: Any, kwargs: dict[str, Any], changes: Any) -> DryRun:
-    template, tensors = tree.flatten((args, kwargs))
+def _classes_in(template: Any) -> list[type]:
+    is_box = type(template) is tree.Box
+    return [template.cls, *(cls for item in template.items for cls in _classes_in(item))] if is_box else []
+
+
+def _attempt(
+    fn: Any, call: Any, roots: list[Any], template: Any, tensors: list[Tensor], changes: Any
+) -> tuple[DryRun, list[str]]:
+    """Also gives what the call changed that no assignment can repeat."""
     # Rolling back restores a tensor's contents, but not the history that a write in place gives it.
     with torch.enable_grad():
         args, kwargs = tree.build(template, [_stand_in(tensor) for tensor in tensors])
-    found: list[Effects | None] = []
+    reach, found, moved = Reach(), list[Effects | None](), []
+    reach.add(roots, "an argument or a closed-over value")
+    state = reach.state
 
     def run(boundaries: Boundaries, args: Any, kwargs: dict[str, Any]) -> Any:
-        containers = containers_of(args, kwargs)
+        containers, modes = containers_of(args, kwargs), current_modes(attention=True)
         before = [tree.children(container) for container in containers]
-        output = call(*args, **kwargs)
+        with Observer(reach, boundaries.builder).watching():
+            output = call(*args, **kwargs)
+        if current_modes(attention=True) != modes:
+            boundaries.builder.escape("leaves the grad mode, the default dtype or a backend flag changed")
         found.append(_effects(boundaries, state, containers, before, output))
         return output
 
-    outer_editors, local.editors = local.editors, ()
+    outer, modes = (local.editors, local.reach), Modes(*current_modes())
+    local.editors, local.reach = (), reach
     try:
         recording = record(fn, args, kwargs, changes, dry=run)
+        # With no other thread, whatever moved Python's or NumPy's generator was the call.
+        recording.tape.host_randomness &= threading.active_count() == 1
         try:
-            recording.roll_back()
+            recording.roll_back(not recording.tape.host_randomness)
         except KeyboardInterrupt:  # Finish, or the dry run's writes would stay.
-            recording.roll_back()
+            recording.roll_back(not recording.tape.host_randomness)
             raise
     except Escaped as reason:
-        traceback.clear_frames(
-            reason.__traceback__
-        )  # An unfinished `checkpoint` keeps its hooks on until its frame goes.
-        raise Unrecordable(str(reason), state) from None
+        traceback.clear_frames(reason.__traceback__)  # An unfinished `checkpoint` keeps its hooks until its frame goes.
+        raise Unrecordable(str(reason), state, escapes=reach.problem is None) from None
     finally:
-        local.editors = outer_editors
+        local.editors, local.reach = outer
+        modes.put_back()
+        moved += state.moved_probes()
         state.restore()
+        state.forget(moved)
         state.accept()
         torch.clear_autocast_cache()
-    return DryRun(fn, recording, state, found[0], tensors)
+    entered = [(code, namespace) for (code, _), namespace in reach.entered.items()]
+    return DryRun(fn, recording, state, found[0], tensors, entered), [probe.label for probe in moved]
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -160,7 +186,6 @@ def _effects(
     boundaries: Boundaries, state: PythonState, containers: list[Any], before: list[dict[Any, Any]], output: Any
 ) -> Effects | None:
     spots, sequences = state.changes()
-    spots = [(spot, old) for spot, old in spots if not is_patched(*spot)]  # Those are ours, not the call's.
     after = [tree.children(container) for container in containers]
     filled = [
         number
@@ -174,11 +199,14 @@ def _effects(
             returned.append((path, numbers[id(container)]))
     if not (spots or sequences or filled or returned):
         return None
-    objects = [value for value in state.objects.values() if not isinstance(value, (Tensor, tuple))]
+    objects = [value for value in state.objects.values() if not tree.is_a(value, (Tensor, tuple))]
     flatten = tree.Flattener()
     flatten.keep_whole([*containers, *objects])
-    new_values = [peek(*spot) for spot, _ in spots], [list(now) for now, _ in sequences], [after[n] for n in filled]
+    new_values = [peek(*spot) for spot, _ in spots], [items_of(now) for now, _ in sequences], [after[n] for n in filled]
     template = flatten(new_values)
+    for part in flatten.skipped:
+        if isinstance(part, (Iterator, np.ndarray, set, bytearray)) or boundaries.builder.is_held_by(part):
+            boundaries.builder.escape(f"keeps a new {type(part).__name__}, which a graph cannot make again")
     boundaries.cross(tuple(flatten.leaves[len(containers) + len(objects) :]), Place("effects"), [])
     node = boundaries.builder.tape.nodes[-1]
     return Effects(
@@ -200,12 +228,10 @@ def _obstacle(dry: DryRun) -> str | None:
         return tape.escape
     if tape.host_randomness:
         return "the call draws from Python's or NumPy's random generator"
-    if tape.seeded_at is not None:
-        return f"the random generator is seeded at or before {tape.seeded_at}"
     for node in tape.nodes:
         constants = [part for arg in (*node.args, *node.kwargs.values()) for _, part in tree.walk(arg)]
         if any(isinstance(part, np.ndarray) for part in constants):
-            return f"{tape.locate(node)} makes a tensor from a NumPy array"
+            return f"{tape.locate(node)} makes a tensor from a NumPy array. Convert it outside of the call"
         if any(isinstance(part, torch.Generator) and id(part) not in dry.state.objects for part in constants):
             return f"{tape.locate(node)} draws from a generator that the call makes or is given"
         if any(tape.storages[slot] in dry.recording.literals for slot in node.inputs):

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,15 +13,32 @@ from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.tracing import local
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
+from graphsurgeon._guards.reach import Private
 from graphsurgeon._portable import portable
 from graphsurgeon._rewrite.runtime.dry_run import DryRun, Unrecordable, dry_run
-from graphsurgeon._rewrite.runtime.python_state import Private
-from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport, Variant, call_key
+from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport, Variant, call_key, without_shapes
 
 MAX_VARIANTS = 16
-_TRANSIENT = ("report", "_variants", "_debt", "_warned", "_lock", "_editor", "_latest", "_pools")
+_TRANSIENT = (
+    "report",
+    "_variants",
+    "_debt",
+    "_sightings",
+    "_warned",
+    "_lock",
+    "_editor",
+    "_pools",
+    "_extraction",
+    "_places",
+)
 # Each trace adds one to a debt, and each call takes a little off. Beyond this debt, tracing is not paying for itself.
 _MAX_DEBT = 16.0
+_COUNTERS_DEBT = 6
+_MAX_SHAPES = 1024
+_FIRST_CHECK = 64  # A variant is recorded again at this call, and at each doubling of it.
+
+
+_DIFFERS = "does not do the same in two recordings, so it reads something that no guard covers"
 
 
 class Engine(Private):
@@ -28,7 +46,6 @@ class Engine(Private):
 
     name = ""
     needs_graph = False  # Otherwise `plain` gives the same result.
-    warns = True  # Whether running `plain` loses what the user asked for.
     repayment = 0.05
 
     def __init__(self, fn: Any) -> None:
@@ -39,6 +56,7 @@ class Engine(Private):
         self.report = RewriteReport()
         self._variants: list[tuple[Any, Variant]] = []  # The latest first.
         self._debt = 0.0
+        self._sightings: Counter[int] = Counter()  # By the hash of a key that has no variant yet.
         self._warned: set[str] = set()
         self._lock = threading.RLock()
 
@@ -101,10 +119,15 @@ class Engine(Private):
         failure: Inexact | None = None
         for known, variant in self._variants:
             if known == key and variant.holds():
+                variant.calls += 1
+                if variant.calls >= _FIRST_CHECK and variant.calls.bit_count() == 1 and variant.run is not None:
+                    self._check_again(variant, args, kwargs, extra)
                 try:
                     return self._run(key, variant, tensors, args, kwargs)
                 except Inexact as error:
                     failure = error
+        if failure is None and not self.needs_graph and (kin := self._waits_beside(key)) is not None:
+            return self._wait(kin, args, kwargs)
         if self._debt > _MAX_DEBT and not self.needs_graph:
             reason = self._why_retracing(key, failure)
             if failure is not None:  # Or every call would run each of these variants up to its guard.
@@ -122,6 +145,28 @@ class Engine(Private):
                 raise
         return self._run(key, self._add_variant(key, template, args, kwargs, extra, True), tensors, args, kwargs)
 
+    def _waits_beside(self, key: Any) -> Variant | None:
+        """A variant for other shapes, if this one has not yet come back often enough to be worth a trace."""
+        family = without_shapes(key[0]), key[1]
+        kin = [entry for entry in self._variants if (without_shapes(entry[0][0]), entry[0][1]) == family]
+        if not kin or not (latest := kin[0][1]).holds():
+            return None
+        if len(self._sightings) > _MAX_SHAPES:
+            self._sightings.clear()
+        self._sightings[shapes := hash(key[0][1])] += 1
+        traced = len({known[0][1] for known, _ in kin})
+        patience = _FIRST_CHECK if latest.run is None else 2 ** (traced - 2)  # The first three shapes do not wait.
+        return latest if self._sightings[shapes] < patience else None
+
+    def _wait(self, kin: Variant, args: Any, kwargs: dict[str, Any]) -> Any:
+        if kin.run is None:  # Other shapes will most likely fare the same.
+            self.report = kin.report
+        elif len(self._sightings) > MAX_VARIANTS and max(self._sightings.values()) == 1:
+            return self._fall_back(self._why_retracing(None, None), args, kwargs)
+        else:
+            self.report = RewriteReport(refused=["calls the original: it traces a new shape once that has come back"])
+        return self.plain(*args, **kwargs)
+
     def graph_for(self, args: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], list[Tensor]] | None:
         """For `torch.compile`: a graph and its inputs, if running that is all there is to this call."""
         args, kwargs, extra = self.arguments(args, kwargs)
@@ -136,28 +181,61 @@ class Engine(Private):
         return variant.run, tensors
 
     def _add_variant(self, key: Any, template: Any, args: Any, kwargs: Any, extra: Any, after_failure: bool) -> Variant:
-        report = RewriteReport()
         with self._lock, self.hidden(), collector_paused():
             self.extra = extra
             try:
-                dry = self.trace(args, kwargs, after_failure)
-                report._original = self.original_graph(dry)
-                variant = Variant(dry.state, template, self.compile(dry, report), report)
+                variant = self._agreed_variant(template, args, kwargs, after_failure)
             except Unrecordable as reason:
-                if self.needs_graph:
-                    raise GraphSurgeonError(
-                        f"{self.name} needs a graph of this call, and {reason}. Move that out of the rewritten call."
-                    ) from None
+                self._refuse_without_graph(str(reason))
                 variant = Variant(reason.state, template, None, RewriteReport(fallback=str(reason)))
-            self._debt += 1
+            variant.after_failure = after_failure
+            self.repayment /= 2 if self._debt > _MAX_DEBT - 1 else 1  # Each new try waits twice as long.
+            is_counting = variant.counts and any(known == key and old.counts for known, old in self._variants)
+            self._debt += _COUNTERS_DEBT if is_counting else 1
             self._variants = [(key, variant), *self._variants[: MAX_VARIANTS - 1]]
         return variant
+
+    def _agreed_variant(self, template: Any, args: Any, kwargs: Any, after_failure: bool) -> Variant:
+        """Code serves only once a second recording agrees with its own. The first may have set something up."""
+        dry = self.trace(args, kwargs, after_failure)
+        for _ in range(2):
+            report = RewriteReport(_original=self.original_graph(dry))
+            variant = Variant(dry.state, template, self.compile(dry, report), report)
+            if variant.run is None:
+                return variant
+            dry.recording.drop_values()
+            dry = self.trace(args, kwargs, after_failure)
+            if (where := variant.difference(dry, same_inputs=True)) is None:
+                return variant
+        raise Unrecordable(f"{where} {_DIFFERS}", dry.state)
+
+    def _check_again(self, variant: Variant, args: Any, kwargs: Any, extra: Any) -> None:
+        with self._lock, self.hidden(), collector_paused():
+            self.extra = extra
+            try:
+                where = variant.difference(self.trace(args, kwargs, variant.after_failure), same_inputs=False)
+                reason = where and f"{where} {_DIFFERS}"
+            except Unrecordable as error:
+                reason = str(error)
+        if reason:
+            variant.run = None
+            count = variant.calls if variant.calls == _FIRST_CHECK else variant.calls // 2
+            variant.report = RewriteReport(fallback=f"{reason}. Up to {count} earlier results may be stale")
+
+    def _refuse_without_graph(self, reason: str) -> None:
+        if self.needs_graph:
+            raise GraphSurgeonError(
+                f"{self.name} needs a graph of this call, and {reason}. Move that out of the rewritten call."
+            ) from None
 
     def _run(self, key: Any, variant: Variant, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
         if not self._variants or self._variants[0][1] is not variant:
             self._variants = [(key, variant), *(entry for entry in self._variants if entry[1] is not variant)]
         self.report = variant.report
+        for code, namespace in variant.entered if local.reach is not None else ():  # An outer dry run must guard them.
+            local.reach.enter(code, namespace)
         if variant.report.fallback is not None:
+            self._refuse_without_graph(variant.report.fallback)
             return self._fall_back(variant.report.fallback, args, kwargs)
         if variant.run is None:
             return self.plain(*args, **kwargs)
@@ -185,7 +263,7 @@ class Engine(Private):
 
     def _note_fallback(self, reason: str) -> None:
         self.report = RewriteReport(fallback=reason)
-        if self.warns and reason not in self._warned:
+        if reason not in self._warned:
             warn_fallback(f"{self.name} calls the original instead: {reason}.")
             self._warned.add(reason)
 

@@ -4,16 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
-from graphsurgeon._base.modes import current_modes
-from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._base.modes import Modes, current_modes
+from graphsurgeon._guards.state import PythonState
 from graphsurgeon._rewrite.flow import DryFlow
-from graphsurgeon._rewrite.runtime.dry_run import Effects, containers_of
-from graphsurgeon._rewrite.runtime.python_state import PythonState
+from graphsurgeon._rewrite.runtime.dry_run import DryRun, Effects, containers_of
+from graphsurgeon._rewrite.runtime.opinion import Outline
 
 
 @dataclass(eq=False)
@@ -53,20 +52,19 @@ def layout(tensor: Tensor) -> tuple[Any, ...]:
 def call_key(template: Any, tensors: list[Tensor]) -> Any:
     """Equal for calls that one recording covers, as far as their arguments and modes tell."""
     storages = _torch.storage_ids(tensors)
-    grad, inference, dtype, autocast, _, attention = current_modes(attention=True)
-    modes = (
-        grad,
-        inference,
-        dtype,
-        autocast,
-        attention,
-        torch.get_default_device(),
-        torch.backends.mha.get_fastpath_enabled(),
-    )
-    return tree.frozen(template), tuple(map(layout, tensors)), tuple(map(storages.index, storages)), modes
+    modes = Modes(*current_modes(attention=True))._replace(saved_hooks=None), _torch.default_device()
+    attributes = [(i, tree.frozen(tree.flatten(own)[0])) for i, tensor in enumerate(tensors) if (own := vars(tensor))]
+    return tree.frozen(template), tuple(map(layout, tensors)), tuple(map(storages.index, storages)), modes, attributes
+
+
+def without_shapes(key: Any) -> Any:
+    template, layouts, *rest = key
+    return template, [each[:-1] for each in layouts], rest
 
 
 class Variant:
+    """The code for one kind of call, and its guards."""
+
     def __init__(self, state: PythonState, template: Any, code: Code | None, report: RewriteReport) -> None:
         self.state, self.report = state, report
         self._template = template  # The key holds the ids of its constants.
@@ -80,6 +78,8 @@ class Variant:
         self.is_pure = True  # Whether it neither draws nor writes anything older than the call.
         self._written: list[int] = []
         self._passed: Sequence[int] = ()
+        self.entered: Sequence[Any] = ()
+        self.calls, self.after_failure = 0, False
         if code is not None:
             self._take_from(code)
         self._layouts = [layout(tensor) for tensor in self._externals.values()]
@@ -91,7 +91,7 @@ class Variant:
         used = {slot for node in tape.nodes[1:] for slot in node.inputs}.union(flow.dry.recording.hidden_reads)
         self._externals = {slot: tensor for slot, tensor in externals.items() if slot in used}
         self._effects, self._rebinds = flow.dry.effects if code.applies_effects else None, code.rebinds
-        self._passed = code.externals
+        self._passed, self.entered, self._outline = code.externals, flow.dry.entered, Outline(flow.dry)
         self._inputs = {slot: position for position, slot in enumerate(code.inputs or flow.inputs)}
         older = {tape.storages[slot]: slot for slot in (*self._externals, *self._inputs)}
         last = max((node.index for node in code.nodes if node.index in flow.fragile), default=-1)
@@ -105,8 +105,17 @@ class Variant:
         self._generators = {draw.generator for node in code.nodes for draw in node.draws}
 
     @property
+    def counts(self) -> bool:
+        """Whether the call assigns a number to Python state, and so most likely breaks its own guards each time."""
+        return self._effects is not None and any(type(n) in (int, float) for n in self._effects.template.items[0].items)
+
+    @property
     def is_plain_graph(self) -> bool:
         return isinstance(self.run, fx.GraphModule) and self._effects is None and not self.is_fragile
+
+    def difference(self, other: DryRun, same_inputs: bool) -> str | None:
+        """Where another recording of a call that it would serve does something else."""
+        return self._outline.difference(self._externals, other, same_inputs)
 
     def holds(self) -> bool:
         """Check the guards on Python state, and follow tensors that were replaced by others like them."""
@@ -136,7 +145,7 @@ class Variant:
     def __call__(self, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
         """If a guard inside the graph fails, what ran before it is undone."""
         assert self.run is not None
-        random = RandomState(self._generators) if self._draws else None
+        random = [(generator, generator.get_state()) for generator in self._generators] if self._draws else []
         written = [tensors[self._inputs[s]] if s in self._inputs else self._externals[s] for s in self._written]
         saved = [(tensor.untyped_storage(), tensor.untyped_storage().clone()) for tensor in written]
         tensors = [*tensors, *map(self._externals.__getitem__, self._passed)]
@@ -145,8 +154,8 @@ class Variant:
         except BaseException:
             for storage, contents in saved:
                 storage.copy_(contents)
-            if random is not None:
-                random.restore()
+            for generator, state in random:
+                generator.set_state(state)
             raise
         return (
             output if self._effects is None else self._effects.apply(output[0], output[1], containers_of(args, kwargs))

@@ -1,0 +1,152 @@
+"""`extract`: take the values at some sites while the original code runs, and end the call after the last."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._base.tracing import local
+from graphsurgeon._capture.functions import describe
+from graphsurgeon._edits.editor import Editor, name_fits
+from graphsurgeon._edits.rules import Rule, rules_for
+from graphsurgeon._edits.stopping import Done, Doubts
+from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._tape.grammar import InputOf, Vocabulary, is_pattern, no_such_site, short
+from graphsurgeon._tape.names import parameter_name
+from graphsurgeon._tape.tape import Place
+
+
+class Extraction:
+    """The sites, and how often a whole call has reached each."""
+
+    def __init__(self, sites: list[Any], words: Vocabulary, fn: Any) -> None:
+        self.words, self.fn = words, fn
+        self.sites = [(site, rules_for(site, words)) for site in sites]
+        self.wanted = {rule: rule.call for _, rules in self.sites for rule in rules}
+        for rule in self.wanted:  # Every call is seen, and one is chosen at the end.
+            rule.call, rule.rivals = None, tuple(replace(rival, call=None) for rival in rule.rivals)
+        self.counts: Counter[Rule] | None = None
+
+
+@dataclass
+class _Taken:
+    """A value, with copies that stand in for those of its tensors that are written later."""
+
+    rule: Rule
+    name: str  # Without the number of the call.
+    template: Any
+    tensors: list[Tensor]
+    versions: list[int]
+    copies: list[Tensor]
+
+    def value(self) -> Any:
+        with _torch.no_function_modes():
+            now = [-1 if tensor.is_inference() else _torch.version(tensor) for tensor in self.tensors]
+        pairs = zip(self.tensors, self.copies, now, self.versions, strict=True)
+        return tree.build(self.template, [tensor if new == old else copy for tensor, copy, new, old in pairs])
+
+
+class Extractor(Editor):
+    """For one call. It sees the results of any edits, and the changes of a rerun around it."""
+
+    changes_values = edits_values = False
+
+    def __init__(self, extraction: Extraction, places: dict[Rule, Place]) -> None:
+        super().__init__(list(extraction.wanted), places)
+        self._extraction, self._doubts = extraction, Doubts(extraction.words.names)
+        self._late = {key: rules for key, rules in self._rules.items() if key == "mark" or not isinstance(key, str)}
+        self._rules.update({key: [r for r in rules if r.role == "input"] for key, rules in self._late.items()})
+        self._taken: list[_Taken] = []
+        self._names, self._op = _torch.FxNamespace(), ""
+        self.counts: Counter[Rule] = Counter()
+        self.has_stopped = False
+
+    def extract(self, call: Callable[[Any, dict[str, Any]], Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        try:
+            with suppress(Done):
+                self.during(self._call, self._extraction.fn, args, kwargs, call)
+            return self._named_values()
+        finally:
+            self._doubts.clear()
+
+    def _act(self, rule: Rule, first: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._take(rule, first, args[0], self._op if rule.role == "op" else None)
+        return args[0]
+
+    def returned(self, module: nn.Module, value: Any) -> None:
+        if module in self._late and not any(module in editor.pending for editor in local.editors):
+            self._take_parts([rule for rule in self._late[module] if rule.role == "output"], value, None)
+        self._stop_if_done()
+
+    def marked(self, value: Any, name: str) -> None:
+        self._take_parts([rule for rule in self._late.get("mark", ()) if name_fits(name, rule.owner)], value, name)
+        self._stop_if_done()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = describe(func).name
+        if any([rule.role == "op" and rule.owner.matches(name) for rule in self._rules["op"]]):
+            self._op = "%" + self._names.create_name(name, None)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _take_parts(self, rules: list[Rule], value: Any, name: str | None) -> None:
+        for rule in rules:
+            if (path := self._path(rule, value)) is not None:
+                template, tensors = tree.flatten(value)
+                self._take(rule, self._first_reading(rule), tree.build(tree.template_at(template, path), tensors), name)
+
+    def _take(self, rule: Rule, first: Rule, value: Any, name: str | None) -> None:
+        if rule.role in ("input", "output"):
+            name = self._extraction.words.names.path(rule.owner) or type(rule.owner).__name__
+        elif rule.role == "arguments" and isinstance(rule.arg, int):
+            name = parameter_name(self._extraction.fn, rule.arg)
+        template, tensors = tree.flatten(value)
+        with _torch.no_function_modes():
+            versions = _torch.versions(tensors)
+        name = name or rule.label.removesuffix(rule.leaf)
+        self._taken.append(_Taken(rule, name, template, tensors, versions, [tensor.clone() for tensor in tensors]))
+        self.counts[first] += 1
+        if (call := self._extraction.wanted[first]) is None or call < 0:
+            self._doubts.add(rule)
+        if rule.role != "output" and rule.role != "mark":
+            self._stop_if_done()
+
+    def _stop_if_done(self) -> None:
+        counts, wanted = self._extraction.counts, self._extraction.wanted
+        if not counts or self.counts.total() == 0:
+            return
+        for rule, count in counts.items():
+            call = wanted[rule]
+            is_open = count > 1 and (call is None or call < 0)  # The next call may loop more often.
+            if is_open or self.counts[rule] < (count if call is None or call < 0 else call + 1):
+                return
+        if not self._doubts.remain():
+            self.has_stopped = True
+            raise Done
+
+    def _named_values(self) -> dict[str, Any]:
+        values, counts = {}, self._extraction.counts or self.counts
+        totals = Counter((taken.rule, taken.name) for taken in self._taken)
+        for site, rules in self._extraction.sites:
+            seen: Counter[Any] = Counter()
+            found = {}
+            for taken in self._taken:
+                rule, key = taken.rule, (taken.rule, taken.name)
+                if (first := self._firsts.get(rule, rule)) in rules:
+                    number, call, total = seen[key], self._extraction.wanted[first], totals[key]
+                    seen[key] += 1
+                    if call in (None, number, number - total):
+                        is_repeated = total > 1 or (call is not None and counts[first] > 1)
+                        label = f"{taken.name}#{number}" if is_repeated else taken.name
+                        found[repr(InputOf(label, rule.arg)) if rule.role == "input" else label + rule.leaf] = taken
+            if not found:
+                if isinstance(site, str) and rules[0].role == "mark":
+                    no_such_site(site, self._extraction.words)
+                raise GraphSurgeonError(f"Cannot extract `{short(site)}`: this call never reaches it. Check the site.")
+            is_exact = isinstance(site, str) and len(found) == 1 and not is_pattern(site)
+            values.update({site if is_exact else label: taken.value() for label, taken in found.items()})
+        return values
