@@ -199,7 +199,9 @@ def test_every_row_rule_computes_some_case(rules_used):
     with warnings.catch_warnings(action="ignore"):
         for name in CASES:
             run, changes = _swept_case(name)
-            run.sweep(changes)
+            for change in changes:
+                run.sweep([change])
+        gs.trace(lambda x: torch.autograd.grad(x.exp().sum(), x), zoo.rand(2)).sweep([{0: nudged(0)}])
     assert {rule.__name__ for rule in {*ROW_RULES.values(), elementwise} - rules_used} == set()
 
 

@@ -87,6 +87,9 @@ class _Compile(Engine):
         except Declined as reason:
             report.fallback = str(reason)
             return None
+        for spot, _ in settings:
+            dry.state.add_spot(*spot)
+        dry.state.accept()
         report._account = halves.account
         if not (halves.account.pays or self._fuse or self._cuda_graphs or script.claims):
             report.refused.append("calls the original: no work is repeated, and no backward passes run in parallel")

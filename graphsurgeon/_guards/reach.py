@@ -203,9 +203,8 @@ def _layout_of(cls: type) -> tuple[bool, Any, Any, list[Any]]:
     bases, home = _mro(cls), _home(cls)
     native = next(base for base in bases if base in OPENERS or _is_native(base))
     opener = next((OPENERS[base] for base in _mro(native)[:-1] or (object,) if base in OPENERS), None)
-    is_fixed = opener is None and (
-        _torch.is_constant_type(native) or _name(native).startswith(("cython_f", "fused_cy"))
-    )
+    compiled = bases[max(0, bases.index(native) - 1)] if _name(native) == "pybind11_object" else native
+    is_fixed = opener is None and (_torch.is_constant_type(compiled) or "cython_function" in _name(native))
     is_ours = owner_of_module(home) is Owner.US and not issubclass(cls, nn.Module)
     tables = [class_table(base) for base in bases]
     attributes = next((t["__dict__"] for t in tables if type(t.get("__dict__")) in _DESCRIPTORS), None)
