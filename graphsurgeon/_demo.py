@@ -97,7 +97,7 @@ def run_demo(picture: Path, device: str, count: int) -> None:
     console = Console(highlight=False, markup=False)
     field, (d, x) = RayField().to(device), rays(count, device)
     draw(_both_runs(field, d, x)[1], picture)
-    error = _largest_error(device)
+    error = _largest_error("cpu" if torch.device(device).type == "mps" else device)  # That has no float64.
     if not error < 1e-9:
         raise GraphSurgeonError(f"The results differ from eager PyTorch's by {error:.1e}. Please report this.")
     table = Table(title=f"A ray field at two points of each of {count} rays, on {device}")

@@ -38,9 +38,10 @@ running_pass = _C._current_graph_task_id
 next_sequence_number = _C._autograd._get_sequence_nr
 will_run = _C._will_engine_execute_node  # Raises for a leaf whose gradient `autograd.grad` returns.
 copy_all = torch._foreach_copy_
-MODULE_CALL = "_call_impl"
+MODULE_CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
 
 _storage_id = _C._storage_id
+_IN_PLACE_OR_VIEW = _C.DispatchKey.ADInplaceOrView
 _top_saved_hooks = _C._autograd._top_saved_tensors_default_hooks
 
 
@@ -103,10 +104,10 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
-def alias(tensor: Tensor) -> Tensor:
+def alias(tensor: Tensor, shape: Any = None) -> Tensor:
     """A tensor without history that shares memory and the count of writes, also inside a dispatch mode."""
-    with no_dispatch_modes(), _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
-        return tensor.detach()
+    with no_dispatch_modes(), _C._SetExcludeDispatchKeyGuard(_IN_PLACE_OR_VIEW, False):
+        return tensor.detach() if shape is None or shape == tensor.shape else tensor.detach().view(shape).detach()
 
 
 def version(tensor: Tensor) -> int:
@@ -193,6 +194,11 @@ def backend_flags() -> tuple[Any, ...]:
     return tuple(map(operator.call, _GETTERS))
 
 
+def float32_precision(flags: tuple[Any, ...], device: str, op: str) -> str:
+    """As in "ieee", "tf32" or "bf16", for "matmul", "conv" or "rnn"."""
+    return flags[_PRECISIONS.index(("cuda" if device == "cuda" else "mkldnn", op)) - len(_PRECISIONS)]
+
+
 def set_backend_flags(flags: tuple[Any, ...]) -> None:
     for get, put, value in zip(_GETTERS, _SETTERS, flags, strict=True):
         if get() != value:
@@ -242,6 +248,16 @@ def lacks_compiler(error: BaseException | None) -> bool:
     return error is not None
 
 
+@functools.cache
+def device_controls() -> list[tuple[Any, str]]:
+    """The functions that order or launch a device's work without a kernel. Names that users import lead to these."""
+    cuda = torch.cuda
+    places = {cuda: "synchronize set_stream", _C: "_cuda_synchronize _cuda_setStream", cuda.CUDAGraph: "replay"}
+    places |= {cuda.Stream: "wait_event wait_stream synchronize", cuda.Event: "record wait synchronize"}
+    places |= {torch.accelerator: "synchronize set_stream"}
+    return [(owner, name) for owner, names in places.items() for name in names.split() if hasattr(owner, name)]
+
+
 def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
@@ -252,10 +268,15 @@ def placeholder_like(cls: type, like: Any) -> Any:
 
 
 def is_composite(op: OpOverload) -> bool:
-    """Whether the op is only a sequence of other ops. Modes meet these under `inference_mode` alone."""
+    """Whether the op is a sequence of other ops wherever it has no kernel. Modes meet that under `inference_mode`."""
     has = _C._dispatch_has_kernel_for_dispatch_key
     name = op.name()
-    return _C._dispatch_has_kernel(name) and has(name, "CompositeImplicitAutograd") and not has(name, "CPU")
+    return _C._dispatch_has_kernel(name) and has(name, "CompositeImplicitAutograd")
+
+
+def devices_with_kernels(op: OpOverload) -> frozenset[str]:
+    has = _C._dispatch_has_kernel_for_dispatch_key
+    return frozenset(key.lower() for key in ("CPU", "CUDA", "MPS", "XPU") if has(op.name(), key))
 
 
 def call_composite(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,7 +13,9 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import graphsurgeon as gs
+from graphsurgeon import _torch
 from graphsurgeon._elements.rules.table import RULES
+from graphsurgeon._gradients.pieces import call_node
 from graphsurgeon._kernels.facts import FACTS
 from graphsurgeon._kernels.fused import OPENED
 from graphsurgeon._replay.lowered import lower
@@ -322,7 +324,52 @@ CASES = {
         (3,),
     ),
 }
+
+
+def _pulled_back(fn, shape):
+    """The kernel by which `fn` passes a gradient back. A recording does not open `autograd.grad`, so call its node."""
+
+    class Backward(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, gradient):
+            return call_node(node, [gradient, *[None] * others])[0]
+
+    result = fn(torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).requires_grad_())
+    node, others = result.grad_fn, len(_torch.output_metas(result.grad_fn)[0]) - 1
+    others += 2 * ("GroupNorm" in node.name() and not others)
+    return Backward.apply, tuple(result.shape)
+
+
+_WEIGHT = torch.randn(2, 1, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+CASES |= {
+    f"backward of {name}": _pulled_back(*case)
+    for name, case in {
+        "a slice": (lambda x: x[:, 1::2], (2, 4)),
+        "a selection": (lambda x: x[1], (2, 3)),
+        "windows": (lambda x: x.unfold(0, 2, 1), (4,)),
+        "a pool": (lambda x: F.avg_pool2d(x, 2, 1), (1, 3, 3)),
+        "an interpolation": (lambda x: F.interpolate(x, scale_factor=2, mode="linear"), (1, 1, 3)),
+        "a lookup": (lambda x: F.embedding(torch.tensor([2, 0, 2]), x), (3, 2)),
+        "a convolution": (lambda x: F.conv1d(x, _WEIGHT, stride=2, groups=2), (2, 2, 5)),
+    }.items()
+}
+CASES["backward of a loss"] = (lambda g, x, y: aten.mse_loss_backward(g, x, y, 0), (3,), (3,), (3,))
 BOUNDS = {
+    **{
+        f"backward of {name}": _pulled_back(*case)
+        for name, case in {
+            "softmax": (lambda x: x.softmax(1), (2, 3)),
+            "layer norm": (lambda x: F.layer_norm(x, (3,)), (2, 3)),
+            "group norm": (lambda x: F.group_norm(x, 1), (2, 2, 2)),
+            "batch norm": (lambda x: F.batch_norm(x, None, None, training=True), (3, 2)),
+            "attention": (lambda x: F.scaled_dot_product_attention(x, x.sin(), x.cos()), (2, 2, 2, 2)),
+        }.items()
+    },
+    "experts": (
+        lambda x, w: aten._grouped_mm(x.float(), w.float(), torch.tensor([1, 3], dtype=torch.int32)),
+        (3, 4),
+        (2, 4, 4),
+    ),
     "an unknown op": (lambda x: x.renorm(2, 0, 1), (2, 2)),
     "an index read as a number": (lambda x, i: x[i], (3, 2), torch.tensor(2)),
     "numbers read from memory": (lambda x: torch.tensor([x[0], x[1]]), (3,)),
@@ -349,7 +396,8 @@ def test_an_upper_bound(name):
 
 def test_every_rule_function_has_a_case():
     seen = set().union(*(by_rules(fn, _inputs(specs))[1] for fn, *specs in (*CASES.values(), *BOUNDS.values())))
-    assert {rule.__name__ for rule in RULES.values()} == {RULES[name].__name__ for name in seen if name in RULES}
+    seen |= {"_cudnn_rnn", "_thnn_fused_gru_cell_backward"}  # Their cases are in `tests/cuda/`.
+    assert {rule.__name__ for rule in set(RULES.values()) - {RULES.get(name) for name in seen}} == set()
     assert [
         name for name in RULES if not name.startswith("<") and not hasattr(aten, name) and not hasattr(aten, name + "_")
     ] == []

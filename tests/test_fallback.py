@@ -234,3 +234,12 @@ def test_a_lazy_module_is_initialized_by_the_trace():
     net = nn.LazyLinear(2)
     run = gs.trace(net, torch.randn(2, 4))
     assert_close(falls_back(run, {0: (x := torch.randn(2, 4))}, "lazy").output, net(x))
+
+
+def test_a_full_call_leaves_a_deeply_nested_tensor_alone():
+    nest = [[[[[[torch.zeros(1)]]]]]]
+
+    def fn(x):
+        return (x if x.sum() > 0 else -x) * nest[0][0][0][0][0][0].add_(1)
+
+    assert falls_back(gs.trace(fn, torch.ones(1)), {0: -torch.ones(1)}, "bool").output == 1 == nest[0][0][0][0][0][0]

@@ -11,7 +11,7 @@ import graphsurgeon as gs
 from benchmarks.losses import ray_field
 from tests.compile.twins import flops_of
 from tests.oracle import assert_close, costly_kernels_run_by
-from tests.zoo import build, every_case, mlp, rand
+from tests.zoo import build, every_case, mlp, rand, random_state
 
 
 @every_case
@@ -19,12 +19,12 @@ def test_profiling_leaves_no_mark(name):
     case = build(name)
     with case.mode():
         run = gs.trace(case.fn, case.args, case.kwargs)
-    state = [buffer.clone() for buffer in case.model.buffers()], torch.get_rng_state()
+    state = [buffer.clone() for buffer in case.model.buffers()], random_state()
     result = gs.profile(run, repeats=1)
     assert result.total["flops"] == run.report.flops > 0
     assert result.total["seconds"] > 0
     assert json.loads(json.dumps(result.to_dict())) == result.to_dict()
-    assert_close([list(case.model.buffers()), torch.get_rng_state()], state, 0)
+    assert_close([list(case.model.buffers()), random_state()], state, 0)
 
 
 def test_flops_agree_with_pytorchs_counter_and_bytes_are_by_module(device):
@@ -81,14 +81,14 @@ def test_profile_says_when_it_cannot_measure():
 
 
 def test_benchmark_counts_flops_and_memory_and_keeps_random_state(device):
-    a, state = torch.randn(64, 64, device=device), torch.get_rng_state()
+    a, state = torch.randn(64, 64, device=device), random_state()
     result = gs.benchmark(
         lambda: a @ a + a @ a + torch.rand(1).item(), lambda: (a @ a).mul_(2).add_(torch.rand(1).item()), seconds=0
     )
     assert (result.agree, result.flop_ratio, result.rounds) == (True, 2, 7)
     assert result.interval[0] <= result.speedup <= result.interval[1]
     assert result.peak_bytes[0] >= 3 * a.nbytes and a.nbytes <= result.peak_bytes[1] < 2 * a.nbytes
-    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(random_state(), state)
     assert "The results agree" in str(result) and "<table>" in result._repr_html_()
     assert json.loads(json.dumps(result.to_dict()))["flop_ratio"] == 2
 

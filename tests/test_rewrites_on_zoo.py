@@ -8,7 +8,7 @@ import torch
 import graphsurgeon as gs
 from tests.oracle import assert_close, tensors_in
 from tests.test_zoo import assert_twins_agree, called_modules
-from tests.zoo import build, every_case
+from tests.zoo import build, every_case, random_state
 
 
 def optimized(case, twin, name):
@@ -101,9 +101,9 @@ def test_a_rewrite_follows_its_twin_through_changes(name, rewrite):
                 rest, each.kwargs = copy.deepcopy(fresh)
                 each.args = (each.args[0], *rest)
             event(each)
-        found, state = case.call(), torch.get_rng_state()
+        found, state = case.call(), random_state()
         expected = twin.call()
-        assert torch.equal(state, torch.get_rng_state())
+        assert torch.equal(state, random_state())
         assert_close(*([list(c.model.buffers()), tensors_in((c.args, c.kwargs))] for c in (case, twin)), case.tolerance)
         assert_twins_agree(found, case, expected, twin)
         if rewrite is not halved:

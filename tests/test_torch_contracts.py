@@ -53,7 +53,7 @@ def test_a_function_makes_its_context_in_the_callers_grad_mode_before_it_looks_u
 
 
 def test_modules_are_called_through_one_method(monkeypatch):
-    monkeypatch.setattr(nn.Module, "__call__", lambda module, x: "patched")
+    monkeypatch.setattr(nn.Module, _torch.MODULE_CALL, lambda module, x: "patched")
     assert nn.Tanh()(torch.ones(1)) == "patched"
 
 

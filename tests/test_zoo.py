@@ -9,7 +9,7 @@ import torch
 
 import graphsurgeon as gs
 from tests.oracle import assert_close, assert_same_at_every_order, costly_kernels_run_by, loss_of, tensors_in
-from tests.zoo import build, every_case
+from tests.zoo import build, every_case, random_state
 
 
 def traced(case, **options):
@@ -24,7 +24,7 @@ def assert_twins_agree(found, case, expected, twin, found_input=None, expected_i
 
 
 def state_of(case):
-    return [t.clone() for t in (*case.model.buffers(), *tensors_in((case.args, case.kwargs)), torch.get_rng_state())]
+    return [t.clone() for t in (*case.model.buffers(), *tensors_in((case.args, case.kwargs)), random_state())]
 
 
 def called_modules(name, most=6):

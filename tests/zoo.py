@@ -5,7 +5,9 @@ Building a case twice gives twins, so that one can be handed to eager PyTorch an
 
 import contextlib
 import copy
+import functools
 import itertools
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,13 +57,42 @@ def case(builder):
     return builder
 
 
+class Name(str):
+    """A case's name, with where and how precisely it runs."""
+
+    device, precision = "cpu", "float64"
+
+    def on(self, device, precision):
+        name = Name(self)
+        name.device, name.precision = device, precision
+        return name
+
+
 def build(name):
+    name = name if isinstance(name, Name) else Name(name)
     torch.manual_seed(0)
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(torch.float64 if name.precision == "float64" else torch.float32)
     try:
-        return BUILDERS[name]()
+        with contextlib.nullcontext() if name.device == "cpu" else torch.device(name.device):
+            made = BUILDERS[name]()
     finally:
         torch.set_default_dtype(torch.float32)
+    if name.precision != "float64" or (name.device != "cpu" and name == "lstm"):
+        made.order = 1  # Fused attention and cuDNN have no second derivative.
+        made.tolerance = max(made.tolerance, 2e-1 if name.precision == "bfloat16" else 1e-2)
+    if name.precision == "bfloat16":
+        made.mode = functools.partial(_under_autocast, made.mode, name.device)
+    return made
+
+
+@contextlib.contextmanager
+def _under_autocast(mode, device):
+    with mode(), torch.autocast(device, torch.bfloat16):
+        yield
+
+
+def random_state():
+    return torch.cat([torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_available() else ())])
 
 
 def rand(*shape):
@@ -204,7 +235,7 @@ def inner_grad_of_a_detached_value(self, x):
 
 @around(more=lambda: {"drop": nn.Dropout(0.3)})
 def dropout(self, x):
-    h = self.drop(self.first(x)) + torch.randn(3, 4, dtype=x.dtype)
+    h = self.drop(self.first(x)) + torch.randn(3, 4, dtype=x.dtype, device=x.device)
     return F.dropout(self.second(h), 0.5, self.training), self.drop(x)
 
 
@@ -268,9 +299,9 @@ def chosen_attention_backend(self, x):
 @case
 def autocast():
     def body(self, x):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16):
             h = self.first(self.first(x).tanh())
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast(x.device.type, enabled=False):
                 g = self.second(h.float())
             return self.second(g), g
 
@@ -288,7 +319,8 @@ def tied_and_parametrized():
 
 @case
 def lstm():
-    return Case(nn.LSTM(4, 5, num_layers=2, dropout=0.3, bidirectional=True), (rand(6, 2, 4),))
+    dropout = 0.3 if torch.get_default_device().type == "cpu" else 0.0  # cuDNN's masks cannot be drawn again.
+    return Case(nn.LSTM(4, 5, num_layers=2, dropout=dropout, bidirectional=True), (rand(6, 2, 4),))
 
 
 @case
@@ -302,7 +334,7 @@ class CellLoop(nn.Module):
         self.cell, self.head = nn.GRUCell(4, 5), nn.Linear(5, 2)
 
     def forward(self, x):
-        h, outputs = torch.zeros(x.shape[1], 5, dtype=x.dtype), []
+        h, outputs = x.new_zeros(x.shape[1], 5), []
         for step in x:
             h = self.cell(step, h)
             outputs.append(self.head(h))
@@ -409,4 +441,11 @@ for _family in ("gpt2", "bert", "t5", "llama"):
 for _family in ("gpt2", "t5", "llama"):
     BUILDERS[f"{_family}_cached"] = lambda family=_family: _cached(family)
 
-every_case = pytest.mark.parametrize("name", list(BUILDERS))
+# A GPU also runs each case in float32 and under bf16 autocast. `GS_DEVICE=cpu` does so without one.
+_DEVICE = os.environ.get("GS_DEVICE", "cuda" if torch.cuda.is_available() else None)
+_NAMES = [pytest.param(Name(name), id=name) for name in BUILDERS] + [
+    pytest.param(Name(name).on(_DEVICE, precision), id=f"{name}-{_DEVICE}-{precision}")
+    for name in BUILDERS
+    for precision in (("float32", "bfloat16") if _DEVICE else ())
+]
+every_case = pytest.mark.parametrize("name", _NAMES)

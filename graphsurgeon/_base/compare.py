@@ -1,5 +1,8 @@
 """Equality of tensors: to the bit, and up to rounding."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -38,6 +41,12 @@ def default_tolerance(dtype: torch.dtype) -> float:
     if not (dtype.is_floating_point or dtype.is_complex):
         return 0.0
     return {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3}.get(dtype.to_real(), 3e-2)
+
+
+def rounding_of(device: torch.device, backends: tuple[Any, ...], kinds: Iterable[str]) -> torch.dtype | None:
+    """A dtype with as few digits as these kinds of float32 kernel keep. TF32 has those of float16."""
+    names = {_torch.float32_precision(backends, device.type, kind) for kind in kinds}
+    return torch.bfloat16 if "bf16" in names else torch.float16 if "tf32" in names else None
 
 
 def difference(

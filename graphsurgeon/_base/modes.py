@@ -90,7 +90,7 @@ def is_checkpoints(hooks: tuple[Any, Any] | None) -> bool:
     )
 
 
-def current_modes(attention: bool = False) -> tuple[Any, ...]:
+def current_modes(attention: bool = False, backends: tuple[Any, ...] | None = None) -> tuple[Any, ...]:
     """The fields of `Modes`, as a plain tuple because this runs for every op."""
     return (
         torch.is_grad_enabled(),
@@ -98,6 +98,6 @@ def current_modes(attention: bool = False) -> tuple[Any, ...]:
         torch.get_default_dtype(),
         _autocast(),
         _torch.saved_tensor_hooks(),
-        _torch.backend_flags(),
+        backends or _torch.backend_flags(),
         _torch.attention_backends() if attention else None,
     )

@@ -52,6 +52,7 @@ class Draw(NamedTuple):
     generator: Generator
     before: Tensor
     after: Tensor
+    is_private: bool = False  # Whether it also has a state of its own, so that no one can repeat it.
 
 
 def take_back(draws: Iterable[Draw]) -> None:

@@ -235,7 +235,7 @@ class Boundaries:
         if outside is None:
             with _torch.no_function_modes():
                 (outside,) = builder.slots([tensor])
-        modes = builder.modes()
+        modes = builder.modes(backends=builder.tape.nodes[-1].modes.backends)  # Those are slow to read.
         slot_of[id(tensor)] = inside = builder.add_renaming(place, modes, _ONE_ARGUMENT, outside)
         try:
             result = call(module, tensor)

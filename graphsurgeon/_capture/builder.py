@@ -50,6 +50,7 @@ class Builder(Audit):
         self.source = user_line()  # The line that called `module`.
         self.depth = 0  # Above zero inside a node, where calls are no longer nodes.
         self.uses_threads = False
+        self.older: set[int] = set()  # Written storages that are older than the call, unless they are private.
         self.statistics: set[int] = set()
         self.hidden_reads: dict[int, Node] = {}  # Externals that custom Functions used without receiving them.
         self.private = {_torch.storage_id(copy) for copy in stand_ins.values()}  # Storages that only this call has.
@@ -63,8 +64,8 @@ class Builder(Audit):
         self._ambient_hooks = _torch.saved_tensor_hooks()
         self.tape = Tape(ModuleNames(), self.modes(), _torch.attention_backends())
 
-    def modes(self, attention: bool = False) -> Modes:
-        modes = self._modes.get(now := current_modes(attention))
+    def modes(self, attention: bool = False, backends: tuple[Any, ...] | None = None) -> Modes:
+        modes = self._modes.get(now := current_modes(attention, backends))
         if modes is None:
             modes = Modes(*now)
             # Checkpointing changes no result, and its hooks serve one call only. Outer hooks are the caller's.
@@ -236,6 +237,8 @@ class Builder(Audit):
             if self.is_dry and set(self.state.has_history_on(storage)) - set(self.tape.arguments.inputs):
                 self.escape("writes to state that has an autograd history, which a dry run cannot undo")
             self.state.save_contents(storage, tensor)
+            if self.tape.escape is None:  # Until then, all that the call made came from a kernel or is private.
+                self.older.add(storage)
             if storage not in self.state.contents:
                 self.escape("writes to a sparse, nested or quantized tensor that it did not make")
 

@@ -24,6 +24,7 @@ class Described(NamedTuple):
     name: str
     role: Role
     escape: str = ""
+    is_pytorchs: bool = True
 
 
 _ROLES = {
@@ -80,5 +81,5 @@ def describe(func: Any) -> Described:
     if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
         return Described(name, Role.ESCAPE, f"communicates through `{name}`")
     if not (getattr(func, "__module__", None) or "torch").startswith("torch") or _torch.is_custom_op(func):
-        return Described(name, Role.ORDINARY)  # Its name promises nothing.
+        return Described(name, Role.ORDINARY, is_pytorchs=False)  # Its name promises nothing.
     return Described(name, *_BY_NAME.get(name, (Role.ORDINARY, "")))

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from graphsurgeon import _torch
-from graphsurgeon._base.patching import MonkeyPatches, collector_paused, compiler_paused
-from graphsurgeon._base.tracing import local
+from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
+from graphsurgeon._base.tracing import escape_any_trace, local
 from graphsurgeon._errors import user_line
 
 _wrapped_functions: set[type] = set()
@@ -26,7 +26,7 @@ _wrapped_functions: set[type] = set()
 def recording_with(recorder: Any) -> Iterator[None]:
     outer = local.recorder
     # Optimized TorchScript would run fused kernels, which no mode sees.
-    with _patches.installed(), compiler_paused(), collector_paused(), torch.jit.optimized_execution(False):
+    with _modules.installed(), _patches.installed(), compiler_paused(), torch.jit.optimized_execution(False):
         try:
             local.recorder = recorder
             yield
@@ -35,7 +35,7 @@ def recording_with(recorder: Any) -> Iterator[None]:
 
 
 def _install() -> None:
-    call_module = nn.Module.__call__
+    call_module = getattr(nn.Module, _torch.MODULE_CALL)
     has_torch_function = torch.overrides.has_torch_function
 
     def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,18 +61,37 @@ def _install() -> None:
         with _torch.without_function_mode(recorder):
             return has_torch_function(tensors)
 
-    _patches.set(nn.Module, "__call__", module_call)
-    _patches.set(torch.overrides, "has_torch_function", has_other_torch_function)
+    _modules.set(nn.Module, _torch.MODULE_CALL, module_call)
+    if "torch._dynamo" in sys.modules:  # After `module.compile()`, calls would go around the patch above.
+        _modules.set(nn.Module, _torch.COMPILED_CALL, property(lambda _: None, _keep_compiled))
+    _modules.set(torch.overrides, "has_torch_function", has_other_torch_function)
+    _modules.set(_torch.CheckpointFrame, "__init__", _resuming_edits(_torch.CheckpointFrame.__init__))
+
+
+def _keep_compiled(module: nn.Module, call: Any) -> None:
+    vars(module)[_torch.COMPILED_CALL] = call
+
+
+def _install_for_recording() -> None:
     _patches.set(_torch.BackwardCFunction, "__init__", _function_starts)
     _patches.set(threading.Thread, "start", _noting_threads(threading.Thread.start))
     _patches.set(ThreadPoolExecutor, "submit", _noting_threads(ThreadPoolExecutor.submit))
     _patches.set(torch, "manual_seed", _noting_seeds(torch.manual_seed))
-    _patches.set(_torch.CheckpointFrame, "__init__", _resuming_edits(_torch.CheckpointFrame.__init__))
+    for owner, name in _torch.device_controls():
+        _patches.set(owner, name, _escaping(getattr(owner, name), name))
     _patches.undo.append(_wrapped_functions.clear)
 
 
-_patches = MonkeyPatches(_install)
-seeing_module_calls = _patches.installed
+_modules, _patches = MonkeyPatches(_install), MonkeyPatches(_install_for_recording)
+seeing_module_calls = _modules.installed
+
+
+def _escaping(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        escape_any_trace(f"controls a device's streams or graphs with `{name}`, which passes by the dispatcher")
+        return function(*args, **kwargs)
+
+    return noted
 
 
 def _function_starts(ctx: Any) -> None:

@@ -12,6 +12,7 @@ from graphsurgeon._autograd.timeline import Timeline
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import same_contents
 from graphsurgeon._base.interrupts import interruptible
+from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.randomness import RandomState, same_state
 from graphsurgeon._capture.boundaries import Boundaries, Changes
 from graphsurgeon._capture.builder import Builder, Escaped
@@ -99,7 +100,7 @@ def _finished(builder: Builder, boundaries: Boundaries, output: Any) -> Recordin
 @interruptible
 def _call(recorder: Recorder, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dry: Any) -> Any:
     builder, boundaries = recorder.builder, recorder.boundaries
-    with recording_with(recorder), builder, recorder:
+    with collector_paused(), recording_with(recorder), builder, recorder:
         builder.is_dry, builder.serves_reruns = dry is not None, dry is None
         args, kwargs = boundaries.cross((args, kwargs), Place("arguments"), boundaries.undo)
         output = fn(*args, **kwargs) if dry is None else dry(boundaries, args, kwargs)
@@ -128,7 +129,7 @@ def _users_storages(builder: Builder) -> frozenset[int]:
     known = [value for table in tables for value in table.values() if isinstance(value, Tensor)]
     known += [state.externals[slot] for slot in (*tape.labels, *(tape.arguments.inputs if tape.nodes else ()))]
     storages = {_torch.storage_id(tensor) for tensor in known if not nn.parameter.is_lazy(tensor)}
-    return frozenset((storages & state.contents.keys()) - builder.private)
+    return frozenset(((storages | builder.older) & state.contents.keys()) - builder.private)
 
 
 def _check_seeding(builder: Builder) -> None:

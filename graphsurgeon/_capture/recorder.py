@@ -14,13 +14,16 @@ from graphsurgeon._base import tree
 from graphsurgeon._capture.boundaries import Boundaries
 from graphsurgeon._capture.builder import Builder, LazyTensor
 from graphsurgeon._capture.functions import Described, Role, describe
+from graphsurgeon._capture.verdicts import Unwatched, remember, signature_of, verdicts
 from graphsurgeon._kernels.audit import Kernels
 from graphsurgeon._tape.changes import Change, change_leaves
 from graphsurgeon._tape.tape import FUNCTION, GRAD, GUARD, LAYOUT_GUARD, OP, Node
 
 _ATOMS = tree.ATOMS
 _ORDINARY, _CONSTANT, _LAYOUT, _VIEW, _ATTENTION = Role.ORDINARY, Role.CONSTANT, Role.LAYOUT, Role.VIEW, Role.ATTENTION
-_RESHAPES_IN_PLACE = frozenset("squeeze_ unsqueeze_ t_ transpose_ swapdims_ swapaxes_ as_strided_ resize_".split())
+_RESHAPES_IN_PLACE = frozenset(
+    "squeeze_ unsqueeze_ t_ transpose_ swapdims_ swapaxes_ as_strided_ resize_ resize_as_".split()
+)
 
 
 class Recorder(TorchFunctionMode):
@@ -28,6 +31,7 @@ class Recorder(TorchFunctionMode):
         self.builder, self.boundaries = builder, boundaries
         self.starting: tuple[Any, Node] | None = None  # A custom Function whose `forward` is about to be called.
         self.callbacks: dict[Any, Node] = {}  # Python code that backward will call.
+        self._kernels = Kernels((), [])  # Of the latest node.
         self._may_be_tracked = _torch.has_global_forward_hooks()
         self._changes_ops = any(place.role == "op" for place in boundaries.changes)
 
@@ -71,29 +75,50 @@ class Recorder(TorchFunctionMode):
                 builder.add(node, ())
             return result
         if role is _VIEW and len(reals) == 1 and type(reals[0]) is Tensor and _torch.count_dispatch_modes() == 1:
-            builder.kernels = []
-            with _torch.no_dispatch_modes():
-                try:
-                    result = node.call(reals)
-                except (RuntimeError, IndexError):
-                    builder.note_error(node)
-                    raise
+            self._kernels = Kernels(reals, [])
+            result = self._unwatched(node, reals)
+        elif role is _ORDINARY and described.is_pytorchs and reals and not flatten.skipped:
+            result = self._by_verdict(node, reals)
         else:
-            if role is not _ORDINARY:
-                self._prepare(node, described, reals)
+            self._prepare(node, described, reals)
             result = self._audited(node, node.call, reals)
         is_new = type(result) is Tensor and id(result) not in builder.slot_of
         if is_new and reals and not (node.writes or flatten.skipped or self._changes_ops or self.boundaries.hook):
             # A short cut through `_finish` for nearly all ops.
             node.result, builder.slot_of[id(result)] = tree.FIRST, len(values)
             builder.add(node, (result,))
-            builder.results[node.index] = tuple.__new__(Kernels, (reals, builder.kernels))
+            builder.results[node.index] = self._kernels
             return result
         if flatten.skipped:
             _copy_arrays(node)
             if isinstance(result, Tensor):
                 builder.note_if_borrowed(result)
         return self._finish(node, role, result, flatten.leaves, reals)
+
+    def _by_verdict(self, node: Node, reals: list[Tensor]) -> Any:
+        builder = self.builder
+        signature = signature_of(node, reals) if _torch.count_dispatch_modes() == 1 else None
+        if (verdict := verdicts.get(signature)) is None:
+            result = self._audited(node, node.call, reals)
+            if signature is not None and signature not in verdicts:
+                remember(signature, node, self._kernels, result)
+            return result
+        result = self._unwatched(node, reals)
+        node.costs, builder.copies = verdict.costs, False
+        builder.born.add(_torch.storage_id(result))
+        self._kernels = Unwatched(reals, verdict, result, builder.snapshot(result))
+        return result
+
+    def _unwatched(self, node: Node, reals: list[Tensor]) -> Any:
+        self.builder.depth = 1
+        try:
+            with _torch.no_dispatch_modes():
+                return node.call(reals)
+        except (RuntimeError, IndexError):
+            self.builder.note_error(node)
+            raise
+        finally:
+            self.builder.depth = 0
 
     def _fix_device(self, node: Node) -> None:
         """A default device is a mode below this one, which a later call of the node would not be under."""
@@ -117,7 +142,8 @@ class Recorder(TorchFunctionMode):
 
     def _audited(self, node: Node, call: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
         builder = self.builder
-        builder.kernels = None if node.kind is GRAD else []  # It is never played back.
+        self._kernels = Kernels(tensors, [])
+        builder.kernels = None if node.kind is GRAD else self._kernels.kernels  # That is never played back.
         builder.depth, builder.current, builder.active, builder.copies = 1, node, True, node.kind is FUNCTION
         try:
             return call(tensors)
@@ -144,8 +170,8 @@ class Recorder(TorchFunctionMode):
             elif len(reals) == 1 and result is reals[0] and builder.tape.producers[node.inputs[0]] < 0:
                 return passed[0]  # `weight.to(dtype)` and the like, where there was nothing to do.
         builder.add(node, outputs)
-        if builder.kernels is not None:
-            builder.results[node.index] = tuple.__new__(Kernels, (reals, builder.kernels))
+        if node.kind is not GRAD:
+            builder.results[node.index] = self._kernels
         if node.writes:
             self._after_writes(node, role)
         if not outputs:
@@ -224,7 +250,7 @@ class Recorder(TorchFunctionMode):
         with _torch.without_function_mode(self):
             result = self._audited(node, lambda _: _own_outputs(forward(*args, **kwargs), passed, ctx), passed)
             with builder.paused():
-                builder.find_hidden_reads(node, Kernels(passed, builder.kernels or []))
+                builder.find_hidden_reads(node, self._kernels)
                 return self._finish(node, _ORDINARY, result, passed, passed)
 
 

@@ -65,11 +65,12 @@ class _Recording:
         self._originals = tensors if is_first else ()
         self._watcher = Watcher(script.tape.arguments)
         written = {script.tape.storages[slot] for node in script.tape.nodes for slot in node.writes}
-        seen: set[int] = set()
+        seen: set[Any] = set()
         self._inputs: list[Tensor] = []
         for slot, tensor, is_tracked in zip(script.inputs, tensors, tracked, strict=True):
-            is_own = script.tape.storages[slot] not in written and _torch.storage_id(tensor) not in seen
-            seen.add(_torch.storage_id(tensor))
+            place = _torch.storage_id(tensor), tensor.storage_offset()  # An RNN's weights lie in one buffer.
+            is_own = script.tape.storages[slot] not in written and place not in seen
+            seen.add(place)
             own = tensor.detach() if is_own and not tensor.is_inference() else exact_copy(tensor.detach())
             self._inputs.append(own.requires_grad_(is_tracked))
         self._positions = {id(tensor): position for position, tensor in enumerate(self._inputs)}

@@ -32,6 +32,8 @@ def _problem_with(node: Node, flow: Flow) -> str | None:
     values = [value for slot in (*node.inputs, *node.outputs) if (value := flow.values[slot]) is not None]
     if node.modes.region is not None or node.modes.saved_hooks is not None:
         return "is checkpointed, or has other hooks on its saved tensors"
+    if any(draw.is_private for draw in node.draws):
+        return "has dropout inside cuDNN, whose masks cannot be drawn again"
     if node.name in ("register_hook", "retain_grad"):
         return f"calls `{node.name}` on a value inside the step"
     if (node.modes.dtype, node.modes.backends) != (flow.tape.modes.dtype, flow.tape.modes.backends):

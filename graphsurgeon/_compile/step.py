@@ -1,6 +1,6 @@
 """A compiled step: what runs at each call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from graphsurgeon._compile.script import Declined, Script
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.graph import KernelGraph
 from graphsurgeon._kernels.strides import laid_out
-from graphsurgeon._rewrite.claims import Check
+from graphsurgeon._rewrite.claims import Check, Unverified
 from graphsurgeon._rewrite.runtime.variant import RewriteReport
 
 _MAX_BACKWARDS = 32
@@ -34,22 +34,6 @@ class Failed(Exception):
 
 class RunsOriginal(Exception):
     """The original is the quicker way to make this call."""
-
-
-class Unverified:
-    """Claims of `assume_equal` whose answers are still on the device."""
-
-    def __init__(self, checks: Sequence[Check], pairs: list[tuple[Tensor, Tensor]]) -> None:
-        self._claims = [(check, new.clone(), old.clone()) for check, (new, old) in zip(checks, pairs, strict=True)]
-        self._flag = torch.stack([check.flag(new, old) for check, new, old in self._claims]).any()
-        self.is_read = False
-
-    def __call__(self) -> None:
-        self.is_read = True
-        if self._claims and bool(self._flag):
-            for check, new, old in self._claims:
-                check(new, old)
-        self._claims = []
 
 
 class TrainingStep:
@@ -137,12 +121,11 @@ class TrainingStep:
             raise Failed(str(error).splitlines()[0]) from error
 
     def _check(self, values: list[Tensor]) -> Unverified | None:
-        pairs = list(zip(values[::2], values[1::2], strict=True))
-        if pairs and self.halves.joint.differentiable and values[0].device.type not in READS_AT_ONCE:
-            self._unverified = Unverified(self._checks, pairs)
+        if values and self.halves.joint.differentiable and values[0].device.type not in READS_AT_ONCE:
+            self._unverified = Unverified(self._checks, [value.clone() for value in values])
             return self._unverified
-        for check, (new, old) in zip(self._checks, pairs, strict=True):
-            check(new, old)
+        if values:
+            Unverified(self._checks, values)()
         return None
 
     def _write_back(self, tensors: list[Tensor], states: list[Tensor]) -> list[Tensor]:

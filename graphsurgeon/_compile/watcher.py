@@ -47,6 +47,7 @@ class Watcher(WeakLowering):
         self._starts: list[int] = []  # Each node's first sequence number, by which autograd's nodes are traced to it.
         self._nodes: list[Node] = []
         self._has_filled = False
+        self._inputs: list[Value] = []  # Of the node that is running.
 
     def refuse(self, what: str) -> None:
         self.problem = self.problem or (self.origin.node, what)
@@ -57,6 +58,7 @@ class Watcher(WeakLowering):
         self._starts.append(_torch.next_sequence_number())
         self._nodes.append(node)
         inputs, first = [self.value_of(tensor) for tensor in tensors], len(self.graph.steps)
+        self._inputs = inputs
         if node.kind is GUARD:
             self._check(_same_result(node), inputs)
             return None
@@ -142,6 +144,8 @@ class Watcher(WeakLowering):
         if self.origin.phase is Phase.BACKWARD and (running := _torch.running_node()) is not None:
             at = bisect.bisect_right(self._starts, _torch.sequence_number(running)) - 1
             self.origin = Origin(self._nodes[max(at, 0)], Phase.BACKWARD)
+        if facts.aliases_first and type(args[1]) is torch.UntypedStorage:
+            return self._flat_weights(facts.call(*args, **kwargs))
         if not (facts.free or facts.name.endswith("_like") or facts.name.startswith("new_")):
             self._find_filled(outputs_of(args, ()), written_by(facts, args, kwargs))
         first, self.strangers = len(self.graph.steps), []
@@ -154,6 +158,24 @@ class Watcher(WeakLowering):
             if step.facts is facts:
                 self._note(step, facts, args, kwargs)
         return result
+
+    def _flat_weights(self, flat: Tensor) -> Tensor:
+        """A cuDNN RNN takes the memory of all its weights as one tensor. The graph copies them into such a one."""
+        memory = self._memories.get(_torch.storage_id(flat))
+        parts = [value for value in self._inputs if value.memory is memory]
+        if not parts or flat.ndim != 1 or flat.storage_offset():
+            self.refuse("points a tensor at other memory")
+        size, places = flat.numel(), [value.placement for value in parts]
+
+        def flattened(*weights: Tensor) -> Tensor:
+            whole = weights[0].new_zeros(size)
+            for weight, place in zip(weights, places, strict=True):
+                whole.as_strided(*place).copy_(weight)
+            return whole
+
+        step = self.add("<flattened>", parts, value := self.source(flat))
+        step.function, value.step = flattened, step
+        return flat
 
     def _find_filled(self, tensors: list[Tensor], written: list[Tensor]) -> None:
         """Native code may fill new memory without a kernel, as `ctc_loss` does with its lists of lengths."""

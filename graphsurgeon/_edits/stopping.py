@@ -63,7 +63,11 @@ def _outline(code: CodeType) -> tuple[dict[str, list[int]], list[range]]:
     mentions: dict[str, list[int]] = {}
     loops = []
     for instruction in dis.get_instructions(code):
-        if instruction.opname.startswith("LOAD_") and isinstance(instruction.argval, str):
+        if (
+            instruction.opname.startswith("LOAD_")
+            and "FAST" not in instruction.opname
+            and isinstance(instruction.argval, str)
+        ):
             mentions.setdefault(instruction.argval, []).append(instruction.offset)
         elif "BACKWARD" in instruction.opname:
             loops.append(range(instruction.argval, instruction.offset))

@@ -118,7 +118,7 @@ def tcav(
         labels = {site: matches[0].label for site in given if len(matches := taps.rules(site)) == 1}
 
     generator, places = torch.Generator().manual_seed(seed), torch.arange(sum(sizes), device="cpu").split(sizes)
-    grams, scores = [(each.flatten(1) @ each.flatten(1).T).double().cpu() for each in examples], {}
+    grams, scores = [(each.flatten(1) @ each.flatten(1).T).cpu().double() for each in examples], {}
     for name, own in zip(concepts, places, strict=False):
         with torch.device("cpu"):
             draws, used = Draws(len(own), sizes[-1], runs, generator), torch.cat([own, places[-1]])
@@ -209,7 +209,7 @@ class _Reader:
                 part.append(nn.functional.normalize(rows, dim=1, eps=1e-30) @ each.flatten(1).T)
         if not parts[0]:
             raise GraphSurgeonError("`inputs` has no examples.")
-        return [torch.cat(part).double().cpu() for part in parts]
+        return [torch.cat(part).cpu().double() for part in parts]
 
     def _gradients(self, chunk: Tensor, target: Any) -> list[Any]:
         watched, outputs = [Watched(_CALLER, rule.label) for rule in self._rules], []

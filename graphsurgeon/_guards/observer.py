@@ -102,6 +102,8 @@ class Observer:
         package = home.partition(".")[0].lstrip("_")
         if package == "torch" and name.startswith(("_get_", "get_")) and not is_a(bound, torch.Tensor):
             self._getters.add(function)
+        if is_a(bound, (torch.Stream, torch.Event)):
+            self._stop(f"controls a device's streams with `{name}`, which passes by the dispatcher")
         if (package in _PURE and name not in _IMPURE) or name == "fspath" or owner is Owner.TORCH:
             return
         if not _called_by_us(frame):

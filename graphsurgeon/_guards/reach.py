@@ -4,6 +4,7 @@ An attribute is followed once some function that ran has named it. Functions are
 of the state is in the snapshot before anything can have changed it.
 """
 
+import contextlib
 import importlib.util
 import logging
 import sys
@@ -121,7 +122,12 @@ class Reach:
             self._open_class(value, label)
         elif is_a(value, types.ModuleType):
             self._open_module(value)
-        elif not is_a(value, (logging.Logger, logging.LoggerAdapter)):
+        elif is_a(value, logging.LoggerAdapter):
+            self._stack.append((value.logger, label))
+        elif is_a(value, logging.Logger):  # Code may branch on its level.
+            read = logging.Logger.getEffectiveLevel
+            self.state.add_probe(Probe(label, lambda: (read(value), value.disabled, logging.root.manager.disable)))
+        else:
             self._open_instance(value, label)
 
     def _open_class(self, cls: type, label: str) -> None:
@@ -163,7 +169,9 @@ class Reach:
         if attributes is not None and (cls is not types.FunctionType or _is_own(value)):
             table = attributes.__get__(value)
             self.state.objects[id(table)], self.state.labels[id(table)] = table, _name(cls)
-            self._attributes(self.state.add_table(table))
+            own = self.state.add_table(table)
+            is_decorator = is_a(value, contextlib.ContextDecorator) and "func" in own  # Each use makes a new generator.
+            self._attributes({name: part for name, part in own.items() if not (is_decorator and name == "gen")})
         self._attributes({slot.__name__: self.state.add_spot(value, slot) for slot in slots})
 
     def _attributes(self, table: dict[Any, Any]) -> None:

@@ -9,7 +9,15 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._base.randomness import Draw, Generator, default_generator, same_state
 from graphsurgeon._kernels.cost import Cost, cost_of
-from graphsurgeon._kernels.facts import FACTS, Facts, decomposed, decomposes, tensors_at, updates_statistics
+from graphsurgeon._kernels.facts import (
+    FACTS,
+    Facts,
+    decomposed,
+    decomposes,
+    draws_privately,
+    tensors_at,
+    updates_statistics,
+)
 from graphsurgeon._kernels.snapshots import Snapshot
 
 
@@ -24,11 +32,13 @@ class Kernel(NamedTuple):
     draw: Draw | None
 
 
-class Kernels(NamedTuple):
+class Kernels:
     """What ran under one node."""
 
-    inputs: Sequence[Tensor]
-    kernels: list[Kernel]
+    __slots__ = ("inputs", "kernels")
+
+    def __init__(self, inputs: Sequence[Tensor], kernels: list[Kernel]) -> None:
+        self.inputs, self.kernels = inputs, kernels
 
 
 class Audit(_torch.KernelMode):
@@ -60,7 +70,7 @@ class Audit(_torch.KernelMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         facts = FACTS.get(id(op)) or FACTS.of(op)
         kwargs = kwargs or {}
-        if facts.composite and decomposes(args):
+        if facts.composite and decomposes(facts, args):
             return decomposed(self, op, args, kwargs)
         if not self.active:
             with _torch.no_function_modes():  # Between nodes the recorder is on, and would take this for a node.
@@ -70,9 +80,10 @@ class Audit(_torch.KernelMode):
         else:
             result, draw = facts.call(*args, **kwargs), None
         if not (facts.view or facts.writes):
-            for tensor in result if type(result) in (tuple, list) else (result,):
-                if isinstance(tensor, Tensor):
-                    self.born.add(_torch.storage_id(tensor))
+            if isinstance(result, Tensor):
+                self.born.add(_torch.storage_id(result))
+            elif type(result) in (tuple, list):  # A cuDNN RNN also returns the buffer that holds its weights.
+                self.born.update(_storages_in(result) - _storages_in(args))
         if not self.active:
             self.stray(facts, result)
             return result
@@ -82,13 +93,13 @@ class Audit(_torch.KernelMode):
         if facts.costly:
             self.costs.append(cost_of(op, args, kwargs, result))
         if self.kernels is not None:
-            kept = None if facts.free or facts.writes else self._snapshot(result)
+            kept = None if facts.free or facts.writes else self.snapshot(result)
             self.kernels.append(tuple.__new__(Kernel, (facts, args, kwargs, result, kept, draw)))
         return result
 
-    def _snapshot(self, result: Any) -> Any:
+    def snapshot(self, result: Any) -> Any:
         if not isinstance(result, Tensor):
-            return type(result)(map(self._snapshot, result)) if type(result) in (tuple, list) else result
+            return type(result)(map(self.snapshot, result)) if type(result) in (tuple, list) else result
         snapshot = Snapshot(result)
         if self.copies or not _torch.is_dense(result):
             snapshot.set_apart()
@@ -102,7 +113,8 @@ class Audit(_torch.KernelMode):
             snapshot.set_apart()
 
     def _with_effects(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Draw | None]:
-        for tensor in tensors_at(facts.writes, args, kwargs):
+        is_fresh_alias = facts.aliases_first and not args[0].untyped_storage().nbytes()
+        for tensor in () if is_fresh_alias else tensors_at(facts.writes, args, kwargs):
             self.set_apart(_torch.storage_id(tensor))
             self.before_write(tensor)
             if self.active:
@@ -117,14 +129,18 @@ class Audit(_torch.KernelMode):
         generator = _generator(args, kwargs)
         before = generator.get_state()
         result = facts.call(*args, **kwargs)
-        draw = Draw(generator, before, generator.get_state())
+        draw = Draw(generator, before, generator.get_state(), draws_privately(facts, args))
         self.after_draw(draw)
         # Drawing nothing this time says little (`rrelu` draws by value), unless a dropout rate of zero is the reason.
-        if facts.has_dropout and same_state(before, draw.after):
+        if facts.has_dropout and not draw.is_private and same_state(before, draw.after):
             return result, None
         if self.active:
             self.draws.append(draw)
         return result, draw
+
+
+def _storages_in(values: Sequence[Any]) -> set[int]:
+    return {_torch.storage_id(value) for value in values if isinstance(value, Tensor)}
 
 
 def _generator(args: Sequence[Any], kwargs: dict[str, Any]) -> Generator:

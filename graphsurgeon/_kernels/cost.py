@@ -62,6 +62,11 @@ def is_costly(packet: Any) -> bool:
     return packet in _formulas()
 
 
+def kind_of(cost: Cost) -> str:
+    """As the backends' precision flags name it."""
+    return next((kind for kind in ("conv", "rnn") if kind in cost.packet.__name__), "matmul")
+
+
 def count_flops(costs: Iterable[Cost]) -> int:
     return sum(_formulas()[cost.packet](*cost.args, **cost.kwargs, out_val=cost.result) for cost in costs)
 

@@ -31,12 +31,16 @@ class Facts:
         name = getattr(packet or op, "__name__", str(op))
         self.name = name.removesuffix("_") if is_aten and not name.endswith("__") else str(packet or op)
         self.composite = is_op and _torch.is_composite(op)
+        self.kernels_on = _torch.devices_with_kernels(op) if self.composite else frozenset()
+        self.aliases_first = packet is aten.set_  # It writes no element, but gives its argument other memory.
         self.costly = is_op and is_costly(packet)
         self.secret_view = packet in _SECRET_VIEWS  # Its result counts writes apart from its input.
         self.view = is_op and (op.is_view or self.secret_view)
         self.free = self.view or packet in _ALLOCATORS
         self.random = not is_aten or torch.Tag.nondeterministic_seeded in op.tags  # Custom ops need not say.
         self.has_dropout = "dropout_p" in places or "dropout" in places
+        # These kernels keep a random state of their own, and need not move the generator.
+        self.private_dropout = (places["dropout"], places["train"]) if {"dropout_state", "train"} <= {*places} else None
         # Batch norm kernels update their running statistics without declaring it, and without a new `_version`.
         has_statistics = is_aten and "running_mean" in places and "backward" not in op.name()
         self.statistics = [places["running_mean"], places["running_var"]] if has_statistics else []
@@ -80,5 +84,11 @@ def decomposed(mode: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         return _torch.call_composite(op, args, kwargs)
 
 
-def decomposes(args: Sequence[Any]) -> bool:
-    return all(_torch.is_dense(value) for value in args if isinstance(value, Tensor))
+def decomposes(facts: Facts, args: Sequence[Any]) -> bool:
+    """An op may be a composite on one device and a kernel on another."""
+    tensors = [value for value in args if isinstance(value, Tensor)]
+    return all(_torch.is_dense(tensor) and tensor.device.type not in facts.kernels_on for tensor in tensors)
+
+
+def draws_privately(facts: Facts, args: Sequence[Any]) -> bool:
+    return facts.private_dropout is not None and all(args[position] for position, _ in facts.private_dropout)

@@ -144,9 +144,9 @@ class Lowering(_torch.KernelMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         with _torch.no_function_modes():
             facts, kwargs = FACTS.get(id(op)) or FACTS.of(op), kwargs or {}
-            if facts.composite and decomposes(args):
+            if facts.composite and decomposes(facts, args):
                 return decomposed(self, op, args, kwargs)
-            if facts.name in self.opens and decomposes(args):
+            if facts.name in self.opens and all(map(_torch.is_dense, outputs_of(args, ()))):
                 with self:
                     result = self.opens[facts.name](*args, **kwargs)
                 is_cell = facts.name.endswith("_cell")  # These also give a workspace, which only backward reads.

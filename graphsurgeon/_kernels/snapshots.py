@@ -16,10 +16,11 @@ from graphsurgeon._kernels.strides import exact_copy
 class Snapshot:
     """The result itself, until it is `set_apart`."""
 
-    __slots__ = ("names", "tensor", "version")
+    __slots__ = ("names", "shape", "tensor", "version")
 
     def __init__(self, result: Tensor) -> None:
         self.tensor, self.version = result, _torch.version(result)
+        self.shape: Any = None  # That of the kernel's result, if `tensor` is only a view of it.
         self.names = [result]  # The tensors that count writes to this memory. Empty for a copy.
 
     def set_apart(self) -> None:
@@ -34,9 +35,9 @@ class Snapshot:
     def handed_out(self) -> Tensor:
         """A new tensor. What was set apart is going to be written or given away again, so that gets a copy."""
         if self.names:
-            return _torch.alias(self.tensor)
+            return _torch.alias(self.tensor, self.shape)
         with _torch.no_dispatch_modes():
-            return exact_copy(self.tensor)
+            return exact_copy(self.tensor if self.shape is None else self.tensor.view(self.shape))
 
 
 def snapshots_in(kept: Any) -> Iterator[Snapshot]:

@@ -42,7 +42,7 @@ class Playback(_torch.KernelMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         facts = FACTS.get(id(op)) or FACTS.of(op)
         kwargs = kwargs or {}
-        if facts.composite and decomposes(args):
+        if facts.composite and decomposes(facts, args):
             return decomposed(self, op, args, kwargs)
         if op is _TO_COPY and self._node.modes.autocast and args[0].requires_grad and _torch.is_leaf(args[0]):
             return op(*args, **kwargs)  # A cast that autocast may cache. Cached or not, it is a stranger.
@@ -61,7 +61,7 @@ class Playback(_torch.KernelMode):
             if facts.has_effects and self._shared.intersection(_torch.storage_ids(written_by(facts, args, kwargs))):
                 raise Inexact(f"`{self._node.name}` at {self._node.source} now writes to a value that it used to keep")
             result = facts.call(*args, **kwargs)
-            if kernel is None and facts.writes:
+            if kernel is None and facts.writes and not facts.aliases_first:
                 self._next = len(self._kernels)  # A tensor may no longer equal its counterpart.
             if facts.costly:
                 self._spent.append(cost_of(op, args, kwargs, result))
@@ -91,7 +91,7 @@ class Playback(_torch.KernelMode):
             ):
                 self._next = position + 1
                 return kernel
-            if kernel.facts.writes:
+            if kernel.facts.writes and not kernel.facts.aliases_first:
                 break
         return None
 
@@ -104,7 +104,7 @@ class Playback(_torch.KernelMode):
             elif type(b) is list:
                 if type(a) is not list or len(a) != len(b) or not self._match(a, b):
                     return False
-            elif type(a) is not type(b) or a != b:
+            elif type(a) is not type(b) or (a != b and type(a) is not torch.UntypedStorage):
                 return False
         return True
 

@@ -223,6 +223,8 @@ class Replay:
             raise Inexact(f"{self.tape.locate(node)} raised in `{node.name}`: {first_line}") from error
 
     def _draw(self, node: Node, tensors: list[Tensor], level: int) -> Any:
+        if level == NEW_VALUE and any(draw.is_private for draw in node.draws):
+            raise Inexact(f"{self.tape.locate(node)} has dropout inside cuDNN, whose masks cannot be drawn again")
         starts: dict[Generator, Tensor] = {draw.generator: draw.before for draw in reversed(node.draws)}
         present = {generator: generator.get_state() for generator in starts}
         try:

@@ -15,7 +15,7 @@ import torch
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.clock import Clock
-from graphsurgeon._base.compare import difference
+from graphsurgeon._base.compare import difference, rounding_of
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.randomness import RandomState
@@ -139,7 +139,9 @@ def _compare(expected: Any, found: Any, rtol: float | None, atol: float | None) 
     verdict = None
     for (where, a), (_, b) in zip(old, new, strict=True):
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-            problem = difference(b.to(a.device), a, rtol, atol, b.dtype if b.is_floating_point() else None)
+            rounding = rounding_of(a.device, _torch.backend_flags(), ("matmul", "conv", "rnn"))
+            precision = (rounding if b.dtype is torch.float32 else None) or (b.dtype if b.is_floating_point() else None)
+            problem = difference(b.to(a.device), a, rtol, atol, precision)
         elif type(a) in tree.ATOMS or type(a) is not type(b):
             problem = None if type(a) is type(b) and a == b else "it is not the same value"
         else:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from graphsurgeon import _torch
 from graphsurgeon._base.compare import difference, differs
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._tape.grammar import short
@@ -30,8 +31,27 @@ class Check:
             )
 
     def flag(self, new: Tensor, old: Tensor) -> Tensor:
-        """Whether it would raise. Making this does not wait for the device."""
+        """Whether it may raise. Making this does not wait for the device."""
+        if new.shape != old.shape or not (_torch.is_dense(new) and _torch.is_dense(old)):
+            return torch.ones((), dtype=torch.bool, device=new.device)
         return differs(new, old, self.rtol, self.atol, self.precision)
+
+
+class Unverified:
+    """The answer to some checks, which stays on the device until it is called for."""
+
+    def __init__(self, checks: Sequence[Check], tensors: Sequence[Tensor]) -> None:
+        """`tensors` has a new and an old one for each check. Nothing may write to them before the call."""
+        self._claims = list(zip(checks, tensors[::2], tensors[1::2], strict=True))
+        flags = [check.flag(new.detach(), old.detach()) for check, new, old in self._claims]
+        self._flag = flags[0] if len(flags) == 1 else torch.stack([flag.to(flags[0].device) for flag in flags]).any()
+        self.is_read = False
+
+    def __call__(self) -> None:
+        claims, self._claims, self.is_read = self._claims, [], True
+        if claims and bool(self._flag):
+            for check, new, old in claims:
+                check(new, old)
 
 
 class Claim(NamedTuple):

@@ -12,7 +12,7 @@ from graphsurgeon._elements.relations import any_over
 from graphsurgeon._elements.rules import products, windows
 from graphsurgeon._kernels.cost import ATTENTIONS
 from graphsurgeon._kernels.graph import Step, Value
-from graphsurgeon._rows.patches import Flat, Rows, picked
+from graphsurgeon._rows.patches import Flat, Rows, beside, picked
 from graphsurgeon._rows.rows import by_image, row_rule, same_dims, stacked
 from graphsurgeon._rows.variants import Variants
 
@@ -33,12 +33,12 @@ def _matrix_product(variants: Variants, step: Step, outs: list[Value]) -> bool:
     rows = variants.wanted(outs, [0])
     if (step, id(variants.needed)) not in variants.tables:
         wide = [value for value in (right, term) if value is not None and value.shape[-1:] == out.shape[-1:]]
-        variants.tables[step, id(variants.needed)] = {value: value.tensor()[..., columns] for value in wide}  # type: ignore[assignment]
+        variants.tables[step, id(variants.needed)] = {value: picked(value.tensor(), columns, -1) for value in wide}  # type: ignore[assignment]
     operands = {**variants.tables[step, id(variants.needed)], left: variants.take(left, rows)[:, 0]}  # type: ignore[dict-item]
     (found,) = step.run(lambda value: operands[value] if value in operands else value.tensor())
     variants.spend(step, found.numel())
     result = variants.take(out, rows)
-    result[:, 0, columns] = found
+    result = result.index_copy(2, beside(found, columns), found[:, None])
     variants.put(out, rows, result)
     return True
 
@@ -90,8 +90,9 @@ def _attention(variants: Variants, step: Step, outs: list[Value]) -> bool:
         bias = variants.take(mask, Rows.at(mask.shape, which, places))[:, 0]
     if bias is not None and bias.shape[-2] > 1:
         bias = picked(bias, positions, -2)
-    if is_causal and (bias is not None or len(positions) < out.shape[2]):
-        later = torch.from_numpy(positions[:, None] < np.arange(keys.shape[2])).to(keys.device)
+    offset = products.causal_offset(step)
+    if is_causal and (bias is not None or offset or len(positions) < out.shape[2]):
+        later = beside(keys, positions[:, None] + offset < np.arange(keys.shape[2]))
         bias, is_causal = torch.where(later, -torch.inf, keys.new_zeros(()) if bias is None else bias), False
     grouped = keys.shape[1] != query.shape[1]
     result = F.scaled_dot_product_attention(
@@ -127,7 +128,7 @@ def _by_window(variants: Variants, step: Step, fill: float, combine: Callable[[T
     order[distinct], order[-1] = np.arange(len(distinct)), len(distinct)
     table = variants.take(source, pixels._replace(flat=distinct)).reshape(len(distinct), source.shape[1])
     table = torch.cat([table, table.new_full((1, source.shape[1]), fill)])
-    index = torch.from_numpy(order[flat]).to(table.device).view(inside.shape)
+    index = beside(table, order[flat]).view(inside.shape)
     blocks = index.split(
         max(256, _WINDOW_ELEMENTS // (inside.shape[1] * source.shape[1])) if table.is_cpu else len(index)
     )

@@ -14,7 +14,7 @@ from graphsurgeon._elements.relations import Mask, any_over, compact
 from graphsurgeon._elements.rules.pointwise import ELEMENTWISE
 from graphsurgeon._kernels.graph import Step, Value
 from graphsurgeon._rows import costly as costly  # It adds to the table.
-from graphsurgeon._rows.patches import Rows, picked, table_of
+from graphsurgeon._rows.patches import Flat, Rows, beside, picked, table_of
 from graphsurgeon._rows.rows import ROW_RULES, elementwise, whole
 from graphsurgeon._rows.variants import Variants
 
@@ -63,7 +63,7 @@ class Evaluator:
 
     def share_of_work(self, variant: NewValues) -> tuple[float, int, int]:
         """The FLOPs that one variant would take, those of its dirty steps in whole, and the number of those steps."""
-        seeds = {value: differences(new[None], value) for value, new in variant.items()}
+        seeds = dict(zip(variant, differences({value: new[None] for value, new in variant.items()}), strict=True))
         key = tuple((value, mask.shape, hash(mask.tobytes())) for value, mask in seeds.items())
         if self._last_share[0] != key:  # A loop tends to change the same elements again.
             self._last_share = key, self._share_of(self._analysis.forward(seeds))
@@ -81,6 +81,8 @@ class Evaluator:
             for value, new in variant.items():
                 changes[value][number] = new
         dirty, needed = variants.dirty, self._needed
+        batches = {value: torch.stack(list(new.values())) for value, new in changes.items() if value in needed}
+        masks = dict(zip(batches, differences(batches), strict=True))
         for step in self._steps:
             if any([value in dirty for value in step.inputs]):
                 if any([value in needed for value in step.outputs]):
@@ -90,22 +92,27 @@ class Evaluator:
                     for value in self._analysis.known.assumes_finite.get(step, ()):
                         variants.fail_unless_finite(value)
             for value in step.outputs:
-                if value in changes and value in needed:
-                    _change(variants, value, changes[value])
+                if value in batches:
+                    _change(variants, value, np.array(list(changes[value])), batches.pop(value), masks[value])
             for value in self._freed_after.get(step, ()):
                 variants.pop(value, None)
         variants.read_checks()
         return variants
 
 
-def differences(batch: Tensor, value: Value) -> Mask:
-    return compact(other_bits(batch, value.tensor()).cpu().numpy())
+def differences(batches: dict[Value, Tensor]) -> list[Mask]:
+    """Where each batch differs from its value. They reach the host in one read."""
+    found = [other_bits(batch, value.tensor()) for value, batch in batches.items()]
+    if len(found) > 1 and not found[0].is_cpu:
+        parts = (
+            torch.cat([each.flatten().to(found[0].device) for each in found]).cpu().split([f.numel() for f in found])
+        )
+        found = [part.view(each.shape) for part, each in zip(parts, found, strict=True)]
+    return [compact(each.cpu().numpy()) for each in found]
 
 
-def _change(variants: Variants, value: Value, new: dict[int, Tensor]) -> None:
+def _change(variants: Variants, value: Value, numbers: Flat, batch: Tensor, found: Mask) -> None:
     """Replace the value in some variants. Others may have changed it further up."""
-    numbers, batch = np.array(list(new)), torch.stack(list(new.values()))
-    found = differences(batch, value)
     if batch.is_floating_point():  # Rows that hold NaN or infinity would mostly be computed in vain.
         variants.fail_unless(
             numbers, (batch.isfinite() | ~other_bits(batch, value.tensor())).reshape(len(batch), -1).all(1)
@@ -125,7 +132,7 @@ def _change(variants: Variants, value: Value, new: dict[int, Tensor]) -> None:
     inner = Rows.at(value.shape, np.searchsorted(numbers, which[own]), {dim: each[own] for dim, each in places.items()})
     values = picked(table_of(batch, rows.dims), inner.flat)
     if len(own) < len(which):
-        values = variants.take(value, rows).index_copy(0, torch.from_numpy(own).to(values.device), values)
+        values = variants.take(value, rows).index_copy(0, beside(values, own), values)
     variants.pop(value, None)
     variants.put(value, rows, values)
 

@@ -51,10 +51,15 @@ class Patch(NamedTuple):
     values: Tensor  # Of shape `rows.shape_of(...)`. Nothing writes to it.
 
 
+def beside(tensor: Tensor, array: NDArray[Any]) -> Tensor:
+    """The array on the tensor's device. A blocking copy would wait for all that is queued there."""
+    return torch.from_numpy(array).to(tensor.device, non_blocking=tensor.is_cuda)
+
+
 def picked(tensor: Tensor, index: Flat, dim: int = 0) -> Tensor:
     if len(index) and index[-1] - index[0] == len(index) - 1 and (index[1:] > index[:-1]).all():
         return tensor.narrow(dim, int(index[0]), len(index))
-    return tensor.index_select(dim, torch.from_numpy(index).to(tensor.device))
+    return tensor.index_select(dim, beside(tensor, index))
 
 
 def table_of(batch: Tensor, dims: Sequence[int]) -> Tensor:
@@ -75,7 +80,7 @@ class Patches(dict[Value, Patch]):
         if (value, rows.dims) not in self.tables:
             self.tables[value, rows.dims] = table_of(value.tensor()[None], rows.dims).contiguous()
         table = self.tables[value, rows.dims]
-        return table.index_select(0, torch.from_numpy(rows.flat % len(table)).to(table.device))
+        return table.index_select(0, beside(table, rows.flat % len(table)))
 
     def take(self, value: Value, rows: Rows) -> Tensor:
         patch = self.get(value)
@@ -102,7 +107,7 @@ class Patches(dict[Value, Patch]):
         changed = picked(table_of(patch.values, more), found[hits])
         if len(hits) == len(found):
             return changed
-        return self._recorded(value, rows).index_copy_(0, torch.from_numpy(hits).to(changed.device), changed)
+        return self._recorded(value, rows).index_copy_(0, beside(changed, hits), changed)
 
     def variants(self, value: Value) -> set[int]:
         return set(self[value].rows.places()[0].tolist()) if value in self else set()
@@ -120,10 +125,7 @@ class Patches(dict[Value, Patch]):
         if not rows.dims:
             return torch.empty_like(recorded).copy_(values[0])
         result = torch.empty_like(recorded) if stop - start == each else recorded.clone()
-        places = [
-            torch.from_numpy(place).to(result.device)
-            for place in np.unravel_index(rows.flat[start:stop] % each, rows.sizes)
-        ]
+        places = [beside(result, place) for place in np.unravel_index(rows.flat[start:stop] % each, rows.sizes)]
         target = result.movedim(rows.dims, tuple(range(len(places))))
         target[tuple(places)] = values.reshape(-1, *target.shape[len(places) :])
         return result

@@ -10,6 +10,7 @@ from torch import Tensor
 from graphsurgeon._autograd.timeline import attach
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
+from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._errors import GraphSurgeonError, Inexact, bytes_of, require_call, warn, warn_fallback
@@ -50,7 +51,7 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None = 
         ['exp']
     """
     args, kwargs = require_call("gs.trace", fn, args, kwargs)
-    with outside_any_trace("calls gs.trace"):
+    with outside_any_trace("calls gs.trace"), collector_paused():
         recording = record(fn, args, kwargs)
         try:
             return Run._of(recording, Lineage(Call(fn, recording.tape, recording.state), keep))

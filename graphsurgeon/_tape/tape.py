@@ -13,10 +13,11 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._autograd.timeline import Scope
 from graphsurgeon._base import tree
+from graphsurgeon._base.compare import rounding_of
 from graphsurgeon._base.modes import Modes
 from graphsurgeon._base.randomness import Draw
 from graphsurgeon._errors import Source
-from graphsurgeon._kernels.cost import Cost
+from graphsurgeon._kernels.cost import Cost, kind_of
 from graphsurgeon._tape.aliases import Aliases
 from graphsurgeon._tape.names import ModuleNames
 
@@ -171,8 +172,15 @@ class Tape:
 
     @cached_property
     def precision(self) -> torch.dtype | None:
-        """The dtype that autocast used, if it was on anywhere."""
-        return next((dtype for node in self.nodes for _, dtype, _ in node.modes.autocast), None)
+        """The dtype that autocast used, or else one as coarse as the backend's float32 kernels, if those round."""
+        cast = (dtype for node in self.nodes for _, dtype, _ in node.modes.autocast)
+        costly = [(node, self.metas[node.outputs[0]]) for node in self.nodes if node.costs and node.outputs]
+        rounded = (
+            rounding_of(meta.device, node.modes.backends, [kind_of(cost) for cost in node.costs])
+            for node, meta in costly
+            if meta.dtype is torch.float32
+        )
+        return next(filter(None, (*cast, *rounded)), None)
 
     @cached_property
     def node_names(self) -> dict[int, str]:

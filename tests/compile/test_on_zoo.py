@@ -16,7 +16,7 @@ from tests.oracle import assert_close, assert_same_at_every_order, gradients, te
 from tests.programs import Setup
 from tests.test_rewrites_on_zoo import flip_mode, new_attribute, other_input
 from tests.test_zoo import assert_twins_agree
-from tests.zoo import build, every_case
+from tests.zoo import build, every_case, random_state
 
 EXAMPLES = int(os.environ.get("GS_EXAMPLES", "300"))
 DECLINED = {"checkpointed": "is checkpointed", "transformer_encoder_fast_path": "nested"}
@@ -45,10 +45,10 @@ def test_a_compiled_model_follows_its_twin(name, repeat):
                 rest, each.kwargs = copy.deepcopy(fresh)
                 each.args = (each.args[0], *rest)
             event(each)
-        found, state = case.call(), torch.get_rng_state()
+        found, state = case.call(), random_state()
         expected = twin.call()
         assert case.fn.gs_report.graphs
-        assert torch.equal(state, torch.get_rng_state())
+        assert torch.equal(state, random_state())
         assert_close(*([list(c.model.buffers()), tensors_in((c.args, c.kwargs))] for c in (case, twin)), case.tolerance)
         with flat_backward():
             pairs = ((found, case), (expected, twin))
@@ -70,12 +70,12 @@ def test_generated_programs_equal_eager(steps, repeat, used):
             gradients(expected, twin.leaves)
         except RuntimeError:
             assume(False)
-        state = torch.get_rng_state()
+        state = random_state()
         torch.manual_seed(0)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* writes to ", gs.FallbackWarning)
             found = module(setup.x, setup.y)
-        assert_close([setup.program.state, setup.y, torch.get_rng_state()], [twin.program.state, twin.y, state])
+        assert_close([setup.program.state, setup.y, random_state()], [twin.program.state, twin.y, state])
         with flat_backward():
             pairs = ((found, setup), (expected, twin))
             assert_same_gradients(*(first_order([o[i] for i in used], s.leaves, retain_graph=True) for o, s in pairs))

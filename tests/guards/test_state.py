@@ -50,6 +50,20 @@ GUARDED = {
         "1 + torch.backends.cudnn.benchmark",
         "torch.backends.cudnn.benchmark = k == 4",
     ),
+    "log level": (
+        "import logging\nlog = logging.Logger('a')",
+        "1 + log.isEnabledFor(10)",
+        "log.setLevel(k * 2); log._cache.clear()",
+    ),
+    "context decorator": (
+        "import contextlib\nV = 1\n@contextlib.contextmanager\ndef c():\n    yield\nf = c()(lambda: V)",
+        "f()",
+        "global V; V = k",
+    ),
+    "deep write": (
+        "c = types.SimpleNamespace(a=[[[[types.SimpleNamespace(n=torch.zeros(3))]]]])",
+        "c.a[0][0][0][0].n.add_(1).clone()",
+    ),
     "large list": ("net.v = [1] * 3000", "self.v[-1]", "net.v[-1] = k"),
     "large array": ("net.v = np.ones(3000)", "float(self.v[-1])", "net.v[-1] = k"),
     "new global": (

@@ -27,7 +27,9 @@ from graphsurgeon._kernels.graph import Step, Value
 UNTAGGED = (
     "_to_copy clone hardswish hardsigmoid hardtanh hardshrink softshrink softplus leaky_relu elu celu mish gelu silu "
     "threshold log_sigmoid_forward _prelu_kernel floor_divide complex polar bernoulli native_dropout _conj _neg_view "
-    "relu6 selu isnan isinf rsub normal fake_quantize_per_tensor_affine_cachemask"
+    "relu6 selu isnan isinf rsub normal fake_quantize_per_tensor_affine_cachemask "
+    "hardswish_backward hardsigmoid_backward hardtanh_backward hardshrink_backward softshrink_backward mish_backward "
+    "softplus_backward leaky_relu_backward elu_backward gelu_backward silu_backward log_sigmoid_backward"
 )
 
 

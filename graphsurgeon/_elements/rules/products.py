@@ -51,11 +51,17 @@ def mask_of(step: Step) -> Value | None:
     return step["attn_mask"] or step["attn_bias"]
 
 
+def causal_offset(step: Step) -> int:
+    """Where lengths differ, CUDA's flash kernel lines up the last query with the last key, and the others the first."""
+    is_flash = step.name == "_scaled_dot_product_flash_attention"
+    return step["key"].shape[-2] - step["query"].shape[-2] if is_flash else 0
+
+
 @rule(ATTENTIONS)
 def _attention(step: Step, known: Known) -> Iterator[Link]:
     query, key, value, mask, out = step["query"], step["key"], step["value"], mask_of(step), step.out
     keys = key.shape[-2]
-    causal = np.tri(query.shape[-2], keys, dtype=bool) if step["is_causal"] else None
+    causal = np.tri(query.shape[-2], keys, causal_offset(step), bool) if step["is_causal"] else None
     causal = known.if_finite(step, causal, query, key, value)
     visible = np.ones((1, 1), bool) if causal is None else causal
     allowed = weighted = visible
@@ -77,6 +83,17 @@ def _attention(step: Step, known: Known) -> Iterator[Link]:
     for other in step.outputs[1:]:  # Only backward reads these.
         for source in step.inputs:
             yield source, other, keeping(source, other, [0] if other.shape[:1] == source.shape[:1] != () else [])
+
+
+@rule("_grouped_mm")
+def _grouped_product(step: Step, known: Known) -> Iterator[Link]:
+    """Rows follow the left factor and columns the right. The offsets may put any of them in any group."""
+    left, right, out = step["self"], step["mat2"], step.out
+    known.bounds.add(step)
+    groups = [0 if left.ndim == right.ndim == 3 else None] * (out.ndim - 2)
+    yield left, out, mapped(left, [*groups, left.ndim - 2, None])
+    yield right, out, mapped(right, [*groups, None, right.ndim - 1])
+    yield from ((step[name], out, keeping(step[name], out)) for name in ("offs", "bias"))
 
 
 @rule("_cdist_forward _euclidean_dist")

@@ -73,7 +73,8 @@ def is_masking(tensor: Tensor) -> Tensor:
     """Minus infinity, or a dtype's minimum. That may have been scaled or converted since it was made."""
     if not tensor.is_floating_point():
         return torch.zeros_like(tensor, dtype=torch.bool)
-    return (tensor.float() < -1e30) | (tensor.float() == torch.finfo(torch.float16).min)
+    half = torch.tensor(torch.finfo(torch.float16).min, dtype=tensor.dtype, device="cpu")  # In bf16 that is -65536.
+    return (tensor.float() < -1e30) | (tensor == half.item())
 
 
 ElementRule = Callable[[Step, Known], Iterable[Link]]

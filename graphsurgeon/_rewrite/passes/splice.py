@@ -10,7 +10,7 @@ from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit, Kernels
 from graphsurgeon._kernels.numbering import Numbering
 from graphsurgeon._replay.playback import Playback
-from graphsurgeon._rewrite.claims import Claim
+from graphsurgeon._rewrite.claims import Claim, Unverified
 from graphsurgeon._rewrite.flow import AnyFlow, Flow, Helper, tracked_copy
 from graphsurgeon._rewrite.passes.keys import call_key
 from graphsurgeon._tape.fx_runtime import named
@@ -107,19 +107,21 @@ def _play(node: Node, kernels: Kernels, *tensors: Tensor) -> Any:
 
 
 def check_claims(flow: AnyFlow) -> AnyFlow:
-    """Each claim is checked where its target is."""
-    flow = flow.fork()
+    """All claims are checked where the last one's target is, so that they take one read of the device."""
+    flow, slots = flow.fork(), []
     for claim in flow.claims:
-        early, late, first = claim.first_target.node, claim.target.node, claim.first
-        for node in (early, late):
+        for node, slot in ((claim.target.node, claim.slot), (claim.first_target.node, claim.first)):
             if node.modes.region is not None:
                 raise GraphSurgeonError(
                     f"`assume_equal` cannot check a value in the checkpointed block at {node.source}."
                 )
-        if first in flow.group_of:  # It may be written before the check.
-            first = flow.new_slot(first)
-            flow.nodes.append(Helper(early, tracked_copy, [claim.first]).giving(first))
-        flow.nodes.append(Helper(late, named("assume_equal", claim.check), [claim.slot, first]))
-        flow.fragile.add(late.index)
+            slots.append(flow.new_slot(slot) if slot in flow.group_of else slot)
+            if slot in flow.group_of:  # It may be written before the check.
+                flow.nodes.append(Helper(node, tracked_copy, [slot]).giving(slots[-1]))
+    if flow.claims:
+        last = max((claim.target.node for claim in flow.claims), key=lambda node: node.index)
+        checks = [claim.check for claim in flow.claims]
+        flow.nodes.append(Helper(last, named("assume_equal", lambda *tensors: Unverified(checks, tensors)()), slots))
+        flow.fragile.add(last.index)
     flow.nodes.sort(key=lambda node: node.index)
     return flow
