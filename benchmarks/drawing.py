@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import pygraphviz
 import torch
 
 import graphsurgeon as gs
-from benchmarks.patching import load
+from benchmarks.models import distilgpt2, resnet18
 from benchmarks.timing import Row, Settings, first_line
 
 
@@ -51,18 +50,18 @@ OURS: dict[str, Callable[..., str]] = {
 
 
 def measure(settings: Settings) -> Iterator[Row]:
-    from torchvision.models import resnet18
+    import pygraphviz
 
     h = torch.ones(2, requires_grad=True, device=settings.device)
-    for choice in torch.randint(4, (10_000,)).tolist():
+    for choice in torch.randint(4, (settings.size(100, 10_000),)).tolist():
         h = (torch.sin, torch.cos, torch.tanh, torch.neg)[choice](h)
     start = time.perf_counter()
     gs.draw(h).pipe("svg")
     yield Row("drawing 10,000 autograd nodes", "seconds", time.perf_counter() - start)
 
-    language_model, ids = load(settings.device)
+    language_model, ids = distilgpt2(settings)
     image = torch.randn(1, 3, 224, 224, device=settings.device)
-    models = {"resnet18": (resnet18().to(settings.device).eval(), image), "distilgpt2": (Logits(language_model), ids)}
+    models = {"resnet18": (resnet18(settings).eval(), image), "distilgpt2": (Logits(language_model), ids)}
     peers = {draw.__name__: draw for draw in (torchviz, torchview, torchlens) if settings.peers}
     for name, draw in (OURS | peers).items():
         for title, (model, x) in models.items():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import graphsurgeon as gs
-from benchmarks.patching import load
+from benchmarks.models import distilgpt2, resnet18
 from benchmarks.timing import Row, Settings, Work, ratio
 
 
@@ -19,9 +19,7 @@ def first_question(run: gs.Run, ask: Callable[[gs.Run], Any]) -> Work:
 
 
 def measure(settings: Settings) -> Iterator[Row]:
-    from torchvision.models import resnet18
-
-    model, image = resnet18().to(settings.device).eval(), torch.randn(1, 3, 224, 224, device=settings.device)
+    model, image = resnet18(settings).eval(), torch.randn(1, 3, 224, 224, device=settings.device)
     run = gs.trace(model, image)
     queries: dict[str, Callable[[gs.Run], Any]] = {
         "dependencies of a logit": lambda run: gs.dependencies(run, (0, 7))[0],
@@ -32,7 +30,7 @@ def measure(settings: Settings) -> Iterator[Row]:
         work = first_question(run, ask)
         yield ratio(f"resnet18, {name}", "cost in forwards", work, lambda: model(image), settings, None)
 
-    model, _ = load(settings.device)
+    model, _ = distilgpt2(settings)
     ids = torch.randint(50_000, (1, 128), device=settings.device)
     embedded = model.transformer.wte(ids).detach().requires_grad_()
     logits = model(inputs_embeds=embedded).logits

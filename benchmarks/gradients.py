@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import graphsurgeon as gs
-from benchmarks.patching import load
+from benchmarks.models import distilgpt2, resnet18
 from benchmarks.timing import Row, Settings, once, peer, ratio
 
 
@@ -98,7 +98,10 @@ def by_opacus(model: nn.Module, x: Tensor, mode: str) -> Any:
 
 
 def per_sample(settings: Settings) -> Iterator[Row]:
+    warnings.simplefilter("ignore", UserWarning)  # The peers' own.
+    warnings.simplefilter("error", gs.FallbackWarning)
     for name, (model, x) in models().items():
+        x = x[: settings.size(4, None)]
         model, x, title = model.to(settings.device), x.to(settings.device), f"per-sample gradients, {name}"
 
         def ours(model: nn.Module = model, x: Tensor = x) -> list[Tensor]:
@@ -123,7 +126,7 @@ def per_sample(settings: Settings) -> Iterator[Row]:
 
 
 def memory_of_norms(settings: Settings) -> Iterator[Row]:
-    model, _ = load(settings.device)
+    model, _ = distilgpt2(settings)
     for shape in ((8, 32), (4, 128)):
         ids = torch.randint(50_000, shape, device=settings.device)
 
@@ -151,9 +154,10 @@ def memory_of_norms(settings: Settings) -> Iterator[Row]:
 
 def concepts(settings: Settings) -> Iterator[Row]:
     from torch.utils.data import DataLoader
-    from torchvision.models import resnet18
 
-    model, sites = resnet18().to(settings.device).eval(), ["layer3", "layer4"]
+    if not settings.peers:
+        return
+    model, sites = resnet18(settings).eval(), ["layer3", "layer4"]
     inputs, own, *random = torch.randn(270, 3, 224, 224, device=settings.device).split([30, 40, *[40] * 5])
 
     def ours() -> Any:
@@ -166,21 +170,17 @@ def concepts(settings: Settings) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as folder:
             return TCAV(model, sites, save_path=folder).interpret(inputs, [[sets[0], other] for other in sets[1:]], 3)
 
-    if settings.peers:
-        yield once("TCAV on resnet18", "speedup over Captum", captum, ours, None)
+    yield once("TCAV on resnet18", "speedup over Captum", captum, ours, None)
 
 
 def false_positives(settings: Settings) -> Iterator[Row]:
     model, found = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 2)).to(settings.device), 0
-    for seed in range(1000):
+    count = 20 if settings.quick else 1000
+    for seed in range(count):
         inputs, concept, random = torch.randn(100, 16).split([20, 20, 60])
         options: dict[str, Any] = {"sites": "0", "target": 0, "seed": seed, "runs": 2, "progress": False}
         found += gs.tcav(model, inputs, concepts={"c": concept}, random=random, **options)["c", "0"].p_value < 0.05
-    yield Row("TCAV, 1000 meaningless concepts", "percent with p < 0.05", found / 10)
+    yield Row(f"TCAV, {count} meaningless concepts", "percent with p < 0.05", 100 * found / count)
 
 
-def measure(settings: Settings) -> Iterator[Row]:
-    warnings.simplefilter("ignore", UserWarning)  # The peers' own.
-    warnings.simplefilter("error", gs.FallbackWarning)
-    for part in (per_sample, memory_of_norms, concepts, false_positives):
-        yield from part(settings)
+PARTS = (per_sample, memory_of_norms, concepts, false_positives)

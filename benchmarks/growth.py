@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 import graphsurgeon as gs
-from benchmarks.timing import Row, Settings
+from benchmarks.memory import resident_bytes
+from benchmarks.timing import Row, Settings, ratio
 
 _IMPORT = "import time, torch; start = time.perf_counter(); import graphsurgeon; print(time.perf_counter() - start)"
 
@@ -35,9 +35,9 @@ class Unrolled(nn.Module):
 
 def _timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
     gc.collect()
-    memory, start = psutil.Process().memory_info().rss, time.perf_counter()
+    memory, start = resident_bytes(), time.perf_counter()
     result = work()
-    return result, time.perf_counter() - start, psutil.Process().memory_info().rss - memory
+    return result, time.perf_counter() - start, resident_bytes() - memory
 
 
 def at_size(ops: int, device: str) -> Iterator[Row]:
@@ -62,9 +62,21 @@ def at_size(ops: int, device: str) -> Iterator[Row]:
 
 def measure(settings: Settings) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as cache:  # An installed package has its bytecode, and the first run makes it.
-        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
-        seconds = [float(subprocess.check_output([sys.executable, "-c", _IMPORT], env=environment)) for _ in range(4)]
+        environment = (
+            os.environ
+            if settings.quick
+            else {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        )
+        seconds = [
+            float(subprocess.check_output([sys.executable, "-c", _IMPORT], env=environment))
+            for _ in range(2 if settings.quick else 4)
+        ]
     yield Row("import graphsurgeon, after torch", "seconds", statistics.median(seconds[1:]))
+    tiny, x = (
+        nn.Sequential(*(nn.Linear(8, 8) for _ in range(100))).to(settings.device),
+        torch.ones(2, 8, device=settings.device),
+    )
+    yield ratio("100 tiny layers", "trace, in forwards", lambda: gs.trace(tiny, x).output, lambda: tiny(x), settings)
     list(at_size(100, settings.device))  # This loads what is imported lazily.
-    for ops in (1000, 10_000, 100_000):
+    for ops in (1000, 10_000, 100_000)[: 1 if settings.quick else 3]:
         yield from at_size(ops, settings.device)

@@ -9,14 +9,8 @@ import torch
 from torch import Tensor
 
 import graphsurgeon as gs
+from benchmarks.models import distilgpt2
 from benchmarks.timing import Row, Settings, ratio
-
-
-def load(device: str) -> tuple[Any, Tensor]:
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device).eval()
-    return model, torch.randint(50_000, (1, 16), device=device)
 
 
 def by_hand(model: Any, block: int, hidden: Tensor) -> Tensor:
@@ -30,7 +24,7 @@ def rerun(run: gs.Run, block: int, hidden: Tensor) -> Tensor:
 
 
 def measure(settings: Settings) -> Iterator[Row]:
-    model, ids = load(settings.device)
+    model, ids = distilgpt2(settings)
     options = {"use_cache": False}
     for mode, context in (("no_grad", torch.no_grad), ("with grad", torch.enable_grad)):
         with context():

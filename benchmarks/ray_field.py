@@ -12,7 +12,7 @@ from graphsurgeon._demo import WORK, RayField, rays, two_forwards, with_rerun
 def sizes(settings: Settings) -> list[tuple[int, torch.dtype, str]]:
     """Counts of rays and dtypes that suit the device, each with a title."""
     if settings.is_cpu:
-        return [(count, torch.float32, f"ray field, {count} rays") for count in (4096, 256)]
+        return [(count, torch.float32, f"ray field, {count} rays") for count in settings.size((8,), (4096, 256))]
     dtypes = {"": torch.float32, ", bf16": torch.bfloat16}
     return [(n, dtype, f"ray field, {n} rays{name}") for n in (20_000, 200_000) for name, dtype in dtypes.items()]
 

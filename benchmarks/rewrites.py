@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import graphsurgeon as gs
-from benchmarks.patching import load
+from benchmarks.models import distilgpt2, resnet18, t5
 from benchmarks.timing import Row, Settings, Work, peer, ratio
 from graphsurgeon._demo import RayField, rays, two_forwards
 
@@ -31,7 +31,7 @@ def compare(title: str, base: Work, ours: Work, settings: Settings, **peers: Wor
 def signed_distance(settings: Settings) -> Iterator[Row]:
     layers = [layer for i in range(8) for layer in (nn.Linear(256 if i else 3, 256), nn.Softplus(100))]
     net = nn.Sequential(*layers, nn.Linear(256, 1)).to(settings.device)
-    x = torch.randn(4096 if settings.is_cpu else 200_000, 3, device=settings.device, requires_grad=True)
+    x = torch.randn(settings.size(32, 4096, 200_000), 3, device=settings.device, requires_grad=True)
 
     def loss(x: Tensor, share: bool = False) -> Tensor:
         value = net(x)
@@ -46,7 +46,7 @@ def signed_distance(settings: Settings) -> Iterator[Row]:
 
 
 def ray_field(settings: Settings) -> Iterator[Row]:
-    for count in (4096, 256) if settings.is_cpu else (200_000,):
+    for count in settings.size((8,), (4096, 256), (200_000,)):
         field, (d, x) = RayField().to(settings.device), rays(count, settings.device)
         both = partial(two_forwards, field)
         fast = gs.optimize(both, assume_equal=[gs.input_of(field.net)])
@@ -55,9 +55,7 @@ def ray_field(settings: Settings) -> Iterator[Row]:
 
 
 def translation(settings: Settings) -> Iterator[Row]:
-    from transformers import AutoModelForSeq2SeqLM
-
-    model = AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small").to(settings.device).eval()
+    model = t5(settings)
     source, target = (torch.randint(32_000, (1, length), device=settings.device) for length in (256, 8))
 
     def logits(fn: Any, **kwargs: Any) -> Work:
@@ -77,16 +75,12 @@ def _forward(fn: Any, *args: Any, **kwargs: Any) -> list[Tensor]:
 
 
 def nothing_to_share(settings: Settings) -> Iterator[Row]:
-    from torchvision.models import resnet18
-
-    model, ids = load(settings.device)
+    model, ids = distilgpt2(settings)
     calls = (partial(_forward, fn, ids, use_cache=False) for fn in (model, gs.optimize(model)))
     yield from compare("optimize: distilgpt2", next(calls), next(calls), settings)
-    model, image = resnet18().to(settings.device).eval(), torch.randn(1, 3, 224, 224, device=settings.device)
+    model, image = resnet18(settings).eval(), torch.randn(1, 3, 224, 224, device=settings.device)
     calls = (partial(_forward, fn, image) for fn in (model, gs.optimize(model)))
     yield from compare("optimize: resnet18", next(calls), next(calls), settings)
 
 
-def measure(settings: Settings) -> Iterator[Row]:
-    for part in (signed_distance, ray_field, translation, nothing_to_share):
-        yield from part(settings)
+PARTS = (signed_distance, ray_field, translation, nothing_to_share)

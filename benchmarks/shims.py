@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import graphsurgeon as gs
+from benchmarks.models import resnet18
 from benchmarks.ray_field import sizes, tolerance
 from benchmarks.timing import Row, Settings, ratio
 from graphsurgeon._demo import RayField, rays, training_step, two_forwards
@@ -27,14 +28,12 @@ def with_rewirable(field: RayField, d: Tensor, x1: Tensor) -> tuple[Tensor, Tens
 
 
 def measure(settings: Settings) -> Iterator[Row]:
-    from torchvision.models import resnet18
-
     for count, dtype, size in sizes(settings):
         field, (d, x) = RayField().to(settings.device, dtype), rays(count, settings.device, dtype)
         slow, fast = (partial(training_step, method, field, d, x) for method in (two_forwards, with_rewirable))
         yield ratio(f"{size}, training step", "speedup of rewirable", slow, fast, settings, tolerance(dtype))
 
-    model = resnet18().to(settings.device)
+    model = resnet18(settings)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
 
     def step(images: Tensor, context: Any) -> None:
@@ -43,7 +42,7 @@ def measure(settings: Settings) -> Iterator[Row]:
             model(images).logsumexp(-1).mean().backward()
             optimizer.step()
 
-    for batch in (16, 2) if settings.is_cpu else (128,):
+    for batch in settings.size((2,), (16, 2), (128,)):
         images = torch.randn(batch, 3, 224, 224, device=settings.device)
         on, off = partial(step, images, gs.check_writes), partial(step, images, nullcontext)
         yield ratio(f"resnet18 training step, batch {batch}", "with check_writes / without", on, off, settings, None)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import graphsurgeon as gs
-from benchmarks.patching import load
+from benchmarks.models import distilgpt2, gpt2, llama, resnet18
 from benchmarks.timing import Row, Settings, Work, once, ratio
 
 RIGHT, WRONG = 1757, 5335
@@ -26,6 +26,7 @@ class Patching:
     ids: Tensor
     source: Tensor
     is_causal: bool = True
+    words: tuple[int, int] = RIGHT, WRONG
 
     def __post_init__(self) -> None:
         self.places = [(layer, t) for layer in range(len(self.blocks)) for t in range(self.ids.shape[1])]
@@ -38,7 +39,11 @@ class Patching:
 
     def difference(self, ids: Tensor, **options: Any) -> Tensor:
         logits = self.model(ids, **self.options, **options).logits
-        return logits[:, -1, RIGHT] - logits[:, -1, WRONG] if self.is_causal else logits[:, 0] - logits[:, 1]
+        return (
+            logits[:, -1, self.words[0]] - logits[:, -1, self.words[1]]
+            if self.is_causal
+            else logits[:, 0] - logits[:, 1]
+        )
 
     def patched(self, layer: int, positions: Any, hidden: Tensor) -> Tensor:
         rows = torch.arange(len(hidden), device=hidden.device)
@@ -99,7 +104,7 @@ def _ids(length: int, device: str) -> tuple[Tensor, Tensor]:
 def language_models(settings: Settings) -> Iterator[Row]:
     from transformers import BertConfig, BertForSequenceClassification
 
-    model, _ = load(settings.device)
+    model, _ = distilgpt2(settings)
     blocks, title = model.transformer.h, "sweep: distilgpt2, 6 blocks x 16 positions"
     task = Patching(model, blocks, *_ids(16, settings.device))
     yield (ours := ratio(title, "speedup over a loop with hooks", task.by_hooks, task.by_sweep, settings))
@@ -107,13 +112,17 @@ def language_models(settings: Settings) -> Iterator[Row]:
 
     one_name = task.ids.clone()
     one_name[0, 9] += 1
-    bert = BertForSequenceClassification(BertConfig(num_hidden_layers=6)).to(settings.device).eval()
+    bert = (
+        BertForSequenceClassification(BertConfig(num_hidden_layers=6, hidden_size=settings.size(24, 768)))
+        .to(settings.device)
+        .eval()
+    )
     for name, other in (
         ("distilgpt2, prompts that differ in one name", Patching(model, blocks, task.ids, one_name)),
         ("BERT, 6 blocks x 16 positions", Patching(bert, bert.bert.encoder.layer, *_ids(16, settings.device), False)),
     ):
         yield ratio(f"sweep: {name}", "speedup over batched hooks", other.by_batched_hooks, other.by_sweep, settings)
-    long = Patching(model, blocks, *_ids(64, settings.device))
+    long = Patching(model, blocks, *_ids(settings.size(8, 64), settings.device))
     yield once(
         "sweep: distilgpt2, 6 blocks x 64 positions",
         "speedup over batched hooks",
@@ -145,13 +154,11 @@ def last_token(model: Any, settings: Settings) -> Iterator[Row]:
 
     title = "rerun: distilgpt2, last of 256 tokens changed"
     yield ratio(title, "speedup over a forward", lambda: model(other, **options).logits, rerun, settings)
-    yield ratio(title, "cost in KV-cache steps", rerun, cached, settings, "about 1")
+    yield ratio(title, "cost in KV-cache steps", rerun, cached, settings)
 
 
 def occlusion(settings: Settings) -> Iterator[Row]:
-    from torchvision.models import resnet18
-
-    model, image = resnet18().to(settings.device).eval(), torch.randn(1, 3, 224, 224, device=settings.device)
+    model, image = resnet18(settings).eval(), torch.randn(1, 3, 224, 224, device=settings.device)
 
     def images() -> Iterator[Tensor]:
         for y, x in ((y, x) for y in range(0, 224, 32) for x in range(0, 224, 32)):
@@ -168,6 +175,42 @@ def occlusion(settings: Settings) -> Iterator[Row]:
     yield ratio("sweep: resnet18, 7 x 7 occlusion map", "speedup over batches", batched, swept, settings)
 
 
-def measure(settings: Settings) -> Iterator[Row]:
-    with torch.no_grad():
-        yield from language_models(settings)
+def heads(settings: Settings) -> Iterator[Row]:
+    """Each head's output from a run on another prompt, put into this run."""
+    model, (ids, source) = gpt2(settings, 12), _ids(settings.size(4, 16, 64), settings.device)
+    layers, saved = [block.attn.c_proj for block in model.transformer.h], []
+    count = model.config.n_head
+
+    def difference(ids: Tensor) -> Tensor:
+        logits = model(ids, use_cache=False, logits_to_keep=1).logits[:, -1]
+        return logits[:, RIGHT] - logits[:, WRONG]
+
+    def patched(layer: int, chosen: Tensor, hidden: Tensor) -> Tensor:
+        mask = chosen.repeat_interleave(hidden.shape[-1] // count, -1)
+        return torch.where(mask[..., None, :], saved[layer], hidden)
+
+    def by_hooks() -> Tensor:
+        found = []
+        for layer, module in enumerate(layers):
+            with module.register_forward_pre_hook(lambda _, args, layer=layer: patched(layer, each, args[0])):
+                found.append(difference(ids.expand(count, -1)))
+        return torch.cat(found)
+
+    def by_sweep() -> Tensor:
+        changes = ({gs.input_of(m): partial(patched, i, head)} for i, m in enumerate(layers) for head in each)
+        return torch.cat(gs.trace(difference, ids).sweep(changes, progress=False))
+
+    other, each = gs.trace(difference, source), torch.eye(count, dtype=torch.bool, device=settings.device)
+    saved += [other[gs.input_of(module)] for module in layers]
+    yield ratio("sweep: GPT-2, 144 heads", "speedup over batched hooks", by_hooks, by_sweep, settings)
+
+
+def large_model(settings: Settings) -> Iterator[Row]:
+    model, length = llama(settings).eval(), settings.size(4, 16, 32)
+    ids = torch.randint(90, (1, length), device=settings.device)
+    task, tolerance = Patching(model, model.model.layers, ids, ids + 1, words=(1, 2)), 1e-3 if settings.is_cpu else 0.2
+    title = f"sweep: Llama of {sum(p.numel() for p in model.parameters()) / 1e6:.0f}M, each block x {length} positions"
+    yield ratio(title, "speedup over batched hooks", task.by_batched_hooks, task.by_sweep, settings, tolerance)
+
+
+PARTS = [torch.no_grad()(part) for part in (heads, large_model, language_models)]

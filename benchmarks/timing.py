@@ -1,9 +1,8 @@
 """Rows of results, from `gs.benchmark`."""
 
-import contextlib
 import importlib
-import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,10 +19,16 @@ class Settings:
     device: str
     seconds: float  # Spent on timing each comparison.
     peers: bool  # Whether to run torch.compile and other libraries too.
+    offline: bool = False  # Whether models get random weights.
+    quick: bool = False  # Whether to leave out what takes minutes to get ready.
+    small: bool = False  # Whether to use sizes that only show that everything runs.
 
     @property
     def is_cpu(self) -> bool:
         return torch.device(self.device).type == "cpu"
+
+    def size(self, small: Any, on_cpu: Any, on_gpu: Any = None) -> Any:
+        return small if self.small else on_cpu if self.is_cpu or on_gpu is None else on_gpu
 
 
 @dataclass
@@ -35,16 +40,42 @@ class Row:
     high: float | None = None
     note: str = ""
     seconds: tuple[float, float] | None = None
+    peak_bytes: tuple[int | None, int | None] | None = None
 
 
-def rows_of(name: str, settings: Settings) -> list[Row]:
+def rows_of(name: str, settings: Settings) -> Iterator[Row]:
+    """A part that fails gives a row that says so, and the next part runs."""
     torch.manual_seed(0)
-    rows = []
-    with contextlib.redirect_stdout(sys.stderr):  # What peers print must not spoil the JSON.
-        for row in importlib.import_module(f"benchmarks.{name}").measure(settings):
-            print(f"{row.work}: {row.measure}: {row.value} {row.note}")
-            rows.append(row)
-    return rows
+    module = importlib.import_module(f"benchmarks.{name}")
+    for part in getattr(module, "PARTS", None) or [module.measure]:
+        try:
+            yield from part(settings)
+        except Exception as error:
+            traceback.print_exc()
+            yield Row(f"{name}: {part.__name__}", "all", None, note=first_line(error))
+
+
+def captured(work: Work, settings: Settings) -> Work | None:
+    """The work under a CUDA graph, made by hand as PyTorch's manual shows. None on other devices."""
+    if torch.device(settings.device).type != "cuda":
+        return None
+    made: list[Any] = []
+
+    def replay() -> Any:
+        if not made:
+            side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                for _ in range(3):
+                    work()
+            torch.cuda.current_stream().wait_stream(side)
+            with torch.cuda.graph(graph):
+                result = work()
+            made.extend([graph, result])
+        made[0].replay()
+        return made[1]
+
+    return replay
 
 
 def ratio(
@@ -60,7 +91,7 @@ def ratio(
         assert_agree(below(), above(), tolerance)
     result = gs.benchmark(above, below, seconds=settings.seconds, check=False, device=settings.device)
     note = f"{result.seconds[0] * 1e3:.1f} ms / {result.seconds[1] * 1e3:.1f} ms"
-    return Row(work, measure, result.speedup, *result.interval, note, result.seconds)
+    return Row(work, measure, result.speedup, *result.interval, note, result.seconds, result.peak_bytes)
 
 
 def peer(
@@ -78,6 +109,8 @@ def once(work: str, measure: str, above: Work, below: Work, tolerance: float | N
     """Like `ratio`, for work that takes so long that each side is timed once."""
     seconds, results = [], []
     for each in (below, above):
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
         start = time.perf_counter()
         try:
             results.append(each())

@@ -13,8 +13,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import graphsurgeon as gs
 from benchmarks import losses
 from benchmarks.losses import Workload
-from benchmarks.patching import load
-from benchmarks.timing import Row, Settings, Work, assert_agree, first_line
+from benchmarks.models import distilgpt2, resnet18
+from benchmarks.timing import Row, Settings, Work, assert_agree, captured, first_line
 
 # Each with its count of points on a CPU, and on a GPU.
 WORKLOADS = (
@@ -84,9 +84,12 @@ def with_peers(title: str, work: Workload, settings: Settings) -> Iterator[Row]:
 
     eager = step_of(work.loss, work)
     yield from race(title, "gs.compile", eager, step_of(ours(), work), settings, counts=True)
-    yield from race(title, "fuse=True", eager, step_of(ours(fuse=True), work), settings)
-    if not settings.is_cpu:
+    if (by_hand := captured(eager, settings)) is not None:
         yield from race(title, "cuda_graphs=True", eager, step_of(ours(cuda_graphs=True), work), settings)
+        yield from race(title, "eager under a CUDA graph", eager, by_hand, settings)
+    if not settings.quick:
+        yield from race(title, "fuse=True", eager, step_of(ours(fuse=True), work), settings)
+    if not (settings.quick or settings.is_cpu):
         yield from race(title, "both options", eager, step_of(ours(fuse=True, cuda_graphs=True), work), settings)
     if work.assume_equal:  # Only there do the points' own gradients cost more.
         both = (step_of(loss, work, every_leaf=True) for loss in (work.loss, ours()))
@@ -99,25 +102,28 @@ def with_peers(title: str, work: Workload, settings: Settings) -> Iterator[Row]:
             yield Row(title, f"speedup of {name}", None, note=first_line(error))
 
 
-def nothing_to_share(settings: Settings) -> Iterator[tuple[str, Workload]]:
-    from torchvision.models import resnet18
-
-    net, images = resnet18().to(settings.device), torch.randn(8, 3, 112, 112, device=settings.device)
-    yield "resnet18", Workload(net, lambda x: net(x).logsumexp(-1).mean(), (images,))
-    model, ids = load(settings.device)
-    model.requires_grad_()
-    yield "distilgpt2", Workload(model, lambda ids: model(ids, labels=ids, use_cache=False).loss, (ids,))
-
-
-def measure(settings: Settings) -> Iterator[Row]:
+def inner_gradients(settings: Settings) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # A first step is to include all of compiling.
-        gs.compile(torch.sin, fuse=True)(torch.ones(8, device=settings.device))  # But not importing Inductor.
-        for name, build, on_cpu, on_gpu in WORKLOADS:
-            count = on_cpu if settings.is_cpu else on_gpu
+        gs.compile(torch.sin, fuse=not settings.quick)(torch.ones(8, device=settings.device))  # But no imports.
+        for name, build, on_cpu, on_gpu in WORKLOADS + (() if settings.is_cpu else ((*WORKLOADS[-1][:3], 5000),)):
             with torch.device(settings.device):
-                work = build(count)
-            yield from with_peers(f"compile: {name}, {count} points", work, settings)
-    for name, work in nothing_to_share(settings):
+                work = build(count := settings.size(16, on_cpu, on_gpu))
+            try:
+                yield from with_peers(f"compile: {name}, {count} points", work, settings)
+            except Exception as error:
+                yield Row(f"compile: {name}, {count} points", "the rest", None, note=first_line(error))
+
+
+def nothing_to_share(settings: Settings) -> Iterator[Row]:
+    net, images = resnet18(settings), torch.randn(8, 3, 112, 112, device=settings.device)
+    model, ids = distilgpt2(settings)
+    for name, work in {
+        "resnet18": Workload(net, lambda x: net(x).logsumexp(-1).mean(), (images,)),
+        "distilgpt2": Workload(model, lambda ids: model(ids, labels=ids, use_cache=False).loss, (ids,)),
+    }.items():
         both = (step_of(loss, work) for loss in (work.loss, gs.compile(work.loss)))
         yield from race(f"compile: {name}", "gs.compile", *both, settings, counts=True)
+
+
+PARTS = (inner_gradients, nothing_to_share)

@@ -126,10 +126,10 @@ def test_bert_is_not_causal():
 def test_batch_norm_mixes_the_batch_in_training():
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
     run = gs.trace(model, torch.randn(5, 3))
-    before = model[1].running_mean.clone(), random_state()
+    before = model[1].running_mean.clone(), torch.get_rng_state()
     with pytest.raises(AssertionError, match=r"mixes samples: input\[\d\] can affect output\[\d\].*`1` \("):
         gs.assert_batch_independent(run)
-    assert torch.equal(before[0], model[1].running_mean) and torch.equal(before[1], random_state())
+    assert torch.equal(before[0], model[1].running_mean) and torch.equal(before[1], torch.get_rng_state())
     gs.assert_batch_independent(gs.trace(model.eval(), torch.randn(5, 3)))
 
 

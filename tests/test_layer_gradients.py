@@ -109,12 +109,12 @@ def _planted():
 
 def test_a_planted_concept_is_found():
     model, inputs, options = _planted()
-    state = random_state()
+    state = torch.get_rng_state()
     result = gs.tcav(model, inputs, sites=["0", model[1]], **options)
     found = result["used", "0"]
     assert found.score == 1 and found.p_value < 0.01 and found.accuracy > 0.8 and found.vector[0] > 0.8
     assert result["<other & b>", model[1]].p_value > 0.05
-    assert torch.equal(state, random_state()) and model.training
+    assert torch.equal(state, torch.get_rng_state()) and model.training
     assert "<other & b>" in repr(result) and "&lt;other &amp; b&gt;" in gs.draw(result).pipe("svg", encoding="utf-8")
     with torch.no_grad():
         model[2].weight.neg_()

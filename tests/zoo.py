@@ -443,9 +443,11 @@ for _family in ("gpt2", "t5", "llama"):
 
 # A GPU also runs each case in float32 and under bf16 autocast. `GS_DEVICE=cpu` does so without one.
 _DEVICE = os.environ.get("GS_DEVICE", "cuda" if torch.cuda.is_available() else None)
+_FAIL_UNDER_AUTOCAST = ("custom_functions", "state_updates", "transformer_encoder_fast_path")  # In eager too.
 _NAMES = [pytest.param(Name(name), id=name) for name in BUILDERS] + [
     pytest.param(Name(name).on(_DEVICE, precision), id=f"{name}-{_DEVICE}-{precision}")
     for name in BUILDERS
     for precision in (("float32", "bfloat16") if _DEVICE else ())
+    if precision == "float32" or name not in _FAIL_UNDER_AUTOCAST
 ]
 every_case = pytest.mark.parametrize("name", _NAMES)

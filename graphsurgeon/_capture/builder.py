@@ -56,7 +56,7 @@ class Builder(Audit):
         self.private = {_torch.storage_id(copy) for copy in stand_ins.values()}  # Storages that only this call has.
         self.current: Node | None = None
         self._stand_ins = stand_ins
-        self._alive: list[Tensor] = []  # So that no other tensor gets their ids.
+        self._alive: list[Any] = []  # So that no other tensor gets their ids.
         self._detached: set[int] = set()
         self.borrowed: list[tuple[Tensor, Tensor]] = []  # Tensors on NumPy's memory, each with a copy.
         self._modes: dict[tuple[Any, ...], Modes] = {}
@@ -254,7 +254,8 @@ class Builder(Audit):
         if facts.op in _LITERALS:  # `torch.from_numpy` and `torch.Tensor(...)` make constants.
             self.born.discard(_torch.storage_id(result))
             self.private.add(_torch.storage_id(result))
-            self._alive.append(result)
+            with _torch.no_function_modes():
+                self._alive.append(result.untyped_storage() if _torch.is_dense(result) else result)
             self.note_if_borrowed(result)
         elif self.depth:
             return

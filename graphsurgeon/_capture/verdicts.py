@@ -59,13 +59,15 @@ def remember(signature: Any, node: Node, watched: Kernels, result: Any) -> None:
 
 def _verdict(node: Node, watched: Kernels, result: Any) -> Verdict | None:
     working = [kernel for kernel in watched.kernels if not kernel.facts.view]
-    if type(result) is not Tensor or len(working) != 1 or not result.is_contiguous() or node.draws or node.writes:
+    if type(result) is not Tensor or not _torch.is_dense(result):
+        return None
+    if len(working) != 1 or not result.is_contiguous() or node.draws or node.writes:
         return None
     facts, made = working[0].facts, working[0].result
     is_whole = type(made) is Tensor and made.is_contiguous() and made.numel() == result.numel()
     if facts.free or facts.has_effects or torch.Tag.dynamic_output_shape in facts.op.tags or not is_whole:
         return None
-    if _torch.storage_id(made) != _torch.storage_id(result) or made.dtype != result.dtype or made.is_quantized:
+    if _torch.storage_id(made) != _torch.storage_id(result) or made.dtype != result.dtype:
         return None
     after = watched.kernels[next(i for i, kernel in enumerate(watched.kernels) if kernel is working[0]) :]
     if any(kernel.facts.secret_view and kernel.result.shape != result.shape for kernel in after):

@@ -10,6 +10,7 @@ from torch import Tensor
 from graphsurgeon._autograd.timeline import attach
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
+from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._capture.record import Recording, record
@@ -33,6 +34,7 @@ from graphsurgeon._tape.sites import Sites, Target
 _MAX_PLANS = 256
 
 
+@interruptible
 def trace(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None = None, *, keep: Any = None) -> "Run":
     """Call `fn(*args, **kwargs)` once, for real, and record it.
 
