@@ -32,7 +32,8 @@ def measure(settings: Settings) -> Iterator[Row]:
             yield ratio(f"distilgpt2, {mode}", "trace, in forwards", trace, eager, settings, None)
             run = gs.trace(model, ids, options)
             for block in range(len(model.transformer.h)):
-                hidden = run[f"transformer.h.{block}"].detach() + torch.randn(1, 16, 768, device=settings.device)
+                hidden = run[f"transformer.h.{block}"].detach()
+                hidden = hidden + torch.randn_like(hidden)
                 pair = partial(rerun, run, block, hidden), partial(by_hand, model, block, hidden)
                 brief = replace(settings, seconds=settings.seconds / 2)
                 yield ratio(f"distilgpt2, {mode}, block {block} patched", "rerun / by hand", *pair, brief)

@@ -10,7 +10,10 @@ from graphsurgeon._capture.boundaries import mark
 from graphsurgeon._compile.compile import compile
 from graphsurgeon._dependence.assertions import assert_batch_independent, assert_causal
 from graphsurgeon._dependence.queries import dependencies, influence
-from graphsurgeon._edits.edits import extract, insert_after, replace, wrap
+from graphsurgeon._edits.apply import apply
+from graphsurgeon._edits.edits import extract, insert_after, remove, replace, wrap
+from graphsurgeon._edits.fold import fold_batch_norm
+from graphsurgeon._edits.prune import prune
 from graphsurgeon._errors import FallbackWarning, GraphSurgeonError
 from graphsurgeon._gradients.concepts import tcav
 from graphsurgeon._gradients.layers import grad, maximize_activation
@@ -29,6 +32,7 @@ __all__ = [
     "FallbackWarning",
     "GraphSurgeonError",
     "Run",
+    "apply",
     "assert_batch_independent",
     "assert_causal",
     "autograd_graph",
@@ -38,6 +42,7 @@ __all__ = [
     "dependencies",
     "draw",
     "extract",
+    "fold_batch_norm",
     "grad",
     "graft",
     "influence",
@@ -50,6 +55,8 @@ __all__ = [
     "partial",
     "per_sample_grads",
     "profile",
+    "prune",
+    "remove",
     "replace",
     "rewirable",
     "rewrite",

@@ -86,7 +86,7 @@ def hold_patches(depths: list[int]) -> None:
 
 
 def _pause_compiler() -> None:
-    if "torch._dynamo" in sys.modules:
+    if "torch._dynamo" in sys.modules and not torch.compiler.is_compiling():
         _compiler.undo.append(partial(torch.compiler.set_stance("force_eager").__exit__, None, None, None))
 
 

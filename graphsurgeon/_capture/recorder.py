@@ -1,5 +1,6 @@
 """The function mode that turns each torch call, and each custom Function, into a node."""
 
+import dis
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,10 +18,11 @@ from graphsurgeon._capture.functions import Described, Role, describe
 from graphsurgeon._capture.verdicts import Unwatched, remember, signature_of, verdicts
 from graphsurgeon._kernels.audit import Kernels
 from graphsurgeon._tape.changes import Change, change_leaves
-from graphsurgeon._tape.tape import FUNCTION, GRAD, GUARD, LAYOUT_GUARD, OP, Node
+from graphsurgeon._tape.tape import FUNCTION, GRAD, GUARD, LAYOUT_GUARD, OP, OPERATORS, Node
 
 _ATOMS = tree.ATOMS
 _ORDINARY, _CONSTANT, _LAYOUT, _VIEW, _ATTENTION = Role.ORDINARY, Role.CONSTANT, Role.LAYOUT, Role.VIEW, Role.ATTENTION
+_OPERATOR_CODES = {dis.opmap[name] for name in ("BINARY_OP", "UNARY_NEGATIVE", "COMPARE_OP")}
 _RESHAPES_IN_PLACE = frozenset(
     "squeeze_ unsqueeze_ t_ transpose_ swapdims_ swapaxes_ as_strided_ resize_ resize_as_".split()
 )
@@ -48,6 +50,8 @@ class Recorder(TorchFunctionMode):
 
         node = builder.start(OP, described.name, role is _ATTENTION)
         node.func = func
+        if described.name in OPERATORS:
+            node.is_operator = _is_called_by_operator()
         flatten = tree.Flattener()
         node.args = [value if type(value) in _ATOMS else flatten(value) for value in args]
         if kwargs:
@@ -285,6 +289,16 @@ def _copy_arrays(node: Node) -> None:
 
     node.args = [frozen(value) for value in node.args]
     node.kwargs = {key: frozen(value) for key, value in node.kwargs.items()}
+
+
+def _is_called_by_operator() -> bool:
+    frame: Any = sys._getframe(2)
+    while (
+        frame.f_code.co_name in ("__torch_function__", "handle_torch_function", "wrapped")
+        or frame.f_code.co_name[:3] == "__r"
+    ):
+        frame = frame.f_back
+    return frame.f_code.co_code[frame.f_lasti] in _OPERATOR_CODES
 
 
 def _called_by(module: str) -> bool:

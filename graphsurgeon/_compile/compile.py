@@ -19,7 +19,7 @@ from graphsurgeon._rewrite.claims import claims_of, site_list
 from graphsurgeon._rewrite.flow import DryFlow
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._rewrite.runtime.engine import Engine
-from graphsurgeon._rewrite.runtime.module import Rewritten, signature_of
+from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport, Variant
 
 
@@ -54,7 +54,7 @@ def compile(
         (1.0, True)
     """
     require_callable("gs.compile", fn)
-    return Rewritten(_Compile(fn, site_list(assume_equal), (rtol, atol), fuse, bool(cuda_graphs)), signature_of(fn))
+    return Rewritten.like_original(_Compile(fn, site_list(assume_equal), (rtol, atol), fuse, bool(cuda_graphs)))
 
 
 class _Compile(Engine):

@@ -34,8 +34,12 @@ class Editor(TorchFunctionMode):
     edits_values = True  # Otherwise it only looks at them.
     needs_children = True  # Whether fused attention layers have to take the path on which they call their children.
 
-    def __init__(self, rules: Sequence[Rule], places: dict[Rule, Place], root: Any = None) -> None:
-        """`places` has those of the rules for fx names. With `root`, only what runs inside modules is edited."""
+    def __init__(self, rules: Sequence[Rule], places: dict[Rule, Place], root: Any = None, owner: Any = None) -> None:
+        """`places` has those of the rules for fx names. With `root`, only what runs inside modules is edited.
+
+        Such an editor rests while another of the same `owner` works: a trainer's hooks call one another.
+        """
+        self.owner = owner
         self.applied: dict[Rule, Any] = {}  # With the shape of what each last gave.
         self.modules: list[nn.Module] = []  # Those being called, outermost first.
         self.called: set[nn.Module] = set()
@@ -59,7 +63,7 @@ class Editor(TorchFunctionMode):
         outer = local.editors
         with seeing_module_calls(), compiler_paused(), self if "op" in self._rules else nullcontext():
             try:
-                local.editors = (*outer, self)
+                local.editors = (*(each for each in outer if each._root is None or each.owner is not self.owner), self)
                 return fn(*args, **kwargs)
             finally:
                 local.editors = outer
@@ -207,7 +211,7 @@ class Editor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = describe(func).name, kwargs or {}
-        if self._root is not None and not self.modules:
+        if self._root is not None and not (self.modules and self in local.editors):
             return func(*args, **kwargs)
         place = self._op_calls.next("op", (name, _unless(self._caller, user_line()))) if self._places else None
         if not (rules := [rule for rule in self._rules["op"] if self._is_due(rule, name, place)]):

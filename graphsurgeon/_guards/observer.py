@@ -23,6 +23,7 @@ _PURE = frozenset(
 _IMPURE = frozenset("open input print breakpoint eval exec globals start_new_thread start_joinable_thread".split())
 _SEEDING = frozenset("manual_seed seed initial_seed set_state graphsafe_set_state set_offset".split())
 _CONCURRENT = frozenset("threading queue multiprocessing concurrent asyncio subprocess".split())
+_SHARDED = ("torch.distributed.fsdp", "torch.distributed._composable", "torch.distributed.tensor")
 _ASKS_FOR_THREAD = frozenset("current_thread main_thread name ident".split())
 _WRITES_CODE = frozenset("namedtuple dataclass".split())
 
@@ -74,6 +75,8 @@ class Observer:
                 return
             if str(module).partition(".")[0] in _CONCURRENT and code.co_name not in _ASKS_FOR_THREAD:
                 self._stop(f"works with other threads or processes, through `{module}`")
+        if str(module).startswith(_SHARDED):
+            self._stop(f"communicates through `{module}`")
         is_dynamo = owner is Owner.TORCH and "eval_frame" in str(module)  # Its wrappers call the user's code.
         if (is_machinery(module) and not is_dynamo) or (owner is Owner.PYTHON and code.co_name in _WRITES_CODE):
             self._muted, self._is_import = frame, str(module).startswith("importlib")

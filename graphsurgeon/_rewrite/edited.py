@@ -1,21 +1,23 @@
 """The engine of `rewrite`. Edits apply while the user's code runs. Only an fx pass needs a graph, and guards."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._edits.editor import Editor, place_of_op
 from graphsurgeon._edits.extractor import Extraction, Extractor
+from graphsurgeon._edits.layers import first_input
 from graphsurgeon._edits.rules import Rule, vocabulary_of
-from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._errors import GraphSurgeonError, warn
+from graphsurgeon._replay.stale import Watch
 from graphsurgeon._rewrite.emit import Emitter
 from graphsurgeon._rewrite.flow import DryFlow
 from graphsurgeon._rewrite.passes.dead import drop_dead
@@ -34,11 +36,13 @@ class _Rewrite(Engine):
         super().__init__(fn)
         self._rules, self._extracted, self._passes = rules, extracted, passes
         self._start()
+        self._follow_swaps()
 
     def _start(self) -> None:
         super()._start()
         self._places: dict[Rule, Place] = {}
         self._matched: set[int] = set()
+        self._paths: dict[nn.Module, list[str]] = vars(self).get("_paths", {})
         self._is_checked = False
         self._extraction: Extraction | None = None
         self.needs_graph = bool(vars(self).get("_passes"))
@@ -46,7 +50,42 @@ class _Rewrite(Engine):
     def roots(self) -> Sequence[Any]:
         return [rule.action for rule in self._rules]
 
+    def removed(self) -> Collection[Any]:
+        whole = (rule for rule in self._rules if rule.action is first_input and rule.role == "output")
+        gone = {module for rule in whole if rule.call is None for module in rule.owner.modules()}
+        kept = [self.fn] if gone and isinstance(self.fn, nn.Module) else []
+        owners = {rule.owner for rule in self._rules if rule.action is first_input}
+        while kept:  # A part of a removed module may serve elsewhere too.
+            gone.discard(module := kept.pop())
+            kept += [child for child in module.children() if child not in owners]
+        return gone
+
+    def handed_out(self, value: Any, by: str) -> Any:
+        parts = set(value.modules()) if isinstance(value, nn.Module) else set()
+        for rule in self._rules if parts else ():
+            owners = rule.within or ([rule.owner] if rule.role in ("input", "output") else parts - {value})
+            if not parts.isdisjoint(owners):
+                warn(f"{by} gives a module without the edit of `{rule.label}`. To edit for good, use gs.apply.")
+                break
+        return value
+
+    def _follow_swaps(self) -> None:
+        """An edit belongs to the place of its module, which may hold another by now."""
+        for rule in self._rules if isinstance(self.fn, nn.Module) else ():
+            if rule.role in ("input", "output"):
+                rule.owner = self._now_at(rule.owner)
+            rule.within = rule.within and [self._now_at(module) for module in rule.within]
+
+    def _now_at(self, module: nn.Module) -> nn.Module:
+        if module not in self._paths:
+            self._paths.update((each, path.split(".") if path else []) for path, each in self.fn.named_modules())
+        found = self.fn
+        for name in self._paths.get(module) or ():
+            found = None if found is None else _torch.tables(found)[2].get(name)
+        return found if module in self._paths and found is not None else module
+
     def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._follow_swaps()
         if self._passes:
             return super().__call__(args, kwargs)
         if not self._is_checked:  # An edit that cannot apply is to raise before the call has any effect.
@@ -70,7 +109,7 @@ class _Rewrite(Engine):
             with self.hidden():  # fx names are those of the unedited call.
                 dry = dry_run(self.fn, self.fn, (), args, kwargs)
             self._places.update({rule: place_of_op(dry.tape, dry.sites.one(rule.label).node) for rule in missing})
-        self._editor = editor = Editor(self._rules, self._places)
+        self._editor = editor = Editor(self._rules, self._places, owner=self)
         if self._extraction is None:
             output = editor.call(self.fn, args, kwargs)
         else:
@@ -142,10 +181,13 @@ class _Rewrite(Engine):
         emitter = Emitter(flow, flow.inputs)
         emitter.add(flow.nodes)
         module = emitter.finish(emitter.result())
-        for fx_pass in self._passes:
-            module = _run_pass(fx_pass, module)
+        with _Reads() as reads:
+            for fx_pass in self._passes:
+                module = _run_pass(fx_pass, module)
+        weights = {slot: t for slot, t in dry.recording.state.externals.items() if slot in dry.tape.labels}
+        baked = {slot: tensor for slot, tensor in weights.items() if _torch.storage_id(tensor) in reads.storages}
         report.graphs.append(module)
-        return Code(module, flow, flow.nodes, rebinds=not self._passes)
+        return Code(module, flow, flow.nodes, rebinds=not self._passes, watch=Watch(baked) if baked else None)
 
     def _check_not_bypassed(self, dry: DryRun, editor: Editor) -> None:
         used = {id(tensor) for tensor in dry.recording.state.externals.values()}
@@ -164,7 +206,7 @@ class _Rewrite(Engine):
 
         @functools.wraps(bound)
         def edited(*args: Any, **kwargs: Any) -> Any:
-            editor = Editor(rules, {}, root=self.fn)
+            editor = Editor(rules, {}, root=self.fn, owner=self)
             result = editor.during(bound, *args, **kwargs)
             if self.fn in editor.called and (len(rules) < len(self._rules) or self._passes or self._extracted):
                 raise GraphSurgeonError(
@@ -176,6 +218,17 @@ class _Rewrite(Engine):
             return result
 
         return edited
+
+
+class _Reads(_torch.KernelMode):
+    """Notes the memory that kernels take. What a pass computes from a weight holds only until that changes."""
+
+    def __init__(self) -> None:
+        self.storages: set[int] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        self.storages.update(_torch.storage_ids(tree.flatten((args, kwargs))[1]))
+        return op(*args, **(kwargs or {}))
 
 
 class Example:

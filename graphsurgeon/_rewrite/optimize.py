@@ -15,7 +15,7 @@ from graphsurgeon._rewrite.passes.repeats import merge_repeats
 from graphsurgeon._rewrite.passes.splice import check_claims, splice_claims
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._rewrite.runtime.engine import Engine
-from graphsurgeon._rewrite.runtime.module import Rewritten, signature_of
+from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
 
 PASSES = (drop_dead, merge_repeats, fold_constants, splice_claims, check_claims, narrow_reads)
@@ -37,7 +37,7 @@ def optimize(fn: Any, *, assume_equal: Any = (), rtol: float | None = None, atol
         (tensor([2.]), 1)
     """
     require_callable("gs.optimize", fn)
-    return Rewritten(_Optimize(fn, site_list(assume_equal), rtol, atol), signature_of(fn))
+    return Rewritten.like_original(_Optimize(fn, site_list(assume_equal), rtol, atol))
 
 
 class _Optimize(Engine):

@@ -18,7 +18,7 @@ from graphsurgeon._tape import fx_runtime
 from graphsurgeon._tape.changes import Change
 from graphsurgeon._tape.report import Report
 from graphsurgeon._tape.sites import Sites
-from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, Meta, Node, Tape
+from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, OPERATORS, Meta, Node, Tape
 
 _LITERALS = (int, bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
@@ -269,6 +269,8 @@ def _target(node: Node, args: list[Any]) -> tuple[str, Any, list[Any]]:
         return "call_function", getattr, [*args, node.name]
     if name == "__set__":
         return "call_function", setattr, [args[0], node.name.removeprefix("set_"), args[1]]
+    if node.is_operator and not node.kwargs:  # As `symbolic_trace` has them, so that its patterns match.
+        return "call_function", OPERATORS[node.name], args[::-1] if name.startswith("__r") else args
     if name in _OPERATORS:
         return "call_function", _OPERATORS[name], args
     if args and isinstance(args[0], fx.Node) and getattr(Tensor, name, None) is func:

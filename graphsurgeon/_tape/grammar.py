@@ -160,7 +160,11 @@ def select(site: Any, words: Vocabulary) -> list[Selector]:
             raise GraphSurgeonError(f"This {type(site).__name__} is not part of the {whole}. Pass its model.")
         return _outputs([site], words) if words.is_called(site) else _never_called(site, words)
     if isinstance(site, type):
-        every = [module for module in words.names.modules.values() if words.is_called(module)]
+        every = [
+            module
+            for module in words.names.modules.values()
+            if words.is_called(module) and "_gs_engine" not in vars(module)
+        ]
         what = "module class" if words.called is None else "called module class"
         return _outputs([m for m in every if isinstance(m, site)], words) or unknown(
             site.__name__, {type(module).__name__ for module in every}, what

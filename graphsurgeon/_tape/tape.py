@@ -1,6 +1,7 @@
 """The structure of one recorded call. It holds no values: those are a run's, indexed by slot."""
 
 import enum
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -35,6 +36,11 @@ class Kind(enum.Enum):
 OP, FUNCTION, GRAD, GUARD, LAYOUT_GUARD, BOUNDARY, HELPER = Kind
 
 
+OPERATORS = {name: getattr(operator, name) for name in "add sub mul matmul pow neg lt le gt ge".split()} | {
+    "div": operator.truediv
+}
+
+
 class Place(NamedTuple):
     """Names a node in a way that holds for another call of the same code."""
 
@@ -65,6 +71,7 @@ class Node:
     hidden_writes: Sequence[int] = ()  # Those of them that its result does not depend on: running statistics.
     draws: Sequence[Draw] = ()
     costs: Sequence[Cost] = ()
+    is_operator = False  # Whether the user wrote it as `+` or `@`, say.
     place: Place | None = None  # Of a boundary. `Tape.place` has those of ops too.
     unpatchable: Sequence[int] = ()  # Outputs whose users cannot be told from other users of the tensor.
 

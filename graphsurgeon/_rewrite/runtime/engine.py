@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -96,6 +96,14 @@ class Engine(Private):
     def method(self, bound: Callable[..., Any]) -> Callable[..., Any]:
         """What a method of the original is on the rewritten module."""
         return bound
+
+    def handed_out(self, value: Any, by: str) -> Any:
+        """A method of the original gave `value`."""
+        return value
+
+    def removed(self) -> Collection[Any]:
+        """The original's modules that no longer run."""
+        return ()
 
     def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
         """The module is moving to another device or dtype."""

@@ -1,6 +1,7 @@
 """The `nn.Module` that every rewrite returns."""
 
 import contextlib
+import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from graphsurgeon import _torch
+from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._rewrite.runtime.engine import Engine
 from graphsurgeon._rewrite.runtime.variant import RewriteReport
 from graphsurgeon._tape.names import EDITS, join, reachable
@@ -22,7 +24,7 @@ class Rewritten(nn.Module):
         self, engine: Engine, signature: inspect.Signature | None, more: Any = (), edits: nn.Module | None = None
     ) -> None:
         """`more` has further named values that the call uses, such as bound arguments."""
-        super().__init__()
+        nn.Module.__init__(self)
         fn = engine.fn
         original = fn.__self__ if isinstance(fn, types.MethodType) else fn
         vars(self).update(
@@ -48,17 +50,48 @@ class Rewritten(nn.Module):
         self.register_state_dict_post_hook(_drop_repeats)
         self.register_load_state_dict_post_hook(_forgive_repeats)
         self._install_forward()
+        self._keep_children_alike()
+
+    @staticmethod
+    def like_original(engine: Engine, edits: nn.Module | None = None) -> "Rewritten":
+        """It is also an instance of the original's class, which trainers insist on."""
+        return _blank(type(engine.fn))._initialized(engine, edits)
+
+    def _initialized(self, engine: Engine, edits: nn.Module | None) -> Self:
+        Rewritten.__init__(self, engine, signature_of(engine.fn), edits=edits)
+        return self
 
     def _adopt(self, name: str, value: Any) -> None:
         known = (*self.modules(), *self.parameters())
         if isinstance(value, (nn.Module, nn.Parameter)) and not any(value is other for other in known):
             while hasattr(self, name):
                 name += "_"
-            super().__setattr__(name, value)
+            nn.Module.__setattr__(self, name, value)
 
     def _adopt_children(self) -> None:
-        own = _torch.tables(self)[2]
-        own.update({k: child for k, child in _torch.tables(self._gs_original)[2].items() if k != EDITS or k not in own})
+        own, theirs = _torch.tables(self)[2], _torch.tables(self._gs_original)[2]
+        # The original may hold this very module, as after `self.fast = gs.optimize(self.loss)`.
+        own.update(
+            {k: c for k, c in theirs.items() if (k != EDITS or k not in own) and not _wraps(c, self._gs_original)}
+        )
+
+    def _keep_children_alike(self) -> None:
+        """Tools such as quantization swap children in a module's table, and the call has to run those that it shows."""
+        own, original = _torch.tables(self)[2], self._gs_original
+        theirs = own if original is None else _torch.tables(original)[2]
+        if (own, theirs) == (known := vars(self).get("_gs_children", (None,)))[:2]:
+            return
+        for name, child in own.items() if known[0] is not None else ():
+            if name != EDITS and child is not known[0].get(name, child):
+                if original is None:
+                    raise GraphSurgeonError(
+                        f"`{name}` was swapped, but the rewritten function still refers to the old module. Swap it "
+                        f"before calling {self._gs_engine.name}."
+                    )
+                theirs[name] = child
+        if original is not None:
+            self._adopt_children()
+        vars(self)["_gs_children"] = dict(own), dict(theirs)
 
     def _install_forward(self) -> None:
         """On the instance, because its signature is the original's."""
@@ -73,7 +106,10 @@ class Rewritten(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            return self._gs_engine(args, kwargs)
+            return _call(self, args, kwargs)
+        if not (torch.compiler.is_dynamo_compiling() or self._gs_engine.needs_graph):  # An export may have open sizes.
+            args, kwargs, _ = self._gs_engine.arguments(args, kwargs)
+            return self._gs_engine.plain(*args, **kwargs)
         found = torch.compiler.disable(_graph_for)(self, args, kwargs)
         if found is None:
             return torch.compiler.disable(_call)(self, args, kwargs)
@@ -91,72 +127,154 @@ class Rewritten(nn.Module):
 
         `torch.func.functional_call` would swap that module's tensors twice, and put back the wrong ones.
         """
-        seen = set()
-        for name, module in super().named_modules(memo, prefix, remove_duplicate):
+        seen, removed = set(), self._gs_engine.removed()
+        for name, module in nn.Module.named_modules(self, memo, prefix, remove_duplicate):
             is_ours = self._gs_original is None or name.removeprefix(prefix).lstrip(".").startswith(EDITS + ".")
-            if not (is_ours and module in seen):
+            if not (is_ours and module in seen) and module not in removed:
                 seen.add(module)
                 yield name, module
 
     def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self._gs_original is not None:
-            self._gs_original.train(mode)  # It may keep some of its children in eval mode.
+        with self._entered_once() as is_first:
+            if is_first:
+                nn.Module.train(self, mode)
+                if self._gs_original is not None:
+                    self._gs_original.train(mode)  # It may keep some of its children in eval mode.
         return self
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
-        self._gs_engine.convert(fn)
-        if self._gs_original is None or not recurse:
-            return super()._apply(fn, recurse)
-        self._gs_original._apply(fn)  # An RNN, for one, has more to do than moving its tensors.
-        for child in self.children():
-            child._apply(fn)
+        with self._entered_once() as is_first:
+            if is_first:
+                self._gs_engine.convert(fn)
+                if self._gs_original is None or not recurse:
+                    return nn.Module._apply(self, fn, recurse)
+                self._gs_original._apply(fn)  # An RNN, for one, has more to do than moving its tensors.
+                for child in self.children():
+                    child._apply(fn)
         return self
+
+    @contextlib.contextmanager
+    def _entered_once(self) -> Iterator[bool]:
+        """A walk through the original may come back here."""
+        is_first, vars(self)["_gs_is_walked"] = not vars(self).get("_gs_is_walked"), True
+        try:
+            yield is_first
+        finally:
+            vars(self)["_gs_is_walked"] = not is_first
 
     def __getattr__(self, name: str) -> Any:
         with contextlib.suppress(AttributeError):
-            return super().__getattr__(name)
+            return nn.Module.__getattr__(self, name)
         original = vars(self).get("_gs_original")
         if original is None or name.startswith("__"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         value = getattr(original, name)
-        is_method = isinstance(value, types.MethodType) and value.__self__ is original
-        return self._gs_engine.method(value) if is_method else value
+        # A wrapper such as PEFT's hands on the methods of a module inside it.
+        is_method = isinstance(value, types.MethodType) and any(value.__self__ is m for m in original.modules())
+        return self._method(value) if is_method else value
+
+    def _method(self, bound: Callable[..., Any]) -> Callable[..., Any]:
+        """While it runs, the original has the edits, and holds their modules: `save_pretrained` has to find them."""
+        run = self._gs_engine.method(bound)
+        if run is bound:
+            return bound
+
+        @functools.wraps(bound)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            original, children = self._gs_original, _torch.tables(self._gs_original)[2]
+            with contextlib.ExitStack() as stack:
+                if EDITS in self._modules and EDITS not in children and not isinstance(original, nn.Sequential):
+                    children[EDITS] = self._modules[EDITS]
+                    stack.callback(children.pop, EDITS, None)
+                    stack.enter_context(original.register_state_dict_post_hook(_drop_repeats))
+                result = run(*args, **kwargs)
+            return self if result is original else self._gs_engine.handed_out(result, f"`{bound.__name__}`")
+
+        return method
 
     def __setattr__(self, name: str, value: Any) -> None:
         original = vars(self).get("_gs_original")
-        if original is None or name in vars(self) or name == EDITS or not hasattr(original, name):
-            super().__setattr__(name, value)
+        if original is None or name in vars(self) or name in (EDITS, "__class__") or not _has(original, name):
+            nn.Module.__setattr__(self, name, value)
         else:
             setattr(original, name, value)
-            self._adopt_children()
+            self._keep_children_alike()
 
     def __getitem__(self, key: Any) -> Any:
-        return self._gs_original[key]
+        return self._gs_engine.handed_out(self._gs_original[key], "Indexing")
 
     __iter__ = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "forward"}
+        return {name: value for name, value in nn.Module.__getstate__(self).items() if name != "forward"}
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        original = getattr(type(self), "_gs_like", None)
+        return (_blank, (original,), self.__getstate__()) if original else object.__reduce_ex__(self, protocol)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         self._install_forward()
 
     def extra_repr(self) -> str:
         return self._gs_engine.name
 
 
+class _Delegated:
+    """Hides a member of the original's class, so that it is looked up on the original itself."""
+
+    def __init__(self, cls: type, name: str) -> None:
+        self._cls, self._name = cls, name
+
+    def __get__(self, module: Rewritten | None, _: Any = None) -> Any:
+        return getattr(self._cls, self._name) if module is None else module.__getattr__(self._name)
+
+
+def _blank(original: type) -> Rewritten:
+    """Pickles name this."""
+    return object.__new__(_class_like(getattr(original, "_gs_like", original)))
+
+
+@functools.lru_cache(maxsize=256)
+def _class_like(original: type) -> type[Rewritten]:
+    is_pytorchs = any(b.__module__.startswith("torch.") and b is not nn.Module for b in original.__mro__)
+    if not issubclass(original, nn.Module) or is_pytorchs or issubclass(original, Rewritten):
+        return Rewritten
+    members = {
+        name: _Delegated(original, name) for name in set(dir(original)) - set(dir(Rewritten)) if name[:2] != "__"
+    }
+    members.pop("_abc_impl", None)
+    own = {"_gs_like": original, "__module__": __name__, "__call__": nn.Module.__call__, "__deepcopy__": None}
+    cls = types.new_class(original.__name__, (Rewritten, original), exec_body=lambda body: body.update(own))
+    for name, member in {**members, "forward": _Delegated(original, "forward")}.items():
+        type.__setattr__(cls, name, member)
+    return cls
+
+
+def _has(module: nn.Module, name: str) -> bool:
+    """Reading a property may fail before it is set."""
+    return hasattr(type(module), name) or hasattr(module, name)
+
+
+def _wraps(module: Any, original: nn.Module) -> bool:
+    return isinstance(module, Rewritten) and vars(module).get("_gs_original") is original
+
+
 def _graph_for(module: Rewritten, args: Any, kwargs: dict[str, Any]) -> Any:
+    module._keep_children_alike()
     return module._gs_engine.graph_for(args, kwargs)
 
 
 def _call(module: Rewritten, args: Any, kwargs: dict[str, Any]) -> Any:
+    module._keep_children_alike()
     return module._gs_engine(args, kwargs)
 
 
 def _repeats(module: nn.Module) -> set[str]:
-    """The keys under `gs_edits` of the original's tensors, which a wrapper holds too. They are stored once."""
+    """The keys under `gs_edits` of the original's tensors, which a wrapper holds too. They are stored once.
+
+    And those of removed modules.
+    """
     if EDITS not in _torch.tables(module)[2]:
         return set()
     named = [
@@ -167,7 +285,10 @@ def _repeats(module: nn.Module) -> set[str]:
         if tensor is not None
     ]
     old = {id(tensor) for name, tensor in named if not name.startswith(EDITS + ".")}
-    return {name for name, tensor in named if name.startswith(EDITS + ".") and id(tensor) in old}
+    removed = module._gs_engine.removed() if isinstance(module, Rewritten) else ()
+    gone = {path for path, each in nn.Module.named_modules(module, remove_duplicate=False) if each in removed}
+    repeats = {name for name, tensor in named if name.startswith(EDITS + ".") and id(tensor) in old}
+    return repeats | {name for name, _ in named if name.rpartition(".")[0] in gone}
 
 
 def _drop_repeats(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
@@ -177,7 +298,9 @@ def _drop_repeats(module: nn.Module, state: dict[str, Any], prefix: str, _: Any)
 
 def _forgive_repeats(module: nn.Module, result: Any) -> None:
     if repeats := _repeats(module):
-        result.missing_keys[:] = [key for key in result.missing_keys if key[key.find(EDITS + ".") :] not in repeats]
+        result.missing_keys[:] = [
+            key for key in result.missing_keys if not any(f".{key}".endswith(f".{name}") for name in repeats)
+        ]
 
 
 def signature_of(fn: Any) -> inspect.Signature | None:

@@ -10,6 +10,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._guards.state import PythonState
+from graphsurgeon._replay.stale import Watch
 from graphsurgeon._rewrite.flow import DryFlow
 from graphsurgeon._rewrite.runtime.dry_run import DryRun, Effects, containers_of
 from graphsurgeon._rewrite.runtime.opinion import Outline
@@ -39,6 +40,7 @@ class Code:
     externals: Sequence[int] = ()  # The slots of the weights and buffers that it takes after those.
     applies_effects: bool = True
     rebinds: bool = True  # Whether its graphs read externals from where their `paths` say.
+    watch: Watch | None = None  # On the tensors whose values are part of the code.
     reset: Callable[[], None] = lambda: None  # Drops what it keeps between calls.
 
 
@@ -70,6 +72,7 @@ class Variant:
         self._template = template  # The key holds the ids of its constants.
         self.run = None if code is None else code.run
         self.reset: Callable[[], None] = (lambda: None) if code is None else code.reset
+        self._watch = None if code is None else code.watch
         self._externals: dict[int, Tensor] = {}
         self._effects: Effects | None = None
         self._rebinds = True
@@ -120,7 +123,7 @@ class Variant:
     def holds(self) -> bool:
         """Check the guards on Python state, and follow tensors that were replaced by others like them."""
         replaced = self.state.replaced_tensors()
-        if replaced is None:
+        if replaced is None or (self._watch is not None and self._watch.problem() is not None):
             return False
         externals = self._externals
         if replaced:

@@ -1,0 +1,149 @@
+"""Which slices of which values have to go together. It follows the element rules, and so knows no layer types."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphsurgeon._elements.analysis import Analysis, Edge, everything
+from graphsurgeon._elements.relations import Mask, along, any_over
+from graphsurgeon._elements.rules.table import Cuts
+from graphsurgeon._kernels.cost import ATTENTIONS
+from graphsurgeon._kernels.graph import RESHAPES, KernelGraph, Step, Value
+
+Axis = tuple[Value, int]
+
+
+def summed_axes(step: Step) -> list[Axis]:
+    """The dimensions that a kernel sums a product over. A slice can go from all of them, as if it were zero."""
+    if step.name in ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv"):
+        left, right = step.args[-2:]
+        return [(left, left.ndim - 1), (right, max(0, right.ndim - 2))]
+    if step.name == "convolution" and step["groups"] == 1:
+        return [(step["input"], 1), (step["weight"], int(not step["transposed"]))]
+    if step.name in ATTENTIONS.split():
+        return [(step["query"], 3), (step["key"], 3)]
+    if step.name == "sum" and step["dim"] and len(step["dim"]) == 1 and step["self"].ndim:
+        return [(step["self"], step["dim"][0] % step["self"].ndim)]
+    return []
+
+
+def _is_grouped(step: Step) -> bool:
+    return step.name == "convolution" and 1 < step["groups"] < step["input"].shape[1] and not step["transposed"]
+
+
+class Coupling:
+    """Spreads the removal of slices through a graph."""
+
+    def __init__(self, graph: KernelGraph, choice: int) -> None:
+        """Where a reshape parts a dimension, `choice` says which part shrinks. The first removes whole heads."""
+        self.gone: dict[Axis, Mask] = {}
+        self.blockers: list[Step] = []  # Those that mix the slices that go with those that stay.
+        self.within_groups: dict[Value, Mask] = {}  # For a grouped convolution's weight: its input channels that go.
+        self.choices = 1  # How many values of `choice` make a difference.
+        self._graph, self._choice = graph, choice
+        sources = {value for step in graph.steps for value in step.inputs if value.step is None}
+        self._edges = Analysis(graph, sources, cuts=Cuts.CHOICES).edges
+        self._steps: dict[Value, list[Step]] = defaultdict(list)
+        for step in graph.steps:
+            for value in dict.fromkeys((*step.inputs, *step.outputs)):
+                self._steps[value].append(step)
+        self._queue: deque[Axis] = deque()
+
+    def remove(self, chosen: Iterable[tuple[Axis, Mask]]) -> None:
+        for axis, slices in chosen:
+            self._mark(axis, slices)
+        while self._queue:
+            while self._queue:
+                axis = self._queue.popleft()
+                for step in self._steps[axis[0]]:
+                    self._through(step, axis)
+            for step in filter(_is_grouped, self._graph.steps):
+                self._balance(step)
+
+    def _mark(self, axis: Axis, slices: Mask) -> None:
+        old = self.gone.get(axis)
+        if (slices if old is None else slices & ~old).any():
+            self.gone[axis] = slices if old is None else slices | old
+            self._queue.append(axis)
+
+    def _through(self, step: Step, axis: Axis) -> None:
+        (value, dim), slices, summed = axis, self.gone[axis], summed_axes(step)
+        if axis in summed:
+            for other in summed:
+                self._mark(other, slices)
+        if step.origin.name == "chunk" and len(step.outputs) > 1 and value in step.outputs:  # Its parts stay equal.
+            for part in (part for part in step.outputs if part.shape == value.shape):
+                self._mark((part, dim), slices)
+        mask = along(slices[None], dim, value.ndim)
+        for edge in self._edges[step]:
+            if _is_grouped(step) and edge.source is step["input"] and dim == 1:
+                continue
+            if edge.source is value and axis not in summed:
+                self._cross(step, edge, axis, edge.target, edge.forward(mask), edge.forward(everything(value)))
+            if edge.target is value:
+                self._cross(step, edge, axis, edge.source, edge.backward(mask), edge.backward(everything(value)))
+
+    def _cross(self, step: Step, edge: Edge, axis: Axis, other: Value, reached: Mask, region: Mask) -> None:
+        """The slices reach these elements of `other`, of the `region` that the whole value reaches."""
+        if not reached.any():
+            return
+        rest = [[each for each in range(1, reached.ndim) if each != dim + 1] for dim in range(other.ndim)]
+        slabs = {dim: any_over(reached, axes) for dim, axes in enumerate(rest)}
+        slabs = {dim: slab for dim, slab in slabs.items() if (slab != any_over(region, rest[dim])).any()}
+        exact = [dim for dim, slab in slabs.items() if ((slab & region) == reached).all()]
+        if exact or (slabs and step.name in RESHAPES):
+            dims = exact or list(slabs)
+            dim, self.choices = dims[min(self._choice, len(dims) - 1)], max(self.choices, len(dims))
+            self._mark((other, dim), np.broadcast_to(slabs[dim].ravel(), other.shape[dim]))
+        elif step.name == "cat" and other is edge.source:  # All of one part goes.
+            self.blockers.append(step)
+        elif edge.source.shape == edge.target.shape and not summed_axes(step) and not _is_grouped(step):
+            self._mark((other, axis[1]), self.gone[axis])  # As in a layer norm.
+            self.blockers.append(step)
+        elif other is edge.target and (edge.target is step.out or len(self._steps[other]) > 1):
+            self.blockers.append(step)
+
+    def _balance(self, step: Step) -> None:
+        """Each group has to lose as many channels as the others, unless whole groups go."""
+        axes, groups = [(step["input"], 1), (step.out, 1)], step["groups"]
+        sides = [self.gone.get(axis, np.zeros(axis[0].shape[1], bool)).reshape(groups, -1) for axis in axes]
+        whole = np.asarray(sides[0].all(1) | sides[1].all(1))
+        for axis, side in zip(axes, sides, strict=True):
+            rest = side[~whole]
+            even = side if len(set(rest.sum(1))) <= 1 else side | rest.any(0)
+            self._mark(axis, (even | whole[:, None]).ravel())
+        if axes[0] in self.gone:
+            self.within_groups[step["weight"]] = self.gone[axes[0]].reshape(groups, -1)
+
+    def kept(self, value: Value, tensor: Tensor) -> Tensor:
+        """`tensor`, which is like `value`, without the slices that go."""
+        if (channels := self.within_groups.get(value)) is not None:
+            count = max((~channels).sum(1))
+            columns = [np.flatnonzero(~row) if not row.all() else np.arange(count) for row in channels]
+            tensor = torch.cat([part[:, each] for part, each in zip(tensor.chunk(len(columns)), columns, strict=True)])
+        for dim in range(value.ndim):
+            if (slices := self.gone.get((value, dim))) is not None:
+                tensor = tensor.index_select(dim, torch.from_numpy(np.flatnonzero(~slices)).to(tensor.device))
+        return tensor
+
+    def size(self, value: Value, dim: int) -> int:
+        slices = self.gone.get((value, dim))
+        return value.shape[dim] if slices is None else int((~slices).sum())
+
+    def expected(self) -> list[Tensor]:
+        """The graph's results if the slices that go are cut off from their readers."""
+        made: dict[Value, Tensor] = {}
+        for step in self._graph.steps:
+            axes = [(step["input"], 1)] if _is_grouped(step) else summed_axes(step)[:1]
+            given = {value: made[value] if value in made else value.tensor() for value in step.inputs}
+            for value, dim in (axis for axis in axes if axis in self.gone):
+                index = torch.from_numpy(np.flatnonzero(self.gone[value, dim])).to(value.device)
+                given[value] = given[value].index_fill(dim, index, 0)
+            if not step.draws and any(
+                value in made or (value, dim) in self.gone for value in given for dim in range(value.ndim + 1)
+            ):
+                made.update(zip(step.outputs, step.run(given.__getitem__), strict=True))
+        return [self.kept(value, made[value] if value in made else value.tensor()) for value in self._graph.outputs]

@@ -1,0 +1,73 @@
+"""The modules that `apply` puts into a model. Pickles of edited models name them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from graphsurgeon._portable import portable
+from graphsurgeon._tape.names import reachable
+
+
+def first_input(*args: Any, **kwargs: Any) -> Any:
+    return next(iter((*args, *kwargs.values())))
+
+
+class Removed(nn.Identity):
+    """Passes on the first of any arguments."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return first_input(*args, **kwargs)
+
+
+def identity_for(module: nn.Module) -> nn.Module:
+    parameters = list(inspect.signature(module.forward).parameters.values())
+    takes_one = len(parameters) == 1 and parameters[0].name in ("input", "x")
+    return (nn.Identity if takes_one else Removed)().train(module.training)
+
+
+class Followed(nn.Sequential):
+    """A module and what comes after it. The first takes any arguments, and its settings still show."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self[1](self[0](*args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            # Its weights do not show: a parent that used them in its place would pass by the edit.
+            found = vars(vars(self).get("_modules", {}).get("0", nn.Module())).get(name, self)
+            if found is self or name.startswith("_") or isinstance(found, Tensor):
+                raise
+            return found
+
+
+class Function(nn.Module):
+    """A function as a module, with the modules and parameters that it closes over as its own."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+        hold(self, "", function)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "function": portable(self.function)}
+
+
+def as_module(action: Callable[..., Any]) -> nn.Module:
+    return action if isinstance(action, nn.Module) else Function(action)
+
+
+def hold(holder: nn.Module, label: str, action: Any) -> None:
+    """Register the modules and parameters that `action` is or closes over."""
+    for name, value in reachable([(label, action)]):
+        if isinstance(value, (nn.Module, nn.Parameter)):
+            key = (name if value is action else f"{label}.{name}").strip(".").replace(".", "_") or "new"
+            while hasattr(holder, key):
+                key += "_"
+            setattr(holder, key, value)
