@@ -18,6 +18,7 @@ from graphsurgeon._errors import FallbackWarning, GraphSurgeonError
 from graphsurgeon._gradients.concepts import tcav
 from graphsurgeon._gradients.layers import grad, maximize_activation
 from graphsurgeon._gradients.per_sample import per_sample_grads
+from graphsurgeon._memory.checkpoint import checkpoint
 from graphsurgeon._report.benchmark import benchmark
 from graphsurgeon._report.draw import draw
 from graphsurgeon._report.profile import profile
@@ -38,6 +39,7 @@ __all__ = [
     "autograd_graph",
     "benchmark",
     "check_writes",
+    "checkpoint",
     "compile",
     "dependencies",
     "draw",

@@ -104,6 +104,29 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
+def has_plain_memory(tensor: Tensor) -> bool:
+    """Whether its storage, sizes and strides say all about its elements."""
+    keys = _C._dispatch_keys(tensor).raw_repr()
+    if (found := _PLAIN_KEYS.get(keys)) is None:
+        is_wrapper = has_own_dispatch(tensor) or _C._functorch.is_functorch_wrapped_tensor(tensor)
+        is_empty = tensor.is_meta or tensor._is_zerotensor() or _C._functorch.is_legacy_batchedtensor(tensor)
+        found = _PLAIN_KEYS[keys] = is_dense(tensor) and not (is_wrapper or is_empty)
+    return found
+
+
+_PLAIN_KEYS: dict[int, bool] = {}
+
+
+def is_shared(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor shows it."""
+    return _C._storage_Use_Count(storage._cdata) > 1
+
+
+def set_lazy_bits(tensor: Tensor, is_conj: bool, is_neg: bool) -> None:
+    _C._set_conj(tensor, is_conj)
+    _C._set_neg(tensor, is_neg)
+
+
 def alias(tensor: Tensor, shape: Any = None) -> Tensor:
     """A tensor without history that shares memory and the count of writes, also inside a dispatch mode."""
     with no_dispatch_modes(), _C._SetExcludeDispatchKeyGuard(_IN_PLACE_OR_VIEW, False):
@@ -340,6 +363,15 @@ def output_shape(node: Any, number: int) -> tuple[int, ...]:
     return tuple(node._input_metadata[number].shape)
 
 
+def output_dtype(node: Any, number: int) -> torch.dtype:
+    return node._input_metadata[number].dtype
+
+
+def count_outputs(node: Any) -> int:
+    """Of the forward op."""
+    return len(node._input_metadata)
+
+
 def cpu_allocations(work: Callable[[], Any]) -> list[int] | None:
     """The bytes of each allocation, and negated of each release, that `work` makes. None under another profiler.
 
@@ -433,7 +465,11 @@ def share_own_tensors(module: torch.nn.Module, original: torch.nn.Module) -> Non
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return has_own_dispatch_type(type(tensor))
+
+
+def has_own_dispatch_type(cls: Any) -> bool:
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

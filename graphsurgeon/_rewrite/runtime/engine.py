@@ -30,6 +30,7 @@ _TRANSIENT = (
     "_pools",
     "_extraction",
     "_places",
+    "_plans",
 )
 # Each trace adds one to a debt, and each call takes a little off. Beyond this debt, tracing is not paying for itself.
 _MAX_DEBT = 16.0

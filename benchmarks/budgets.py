@@ -1,0 +1,122 @@
+"""Peak memory against extra work: `gs.checkpoint` beside PyTorch's checkpoints and its compiler's memory budget."""
+
+import copy
+import functools
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import graphsurgeon as gs
+from benchmarks.losses import Workload, mlp, slope
+from benchmarks.timing import Row, Settings, Work, first_line
+
+Built = tuple[nn.Module, Callable[..., torch.Tensor], tuple[Any, ...], Callable[[Any], list[nn.Module]]]
+
+
+def gpt2(settings: Settings) -> Built:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    layers, width, shape = settings.size((2, 16, (2, 16)), (12, 128, (4, 256)), (12, 768, (8, 1024)))
+    config = GPT2Config(vocab_size=512, n_layer=layers, n_embd=width, n_head=4, use_cache=False)
+    ids = torch.randint(512, shape)
+    return GPT2LMHeadModel(config), lambda net, ids: net(ids, labels=ids).loss, (ids,), lambda net: net.transformer.h
+
+
+def resnet50(settings: Settings) -> Built:
+    from torchvision.models import resnet
+
+    def blocks(net: nn.Module) -> list[nn.Module]:
+        return [module for module in net.modules() if isinstance(module, resnet.Bottleneck)]
+
+    images = torch.randn(settings.size((2, 3, 32, 32), (8, 3, 96, 96), (64, 3, 224, 224)))
+    return resnet.resnet50(), lambda net, x: net(x).logsumexp(-1).mean(), (images,), blocks
+
+
+def eikonal(settings: Settings) -> Built:
+    layers = mlp(3, 128, 8, 1, nn.Softplus)
+    net = nn.Sequential(*(layers[i : i + 2] for i in range(0, len(layers), 2)))
+    points = torch.randn(settings.size(64, 4096, 200_000), 3, requires_grad=True)
+    return net, lambda net, x: (slope(net(x), x).norm(dim=-1) - 1).square().mean(), (points,), list
+
+
+def _step(loss: Callable[..., Any], net: nn.Module, inputs: tuple[Any, ...]) -> Work:
+    for leaf in (*net.parameters(), *(tensor for tensor in inputs if tensor.requires_grad)):
+        leaf.grad = torch.zeros_like(leaf)
+    return lambda: loss(*inputs).backward()
+
+
+def _rows(title: str, name: str, plain: Work, other: Work, settings: Settings) -> Iterator[Row]:
+    start = time.perf_counter()
+    other()
+    yield Row(title, f"{name}: first step, seconds", time.perf_counter() - start)
+    result = gs.benchmark(plain, other, seconds=settings.seconds / 4, check=False, device=settings.device)
+    yield Row(title, f"{name}: peak, % of plain", 100 * result.peak_bytes[1] / result.peak_bytes[0])
+    yield Row(title, f"{name}: extra FLOPs, %", 100 * (result.flops[1] / result.flops[0] - 1))
+    yield Row(title, f"{name}: time, over plain", 1 / result.speedup, *sorted(1 / each for each in result.interval))
+
+
+def _by_blocks(net: nn.Module, blocks: Callable[[Any], list[nn.Module]], **options: Any) -> nn.Module:
+    net = copy.deepcopy(net)
+    for block in blocks(net):
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, **options)
+    return net
+
+
+def _compare(build: Callable[[Settings], Built], budgets: tuple[float, ...], settings: Settings) -> Iterator[Row]:
+    with torch.device(settings.device):
+        net, loss, inputs, blocks = build(settings)
+    work, title = Workload(net, functools.partial(loss, net), inputs), f"checkpoint: {build.__name__}"
+    plain, by_blocks = _step(work.loss, net, inputs), _by_blocks(net, blocks)
+    rows = list(_rows(title, "each block", plain, _step(functools.partial(loss, by_blocks), by_blocks, inputs), settings))
+    yield from rows
+    for budget in (*budgets, min(1, round(rows[1].value / 100, 3))):
+        with warnings.catch_warnings(action="ignore", category=gs.FallbackWarning):
+            ours = gs.checkpoint(work.loss, budget=budget, strict=False)
+            yield from _rows(title, f"budget={budget}", plain, _step(ours, net, inputs), settings)
+    products = [getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "convolution")]
+    selective = _by_blocks(net, blocks, context_fn=functools.partial(create_selective_checkpoint_contexts, products))
+    peers = {
+        "selective": (functools.partial(loss, selective), selective),
+        "activation_memory_budget": (torch.compile(work.loss, backend="aot_eager_decomp_partition"), net),
+    }
+    for name, (other, owner) in peers.items() if settings.peers else ():
+        try:
+            with torch._functorch.config.patch(activation_memory_budget=budgets[0] / 2):
+                yield from _rows(title, name, plain, _step(other, owner, inputs), settings)
+        except Exception as error:
+            yield Row(title, name, None, note=first_line(error))
+
+
+def overhead(settings: Settings) -> Iterator[Row]:
+    """On tensors so small that the kernels themselves take no time."""
+    for layers in settings.size((20,), (250, 5000)):
+        net = mlp(16, 16, layers, 1, nn.Tanh).to(settings.device)
+        inputs = (torch.randn(256, 16, device=settings.device),)
+        small = gs.checkpoint(lambda x, net=net: net(x).sum(), budget=0.5)
+        plain, ours = _step(lambda x, net=net: net(x).sum(), net, inputs), _step(small, net, inputs)
+        start, title = time.perf_counter(), f"checkpoint: {2 * layers} kernels"
+        ours()
+        yield Row(title, "first step, seconds", time.perf_counter() - start)
+        if layers <= 250:
+            slow, fast = gs.benchmark(ours, plain, seconds=settings.seconds / 4, check=False).seconds
+            yield Row(title, "extra microseconds a kernel, recomputation included", (slow - fast) / layers / 2 * 1e6)
+
+
+def language(settings: Settings) -> Iterator[Row]:
+    return _compare(gpt2, (0.23, 0.12), settings)
+
+
+def vision(settings: Settings) -> Iterator[Row]:
+    return _compare(resnet50, (0.48, 0.31), settings)
+
+
+def physics(settings: Settings) -> Iterator[Row]:
+    return _compare(eikonal, (0.63,), settings)
+
+
+PARTS = (language, physics, overhead, vision)

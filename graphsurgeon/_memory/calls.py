@@ -1,0 +1,159 @@
+"""A kernel's call without its tensors, which can be made again on other memory with the same bits."""
+
+import enum
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from graphsurgeon import _torch
+from graphsurgeon._base.randomness import Generator, default_generator
+from graphsurgeon._kernels.facts import FACTS, Facts, draws_privately, updates_statistics
+
+
+class Kind(enum.Enum):
+    """How a kernel bears on memory."""
+
+    VIEW = enum.auto()  # It touches no element.
+    PLAIN = enum.auto()
+    SHAPED = enum.auto()  # It reads only the shape of its first argument.
+    OPAQUE = enum.auto()  # It cannot be run again.
+
+
+KINDS: dict[int, tuple[Facts, Kind]] = {}
+
+
+def classify(op: Any) -> tuple[Facts, Kind]:
+    facts = FACTS.of(op)
+    if getattr(op, "namespace", None) != "aten" or facts.name in ("resize", "resize_as", "set"):
+        kind = Kind.OPAQUE
+    elif facts.view or torch.Tag.inplace_view in op.tags:
+        kind = Kind.VIEW
+    elif facts.name.startswith("_foreach") or any(a.is_out for a in _torch.schema_arguments(op)):
+        kind = Kind.OPAQUE
+    else:
+        kind = Kind.SHAPED if facts.name.endswith("_like") or facts.name.startswith("new_") else Kind.PLAIN
+    return KINDS.setdefault(id(op), (facts, kind))
+
+
+class Layout(tuple[Any, ...]):
+    """How a tensor shows its storage."""
+
+    __slots__ = ()
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return Layout((tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()))
+
+
+def view(storage: UntypedStorage, layout: Layout) -> Tensor:
+    dtype, offset, shape, strides, is_conj, is_neg = layout
+    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)  # type: ignore[call-overload]
+    if is_conj or is_neg:
+        _torch.set_lazy_bits(tensor, is_conj, is_neg)
+    return tensor
+
+
+class _Several(list[Any]):
+    """A list with tensors in it."""
+
+
+def _without_tensors(values: Any, tensors: list[Tensor]) -> list[Any]:
+    found = list(values)
+    for i, value in enumerate(found):
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            found[i] = layout_of(value) if _torch.has_plain_memory(value) else None
+        elif type(value) is list and value and (value[0] is None or isinstance(value[0], Tensor)):
+            found[i] = _Several(_without_tensors(value, tensors))
+    return found
+
+
+def _filled(values: list[Any], storages: Iterator[UntypedStorage]) -> list[Any]:
+    return [
+        view(next(storages), v) if type(v) is Layout else _filled(v, storages) if type(v) is _Several else v
+        for v in values
+    ]
+
+
+class Call:
+    """`tensors` gets those that it reads."""
+
+    __slots__ = ("args", "draw", "facts", "fresh", "names", "own_bytes", "settings", "writes")
+
+    def __init__(self, facts: Facts, kind: Kind, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
+        own: dict[int, Tensor] = {}
+        if kind is Kind.SHAPED and _torch.has_plain_memory(like := args[0]):
+            own[0] = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+            kwargs = {**kwargs, "device": kwargs.get("device") or like.device}
+        elif facts.statistics and updates_statistics(facts, args):  # Running again updates copies.
+            own = {i: args[i].clone() for i, _ in facts.statistics if args[i] is not None}
+        given = [None if i in own else value for i, value in enumerate(args)] if own else args
+        self.args, self.names = _without_tensors((*given, *kwargs.values()), tensors), tuple(kwargs)
+        self.facts, self.own_bytes = facts, 0
+        for i, tensor in own.items():
+            self.args[i] = tensor
+            self.own_bytes += 0 if tensor.is_meta else tensor.nbytes
+        self.writes: list[int] = []  # Positions in `tensors`.
+        self.fresh: list[int] = []  # Positions among the results, of those with new memory.
+        self.settings = torch.is_grad_enabled(), torch.get_default_dtype(), facts.costly and _torch.backend_flags()
+        self.draw: tuple[Generator, Tensor] | None = None
+        if facts.random:
+            device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
+            generator = next((v for v in self.args if isinstance(v, torch.Generator)), None) or default_generator(device)
+            self.draw = generator, generator.get_state()
+            self.own_bytes += self.draw[1].nbytes
+
+    @staticmethod
+    def can_repeat(facts: Facts, kind: Kind, args: Any) -> bool:
+        """A custom Function may hand memory to code that no mode sees."""
+        return not (kind is Kind.OPAQUE or _torch.in_custom_function() or draws_privately(facts, args))
+
+    def arguments(self, storages: list[UntypedStorage]) -> tuple[list[Any], dict[str, Any]]:
+        values = _filled(self.args, iter(storages))
+        count = len(values) - len(self.names)
+        return values[:count], dict(zip(self.names, values[count:], strict=True))
+
+    def run(self, storages: list[UntypedStorage]) -> list[UntypedStorage]:
+        """Under `bare_kernels`."""
+        (args, kwargs), (grad, dtype, flags) = self.arguments(storages), self.settings
+        if grad and self.draw is None and dtype is torch.get_default_dtype() and flags in (False, flags and _torch.backend_flags()):
+            result = self.facts.call(*args, **kwargs)
+        else:
+            with self.as_recorded():
+                result = self.facts.call(*args, **kwargs)
+        results = flat(result)
+        return [storages[i] for i in self.writes] + [results[i].untyped_storage() for i in self.fresh]
+
+    def as_recorded(self) -> ExitStack:
+        stack, (grad, dtype, flags) = ExitStack(), self.settings
+        stack.enter_context(torch.set_grad_enabled(grad))
+        if dtype is not torch.get_default_dtype():
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(dtype)
+        if flags:
+            stack.callback(_torch.set_backend_flags, _torch.backend_flags())
+            _torch.set_backend_flags(flags)
+        if self.draw is not None:
+            generator, state = self.draw
+            stack.callback(generator.set_state, generator.get_state())
+            generator.set_state(state)
+        return stack
+
+
+def flat(result: Any) -> Any:
+    return result if isinstance(result, (tuple, list)) else (result,)
+
+
+def fresh_among(result: Any, old: list[UntypedStorage]) -> dict[int, UntypedStorage]:
+    """By position, the new memory among a kernel's results."""
+    found, known = {}, set(map(id, old))
+    for i, tensor in enumerate(flat(result)):
+        if isinstance(tensor, Tensor) and _torch.has_plain_memory(tensor):
+            storage = tensor.untyped_storage()
+            if id(storage) not in known:
+                known.add(id(storage))
+                found[i] = storage
+    return found

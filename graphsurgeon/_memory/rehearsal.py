@@ -1,0 +1,181 @@
+"""Completes a survey's log: the workspaces of its kernels, and a backward pass on zeros.
+
+It calls the autograd nodes itself. So no hook fires, no gradient is stored, and none of the user's code runs.
+"""
+
+import bisect
+import contextlib
+import heapq
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from graphsurgeon import _torch
+from graphsurgeon._kernels.audit import Audit
+from graphsurgeon._kernels.cost import count_flops
+from graphsurgeon._memory.calls import Call, flat
+from graphsurgeon._memory.log import DONE, GRADIENTS, RELEASE, USE
+from graphsurgeon._memory.stash import Slot
+from graphsurgeon._memory.survey import Survey
+from graphsurgeon._memory.weighing import allocated_size, peak_of
+
+
+def rehearse(survey: Survey, arguments: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+    """Gives the leaves that get gradients. Its own thread is free of the user's modes and profiler."""
+    real = survey.finish(results)
+    backward = _Backward(survey, {tensor.grad_fn for tensor in arguments})
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_weigh_kernels, survey).result()
+            thread.submit(backward.run, results).result()
+    finally:
+        survey.lent = None
+        survey.forget_stand_ins(real)
+    return backward.leaves
+
+
+def _weigh_kernels(survey: Survey) -> None:
+    known: dict[Any, int] = {}
+    for kernel, call, inputs in survey.calls:
+        key = kernel.op, repr([value.shape if isinstance(value, Tensor) else value for value in call.args])
+        if key not in known:
+            made = sum(survey.log.sizes[number] for number in kernel.outputs[len(kernel.writes) :])
+            known[key] = max(0, _peak_on_zeros(call, inputs) - made)
+        kernel.workspace = known[key]
+
+
+def _peak_on_zeros(call: Call, inputs: list[tuple[int, Any]]) -> int:
+    args, kwargs = call.arguments([UntypedStorage(size, device=device).fill_(0) for size, device in inputs])
+    has_pivots = any(isinstance(value, Tensor) and value.dtype is torch.int32 for value in args)
+    draws = call.draw is not None and not call.facts.costly
+    if not inputs or has_pivots or draws or call.facts.name.startswith("_assert"):
+        return 0
+    peak = 0
+    with contextlib.suppress(RuntimeError, IndexError), _torch.bare_kernels(), call.as_recorded():  # It refuses zeros.
+        peak = peak_of(lambda: call.facts.call(*args, **kwargs), inputs[0][1])
+    return peak
+
+
+class _Backward:
+    """Visits the nodes in the engine's order."""
+
+    def __init__(self, survey: Survey, borders: set[Any]) -> None:
+        self._survey, self._borders = survey, borders
+        self._grads: dict[Any, dict[int, Tensor]] = {}  # By node, what it has been given so far.
+        self._holders: Counter[int] = Counter()
+        self._bytes = 0
+        self.leaves: list[Tensor] = []
+
+    @torch.no_grad()
+    def run(self, results: list[Tensor]) -> None:
+        tracked = [tensor for tensor in results if tensor.grad_fn is not None and _torch.is_dense(tensor)]
+        for tensor in [tensor for tensor in tracked if tensor.numel() == 1] or tracked:
+            grad = torch.zeros_like(tensor)
+            self._bytes += grad.nbytes  # The caller of backward holds it to the end.
+            self._holders[_torch.storage_id(grad)] += 1
+            self._give(tensor.grad_fn, tensor.output_nr, grad)
+            self._grads.setdefault(None, {})[len(self._holders)] = grad
+        waiting = self._count_edges()
+        ready = [(-_torch.sequence_number(n), id(n), n) for n in self._grads if n is not None and not waiting[n]]
+        heapq.heapify(ready)
+        while ready:
+            node = heapq.heappop(ready)[2]
+            self._visit(node)
+            for child, _ in self._edges(node):
+                waiting[child] -= 1
+                if child is not None and not waiting[child]:
+                    heapq.heappush(ready, (-_torch.sequence_number(child), id(child), child))
+
+    def _edges(self, node: Any) -> Any:
+        return () if node is None or node in self._borders else node.next_functions
+
+    def _count_edges(self) -> Counter[Any]:
+        waiting: Counter[Any] = Counter()
+        stack, roots = list(self._grads), set(self._grads)
+        while stack:
+            for child, _ in self._edges(stack.pop()):
+                waiting[child] += 1
+                if waiting[child] == 1 and child not in roots:
+                    stack.append(child)
+        return waiting
+
+    def _count(self, grad: Tensor, change: int) -> None:
+        key = _torch.storage_id(grad)
+        if not (self._holders[key] and self._holders[key] + change) and _torch.has_plain_memory(grad):
+            self._bytes += change * allocated_size(grad.untyped_storage())
+        self._holders[key] += change
+
+    def _give(self, node: Any, number: int, grad: Tensor) -> int:
+        """Gives the bytes that adding it to an earlier gradient takes for a moment."""
+        given = self._grads.setdefault(node, {})
+        old = given.get(number)
+        given[number] = new = grad if old is None else old + grad
+        self._count(new, 1)
+        if old is None:
+            return 0
+        in_place = self._holders[_torch.storage_id(old)] == 1 and _torch.view_base(old) is None and old.is_contiguous()
+        self._count(old, -1)
+        return 0 if in_place or not _torch.is_dense(new) else new.nbytes
+
+    def _visit(self, node: Any) -> None:
+        given, survey = self._grads.pop(node, {}), self._survey
+        if not given or node in self._borders:
+            self._grads[node] = given
+            return
+        if (leaf := getattr(node, "variable", None)) is not None:
+            self.leaves.append(leaf)
+            self._count(given[0], -1)
+            self._bytes += leaf.nbytes if leaf.grad is None and _torch.is_dense(leaf) else 0
+            return
+        kernel = min(bisect.bisect(survey.sequence, _torch.sequence_number(node)), len(survey.sequence) - 1)
+        found: list[Any] = []
+        survey.lent = lent = []
+        peak = peak_of(lambda: found.extend(self._call(node, given)), next(iter(given.values())).device)
+        events = survey.log.events
+        events += [(USE, slot) for slot, _ in lent]
+        events += [(GRADIENTS, self._bytes + max(0, peak - sum(size for _, size in lent)), kernel), (DONE,)]
+        events += [(RELEASE, slot) for slot, _ in lent]
+        edges = [(*edge, grad) for edge, grad in zip(node.next_functions, found, strict=False) if grad is not None]
+        for *_, grad in edges:
+            self._count(grad, 1)
+        for grad in given.values():
+            self._count(grad, -1)
+        level = self._bytes
+        events.append((GRADIENTS, level + max([0] + [self._give(*edge) for edge in edges]), kernel))
+        for *_, grad in edges:
+            self._count(grad, -1)
+
+    def _call(self, node: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
+        device, grads, saved = next(iter(given.values())).device, None, []
+        with contextlib.suppress(RuntimeError, IndexError):  # It refuses zeros, or belongs to an earlier call.
+            if not self._has_other_hooks(node):
+                if isinstance(node, _torch.BackwardCFunction):
+                    saved += node.saved_tensors
+                else:
+                    with Audit() as audit:
+                        grads = flat(node(*map(given.get, range(_torch.count_outputs(node)))))
+                    self._survey.log.backward_flops += count_flops(audit.costs)
+        return [
+            None if child is None else _fitted(None if grads is None else grads[i], grads is None, child, number, device)
+            for i, (child, number) in enumerate(node.next_functions)
+        ]
+
+    def _has_other_hooks(self, node: Any) -> bool:
+        """Unpacking might run a checkpointed block again."""
+        if self._survey.uncovered is None:
+            return False
+        held = [value for name in _torch.saved_slots(node) for value in _torch.held_values(node, name)]
+        return "CopySlices" in node.name() or not all(isinstance(value, (Slot, Tensor, type(None))) for value in held)
+
+
+def _fitted(grad: Tensor | None, is_unknown: bool, node: Any, number: int, device: torch.device) -> Tensor | None:
+    """As the engine fits a gradient to the tensor that it is for."""
+    with contextlib.suppress(RuntimeError):  # That tensor is nested or not differentiable.
+        shape, dtype = _torch.output_shape(node, number), _torch.output_dtype(node, number)
+        if is_unknown:
+            return torch.zeros(shape, dtype=dtype, device=device)
+        return grad if grad is None else (grad if grad.shape == shape else grad.sum_to_size(shape)).to(dtype)
+    return None

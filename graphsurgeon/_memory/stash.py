@@ -1,0 +1,267 @@
+"""For one call: swaps the tensors that autograd saves for recipes, as a plan says.
+
+Any plan gives eager's bits. What may not be dropped is decided here, as the kernels run, and never by the plan.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from graphsurgeon import _torch
+from graphsurgeon._base.interrupts import interruptible
+from graphsurgeon._base.patching import compiler_paused
+from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._kernels.facts import Facts, tensors_at, written_by
+from graphsurgeon._memory.calls import KINDS, Call, Kind, classify, fresh_among, layout_of, view
+from graphsurgeon._memory.exposure import watching_exposure
+from graphsurgeon._memory.recipes import HOLD, KEEP, Contents, Recipe, gone, hold, remake
+
+# By the op's id, for each of its calls in turn: the states of its results, or None if all are kept.
+Decisions = dict[int, list[tuple[int, ...] | None]]
+_NO_MORE: Iterator[Any] = iter(())
+
+
+class Slot:
+    """A saved tensor. Without `contents`, `watch` is the tensor; with them it only shares its count of writes."""
+
+    __slots__ = ("__weakref__", "contents", "layout", "version", "watch")
+
+    def __init__(self, watch: Tensor, contents: Contents | None = None, layout: Any = None) -> None:
+        self.watch, self.version, self.contents, self.layout = watch, _torch.version(watch), contents, layout
+
+
+class Stash(_torch.KernelMode):
+    """Sees the kernels of the call, and serves its backward passes."""
+
+    def __init__(self, decisions: Decisions) -> None:
+        super().__init__()
+        self.kernels = self.bytes = 0  # What tells one course of the call from another.
+        self.uncovered: str | None = None  # What saves tensors behind our back.
+        self._decisions: Any = {op: iter(states) for op, states in decisions.items()}
+        # These four go by the id of a storage.
+        self._dropped: dict[int, tuple[Contents, Callable[[], Any]]] = {}
+        self._kept: weakref.WeakValueDictionary[int, Contents] = weakref.WeakValueDictionary()
+        self._saved: dict[int, Callable[[], Slot | None]] = {}
+        self._exposed: dict[int, Callable[[], Any]] = {}
+        self._unread: weakref.WeakKeyDictionary[Contents, int] = weakref.WeakKeyDictionary()
+        self._is_open, self._is_busy = True, False
+
+    @interruptible
+    def during(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with compiler_paused(), watching_exposure(self), torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack), self:
+            return fn(*args, **kwargs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts, kind = KINDS.get(id(op)) or classify(op)
+        kwargs = kwargs or {}
+        if kind is Kind.VIEW or self._is_busy:
+            return facts.call(*args, **kwargs)
+        if types and any(map(_torch.has_own_dispatch_type, types)):
+            return NotImplemented  # The subclass runs plain kernels, which come here.
+        states = next(self._decisions.get(id(op), _NO_MORE), None)
+        self.kernels += 1
+        if states is None and not (facts.writes or facts.statistics):
+            result = facts.call(*args, **kwargs)
+        else:
+            result = self._run(facts, kind, states, args, kwargs)
+        if type(result) is Tensor and not result.is_nested:
+            self.bytes += result.numel()
+        return result
+
+    def _run(self, facts: Facts, kind: Kind, states: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        written = [t for t in written_by(facts, args, kwargs) if _torch.has_plain_memory(t)] if facts.has_effects else []
+        tensors: list[Tensor] = []
+        recipe = None
+        if states is not None and Call.can_repeat(facts, kind, args):
+            call = Call(facts, kind, args, kwargs, tensors)
+            recipe = self._recipe(call, tensors, tensors_at(facts.writes, args, kwargs) if facts.writes else [])
+        followers = [(t.untyped_storage(), self._overwrite(t.untyped_storage())) for t in written]
+        result = facts.call(*args, **kwargs)
+        if recipe is not None:
+            self._drop_results(recipe, tensors, result, states)
+        for storage, slots in followers:
+            self._move(slots, storage)
+            if kind is Kind.OPAQUE:  # It may go on writing, as a collective does.
+                self._exposed[id(storage)] = weakref.ref(storage)
+        return result
+
+    def _recipe(self, call: Call, tensors: list[Tensor], written: list[Tensor]) -> Recipe | None:
+        inputs = []
+        for position, tensor in enumerate(tensors):
+            if not _torch.has_plain_memory(tensor) or tensor.is_inference():
+                return None
+            storage = tensor.untyped_storage()
+            is_written = bool(written) and any([tensor is each for each in written])
+            contents = self._dropped_in(storage, tensor, is_written)
+            if contents is None and (is_written or self._may_change_unseen(storage, tensor)):
+                return None
+            inputs.append(contents or self._kept_in(storage))
+            if is_written and all(inputs[other] is not contents for other in call.writes):
+                call.writes.append(position)
+        for contents in inputs:
+            contents.is_read = True
+        return Recipe(call, inputs, self.kernels)
+
+    def _dropped_in(self, storage: UntypedStorage, tensor: Tensor, is_written: bool = False) -> Contents | None:
+        if (entry := self._dropped.get(id(storage))) is None:
+            return None
+        contents = entry[0]
+        if _torch.version(tensor) > contents.version:  # As after `mark_dirty`.
+            self.expose(storage)
+            return None
+        if contents.is_blank and not is_written:
+            self.keep(contents, storage)
+            return None
+        return contents
+
+    def _may_change_unseen(self, storage: UntypedStorage, tensor: Tensor) -> bool:
+        if self._exposed and self._exposed.get(id(storage), gone)() is storage:
+            return True
+        # NumPy's memory cannot be resized. Nor can weights that are mapped from a file.
+        return not (storage.resizable() or isinstance(tensor, nn.Parameter) or self._saved.get(id(storage), gone)())
+
+    def _kept_in(self, storage: UntypedStorage) -> Contents:
+        if (contents := self._kept.get(id(storage))) is None:
+            contents = self._kept[id(storage)] = Contents(storage)
+        return contents
+
+    def _drop_results(self, recipe: Recipe, tensors: list[Tensor], result: Any, states: tuple[int, ...]) -> None:
+        call, storages = recipe.call, [tensor.untyped_storage() for tensor in tensors]
+        fresh = fresh_among(result, storages)
+        call.fresh = list(fresh)
+        for i, storage in enumerate([*(storages[position] for position in call.writes), *fresh.values()]):
+            if (state := states[min(i, len(states) - 1)]) == KEEP:
+                recipe.outputs.append(gone)
+                continue
+            contents = Contents(storage, state, recipe)
+            contents.is_blank = not (tensors or call.facts.random)
+            if i < len(call.writes):
+                position = call.writes[i]
+                contents.version = max(recipe.inputs[position].version, _torch.version(tensors[position]) + 1)
+            recipe.outputs.append(weakref.ref(contents))
+            self._note_dropped(storage, contents)
+
+    def _note_dropped(self, storage: UntypedStorage, contents: Contents) -> None:
+        key, table = id(storage), self._dropped
+        table[key] = contents, weakref.ref(storage, lambda _: table.pop(key, None))
+
+    def keep(self, contents: Contents, storage: UntypedStorage) -> None:
+        contents.data, contents.recipe, contents.state = storage, None, KEEP
+        self._dropped.pop(id(storage), None)
+        self._kept[id(storage)] = contents
+
+    def _overwrite(self, storage: UntypedStorage) -> list[Slot]:
+        """Recipes keep the old contents. Gives the saved tensors, which show the new ones, as they do in eager."""
+        entry = self._dropped.pop(id(storage), None)
+        old = self._kept.pop(id(storage), None) if entry is None else entry[0]
+        if old is None:
+            return []
+        slots, old.slots = old.live_slots(), []
+        old.data = storage.clone() if old.recipe is None and old.is_read else None
+        old.seen, old.is_dirty = gone, True
+        return slots
+
+    def _move(self, slots: list[Slot], storage: UntypedStorage) -> None:
+        for slot in slots:
+            entry = self._dropped.get(id(storage))
+            slot.contents = self._kept_in(storage) if entry is None else entry[0]
+            slot.contents.slots.append(weakref.ref(slot))
+
+    def expose(self, storage: UntypedStorage) -> None:
+        """From now on this memory may change with no kernel, so no recipe reads it."""
+        with self._busy():
+            self._move(self._overwrite(storage), storage)
+        self._exposed[id(storage)] = weakref.ref(storage)
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        was_busy, self._is_busy = self._is_busy, True
+        try:
+            with _torch.bare_kernels():
+                yield
+        finally:
+            self._is_busy = was_busy
+
+    def pack(self, tensor: Tensor) -> Slot:
+        with _torch.no_function_modes(), _torch.no_dispatch_modes():
+            if not _torch.has_plain_memory(tensor):
+                return Slot(tensor.detach())
+            storage = tensor.untyped_storage()
+            if (contents := self._dropped_in(storage, tensor)) is None:
+                slot = Slot(tensor if tensor.is_leaf else tensor.detach())
+                self._saved[id(storage)] = weakref.ref(slot)
+                return slot
+            watch = tensor.detach()
+            watch.data = _nothing(tensor.dtype, tensor.device)
+            slot = Slot(watch, contents, layout_of(tensor))
+        contents.slots.append(weakref.ref(slot))
+        return slot
+
+    def unpack(self, slot: Slot) -> Tensor:
+        if _torch.version(slot.watch) != slot.version:  # Hooks turn autograd's own check off.
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: a "
+                f"tensor of shape {list(slot.watch.shape if slot.layout is None else slot.layout[2])} is at version "
+                f"{_torch.version(slot.watch)}; expected version {slot.version} instead."
+            )
+        if (contents := slot.contents) is None:
+            return slot.watch
+        with self._busy():
+            storage = contents.at_hand()
+            if storage is None:
+                (storage,) = remake([contents], self._holder())
+            tensor = view(storage, slot.layout)
+        if self._is_open and contents.recipe is not None:  # An inner gradient's kernels get recipes too.
+            self._note_dropped(storage, contents)
+        elif self._unread and contents in self._unread:
+            self._unread[contents] -= 1
+            if not self._unread[contents]:
+                del self._unread[contents]
+                contents.data = None
+        return tensor
+
+    def _holder(self) -> Callable[[Contents, Any], None] | None:
+        if self._is_open:
+            return None
+        return self._hold_until_read if _torch.backward_keeps_graph() else hold
+
+    def _hold_until_read(self, contents: Contents, storage: UntypedStorage) -> None:
+        """Under `retain_graph`, no saved tensor dies to say that they are no longer needed."""
+        if contents.state == HOLD and (count := len(contents.live_slots())):
+            contents.data, self._unread[contents] = storage, count
+
+    def close(self) -> None:
+        """What outlives the call may be written before backward, where no mode sees it."""
+        self._is_open = False
+        for contents, ref in list(self._dropped.values()):
+            if (storage := ref()) is not None and contents.live_slots():
+                self.keep(contents, storage)
+            else:
+                contents.seen = gone
+        with self._busy():
+            for key, contents in list(self._kept.items()):
+                slot = self._saved.get(key, gone)() or next(iter(contents.live_slots()), None)
+                if slot is not None:
+                    contents.check = functools.partial(_check_unwritten, slot.watch, _torch.version(slot.watch))
+                elif _torch.is_shared(contents.data):
+                    contents.data = contents.data.clone()
+        for table in (self._dropped, self._kept, self._saved, self._exposed):
+            table.clear()
+
+
+@functools.cache
+def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
+
+
+def _check_unwritten(watch: Tensor, version: int) -> None:
+    if _torch.version(watch) != version:
+        raise GraphSurgeonError(
+            f"gs.checkpoint has to recompute from a tensor of shape {list(watch.shape)}, which has been modified by an "
+            "inplace operation since the call. Write to it after backward."
+        )

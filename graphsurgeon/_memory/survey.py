@@ -1,0 +1,243 @@
+"""The first call of a kind. It is a real call that drops all it can, so it needs no more memory than inference does."""
+
+import itertools
+import random
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._errors import user_line
+from graphsurgeon._kernels.cost import cost_of, count_flops
+from graphsurgeon._kernels.facts import Facts, written_by
+from graphsurgeon._memory.calls import Call, Kind, flat, fresh_among, view
+from graphsurgeon._memory.log import DONE, EXIT, FREE, RELEASE, RUN, SAVE, USE, Kernel, Log
+from graphsurgeon._memory.recipes import KEEP, TEMP, Contents, Recipe, gone, remake
+from graphsurgeon._memory.stash import Slot, Stash
+from graphsurgeon._memory.weighing import allocated_size
+
+_CACHED_SHARE = 0.5  # Of the budget: what inner gradients may hold, so that they do not start from the inputs each time.
+
+
+class _DropAll:
+    """Decisions for every op."""
+
+    def get(self, *_: Any) -> Any:
+        return itertools.repeat((TEMP,))
+
+
+class Survey(Stash):
+    """A stash that writes a log."""
+
+    def __init__(self, paths: dict[Any, str], budget_for: Callable[[int], float]) -> None:
+        super().__init__({})
+        self.log, self._decisions, self._paths, self._budget_for = Log(), _DropAll(), paths, budget_for
+        self.calls: list[tuple[Kernel, Call, list[tuple[int, Any]]]] = []  # With the size and device of each input.
+        self.sequence: list[int] = []  # For each kernel, the number of the next autograd node.
+        self.lent: list[tuple[int, int]] | None = None  # In a rehearsal: each slot read, and the bytes made for it.
+        self._numbers: dict[int, tuple[int, Callable[[], Any]]] = {}
+        self._contents: dict[int, Callable[[], Contents | None]] = {}
+        self._slots: weakref.WeakKeyDictionary[Slot, tuple[int, Any]] = weakref.WeakKeyDictionary()
+        self._slots_of: dict[int, list[int]] = defaultdict(list)
+        self._before: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
+        self._cache: list[Contents] = []
+        self._chance, self._node, self._latest = random.Random(0), 0, None
+        self._live = self._saved_bytes = self._cached = 0
+
+    def _number(self, storage: UntypedStorage) -> int | None:
+        if (entry := self._dropped.get(id(storage))) is not None:
+            return entry[0].number
+        return self._numbers.get(id(storage), (None,))[0]
+
+    def _end_node(self) -> None:
+        node = id(_torch.running_node())
+        if self._node and node != self._node:
+            self._node = 0
+            self.log.events.append((DONE,))
+
+    def _drop_results(self, recipe: Recipe, tensors: list[Tensor], result: Any, states: tuple[int, ...]) -> None:
+        super()._drop_results(recipe, tensors, result, states)
+        self._latest = recipe  # type: ignore[assignment]
+
+    def _run(self, facts: Facts, kind: Kind, states: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._end_node()
+        self._notice_other_hooks()
+        tensors: list[Tensor] = []
+        call = Call(facts, kind, args, kwargs, tensors) if Call.can_repeat(facts, kind, args) else None
+        every = [t for t in tree.flatten((args, kwargs))[1] if _torch.has_plain_memory(t)]
+        storages = [t.untyped_storage() for t in (every if call is None else tensors) if _torch.has_plain_memory(t)]
+        numbers = [self._number(storage) for storage in storages]
+        written = {id(s := t.untyped_storage()): s for t in written_by(facts, args, kwargs) if _torch.has_plain_memory(t)}
+        for key, storage in written.items():
+            if self._number(storage) is None and key not in self._before:
+                self._before[key] = storage, storage.clone()
+        result = super()._run(facts, kind, states, args, kwargs)
+        recipe, self._latest = self._latest, None
+        own = [(storage, number) for storage, number in zip(storages, numbers, strict=True) if number is not None]
+        writes = list({id(s): i for i, (s, _) in reversed(list(enumerate(own))) if id(s) in written}.values())[::-1]
+        fresh = fresh_among(result, [t.untyped_storage() for t in every]).values()
+        inputs = [number for _, number in own]
+        kernel = Kernel(id(facts.op), facts.name, self._module(), user_line(), inputs, [], writes, recipe is not None)
+        kernel.moved = 0 if facts.free else sum(t.nbytes for t in (*tensors, *flat(result)) if _is_plain(t))
+        kernel.flops = count_flops([cost_of(facts.op, args, kwargs, result)]) if facts.costly else 0
+        if call is not None and len(storages) == len(tensors):
+            kernel.own_bytes = call.own_bytes
+            is_unsaved = [n is None and not self._saved.get(id(s), gone)() for s, n in zip(storages, numbers, strict=True)]
+            kernel.copies = {id(s): allocated_size(s) for s in itertools.compress(storages, is_unsaved)}
+            self.calls.append((kernel, call, [(storage.nbytes(), storage.device) for storage in storages]))
+        self._log_kernel(kernel, [*(own[i][0] for i in writes), *fresh])
+        return result
+
+    def _notice_other_hooks(self) -> None:
+        if (hooks := _torch.saved_tensor_hooks()) is not None and hooks[0] != self.pack:
+            self.uncovered = "a checkpoint or saved-tensor hooks of its own"
+
+    def _module(self) -> str:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code.co_name != _torch.MODULE_CALL:
+            frame = frame.f_back
+        return "" if frame is None else self._paths.get(frame.f_locals.get("self"), "")
+
+    def _log_kernel(self, kernel: Kernel, storages: list[UntypedStorage]) -> None:
+        log = self.log
+        log.events.append((RUN, len(log.kernels)))
+        log.kernels.append(kernel)
+        self.sequence.append(_torch.next_sequence_number())
+        for i, storage in enumerate(storages):
+            kernel.outputs.append(number := len(log.sizes))
+            log.sizes.append(allocated_size(storage))
+            self._numbers[id(storage)] = number, weakref.ref(storage, self._freeing(id(storage)))
+            if (entry := self._dropped.get(id(storage))) is not None:
+                entry[0].number, self._contents[number] = number, weakref.ref(entry[0])
+            else:
+                log.pinned.add(number)
+            if i < len(kernel.writes):
+                self._slots_of[number] = self._slots_of.pop(kernel.inputs[kernel.writes[i]], [])
+                log.events += [(SAVE, slot, number) for slot in self._slots_of[number]]
+            else:
+                self._live += log.sizes[number]
+
+    def _freeing(self, key: int) -> Callable[[Any], None]:
+        def free(_: Any) -> None:
+            number = self._numbers.pop(key)[0]
+            self._live -= self.log.sizes[number]
+            self.log.events.append((FREE, number))
+
+        return free
+
+    def keep(self, contents: Contents, storage: UntypedStorage) -> None:
+        if self._is_open:
+            self.log.pinned.add(contents.number)
+        super().keep(contents, storage)
+
+    def expose(self, storage: UntypedStorage) -> None:
+        if (number := self._number(storage)) is not None:
+            self.log.pinned.add(number)
+        super().expose(storage)
+
+    def pack(self, tensor: Tensor) -> Slot:
+        slot, events = super().pack(tensor), self.log.events
+        if _torch.has_plain_memory(tensor) and (number := self._number(tensor.untyped_storage())) is not None:
+            name = len(events)
+            self._slots[slot] = name, weakref.ref(slot, lambda _: events.append((RELEASE, name)))
+            self._saved_bytes += 0 if self._slots_of[number] else self.log.sizes[number]
+            self._slots_of[number].append(name)
+            events.append((SAVE, name, number))
+        return slot
+
+    def unpack(self, slot: Slot) -> Tensor:
+        if self.lent is not None:
+            return self._stand_in(slot)
+        if self._is_open and slot in self._slots:
+            self._end_node()
+            self._node = id(_torch.running_node())
+            self.log.events.append((USE, self._slots[slot][0]))
+        return super().unpack(slot)
+
+    def _stand_in(self, slot: Slot) -> Tensor:
+        """Zeros serve, except as pivots or as a kernel's own workspace."""
+        assert self.lent is not None
+        contents, tensor = slot.contents, slot.watch
+        is_made = contents is not None and contents.at_hand() is None
+        if contents is not None and is_made and (tensor.is_floating_point() or tensor.itemsize == 8 or "bool" in str(tensor.dtype)):
+            storage = UntypedStorage(self.log.sizes[contents.number], device=tensor.device).fill_(0)
+            contents.seen = weakref.ref(storage)
+            tensor = view(storage, slot.layout)
+        elif contents is not None:
+            with self._busy():
+                tensor = view(remake([contents], None)[0], slot.layout)
+        if slot in self._slots:
+            self.lent.append((self._slots[slot][0], tensor.untyped_storage().nbytes() if is_made else 0))
+        return tensor
+
+    def forget_stand_ins(self, real: set[int]) -> None:
+        for number, ref in self._contents.items():
+            if number not in real and (contents := ref()) is not None:
+                contents.seen = gone
+
+    def _holder(self) -> Callable[[Contents, Any], None] | None:
+        return self._cache_within_budget if self._is_open else super()._holder()
+
+    def _cache_within_budget(self, contents: Contents, storage: UntypedStorage) -> None:
+        """Evicting at random leaves starting points all along the call."""
+        if contents.slots:
+            contents.data = storage
+            self._cache.append(contents)
+            self._cached += self.log.sizes[contents.number]
+        self._shrink_cache(_CACHED_SHARE * self._budget_for(self._saved_bytes) - self._live)
+
+    def _shrink_cache(self, room: float) -> None:
+        while self._cache and self._cached > room:
+            contents = self._cache.pop(self._chance.randrange(len(self._cache)))
+            self._cached -= self.log.sizes[contents.number]
+            if contents.recipe is not None:
+                contents.data = None
+
+    def finish(self, results: list[Tensor]) -> set[int]:
+        """End the log of the forward call. Gives the contents that outlive it."""
+        self._shrink_cache(-1)
+        self._end_node()
+        self._is_open, log = False, self.log
+        returned = {self._number(t.untyped_storage()) for t in results if _torch.has_plain_memory(t)}
+        alive = {number for number, _ in self._numbers.values()}
+        self._numbers.clear()
+        held = (alive & log.pinned) - returned  # By us, so that nothing told when the user's code let go.
+        last = {n: i for i, kernel in enumerate(log.kernels) for n in (*kernel.inputs, *kernel.outputs) if n in held}
+        frees = defaultdict(list)
+        for number, index in last.items():
+            frees[RUN, index + 1].append((FREE, number))
+        ends = [*frees[RUN, len(log.kernels)], (EXIT,)]
+        log.events = [each for event in list(log.events) for each in (*frees.get(event, ()), event)] + ends
+        return alive
+
+    def settle(self, states: list[int]) -> None:
+        """Go on as if the call had run under this plan: make what it keeps."""
+        stack, needed = [slot.contents for slot in self._slots if slot.contents is not None], set()
+        while stack:
+            contents = stack.pop()
+            if contents.recipe is not None and contents not in needed:
+                needed.add(contents)
+                contents.state = states[contents.number]
+                stack += contents.recipe.inputs if contents.state != KEEP else ()
+        kept = [contents for contents in needed if contents.state == KEEP]
+        del needed
+        with self._busy():
+            for contents, storage in zip(kept, remake(kept, None), strict=True):
+                self.keep(contents, storage)
+        for table in (self._before, self._slots, self._slots_of, self._contents, self.calls):
+            table.clear()
+
+    def undo_writes(self) -> None:
+        for storage, old in self._before.values():
+            if storage.nbytes() == old.nbytes():
+                storage.copy_(old)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and _torch.has_plain_memory(value)
