@@ -72,7 +72,9 @@ def _compare(build: Callable[[Settings], Built], budgets: tuple[float, ...], set
         net, loss, inputs, blocks = build(settings)
     work, title = Workload(net, functools.partial(loss, net), inputs), f"checkpoint: {build.__name__}"
     plain, by_blocks = _step(work.loss, net, inputs), _by_blocks(net, blocks)
-    rows = list(_rows(title, "each block", plain, _step(functools.partial(loss, by_blocks), by_blocks, inputs), settings))
+    rows = list(
+        _rows(title, "each block", plain, _step(functools.partial(loss, by_blocks), by_blocks, inputs), settings)
+    )
     yield from rows
     for budget in (*budgets, min(1, round(rows[1].value / 100, 3))):
         with warnings.catch_warnings(action="ignore", category=gs.FallbackWarning):

@@ -47,7 +47,7 @@ def varying_lengths(settings: Settings) -> Iterator[Row]:
     applied = gs.apply(copy.deepcopy(model), edit)
     models = {"by hand": twin, "gs.apply": applied, "gs.rewrite": gs.rewrite(model, edit)}
     models |= {"gs.optimize": gs.optimize(twin), "gs.compile": gs.compile(twin)}
-    count, seconds = settings.size(4, 100), dict.fromkeys(models, 0.0)
+    count, seconds = settings.size(4, 200), dict.fromkeys(models, 0.0)
     batches = [torch.randint(100, (2, 16 + int(n)), device=settings.device) for n in torch.randperm(count)]
     _step(twin, batches[0])
     for ids in batches:

@@ -176,5 +176,8 @@ class EditedForward(Private):
         self._has_run = True
         for rule, tally in self._entries:
             if not (tally.has_applied or tally.waiting):
-                raise GraphSurgeonError(f"Cannot edit `{rule.label}`: this call never reaches it. Check the site.")
+                hint = " `within=` means a module's own ops, and not its children's." if rule.within else ""
+                raise GraphSurgeonError(
+                    f"Cannot edit `{rule.label}`: this call never reaches it. Check the site.{hint}"
+                )
         return output

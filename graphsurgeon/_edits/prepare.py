@@ -1,5 +1,8 @@
 """Turn edits into rules with their actions, for `rewrite` and `apply` alike. It changes no model."""
 
+import dis
+import inspect
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -44,6 +47,13 @@ def _rules_of(edit: Edit, words: Vocabulary) -> list[Rule]:
     ]
 
 
+def _returns_tuples(module: nn.Module) -> bool:
+    """A caller that unpacks a pair would take a batch of two apart without an error."""
+    forward = inspect.unwrap(type(module).forward)
+    names = [each.opname for each in dis.get_instructions(forward)] if hasattr(forward, "__code__") else []
+    return {last for last, name in itertools.pairwise(names) if name == "RETURN_VALUE"} == {"BUILD_TUPLE"}
+
+
 def _act(edit: Edit, number: int, rules: list[Rule]) -> nn.Module:
     is_factory = edit.kind in ("wrap", "each")
     holder = edit.new if isinstance(edit.new, nn.Module) and not is_factory else nn.Module()
@@ -53,6 +63,11 @@ def _act(edit: Edit, number: int, rules: list[Rule]) -> nn.Module:
         rule.replaces = edit.kind not in ("insert_after", "each") and takes_arguments
         if edit.kind == "remove" and not takes_arguments:
             raise GraphSurgeonError(f"gs.remove takes a module or an op, and `{rule.label}` is neither.")
+        if edit.kind == "remove" and rule.role == "output" and _returns_tuples(rule.owner):
+            raise GraphSurgeonError(
+                f"gs.remove cannot pass one input through `{rule.label}`, which returns a tuple. Give its caller what "
+                "that expects, as in gs.replace(site, lambda x, *_, **__: (x, None))."
+            )
         if is_factory:
             rule.action = edit.new(rule.owner) if edit.kind == "wrap" else edit.new()
             if not callable(rule.action):

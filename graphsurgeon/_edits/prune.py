@@ -126,11 +126,15 @@ class _Pruning:
             node = coupling.blockers[0].origin
             raise _Prevented(f"`{node.name}` at {self._tape.locate(node)} mixes them with the channels that stay")
         with torch.no_grad():
-            expected = coupling.expected() if exact else []
+            expected = coupling.expected() if exact else None
         with undone_on_error(self._model):
             self._cut(coupling)
-            if exact:
+            try:
                 self._verify(args, kwargs, expected)
+            except _Prevented as reason:
+                if exact:
+                    raise
+                warn_fallback(f"The pruned model does not run until you update a size: {reason}.")
 
     def _check_remains(self, coupling: Coupling) -> None:
         given = {self._lowered.values[slot] for slot in self._tape.arguments.outputs}
@@ -162,14 +166,14 @@ class _Pruning:
                 return int(slices.reshape(count, -1).all(1).sum())
         return 0
 
-    def _verify(self, args: Any, kwargs: dict[str, Any], expected: list[torch.Tensor]) -> None:
+    def _verify(self, args: Any, kwargs: dict[str, Any], expected: list[torch.Tensor] | None) -> None:
         try:
             recording = rehearse(_CALLER, self._model, args, kwargs)
         except (RuntimeError, ValueError, AssertionError) as error:
             lines = [Source(f.filename, f.lineno or 0) for f in traceback.extract_tb(error.__traceback__)]
             where = next((line for line in reversed(lines) if is_user_file[line.file]), lines[-1])
             raise _Prevented(f"{where} relies on their number, and fails with `{error}`".splitlines()[0]) from None
-        if not agree(results_of(recording), expected, self._tape.precision):
+        if expected is not None and not agree(results_of(recording), expected, self._tape.precision):
             raise _Prevented(f"{self._first_difference(recording)} relies on their number, and gives other results")
 
     def _first_difference(self, new: Recording) -> str:

@@ -45,12 +45,14 @@ class Layout(tuple[Any, ...]):
 
 
 def layout_of(tensor: Tensor) -> Layout:
-    return Layout((tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()))
+    return Layout(
+        (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    )
 
 
 def view(storage: UntypedStorage, layout: Layout) -> Tensor:
     dtype, offset, shape, strides, is_conj, is_neg = layout
-    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)  # type: ignore[call-overload]
+    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
     if is_conj or is_neg:
         _torch.set_lazy_bits(tensor, is_conj, is_neg)
     return tensor
@@ -102,7 +104,9 @@ class Call:
         self.draw: tuple[Generator, Tensor] | None = None
         if facts.random:
             device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
-            generator = next((v for v in self.args if isinstance(v, torch.Generator)), None) or default_generator(device)
+            generator = next((v for v in self.args if isinstance(v, torch.Generator)), None) or default_generator(
+                device
+            )
             self.draw = generator, generator.get_state()
             self.own_bytes += self.draw[1].nbytes
 
@@ -119,7 +123,12 @@ class Call:
     def run(self, storages: list[UntypedStorage]) -> list[UntypedStorage]:
         """Under `bare_kernels`."""
         (args, kwargs), (grad, dtype, flags) = self.arguments(storages), self.settings
-        if grad and self.draw is None and dtype is torch.get_default_dtype() and flags in (False, flags and _torch.backend_flags()):
+        if (
+            grad
+            and self.draw is None
+            and dtype is torch.get_default_dtype()
+            and flags in (False, flags and _torch.backend_flags())
+        ):
             result = self.facts.call(*args, **kwargs)
         else:
             with self.as_recorded():

@@ -170,14 +170,17 @@ class _Checkpoint(Engine):
     def _miss(self, log: Log, lowest: Outcome, report: MemoryReport) -> None:
         moment, least = int(lowest.levels.argmax()), lowest.peak / (1 - _MARGIN)
         kernel, share = log.kernels[lowest.kernels[moment]], -(-100 * least // report.plain_bytes)
+        layer = f"`{kernel.module}`" if kernel.module else "the call"
         problem = (
             f"{self.name} cannot stay within {scaled(report.budget_bytes, 'B')}. The lowest peak is "
             f"{scaled(1.005 * least, 'B')}, {min(100, share):.0f}% of the plain one. It is set by "
-            f"{'the backward of ' if moment >= lowest.exit else ''}`{kernel.name}` in `{kernel.module or 'the call'}` "
+            f"{'the backward of ' if moment >= lowest.exit else ''}`{kernel.name}` in {layer} "
             f"({kernel.source})"
         )
         if self._strict:
-            raise GraphSurgeonError(f"{problem}. Raise the budget, work in smaller pieces there, or pass `strict=False`.")
+            raise GraphSurgeonError(
+                f"{problem}. Raise the budget, work in smaller pieces there, or pass `strict=False`."
+            )
         report.refused.append(problem)
         warn_fallback(f"{problem}.")
 

@@ -83,7 +83,9 @@ class Planner:
         kernels, sizes = len(self._log.kernels), self._sizes
         done = np.cumsum(np.bincount(self._maker, sizes * self._saved, kernels))
         done, weights = done / max(1, done[-1]), sizes * np.where(self._dirty, 9, 1)
-        widths = np.cumsum(np.bincount(self._maker + 1, weights, kernels + 2) - np.bincount(self._death + 1, weights, kernels + 2))
+        widths = np.cumsum(
+            np.bincount(self._maker + 1, weights, kernels + 2) - np.bincount(self._death + 1, weights, kernels + 2)
+        )
         rate, seen = (sizes * self._saved).sum() / sum(self._costs), set()
         cutter = _Cutter(self._log, self._maker, self._saved, self._dirty, self._pinned, self.plain.peak / 1e7)
         work = np.array(self._costs) * rate
@@ -165,17 +167,21 @@ def _excess(outcome: Outcome, target: float) -> float:
 
 
 class _Cutter:
-    """A flow network. To cut the edge from contents to their kernel keeps them; from a kernel to the sink, repeats it."""
+    """A flow network. Cutting contents from their kernel keeps them; cutting a kernel from the sink repeats it."""
 
-    def __init__(self, log: Log, maker: np.ndarray, saved: np.ndarray, dirty: np.ndarray, pinned: np.ndarray, unit: float) -> None:
+    def __init__(
+        self, log: Log, maker: np.ndarray, saved: np.ndarray, dirty: np.ndarray, pinned: np.ndarray, unit: float
+    ) -> None:
         self._maker, self._dirty, self._pinned, self._unit = maker, dirty, pinned, max(unit, 1e-3)
         count, kernels = len(maker), len(log.kernels)
         self._source, self._sink = count + kernels, count + kernels + 1
         uncut = [(count + i, number) for i, kernel in enumerate(log.kernels) for number in set(kernel.inputs)]
-        uncut += [(self._source, number) for number in np.flatnonzero(saved)]
+        uncut += [(self._source, number) for number in np.flatnonzero(saved).tolist()]
         self._uncut = np.full(len(uncut), _UNCUT)
         ends = np.where(pinned, self._sink, count + maker)
-        self._edges = np.array([*uncut, *enumerate(ends), *((count + i, self._sink) for i in range(kernels))], np.int32).T
+        self._edges = np.array(
+            [*uncut, *enumerate(ends), *((count + i, self._sink) for i in range(kernels))], np.int32
+        ).T
         self._extras = np.array([kernel.own_bytes + sum(kernel.copies.values()) for kernel in log.kernels])
         largest = np.zeros(kernels)
         np.maximum.at(largest, maker, log.sizes)

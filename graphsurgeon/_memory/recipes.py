@@ -21,7 +21,8 @@ class Contents:
     )
 
     def __init__(self, data: Any, state: int = KEEP, recipe: "Recipe | None" = None) -> None:
-        self.data, self.recipe, self.state = data if recipe is None else None, recipe, state
+        self.data: Any = data if recipe is None else None
+        self.recipe, self.state = recipe, state
         self.seen: Callable[[], Any] = weakref.ref(data)  # While anything else holds them, they need no remaking.
         self.check: Callable[[], None] | None = None  # Raises if what is kept has been overwritten.
         self.slots: list[Callable[[], Any]] = []  # Weakly, the saved tensors that show these contents.

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._kernels.audit import Audit
@@ -20,7 +20,7 @@ from graphsurgeon._memory.calls import Call, flat
 from graphsurgeon._memory.log import DONE, GRADIENTS, RELEASE, USE
 from graphsurgeon._memory.stash import Slot
 from graphsurgeon._memory.survey import Survey
-from graphsurgeon._memory.weighing import allocated_size, peak_of
+from graphsurgeon._memory.weighing import allocated_size, peak_of, zeros
 
 
 def rehearse(survey: Survey, arguments: list[Tensor], results: list[Tensor]) -> list[Tensor]:
@@ -48,7 +48,7 @@ def _weigh_kernels(survey: Survey) -> None:
 
 
 def _peak_on_zeros(call: Call, inputs: list[tuple[int, Any]]) -> int:
-    args, kwargs = call.arguments([UntypedStorage(size, device=device).fill_(0) for size, device in inputs])
+    args, kwargs = call.arguments([zeros(size, device) for size, device in inputs])
     has_pivots = any(isinstance(value, Tensor) and value.dtype is torch.int32 for value in args)
     draws = call.draw is not None and not call.facts.costly
     if not inputs or has_pivots or draws or call.facts.name.startswith("_assert"):
@@ -131,9 +131,10 @@ class _Backward:
             self._bytes += leaf.nbytes if leaf.grad is None and _torch.is_dense(leaf) else 0
             return
         kernel = min(bisect.bisect(survey.sequence, _torch.sequence_number(node)), len(survey.sequence) - 1)
+        is_costly = kernel >= 0 and survey.log.kernels[kernel].flops > 0
         found: list[Any] = []
-        survey.lent = lent = []
-        peak = peak_of(lambda: found.extend(self._call(node, given)), next(iter(given.values())).device)
+        survey.lent = lent = list[tuple[int, int]]()
+        peak = peak_of(lambda: found.extend(self._call(node, given, is_costly)), next(iter(given.values())).device)
         events = survey.log.events
         events += [(USE, slot) for slot, _ in lent]
         events += [(GRADIENTS, self._bytes + max(0, peak - sum(size for _, size in lent)), kernel), (DONE,)]
@@ -148,18 +149,22 @@ class _Backward:
         for *_, grad in edges:
             self._count(grad, -1)
 
-    def _call(self, node: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
-        device, grads, saved = next(iter(given.values())).device, None, []
+    def _call(self, node: Any, given: dict[int, Tensor], is_costly: bool) -> list[Tensor | None]:
+        """FLOPs are counted only where there are some: under a mode, formulas take paths with other temporaries."""
+        audit = Audit()
+        device, grads, saved = next(iter(given.values())).device, None, list[Tensor]()
         with contextlib.suppress(RuntimeError, IndexError):  # It refuses zeros, or belongs to an earlier call.
             if not self._has_other_hooks(node):
                 if isinstance(node, _torch.BackwardCFunction):
                     saved += node.saved_tensors
                 else:
-                    with Audit() as audit:
+                    with audit if is_costly else contextlib.nullcontext():
                         grads = flat(node(*map(given.get, range(_torch.count_outputs(node)))))
                     self._survey.log.backward_flops += count_flops(audit.costs)
         return [
-            None if child is None else _fitted(None if grads is None else grads[i], grads is None, child, number, device)
+            None
+            if child is None
+            else _fitted(None if grads is None else grads[i], grads is None, child, number, device)
             for i, (child, number) in enumerate(node.next_functions)
         ]
 

@@ -22,7 +22,9 @@ class MemoryReport(Tabular, RewriteReport):
     extra_flops: float = 0.0  # As a share of a plain step's.
     recomputed: dict[str, dict[str, int]] = field(default_factory=dict)  # By module: its `kernels` and `flops`.
     curve: list[tuple[int, float]] = field(default_factory=list)  # Other plans' peaks, each with its extra FLOPs.
-    timeline: dict[str, list[tuple[float, int]]] = field(default_factory=dict)  # Bytes; forward ends at 1, backward at 2.
+    timeline: dict[str, list[tuple[float, int]]] = field(
+        default_factory=dict
+    )  # Bytes; forward ends at 1, backward at 2.
 
     def _tables(self) -> list[Table]:
         peaks = [scaled(count, "B") for count in (self.plain_bytes, self.budget_bytes, self.peak_bytes)]

@@ -9,7 +9,8 @@ from graphsurgeon._memory.log import DONE, EXIT, FREE, GRADIENTS, RELEASE, RUN, 
 from graphsurgeon._memory.recipes import KEEP, Contents, Recipe, gone, hold, remake
 
 # In FLOPs: moving a byte, and launching a kernel from Python. So pointwise work is not free.
-_PER_BYTE, _PER_KERNEL = 10, 200_000
+_PER_BYTE, _PER_KERNEL = 3, 60_000
+_MOST_REPEATS = 4  # A plan that takes longer than so many forwards is of no use.
 
 
 def costs_of(log: Log) -> list[int]:
@@ -93,7 +94,9 @@ class Simulator:
         meter, kernels = step.meter, self._log.kernels
         levels = np.array(meter.levels or [0])
         cost, flops = sum([self._costs[i] for i in meter.repeats]), sum([kernels[i].flops for i in meter.repeats])
-        return Outcome(int(levels.max()), cost, flops, states, levels, meter.kernels, meter.repeats, meter.spans, step.exit)
+        return Outcome(
+            int(levels.max()), cost, flops, states, levels, meter.kernels, meter.repeats, meter.spans, step.exit
+        )
 
 
 class _Step:
@@ -120,6 +123,10 @@ class _Step:
                 slots[event[1]] = self._contents(event[2])
             elif kind == USE and event[1] in slots:
                 self._use(slots[event[1]])
+                if len(meter.repeats) > _MOST_REPEATS * len(self._log.kernels):
+                    meter.levels.append(2**60)
+                    meter.kernels.append(0)
+                    return
             elif kind == DONE:
                 self._read.clear()
             elif kind == RELEASE:
@@ -171,5 +178,8 @@ class _Step:
             if contents in saved:
                 contents.data, contents.recipe = memory, None
             else:
-                contents.data, contents.seen = memory.clone() if contents.recipe is None and contents.is_read else None, gone
+                contents.data, contents.seen = (
+                    memory.clone() if contents.recipe is None and contents.is_read else None,
+                    gone,
+                )
                 self._live[number] = Contents(memory), memory

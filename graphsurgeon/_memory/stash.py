@@ -53,7 +53,12 @@ class Stash(_torch.KernelMode):
 
     @interruptible
     def during(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        with compiler_paused(), watching_exposure(self), torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack), self:
+        with (
+            compiler_paused(),
+            watching_exposure(self),
+            torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack),
+            self,
+        ):
             return fn(*args, **kwargs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,7 +79,9 @@ class Stash(_torch.KernelMode):
         return result
 
     def _run(self, facts: Facts, kind: Kind, states: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        written = [t for t in written_by(facts, args, kwargs) if _torch.has_plain_memory(t)] if facts.has_effects else []
+        written = (
+            [t for t in written_by(facts, args, kwargs) if _torch.has_plain_memory(t)] if facts.has_effects else []
+        )
         tensors: list[Tensor] = []
         recipe = None
         if states is not None and Call.can_repeat(facts, kind, args):
@@ -217,6 +224,7 @@ class Stash(_torch.KernelMode):
                 (storage,) = remake([contents], self._holder())
             tensor = view(storage, slot.layout)
         if self._is_open and contents.recipe is not None:  # An inner gradient's kernels get recipes too.
+            _torch.set_version(tensor, 0)
             self._note_dropped(storage, contents)
         elif self._unread and contents in self._unread:
             self._unread[contents] -= 1

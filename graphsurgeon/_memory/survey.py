@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from graphsurgeon import _torch
@@ -20,9 +21,11 @@ from graphsurgeon._memory.calls import Call, Kind, flat, fresh_among, view
 from graphsurgeon._memory.log import DONE, EXIT, FREE, RELEASE, RUN, SAVE, USE, Kernel, Log
 from graphsurgeon._memory.recipes import KEEP, TEMP, Contents, Recipe, gone, remake
 from graphsurgeon._memory.stash import Slot, Stash
-from graphsurgeon._memory.weighing import allocated_size
+from graphsurgeon._memory.weighing import allocated_size, zeros
 
-_CACHED_SHARE = 0.5  # Of the budget: what inner gradients may hold, so that they do not start from the inputs each time.
+_CACHED_SHARE = (
+    0.5  # Of the budget: what inner gradients may hold, so that they do not start from the inputs each time.
+)
 
 
 class _DropAll:
@@ -73,7 +76,9 @@ class Survey(Stash):
         every = [t for t in tree.flatten((args, kwargs))[1] if _torch.has_plain_memory(t)]
         storages = [t.untyped_storage() for t in (every if call is None else tensors) if _torch.has_plain_memory(t)]
         numbers = [self._number(storage) for storage in storages]
-        written = {id(s := t.untyped_storage()): s for t in written_by(facts, args, kwargs) if _torch.has_plain_memory(t)}
+        written = {
+            id(s := t.untyped_storage()): s for t in written_by(facts, args, kwargs) if _torch.has_plain_memory(t)
+        }
         for key, storage in written.items():
             if self._number(storage) is None and key not in self._before:
                 self._before[key] = storage, storage.clone()
@@ -88,7 +93,9 @@ class Survey(Stash):
         kernel.flops = count_flops([cost_of(facts.op, args, kwargs, result)]) if facts.costly else 0
         if call is not None and len(storages) == len(tensors):
             kernel.own_bytes = call.own_bytes
-            is_unsaved = [n is None and not self._saved.get(id(s), gone)() for s, n in zip(storages, numbers, strict=True)]
+            is_unsaved = [
+                n is None and not self._saved.get(id(s), gone)() for s, n in zip(storages, numbers, strict=True)
+            ]
             kernel.copies = {id(s): allocated_size(s) for s in itertools.compress(storages, is_unsaved)}
             self.calls.append((kernel, call, [(storage.nbytes(), storage.device) for storage in storages]))
         self._log_kernel(kernel, [*(own[i][0] for i in writes), *fresh])
@@ -165,8 +172,12 @@ class Survey(Stash):
         assert self.lent is not None
         contents, tensor = slot.contents, slot.watch
         is_made = contents is not None and contents.at_hand() is None
-        if contents is not None and is_made and (tensor.is_floating_point() or tensor.itemsize == 8 or "bool" in str(tensor.dtype)):
-            storage = UntypedStorage(self.log.sizes[contents.number], device=tensor.device).fill_(0)
+        if (
+            contents is not None
+            and is_made
+            and (tensor.is_floating_point() or tensor.itemsize == 8 or tensor.dtype is torch.bool)
+        ):
+            storage = zeros(self.log.sizes[contents.number], tensor.device)
             contents.seen = weakref.ref(storage)
             tensor = view(storage, slot.layout)
         elif contents is not None:

@@ -16,6 +16,10 @@ def allocated_size(storage: UntypedStorage) -> int:
     return storage.nbytes() if storage.device.type == "cpu" else -(-storage.nbytes() // _BLOCK) * _BLOCK
 
 
+def zeros(size: int, device: torch.device) -> UntypedStorage:
+    return torch.zeros(size, dtype=torch.uint8, device=device).untyped_storage()
+
+
 def peak_of(work: Callable[[], Any], device: torch.device) -> int:
     """On an accelerator it is the sum of all allocations: a true peak would reset the user's own statistics."""
     if device.type == "cpu":

@@ -13,6 +13,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._dependence.queries import Dependencies, Elements
 from graphsurgeon._errors import GraphSurgeonError, require_count
 from graphsurgeon._gradients.concepts import Concepts
+from graphsurgeon._memory.report import MemoryReport
 from graphsurgeon._report.changes import before_and_after
 from graphsurgeon._report.fold import fold
 from graphsurgeon._report.sketch import Sketch, autograd_sketch, forward_sketch
@@ -41,7 +42,8 @@ def draw(
 ) -> graphviz.Digraph:
     """Draw a run or its graph, a rewritten module before and after, or the autograd graph behind some tensors.
 
-    The results of `gs.dependencies` and `gs.influence` become heat maps, and that of `gs.tcav` a bar chart.
+    The results of `gs.dependencies` and `gs.influence` become heat maps, that of `gs.tcav` a bar chart, and that of
+    `gs.checkpoint` plots of its memory.
 
     The result shows itself in a notebook. No system Graphviz is needed.
 
@@ -66,7 +68,10 @@ def draw(
 def _chart(thing: Any) -> Picture | None:
     from graphsurgeon._report.bars import bar_chart
     from graphsurgeon._report.heat_map import heat_maps
+    from graphsurgeon._report.memory_plots import memory_plots
 
+    if isinstance(report := thing.gs_report if isinstance(thing, Rewritten) else thing, MemoryReport):
+        return memory_plots(report)
     if isinstance(thing, Concepts):
         return bar_chart(thing)
     if isinstance(thing, Dependencies):

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,8 @@ from graphsurgeon._run.run import Run, require_run
 from graphsurgeon._tape.tape import Node
 
 _MEASURES = ("flops", "seconds", "output_bytes", "saved_bytes")
-_MAX_ROWS = 24
+_MAX_ROWS, _PEAK_ROWS = 24, 6
+_NOTABLE_BYTES = 10**6
 
 
 class Profile(Tabular):
@@ -33,6 +34,8 @@ class Profile(Tabular):
         modules: The same by module path, children included, with the module's `kind` and its number of `calls`.
         findings: For each saving its `kind`, a `description`, its `flops` and `share` of them, and the `call` to make.
             `step_share` is its share of a whole training step.
+        peak: What fills the memory when backward starts, the largest first. For each op and line that saves tensors:
+            its `op` and `source`, the `site` and `shapes` of its largest call, its `calls`, and their `bytes`.
         step: The FLOPs of such a step's `forward`, `inner gradient` and `backward`. Like `step_share`, it is None
             unless the call can be trained through, and has inner gradients or repeats.
     """
@@ -44,7 +47,9 @@ class Profile(Tabular):
         findings: list[Any],
         depth: int | None,
         step: dict[str, int] | None = None,
+        peak: Sequence[dict[str, Any]] = (),
     ) -> None:
+        self.peak = list(peak)
         self.total, self.modules, self.findings, self.step = total, modules, findings, step
         counts = [sum(row["depth"] <= level for row in modules.values()) for level in range(1, 64)]
         self._depth = max(1, sum(count <= _MAX_ROWS for count in counts)) if depth is None else depth
@@ -58,6 +63,7 @@ class Profile(Tabular):
             "modules": modules,
             "findings": findings,
             "step": self.step and dict(self.step),
+            "peak": [dict(row) for row in self.peak],
         }
 
     def _cells(self, row: dict[str, Any]) -> list[str]:
@@ -73,9 +79,31 @@ class Profile(Tabular):
             if row["depth"] <= self._depth
         ]
         hidden = len(self.modules) - len(rows)
-        headings = ("Module", "Class", ">Calls", ">FLOPs", ">Share", ">Time", ">Outputs", ">Saved for backward")
+        headings: Sequence[str] = (
+            "Module",
+            "Class",
+            ">Calls",
+            ">FLOPs",
+            ">Share",
+            ">Time",
+            ">Outputs",
+            ">Saved for backward",
+        )
         caption = f"{hidden} deeper modules are not shown; `depth=` shows them." if hidden else ""
         tables = [Table("Work by module", headings, [*rows, ["total", "", "", *self._cells(self.total)]], caption)]
+        if (saved := self.total["saved_bytes"] or 0) >= _NOTABLE_BYTES:
+            rows = [
+                [
+                    *(str(row[key]) for key in ("site", "source", "shapes", "calls")),
+                    scaled(row["bytes"], "B"),
+                    percent(row["bytes"] / saved),
+                ]
+                for row in self.peak[:_PEAK_ROWS]
+            ]
+            headings = ("Saved by", "Line", "Shapes", ">Calls", ">Bytes", ">Share")
+            tables.append(
+                Table("The peak of a training step", headings, rows, "gs.checkpoint(fn, budget=...) lowers it.")
+            )
         if self.step and (whole := sum(self.step.values())):
             rows = [[phase, scaled(flops, ""), percent(flops / whole)] for phase, flops in self.step.items() if flops]
             tables.append(Table("A training step", ("Part", ">FLOPs", ">Share"), rows))
@@ -109,10 +137,10 @@ def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
         for index in tape.node_names
     }
     findings: list[Any] = []
-    step = None
+    step, shapes = None, defaultdict[int, list[str]](list)
     with outside_any_trace("calls gs.profile"):
         try:
-            saved, values, fresh = _inspect(held)
+            saved, values, fresh = _inspect(held, shapes)
             findings, step = find_savings(fresh, sites, values, {index: cost["flops"] for index, cost in costs.items()})
             del values, fresh
             seconds = _time(held, repeats)
@@ -121,7 +149,27 @@ def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
         except Inexact as reason:
             warn_fallback(f"gs.profile gives only FLOPs and output bytes, and may miss some: {reason}.")
     modules = _by_module(held, costs)
-    return Profile(_summed(list(costs.values())), modules, findings, depth, step.phases if step else None)
+    return Profile(
+        _summed(list(costs.values())),
+        modules,
+        findings,
+        depth,
+        step.phases if step else None,
+        _peak(held, costs, shapes),
+    )
+
+
+def _peak(held: Held, costs: dict[int, dict[str, Any]], shapes: dict[int, list[str]]) -> list[dict[str, Any]]:
+    rows: dict[Any, dict[str, Any]] = {}
+    sizes = {index: cost["saved_bytes"] for index, cost in costs.items() if cost.get("saved_bytes")}
+    for index in sorted(sizes, key=lambda index: -sizes[index]):
+        node = held.tape.nodes[index]
+        first = {"op": node.name, "source": str(node.source), "site": held.tape.node_names[index]}
+        row = rows.setdefault(
+            (node.name, node.source), first | {"shapes": ", ".join(shapes[index]), "calls": 0, "bytes": 0}
+        )
+        row.update(calls=row["calls"] + 1, bytes=row["bytes"] + sizes[index])
+    return sorted(rows.values(), key=lambda row: -row["bytes"])
 
 
 def _summed(costs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -150,8 +198,8 @@ def _output_bytes(held: Held, node: Node) -> int:
     )
 
 
-def _inspect(held: Held) -> tuple[dict[int, int], dict[int, list[Tensor]], Held]:
-    """By node: the bytes that it saves for backward, and the inputs of a costly one as it saw them."""
+def _inspect(held: Held, shapes: dict[int, list[str]]) -> tuple[dict[int, int], dict[int, list[Tensor]], Held]:
+    """By node: the bytes that it saves for backward, and the inputs of a costly one as it saw them. Fills `shapes`."""
     saved: dict[int, int] = defaultdict(int)
     inputs: dict[int, list[Tensor]] = {}
     counted = {held.tape.storages[slot] for slot in held.tape.labels}
@@ -159,7 +207,8 @@ def _inspect(held: Held) -> tuple[dict[int, int], dict[int, list[Tensor]], Held]
     def around(node: Node, tensors: list[Tensor], call: Callable[[], Any]) -> Any:
         def pack(tensor: Tensor) -> Tensor:
             if node.modes.region is None:  # A checkpointed block keeps nothing.
-                saved[node.index] += newly_held_bytes(tensor, counted)
+                saved[node.index] += (size := newly_held_bytes(tensor, counted))
+                shapes[node.index] += ["x".join(map(str, tensor.shape))] * bool(size and tensor.ndim)
             return tensor.detach()
 
         if node.costs:

@@ -158,3 +158,9 @@ def test_a_static_export_and_then_a_dynamic_one(rewrite):
     assert_close(torch.export.export(module, (x,)).module()(x), module(x))
     dynamic = torch.export.export(module, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}])
     assert_close(dynamic.module()(x[:2]), module(x[:2]))
+
+
+@pytest.mark.parametrize("way", [gs.apply, gs.rewrite])
+def test_a_module_that_returns_a_tuple_is_not_removed(way):
+    with pytest.raises(gs.GraphSurgeonError, match="`0`, which returns a tuple.*gs.replace"):
+        way(nn.Sequential(nn.MultiheadAttention(4, 2)), gs.remove("0"))

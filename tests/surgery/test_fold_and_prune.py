@@ -222,8 +222,9 @@ def test_what_prevents_it_is_named_and_may_be_overruled(body, message):
     with pytest.raises(gs.GraphSurgeonError, match=message + ".*exact=False"):
         gs.prune(net, x, channels={"a": [1]})
     assert_close(net(x), expected, 0)
-    with pytest.warns(gs.FallbackWarning, match=message):
+    with pytest.warns(gs.FallbackWarning, match=message) as caught:
         assert gs.prune(net, x, channels={"a": [1]}, exact=False).z.in_features == 5
+    assert ("does not run until" in str(caught[-1].message)) == ("relies" in message)
 
 
 @pytest.mark.parametrize(("channels", "message"), [([9], "channels 0 to 3"), (range(4), "none left"), ([0], "input")])

@@ -36,6 +36,7 @@ _TRANSIENT = (
 _MAX_DEBT = 16.0
 _COUNTERS_DEBT = 6
 _MAX_SHAPES = 1024
+_QUICK_TRACE = 200  # Nodes.
 _FIRST_CHECK = 64  # A variant is recorded again at this call, and at each doubling of it.
 
 
@@ -164,7 +165,8 @@ class Engine(Private):
             self._sightings.clear()
         self._sightings[shapes := hash(key[0][1])] += 1
         traced = len({known[0][1] for known, _ in kin})
-        patience = _FIRST_CHECK if latest.run is None else 2 ** (traced - 2)  # The first three shapes do not wait.
+        free = 3 if latest.size < _QUICK_TRACE else 1  # So many shapes do not wait.
+        patience = _FIRST_CHECK if latest.run is None else 2 ** (traced + 1 - free)
         return latest if self._sightings[shapes] < patience else None
 
     def _wait(self, kin: Variant, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -72,6 +72,7 @@ class Variant:
         self._template = template  # The key holds the ids of its constants.
         self.run = None if code is None else code.run
         self.reset: Callable[[], None] = (lambda: None) if code is None else code.reset
+        self.size = 0 if code is None else len(code.flow.tape.nodes)
         self._watch = None if code is None else code.watch
         self._externals: dict[int, Tensor] = {}
         self._effects: Effects | None = None
