@@ -8,6 +8,9 @@ from graphsurgeon._autograd.shims import graft, with_backward
 from graphsurgeon._autograd.state import update_buffer
 from graphsurgeon._capture.boundaries import mark
 from graphsurgeon._compile.compile import compile
+from graphsurgeon._debug.compare import compare
+from graphsurgeon._debug.no_grad import why_no_grad
+from graphsurgeon._debug.nonfinite import find_nonfinite
 from graphsurgeon._dependence.assertions import assert_batch_independent, assert_causal
 from graphsurgeon._dependence.queries import dependencies, influence
 from graphsurgeon._edits.apply import apply
@@ -40,10 +43,12 @@ __all__ = [
     "benchmark",
     "check_writes",
     "checkpoint",
+    "compare",
     "compile",
     "dependencies",
     "draw",
     "extract",
+    "find_nonfinite",
     "fold_batch_norm",
     "grad",
     "graft",
@@ -66,6 +71,7 @@ __all__ = [
     "tcav",
     "trace",
     "update_buffer",
+    "why_no_grad",
     "with_backward",
     "wrap",
 ]

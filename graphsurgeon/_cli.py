@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._named_models import named_model
 from graphsurgeon._report.draw import draw
 from graphsurgeon._report.profile import profile
 from graphsurgeon._run.run import Run, trace
@@ -63,13 +64,13 @@ def _parser() -> argparse.ArgumentParser:
     profiling = commands.add_parser("profile", help="list a model's FLOPs, time and memory by module, and savings")
     for command in (drawing, profiling):
         command.add_argument(
-            "model", help="file.py:name or package.module:name: a module, or a function that builds one"
+            "model", help="a timm or Hugging Face name; or file.py:name or package.module:name, a module or its builder"
         )
-        command.add_argument("inputs", nargs="+", type=_input, help="shapes: 1x3x224x224, 1x16:int64, mask=1x16:bool")
+        command.add_argument("inputs", nargs="*", type=_input, help="shapes: 1x3x224x224, 1x16:int64, mask=1x16:bool")
         command.add_argument("--train", action="store_true", help="run in training mode instead of eval mode")
         command.add_argument("--depth", type=_whole_number, help="levels of modules to show")
         command.add_argument("--json", action="store_true", help="print JSON")
-    drawing.add_argument("-o", "--output", type=Path, help=".svg, .png, .pdf or .dot (default: the name, with .svg)")
+    drawing.add_argument("-o", "--output", type=Path, help=".svg, .png, .pdf, .dot or .html (default: <name>.svg)")
     drawing.add_argument("--autograd", action="store_true", help="draw the autograd graph")
     drawing.add_argument("--show-saved", action="store_true", help="draw that, with the tensors saved for backward")
     drawing.add_argument("--expand", action="append", default=[], metavar="PATH", help="open this module; repeatable")
@@ -114,9 +115,13 @@ def _trace(options: argparse.Namespace) -> tuple[nn.Module, Run]:
     stage = f"Cannot load {options.model}"
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What the model prints must not spoil the JSON.
-            model = _load(options.model).to(options.device).train(options.train)
+            model, usual = (_load(options.model), []) if ":" in options.model else named_model(options.model)
+            model.to(options.device).train(options.train)
+            if not (options.inputs or usual):
+                raise GraphSurgeonError("Give the shape of each input after the model, as in 1x3x224x224.")
             stage = "The model fails on these inputs"
             given = [(keyword, _example(shape, dtype, options.device)) for keyword, shape, dtype in options.inputs]
+            given = given or [(keyword, tensor.to(options.device)) for keyword, tensor in usual]
             return model, trace(model, tuple(t for key, t in given if not key), {key: t for key, t in given if key})
     except GraphSurgeonError:
         raise
@@ -126,7 +131,7 @@ def _trace(options: argparse.Namespace) -> tuple[nn.Module, Run]:
 
 def _draw(options: argparse.Namespace) -> None:
     model, run = _trace(options)
-    path = options.output or Path(options.model.rpartition(":")[2] + ".svg")
+    path = options.output or Path(Path(options.model.rpartition(":")[2]).name + ".svg")
     thing = run.output if options.autograd or options.show_saved else run
     draw(thing, path, params=model, show_saved=options.show_saved, depth=options.depth, expand=options.expand)
     summary = {"output": str(path), "ops": len(run.report.computed), "flops": run.report.flops}

@@ -73,3 +73,14 @@ def test_the_demo_needs_no_system_dot(tmp_path):
     )
     assert "match eager PyTorch" in done.stdout and "gs.compile" in done.stdout
     assert "linear" in (tmp_path / "rerun.svg").read_text()
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5", "vit", "timm"])
+def test_a_model_by_name_gets_an_input(kind, capsys):
+    library, name = pytest.importorskip("timm" if kind == "timm" else "transformers"), "timm/test_resnet"
+    if kind != "timm":
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        library.AutoConfig.for_model(kind, **sizes).save_pretrained(name := f"owner/{kind}")
+    assert main(["draw", name, "--json"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert summary["flops"] > 0 and os.path.isfile(name.partition("/")[2] + ".svg")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 class Table(NamedTuple):
     title: str
-    headings: Sequence[str]  # One that starts with ">" is of numbers, and is set to the right.
+    headings: Sequence[str]  # There may be none. One that starts with ">" is of numbers, set to the right.
     rows: Sequence[Sequence[str]]
     caption: str = ""
 
@@ -22,13 +22,18 @@ class Tabular:
 
         parts: list[Any] = []
         for title, headings, rows, caption in self._tables():
-            made = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+            made = table.Table(box=box.SIMPLE_HEAD, show_header=bool(headings), show_edge=False, pad_edge=False)
             for heading in headings:
                 side: Any = "right" if heading.startswith(">") else "left"
                 made.add_column(text.Text(heading.lstrip(">")), justify=side, overflow="fold")
             for row in rows:
                 made.add_row(*(text.Text(_printable(cell)) for cell in row))
-            parts += [text.Text(title, style="bold"), made, *([text.Text(_printable(caption))] if caption else []), ""]
+            parts += [
+                text.Text(_printable(title), style="bold"),
+                *[made] * bool(rows or headings),
+                *([text.Text(_printable(caption))] if caption else []),
+                "",
+            ]
         return console.Group(*parts[:-1])
 
     def __repr__(self) -> str:
@@ -50,7 +55,7 @@ def _html(table: Table) -> str:
     sides = ["right" if heading.startswith(">") else "left" for heading in table.headings]
 
     def line(tag: str, cells: Sequence[str]) -> str:
-        pairs = zip(sides, cells, strict=True)
+        pairs = zip(sides or ["left"] * len(cells), cells, strict=True)
         return "<tr>" + "".join(f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>' for s, c in pairs) + "</tr>"
 
     body = line("th", [heading.lstrip(">") for heading in table.headings]) + "".join(line("td", r) for r in table.rows)

@@ -218,10 +218,10 @@ class Stash(_torch.KernelMode):
             )
         if (contents := slot.contents) is None:
             return slot.watch
-        with self._busy():
-            storage = contents.at_hand()
-            if storage is None:
+        if (storage := contents.at_hand()) is None:
+            with self._busy():
                 (storage,) = remake([contents], self._holder())
+        with _torch.no_function_modes(), _torch.no_dispatch_modes():
             tensor = view(storage, slot.layout)
         if self._is_open and contents.recipe is not None:  # An inner gradient's kernels get recipes too.
             _torch.set_version(tensor, 0)

@@ -164,7 +164,7 @@ def _peak(held: Held, costs: dict[int, dict[str, Any]], shapes: dict[int, list[s
     sizes = {index: cost["saved_bytes"] for index, cost in costs.items() if cost.get("saved_bytes")}
     for index in sorted(sizes, key=lambda index: -sizes[index]):
         node = held.tape.nodes[index]
-        first = {"op": node.name, "source": str(node.source), "site": held.tape.node_names[index]}
+        first = {"op": node.name, "source": str(node.source), "site": f"%{held.tape.node_names[index]}"}
         row = rows.setdefault(
             (node.name, node.source), first | {"shapes": ", ".join(shapes[index]), "calls": 0, "bytes": 0}
         )

@@ -28,6 +28,7 @@ from graphsurgeon._run.sweep import Sweep, Sweeper
 from graphsurgeon._tape.changes import Change, Parsed, check_separable, with_change
 from graphsurgeon._tape.grammar import covers_every_call, listed, short
 from graphsurgeon._tape.graph import Graph
+from graphsurgeon._tape.listing import Listing, SiteTable
 from graphsurgeon._tape.report import COMPUTED, REUSED, Report
 from graphsurgeon._tape.sites import Sites, Target
 
@@ -135,6 +136,16 @@ class Run:
         self._check_kept([target], "read")
         with outside_any_trace("reads another run"):
             return self._read(target)
+
+    def sites(self, pattern: Any = None) -> SiteTable:
+        """What can be named: a list with the `.site`, `.shape`, `.dtype` and `.source` of each tensor that matches."""
+        held, _, sites, _ = self._parts()
+        return Listing(sites).table(pattern, held.metas)
+
+    def values(self, pattern: Any) -> dict[Any, Any]:
+        """The value at each site that matches, such as `"*.attn"`, a module class, `gs.op("relu")` or a list."""
+        listing = Listing(sites := self._parts()[2])
+        return {listing.spell(target) or target.label: self[target] for target in sites.all(pattern)}
 
     __iter__ = None  # Otherwise Python would iterate through `__getitem__`.
 
@@ -354,10 +365,11 @@ class Run:
         return Run._of(recording, lineage, reason)
 
 
-def require_run(caller: str, run: Any) -> tuple[Held, Sites]:
-    """What another feature needs of a run that is to be computed with."""
+def require_run(caller: str, run: Any, is_computed_with: bool = True) -> tuple[Held, Sites]:
+    """What another feature needs of a run."""
     if not isinstance(run, Run):
         raise GraphSurgeonError(f"{caller} takes a Run, and got a {type(run).__name__}. Pass gs.trace(fn, args).")
-    run._check_fresh()
+    if is_computed_with:
+        run._check_fresh()
     held, _, sites, _ = run._parts()
     return held, sites

@@ -57,7 +57,7 @@ def test_a_smaller_budget_never_gives_a_higher_peak_and_cheap_work_goes_first():
     modules = [gs.checkpoint(loss, budget=budget) for budget in (1, "80%", 0.6, "0.5", "1.6 MB", 1_500_000)]
     peaks = [(peak(module, net, x), peak(module, net, x))[1] for module in modules]
     assert peaks == sorted(peaks, reverse=True) and peaks[-1] <= 1_500_000
-    plain, *work = [costly_kernels_run_by(lambda fn=fn: fn(x).backward()) for fn in (loss, *modules[:3])]
+    plain, *work = [costly_kernels_run_by(lambda fn=fn: peak(fn, net, x)) for fn in (loss, *modules[:3])]
     assert work == [plain] * 3 and not modules[0].gs_report.recomputed
 
 

@@ -162,5 +162,5 @@ def test_a_static_export_and_then_a_dynamic_one(rewrite):
 
 @pytest.mark.parametrize("way", [gs.apply, gs.rewrite])
 def test_a_module_that_returns_a_tuple_is_not_removed(way):
-    with pytest.raises(gs.GraphSurgeonError, match="`0`, which returns a tuple.*gs.replace"):
-        way(nn.Sequential(nn.MultiheadAttention(4, 2)), gs.remove("0"))
+    with pytest.raises(gs.GraphSurgeonError, match=r"`0`, which returns a tuple.*gs.replace"):
+        way(nn.Sequential(nn.GRU(4, 4)), gs.remove("0"))

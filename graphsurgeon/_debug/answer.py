@@ -1,0 +1,38 @@
+"""An answer that points at one op of a run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphsurgeon._base.tables import Table, Tabular
+from graphsurgeon._errors import Source
+from graphsurgeon._tape.listing import Listing, spelt
+from graphsurgeon._tape.sites import Sites
+from graphsurgeon._tape.tape import Node
+
+
+@dataclass(repr=False)
+class Answer(Tabular):
+    """What `gs.find_nonfinite` and `gs.why_no_grad` give. It is false if nothing is wrong, and prints as a table."""
+
+    kind: str | None  # One word, such as "nan", "inf", "detach" or "zero".
+    reason: str
+    op: str | None = None
+    site: Any = None
+    source: Source | None = None
+    phase: str | None = None  # "forward", "inner gradient" or "backward".
+    inputs: list[Any] = field(default_factory=list)  # At a bad element: each input's value, or its least and greatest.
+    notes: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def at(cls, sites: Sites, node: Node, kind: str, reason: str, **more: Any) -> "Answer":
+        return cls(kind, reason, node.name, Listing(sites).site_of(node), node.source, **more)
+
+    def __bool__(self) -> bool:
+        return self.kind is not None
+
+    def _tables(self) -> list[Table]:
+        inputs = [
+            f"{each[0]:.4g} to {each[1]:.4g}" if isinstance(each, tuple) else f"{each:.4g}" for each in self.inputs
+        ]
+        facts = {"Line": self.source, "Site": self.site and spelt(self.site), "Inputs": ", ".join(inputs), **self.notes}
+        return [Table(self.reason, (), [[name, str(value)] for name, value in facts.items() if value])]

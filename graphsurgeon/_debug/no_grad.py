@@ -1,0 +1,170 @@
+"""`why_no_grad`: follow a tensor through a call, to where its gradient is cut or becomes zero."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsurgeon._base.tracing import outside_any_trace
+from graphsurgeon._capture.record import Recording, record
+from graphsurgeon._debug.answer import Answer
+from graphsurgeon._debug.observation import Observation
+from graphsurgeon._errors import require_call
+from graphsurgeon._replay.held import Held
+from graphsurgeon._tape.sites import Sites
+from graphsurgeon._tape.tape import BOUNDARY, GRAD, GUARD, LAYOUT_GUARD, Node
+
+_CALLER = "gs.why_no_grad"
+_REBUILDERS = ("tensor", "new_tensor", "deepcopy", "asarray")
+# By kind: what the op does, and what to do instead.
+_CUTS = {
+    "detach": ("cuts the gradient", "leave it out, or use gs.graft to keep the value and pass the gradient"),
+    "no_grad": ("runs with gradients off", "move it out of `no_grad`, or put it under `torch.enable_grad()`"),
+    "item": ("turns the tensor into Python values, which have no gradient", "keep it a tensor"),
+    "integer": ("gives integers or Booleans, which have no gradient", "use a soft version, or gs.graft"),
+    "rebuilt": ("builds a new tensor without history", "use the tensor itself, `.clone()` or `torch.stack`"),
+    "create_graph": ("gives a gradient without history", "pass `create_graph=True`"),
+    "constant": ("has no derivative here", "use a differentiable op, or gs.graft"),
+}
+
+
+def why_no_grad(fn: Any, args: Any, kwargs: Mapping[str, Any] | None = None, *, wrt: Any, of: Any = "output") -> Answer:
+    """The line where the gradient of `of` with respect to `wrt` is cut, or becomes zero.
+
+    It calls `fn` once, and puts buffers and random state back. The answer has `.kind`, `.op`, `.site` and `.source`,
+    and is false if a gradient does arrive.
+
+    Args:
+        fn: A module, or any callable.
+        args: A tuple of arguments, or one tensor.
+        kwargs: Keyword arguments.
+        wrt: A tensor, such as a weight, or a site.
+        of: A site.
+
+    Example:
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> gs.why_no_grad(lambda x: x.exp().long() * 2.0, x, wrt=x).op
+        'long'
+    """
+    args, kwargs = require_call(_CALLER, fn, args, kwargs)
+    with outside_any_trace(f"calls {_CALLER}"):
+        recording = record(fn, args, kwargs)
+        try:
+            sites = Sites(recording.tape, fn)
+            if isinstance(wrt, Tensor):
+                sources = [slot for slot, tensor in recording.state.externals.items() if tensor is wrt]
+            else:
+                sources = [slot for target in sites.all(wrt) for slot in target.slots]
+            flow = _Flow(recording, sites, sources, sites.one(of).slots)
+            cut, held = flow.cut(), Held.of(recording)
+        finally:
+            recording.roll_back(own_draws=True)
+        return flow.zero(held) if cut is None else cut
+
+
+class _Flow:
+    """What depends on the sources. A value that still has their history maps to None, and any other to its cut."""
+
+    def __init__(self, recording: Recording, sites: Sites, sources: list[int], ends: list[int]) -> None:
+        self._tape, self._values, self._sites, self._ends = recording.tape, recording.values, sites, ends
+        self._sources, self._cuts = sources, dict[int, tuple[Node, str] | None].fromkeys(sources)
+        self._written: dict[int, tuple[Node, str] | None] = {}  # Likewise by storage.
+        self._last: Node | None = None
+        self._read: Node | None = None
+        self._detached = {self._tape.storages[n.inputs[0]] for n in self._tape.nodes if n.name == "detach_"}
+
+    def _states(self, slots: Any) -> list[tuple[Node, str] | None]:
+        storages = [self._tape.storages[slot] for slot in slots]
+        return [self._cuts[s] for s in slots if s in self._cuts] + [
+            self._written[s] for s in storages if s in self._written
+        ]
+
+    def _has_history(self, slot: int) -> bool:
+        value = self._values[slot]
+        return value is None or value.requires_grad or self._tape.storages[slot] in self._detached
+
+    def _kind_of_cut(self, node: Node, slot: int) -> str | None:
+        name, dtype = node.name.strip("_"), self._tape.metas[slot].dtype
+        if name in ("detach", "data") or name in _REBUILDERS:
+            return "rebuilt" if name in _REBUILDERS else "detach"
+        if not (dtype.is_floating_point or dtype.is_complex):
+            return "integer"
+        if not node.modes.grad:
+            return "no_grad"
+        return None if self._has_history(slot) else "create_graph" if node.kind is GRAD else "constant"
+
+    def _follow(self, node: Node) -> None:
+        if node.kind is BOUNDARY:
+            self._cuts |= {
+                new: self._cuts[old]
+                for old, new in zip(node.inputs, node.outputs, strict=True)
+                if old in self._cuts and new not in self._sources
+            }
+            return
+        reads_shape = node.name.endswith("_like") or (node.name.startswith("new_") and node.name not in _REBUILDERS)
+        if node.kind is LAYOUT_GUARD or reads_shape or not (states := self._states(node.inputs)):
+            return
+        if node.kind is GUARD or not (node.outputs or node.writes):
+            self._read = self._read or node
+        self._last = node
+        for slot in (*node.outputs, *node.writes):
+            if None in states:
+                state = (node, kind) if (kind := self._kind_of_cut(node, slot)) else None
+            else:  # A comparison beside a `detach` is rarely the culprit.
+                state = min(filter(None, states), key=lambda cut: cut[1] == "integer")
+            if slot in node.writes and node.name != "detach_":
+                self._written[self._tape.storages[slot]] = state
+            self._cuts[slot] = state
+
+    def cut(self) -> Answer | None:
+        if not self._sources:
+            return Answer("unused", "The call never uses this tensor. It may use a copy, or take another branch.")
+        if not any(map(self._has_history, self._sources)) and self._tape.modes.grad:
+            return Answer(
+                "frozen",
+                "It does not require grad.",
+                notes={"Fix": "call `.requires_grad_()` on it, or on the weights before it"},
+            )
+        for node in self._tape.nodes:
+            self._follow(node)
+        if None in (states := self._states(self._ends)):
+            return None
+        if cut := next(iter(states), None) or (self._read and (self._read, "item")):
+            (node, kind), (what, fix) = cut, _CUTS[cut[1]]
+            return Answer.at(self._sites, node, kind, f"`{node.name}` {what}.", notes={"Fix": fix})
+        if self._last is None:
+            return Answer("unused", "No op reads its values.")
+        return Answer.at(
+            self._sites, self._last, "unused", f"Its branch ends at `{self._last.name}`, whose result is not used."
+        )
+
+    def _edge(self, observation: Observation, slot: int) -> Any:
+        while (index := self._tape.producers[slot]) >= 0 and (node := self._tape.nodes[index]).kind is BOUNDARY:
+            slot = node.inputs[node.outputs.index(slot)]
+        value = observation.values[slot]
+        return observation.edges.get(slot) or (value.requires_grad and torch.autograd.graph.get_gradient_edge(value))
+
+    def zero(self, held: Held) -> Answer:
+        observation = Observation(_CALLER, held)
+        edges = [edge for slot in self._sources if (edge := self._edge(observation, slot))]
+        ends = [observation.values[slot] for slot in self._ends]
+        passages, grads = observation.backward(ends, edges)
+        if sizes := [float(grad.abs().max()) for grad in grads if grad is not None and _is_alive(grad)]:
+            return Answer(None, f"A gradient does arrive. Its largest element is {max(sizes):.3g}.")
+        leading = {edge.node for edge in edges}
+        for function in observation.functions_behind(ends):
+            leading.update([function] * any(child in leading for child, _ in function.next_functions))
+        for passage in reversed(passages):  # Where it dies last, it had come nearest.
+            onward = [grad for child, grad in passage.passed_on if child in leading]
+            if any(map(_is_alive, passage.received)) and not any(map(_is_alive, onward)):
+                node, inputs = passage.node, observation.seen[passage.node.index].inputs
+                ranges = [(float(t.min()), float(t.max())) for t in inputs if t.is_floating_point() and t.numel()]
+                return Answer.at(
+                    self._sites, node, "zero", f"`{node.name}` passes on no gradient for these inputs.", inputs=ranges
+                )
+        return Answer("zero", "The gradients that arrive by several paths cancel.")
+
+
+def _is_alive(grad: Tensor | None) -> bool:
+    return grad is not None and bool((grad.to_dense() != 0).any())

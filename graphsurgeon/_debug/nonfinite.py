@@ -1,0 +1,172 @@
+"""`find_nonfinite`: follow each NaN and infinity from the op that makes it to a result or a gradient."""
+
+import contextlib
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._base.tracing import outside_any_trace
+from graphsurgeon._debug.answer import Answer
+from graphsurgeon._debug.observation import Observation, Passage, Seen
+from graphsurgeon._run.run import Run, require_run
+from graphsurgeon._tape.sites import Sites
+from graphsurgeon._tape.tape import Node
+
+_CALLER = "gs.find_nonfinite"
+_WORDS = {"nan": "a NaN", "inf": "an infinity"}
+
+
+def find_nonfinite(run: Run) -> Answer:
+    """The op that first makes a NaN or a harmful infinity, in forward or else in backward.
+
+    One is harmful if it reaches the result or a gradient. An infinity that the code asks for, as in a mask, is not.
+    The answer has `.op`, `.site`, `.source`, `.phase`, `.kind` and `.inputs`, and is false if all is finite.
+
+    Example:
+        >>> found = gs.find_nonfinite(gs.trace(lambda x: (x - 3).log().sum(), torch.tensor([4.0, 1.0])))
+        >>> found.op, found.phase, found.inputs
+        ('log', 'forward', [-2.0])
+    """
+    held, sites = require_run(_CALLER, run)
+    with outside_any_trace(f"calls {_CALLER}"):
+        search = _Search(Observation(_CALLER, held), sites)
+        return search.forward() or search.backward()
+
+
+def _has(kind: str, tensor: Tensor | None) -> bool:
+    if tensor is None or not _torch.is_dense(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
+        return False
+    return bool((tensor.isnan() if kind == "nan" else tensor.isinf()).any())
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    return not tensor.is_complex() and not bool(tensor.isposinf().any())
+
+
+class _Origin(NamedTuple):
+    """Where a bad value comes from."""
+
+    kind: str
+    node: Node | None  # None if the call was given it, in `slot`.
+    tensor: Tensor
+    slot: int = -1
+    passage: Passage | None = None
+    is_meant: bool = False
+    then: Node | None = None  # For an infinity: the op that turns it into a NaN.
+
+
+def _earliest(origins: Iterable[_Origin]) -> _Origin | None:
+    return min(origins, key=lambda each: (each.is_meant, each.node.index if each.node else -1), default=None)
+
+
+class _Search:
+    """Carries origins along the storages of a run, and then along its gradients."""
+
+    def __init__(self, observation: Observation, sites: Sites) -> None:
+        self._observation, self._sites, self._tape = observation, sites, observation.tape
+        self._origins: dict[tuple[str, int], _Origin] = {}
+
+    def _among(self, kind: str, slots: Any, tensors: list[Tensor]) -> _Origin | None:
+        return _earliest(
+            self._origins.get((kind, self._tape.storages[slot]))
+            or _Origin(kind, None, tensor, slot, is_meant=kind == "inf" and _is_mask(tensor))
+            for slot, tensor in zip(slots, tensors, strict=False)
+            if _has(kind, tensor)
+        )
+
+    def forward(self) -> Answer | None:
+        for seen in self._observation.seen.values():
+            node = seen.node
+            for slot, tensor in zip((*node.outputs, *node.writes), (*seen.outputs, *seen.written), strict=False):
+                for kind in _WORDS if "empty" not in node.name else ():
+                    if _has(kind, tensor):
+                        self._origins[kind, self._tape.storages[slot]] = self._origin_of(kind, seen, tensor)
+        slots = self._tape.result.outputs
+        found = (self._among(kind, slots, [self._observation.values[slot] for slot in slots]) for kind in _WORDS)
+        return next(
+            (self._answer(o, "inner gradient" if o.passage else "forward") for o in found if o and not o.is_meant), None
+        )
+
+    def _origin_of(self, kind: str, seen: Seen, tensor: Tensor) -> _Origin:
+        node = seen.node
+        if (earlier := self._among(kind, node.inputs, seen.inputs)) is not None:
+            return earlier
+        if kind == "nan" and (cause := self._among("inf", node.inputs, seen.inputs)) and not cause.is_meant:
+            return cause._replace(then=node)
+        numbers = [part for value in (*node.args, *node.kwargs.values()) for _, part in tree.walk(value)]
+        is_meant = kind == "inf" and any(type(number) is float and math.isinf(number) for number in numbers)
+        return self._in_passages(seen.passages) or _Origin(kind, node, tensor, is_meant=is_meant)
+
+    def _in_passages(self, passages: list[Passage]) -> _Origin | None:
+        """The first bad gradient that nothing later masks."""
+        pending: dict[Any, _Origin] = {}
+        for passage in passages:
+            earlier = pending.pop(passage.function, None)
+            for child, grad in passage.passed_on:
+                if kind := next((kind for kind in _WORDS if _has(kind, grad)), None):
+                    pending.setdefault(child, earlier or _Origin(kind, passage.node, grad, passage=passage))
+        return next(iter(pending.values()), None)
+
+    def backward(self) -> Answer:
+        values = self._observation.values
+        leaves = [
+            values[slot] for slot in self._tape.externals if values[slot] is not None and values[slot].requires_grad
+        ]
+        passages, _ = self._observation.backward([values[slot] for slot in self._tape.result.outputs], leaves)
+        if (origin := self._in_passages(passages)) is not None:
+            return self._answer(origin, "backward")
+        checked = "the result or its gradients." if passages else "the result. It has no gradient to check."
+        return Answer(None, f"No NaN or harmful infinity reaches {checked}")
+
+    def _answer(self, origin: _Origin, phase: str) -> Answer:
+        tape, node, word = self._tape, origin.node, _WORDS[origin.kind]
+        bad = origin.tensor.isnan() if origin.kind == "nan" else origin.tensor.isinf()
+        index = tuple(bad.nonzero()[0].tolist())
+        notes = {"Elements": f"{int(bad.sum())} of {bad.numel()}, the first at {list(index)}"}
+        if origin.then is not None:
+            notes["Then"] = f"`{origin.then.name}` at {tape.locate(origin.then)} turns it into a NaN"
+        if node is None:
+            given = [slot for slot in tape.externals if tape.storages[slot] == tape.storages[origin.slot]]
+            what = self._sites.describe_external(given[0]) if given else "a change of this run"
+            return Answer(origin.kind, f"The call is given {word}, in {what}.", phase=phase, notes=notes)
+        seen = self._observation.seen[node.index]
+        inputs = [
+            _value_at(tensor, bad.shape, index) for tensor in seen.inputs if tensor.numel() and _torch.is_dense(tensor)
+        ]
+        if origin.passage is not None:
+            notes |= self._masked_branch(origin.passage, bad.shape, index)
+        elif origin.kind == "nan" and (mask := self._among("inf", node.inputs, seen.inputs)):
+            where = "its input" if mask.node is None else tape.locate(mask.node)
+            notes["Cause"] = f"an infinity from {where}. If that is a mask, it may hide a whole row"
+        who = f"`{node.name}`" if origin.passage is None else f"The gradient of `{node.name}`"
+        return Answer.at(
+            self._sites, node, origin.kind, f"{who} makes {word}.", phase=phase, inputs=inputs, notes=notes
+        )
+
+    def _masked_branch(self, passage: Passage, shape: Any, index: tuple[int, ...]) -> dict[str, str]:
+        if not any(grad is not None and _value_at(grad, shape, index) == 0 for grad in passage.received):
+            return {}
+        reached = set(passage.node.outputs)
+        for node in self._tape.nodes[passage.node.index + 1 :]:
+            if reached.intersection(node.inputs):
+                if node.name.startswith(("where", "masked_fill", "nan_to_num")):
+                    return {
+                        "Cause": f"`{node.name}` at {node.source} drops this element, but backward multiplies its "
+                        "slope by 0, and 0 times an infinity is a NaN",
+                        "Fix": f"give `{passage.node.name}` a safe input there, as in torch.where(ok, x, 1)",
+                    }
+                reached.update(node.outputs)
+        return {"Cause": "its slope there is not finite, and backward multiplies that by a gradient of 0"}
+
+
+def _value_at(tensor: Tensor, shape: Any, index: tuple[int, ...]) -> Any:
+    """Its element there if it broadcasts to that shape, and otherwise its range."""
+    with contextlib.suppress(RuntimeError):
+        return tensor.expand(shape)[index].item()
+    real = tensor.abs() if tensor.is_complex() else tensor.to(torch.float32)
+    return real.min().item(), real.max().item()

@@ -1,0 +1,153 @@
+"""Planted faults, and the op and line that each answer has to name."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import graphsurgeon as gs
+from tests.oracle import assert_close
+from tests.test_zoo import state_of, traced
+from tests.zoo import build, every_case
+
+
+def overwritten(x):
+    h = x * 1
+    h[:2].log_()
+    return h.sum()
+
+
+def slope_of_root(x):
+    return torch.autograd.grad(x.abs().sqrt().sum(), x, create_graph=True)[0].sum()
+
+
+NONFINITE = {
+    "log": (lambda x: (x * 2).log().sum(), "log", "forward", "nan", [-2]),
+    "overflow": (lambda x: ((e := (x * 100).exp()) / e.sum()).sum(), "exp", "forward", "inf", [400]),
+    "a masked row": (lambda x: x.masked_fill(x < 9, -math.inf).softmax(0), "softmax", "forward", "nan", [-math.inf]),
+    "a view": (overwritten, "log_", "forward", "nan", [-1]),
+    "the where trap": (lambda x: torch.where(x > 0, x.sqrt(), 0).sum(), "sqrt", "backward", "nan", [-1]),
+    "a masked NaN first": (lambda x: x.detach().log().nan_to_num().sum() + (1 / x).sum(), "div", "forward", "inf", [0]),
+    "a slope": (lambda x: (x + 1).sqrt().sum(), "sqrt", "backward", "inf", [0]),
+    "an inner gradient": (slope_of_root, "sqrt", "inner gradient", "inf", [0]),
+}
+
+
+@pytest.mark.parametrize("name", NONFINITE)
+def test_the_op_that_makes_it_is_named(name, device):
+    fn, op, *expected = NONFINITE[name]
+    x = torch.tensor([-1.0, 0, 4], device=device, requires_grad=True)
+    found = gs.find_nonfinite(run := gs.trace(fn, x))
+    assert op in found.op and [found.phase, found.kind, found.inputs] == expected
+    assert found.source.file == __file__ and x.grad is None and run[found.site].ndim == 1
+    assert ("torch.where(ok, x, 1)" in str(found)) == (name == "the where trap")
+
+
+def test_masks_are_harmless_and_bad_weights_are_named():
+    layer, x = nn.TransformerEncoderLayer(4, 2, 8), torch.randn(3, 1, 4)
+    mask = nn.Transformer.generate_square_subsequent_mask(3)
+    assert not gs.find_nonfinite(gs.trace(layer, (x, mask)))
+    assert not gs.find_nonfinite(gs.trace(lambda x: x.masked_fill(x > 0, -math.inf), x))
+    layer.linear2.bias.detach()[1] = math.nan
+    assert "`linear2.bias`" in gs.find_nonfinite(gs.trace(layer, (x, mask)))._repr_html_()
+
+
+def filled(h):
+    out = torch.zeros(3)
+    out[:] = h.detach()
+    return out
+
+
+CUTS = {
+    "detach": (lambda h: h.detach().exp(), "detach", "detach"),
+    "data": (lambda h: h.data * 2, "detach", "data"),
+    "in place": (lambda h: h.exp().detach_() * 2, "detach", "detach_"),
+    "through a write": (filled, "detach", "detach"),
+    "no_grad": (torch.no_grad()(lambda h: h.exp()), "no_grad", "exp"),
+    "item": (lambda h: torch.tensor(h.sum().item()), "item", "item"),
+    "numpy": (lambda h: torch.from_numpy(h.detach().numpy() * 2), "item", "numpy"),
+    "cast": (lambda h: h.long().float(), "integer", "long"),
+    "rebuilt": (lambda h: torch.tensor(h) * 2, "rebuilt", "tensor"),
+    "unused": (lambda h: (h.sin().cos(), torch.ones_like(h))[1], "unused", "cos"),
+    "dead": (lambda h: F.relu(h - 9).exp(), "zero", "relu"),
+    "dead in place": (lambda h: h.sub(9).relu_() + 1, "zero", "relu_"),
+    "round": (lambda h: h.round(), "zero", "round"),
+    "alive": (lambda h: h.softmax(0) + h.detach(), None, None),
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("by_site", [False, True])
+@pytest.mark.parametrize("name", CUTS)
+def test_the_op_that_cuts_a_gradient_is_named(name, by_site):
+    (body, kind, op), layer, other = CUTS[name], nn.Linear(2, 3), nn.Parameter(torch.ones(()))
+    found = gs.why_no_grad(lambda x: body(layer(x)) * other, torch.ones(2), wrt=layer if by_site else layer.weight)
+    assert (found.kind, found.op) == (kind, op) and layer.weight.grad is None
+    assert kind is None or found.source.file == __file__
+
+
+def test_a_tensor_that_is_frozen_or_never_used():
+    layer, x = nn.Linear(2, 3), torch.ones(2)
+    assert gs.why_no_grad(layer, x, wrt=0).kind == "frozen"
+    assert gs.why_no_grad(layer, x, wrt=layer.weight.clone()).kind == "unused"
+
+
+def _net():
+    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(True), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Tanh())
+
+
+def test_runs_are_aligned_across_modes_dtypes_and_edits():
+    net, x = _net().eval(), torch.randn(5, 4)
+    run = gs.trace(net, x)
+    assert gs.compare(run, gs.trace(net, x)).first is None
+    assert gs.compare(run, gs.trace(copy.deepcopy(net).train(), x)).first.site == "3"
+    edit = gs.replace("1", nn.GELU())
+    for edited in (gs.rewrite(net, edit), gs.apply(copy.deepcopy(net), edit)):
+        assert gs.compare(run, gs.trace(edited, x)).first.site == "1"
+    with torch.autocast("cpu", torch.bfloat16):
+        low = gs.trace(net, x)
+    found, (a, b) = gs.compare(run, low), (run.output.detach(), low.output.detach().float())
+    assert found.first.site == "0" and "first differ at 0" in str(found)
+    assert found["output"] == pytest.approx(float((a - b).norm() / max(a.norm(), b.norm())), rel=1e-4)
+
+
+@every_case
+def test_every_listed_site_can_be_read_and_asking_leaves_no_mark(name):
+    case = build(name)
+    run = traced(case)
+    before, rows = state_of(case), run.sites()
+    for row in rows[:: 1 + len(rows) // 25]:
+        value = run[row.site]
+        assert (None if value.is_nested else value.shape, value.dtype) == (row.shape, row.dtype)
+    assert not gs.find_nonfinite(run)
+    fresh = build(name)
+    state = state_of(fresh)
+    with fresh.mode():
+        gs.why_no_grad(fresh.fn, fresh.args, fresh.kwargs, wrt=next(fresh.model.parameters()))
+    assert_close(list(fresh.model.buffers()), state[: len(list(fresh.model.buffers()))], 0)
+    assert_close([state_of(case)[:-1], state_of(fresh)[-1]], [before[:-1], state[-1]], 0)
+    assert all(parameter.grad is None for parameter in (*case.model.parameters(), *fresh.model.parameters()))
+
+
+def test_a_listed_site_works_in_reruns_gradients_and_edits():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shared = nn.Linear(2, 2)
+
+        def forward(self, x):
+            return (x + self.shared(self.shared(x).sin()) + 1).sin()
+
+    net, x = nn.Sequential(Block(), Block()), torch.randn(2)
+    run = gs.trace(net, x)
+    assert list(run.values("*.shared")) == ["0.shared#0", "0.shared#1", "1.shared#0", "1.shared#1"]
+    assert list(run.values(gs.input_of("1"))) == [gs.input_of("1")] and "gs.op('add', within='0', call=1)" in str(
+        run.sites()
+    )
+    for site, *_ in run.sites():
+        expected, edit = run.rerun({site: torch.neg}).output, gs.insert_after(site, torch.neg)
+        assert_close([gs.rewrite(net, edit)(x), gs.apply(copy.deepcopy(net), edit)(x)], [expected] * 2, 1e-6)
+        assert gs.grad(net, x, wrt=site).shape == (2,)
