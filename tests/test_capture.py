@@ -240,3 +240,12 @@ def test_dropped_runs_free_their_values_without_the_cycle_collector():
         assert counts[1] - counts[0] < 10
     finally:
         gc.enable()
+
+
+def test_an_op_that_was_seen_before_runs_unwatched(monkeypatch):
+    from graphsurgeon._kernels.audit import Audit
+
+    layer, x, seen, watch = torch.nn.Linear(3, 7), torch.randn(2, 3), [], Audit.__torch_dispatch__
+    gs.trace(layer, x)
+    monkeypatch.setattr(Audit, "__torch_dispatch__", lambda *args: (seen.append(args[1]), watch(*args))[1])
+    assert gs.trace(layer, x).report.flops == 84 and torch.ops.aten.addmm.default not in seen

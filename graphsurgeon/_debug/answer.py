@@ -21,18 +21,19 @@ class Answer(Tabular):
     source: Source | None = None
     phase: str | None = None  # "forward", "inner gradient" or "backward".
     inputs: list[Any] = field(default_factory=list)  # At a bad element: each input's value, or its least and greatest.
+    labels: list[str] = field(default_factory=list)  # The names of those inputs that are weights or buffers.
     notes: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def at(cls, sites: Sites, node: Node, kind: str, reason: str, **more: Any) -> "Answer":
-        return cls(kind, reason, node.name, Listing(sites).site_of(node), node.source, **more)
+        labels = [sites.tape.labels.get(slot, "").rpartition(".")[2] for slot in node.inputs]
+        return cls(kind, reason, node.name, Listing(sites).site_of(node), node.source, labels=labels, **more)
 
     def __bool__(self) -> bool:
         return self.kind is not None
 
     def _tables(self) -> list[Table]:
-        inputs = [
-            f"{each[0]:.4g} to {each[1]:.4g}" if isinstance(each, tuple) else f"{each:.4g}" for each in self.inputs
-        ]
+        values = [f"{v[0]:.4g} to {v[1]:.4g}" if isinstance(v, tuple) else f"{v:.4g}" for v in self.inputs]
+        inputs = [f"{label} {value}".strip() for label, value in zip(self.labels, values, strict=False)]
         facts = {"Line": self.source, "Site": self.site and spelt(self.site), "Inputs": ", ".join(inputs), **self.notes}
         return [Table(self.reason, (), [[name, str(value)] for name, value in facts.items() if value])]

@@ -56,7 +56,7 @@ class Comparison(Tabular, Mapping[Any, float]):
     def _tables(self) -> list[Table]:
         alone = sum(map(len, self.unmatched))
         differing = [row for row in self.rows if row.differs]
-        caption = f"{len(differing)} of {len(self.rows)} sites differ." + f" {alone} are in one run only." * bool(alone)
+        caption = f"{len(differing)} of {len(self.rows)} sites differ." + f" In one run only: {alone}." * bool(alone)
         if self.first is None:
             return [Table(f"The runs agree at all {len(self.rows)} sites that both have.", (), [])]
         spaced = {round(i * (len(differing) - 1) / (_MAX_ROWS - 1)) for i in range(_MAX_ROWS)}

@@ -1,5 +1,6 @@
 """`why_no_grad`: follow a tensor through a call, to where its gradient is cut or becomes zero."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,18 +10,18 @@ from torch import Tensor
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._debug.answer import Answer
-from graphsurgeon._debug.observation import Observation
+from graphsurgeon._debug.observation import Observation, unfollowed
 from graphsurgeon._errors import require_call
 from graphsurgeon._replay.held import Held
 from graphsurgeon._tape.sites import Sites
-from graphsurgeon._tape.tape import BOUNDARY, GRAD, GUARD, LAYOUT_GUARD, Node
+from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GRAD, GUARD, LAYOUT_GUARD, Node
 
 _CALLER = "gs.why_no_grad"
 _REBUILDERS = ("tensor", "new_tensor", "deepcopy", "asarray")
 # By kind: what the op does, and what to do instead.
 _CUTS = {
     "detach": ("cuts the gradient", "leave it out, or use gs.graft to keep the value and pass the gradient"),
-    "no_grad": ("runs with gradients off", "move it out of `no_grad`, or put it under `torch.enable_grad()`"),
+    "no_grad": ("runs with gradients off", "move it out of `no_grad`. For a distribution, use `rsample`"),
     "item": ("turns the tensor into Python values, which have no gradient", "keep it a tensor"),
     "integer": ("gives integers or Booleans, which have no gradient", "use a soft version, or gs.graft"),
     "rebuilt": ("builds a new tensor without history", "use the tensor itself, `.clone()` or `torch.stack`"),
@@ -39,7 +40,7 @@ def why_no_grad(fn: Any, args: Any, kwargs: Mapping[str, Any] | None = None, *, 
         fn: A module, or any callable.
         args: A tuple of arguments, or one tensor.
         kwargs: Keyword arguments.
-        wrt: A tensor, such as a weight, or a site.
+        wrt: A tensor, such as a weight, or a site. A module stands for its output, and not for its weights.
         of: A site.
 
     Example:
@@ -70,6 +71,7 @@ class _Flow:
         self._tape, self._values, self._sites, self._ends = recording.tape, recording.values, sites, ends
         self._sources, self._cuts = sources, dict[int, tuple[Node, str] | None].fromkeys(sources)
         self._written: dict[int, tuple[Node, str] | None] = {}  # Likewise by storage.
+        self._is_hidden = not set(sources).isdisjoint(recording.hidden_reads)
         self._last: Node | None = None
         self._read: Node | None = None
         self._detached = {self._tape.storages[n.inputs[0]] for n in self._tape.nodes if n.name == "detach_"}
@@ -118,9 +120,9 @@ class _Flow:
             self._cuts[slot] = state
 
     def cut(self) -> Answer | None:
-        if not self._sources:
+        if not self._sources and self._tape.escape is None:
             return Answer("unused", "The call never uses this tensor. It may use a copy, or take another branch.")
-        if not any(map(self._has_history, self._sources)) and self._tape.modes.grad:
+        if self._sources and not any(map(self._has_history, self._sources)) and self._tape.modes.grad:
             return Answer(
                 "frozen",
                 "It does not require grad.",
@@ -133,6 +135,13 @@ class _Flow:
         if cut := next(iter(states), None) or (self._read and (self._read, "item")):
             (node, kind), (what, fix) = cut, _CUTS[cut[1]]
             return Answer.at(self._sites, node, kind, f"`{node.name}` {what}.", notes={"Fix": fix})
+        functions = [node for node in self._tape.nodes if node.kind is FUNCTION]
+        if self._is_hidden and functions and not any(self._has_history(s) for node in functions for s in node.outputs):
+            reason = f"It is used inside `{functions[0].name}`, none of whose inputs requires grad."
+            fix = {"Fix": "pass it to the Function, or for a checkpoint pass `use_reentrant=False`"}
+            return Answer.at(self._sites, functions[0], "no_grad", reason, notes=fix)
+        if self._tape.escape is not None:
+            raise unfollowed(_CALLER, self._tape.escape)
         if self._last is None:
             return Answer("unused", "No op reads its values.")
         return Answer.at(
@@ -151,7 +160,8 @@ class _Flow:
         ends = [observation.values[slot] for slot in self._ends]
         passages, grads = observation.backward(ends, edges)
         if sizes := [float(grad.abs().max()) for grad in grads if grad is not None and _is_alive(grad)]:
-            return Answer(None, f"A gradient does arrive. Its largest element is {max(sizes):.3g}.")
+            what = "this value" if self._tape.producers[self._sources[0]] < 0 else "the site's value"
+            return Answer(None, f"A gradient does reach {what}. Its largest element is {max(sizes):.3g}.")
         leading = {edge.node for edge in edges}
         for function in observation.functions_behind(ends):
             leading.update([function] * any(child in leading for child, _ in function.next_functions))
@@ -159,7 +169,9 @@ class _Flow:
             onward = [grad for child, grad in passage.passed_on if child in leading]
             if any(map(_is_alive, passage.received)) and not any(map(_is_alive, onward)):
                 node, inputs = passage.node, observation.seen[passage.node.index].inputs
-                ranges = [(float(t.min()), float(t.max())) for t in inputs if t.is_floating_point() and t.numel()]
+                ranges = [
+                    (float(t.min()), float(t.max())) if t.numel() and not t.is_complex() else math.nan for t in inputs
+                ]
                 return Answer.at(
                     self._sites, node, "zero", f"`{node.name}` passes on no gradient for these inputs.", inputs=ranges
                 )

@@ -119,7 +119,16 @@ class _Search:
         ]
         passages, _ = self._observation.backward([values[slot] for slot in self._tape.result.outputs], leaves)
         if (origin := self._in_passages(passages)) is not None:
-            return self._answer(origin, "backward")
+            assert origin.node is not None and origin.passage is not None
+            seen = self._observation.seen[origin.node.index]
+            if (earlier := self._among("nan", seen.node.inputs, seen.inputs)) is None:
+                return self._answer(origin, "backward")
+            answer = self._answer(earlier, "forward")
+            answer.notes["Then"] = (
+                f"the result is finite, but the backward of `{seen.node.name}` at {self._tape.locate(seen.node)} "
+                "spreads it. Masking afterwards is not enough: give the op a safe input"
+            )
+            return answer
         checked = "the result or its gradients." if passages else "the result. It has no gradient to check."
         return Answer(None, f"No NaN or harmful infinity reaches {checked}")
 
@@ -127,7 +136,7 @@ class _Search:
         tape, node, word = self._tape, origin.node, _WORDS[origin.kind]
         bad = origin.tensor.isnan() if origin.kind == "nan" else origin.tensor.isinf()
         index = tuple(bad.nonzero()[0].tolist())
-        notes = {"Elements": f"{int(bad.sum())} of {bad.numel()}, the first at {list(index)}"}
+        notes = {"Elements": f"{int(bad.sum())} of {bad.numel()}, the first at {list(index)}" if index else ""}
         if origin.then is not None:
             notes["Then"] = f"`{origin.then.name}` at {tape.locate(origin.then)} turns it into a NaN"
         if node is None:
@@ -135,9 +144,7 @@ class _Search:
             what = self._sites.describe_external(given[0]) if given else "a change of this run"
             return Answer(origin.kind, f"The call is given {word}, in {what}.", phase=phase, notes=notes)
         seen = self._observation.seen[node.index]
-        inputs = [
-            _value_at(tensor, bad.shape, index) for tensor in seen.inputs if tensor.numel() and _torch.is_dense(tensor)
-        ]
+        inputs = [_value_at(tensor, bad.shape, index) for tensor in seen.inputs]
         if origin.passage is not None:
             notes |= self._masked_branch(origin.passage, bad.shape, index)
         elif origin.kind == "nan" and (mask := self._among("inf", node.inputs, seen.inputs)):
@@ -166,6 +173,8 @@ class _Search:
 
 def _value_at(tensor: Tensor, shape: Any, index: tuple[int, ...]) -> Any:
     """Its element there if it broadcasts to that shape, and otherwise its range."""
+    if not (tensor.numel() and _torch.is_dense(tensor)):
+        return math.nan
     with contextlib.suppress(RuntimeError):
         return tensor.expand(shape)[index].item()
     real = tensor.abs() if tensor.is_complex() else tensor.to(torch.float32)

@@ -37,6 +37,13 @@ class Seen(NamedTuple):
     passages: list[Passage]  # Those of an inner `autograd.grad`.
 
 
+def unfollowed(caller: str, reason: str) -> GraphSurgeonError:
+    return GraphSurgeonError(
+        f"{caller} cannot follow this call: {reason}. Ask about a part of it, or for a checkpoint pass "
+        "`use_reentrant=False`."
+    )
+
+
 class Observation:
     """Computes the run when it is made."""
 
@@ -47,7 +54,7 @@ class Observation:
             execution = Execution(held, self._around)
             execution.run()
         except Inexact as reason:
-            raise GraphSurgeonError(f"{caller} cannot compute this call again: {reason}. Trace a part of it.") from None
+            raise unfollowed(caller, str(reason)) from None
         self.values: list[Any] = execution.held.values
 
     def _around(self, node: Node, tensors: list[Tensor], call: Callable[[], Any]) -> Any:

@@ -151,3 +151,21 @@ def test_a_listed_site_works_in_reruns_gradients_and_edits():
         expected, edit = run.rerun({site: torch.neg}).output, gs.insert_after(site, torch.neg)
         assert_close([gs.rewrite(net, edit)(x), gs.apply(copy.deepcopy(net), edit)(x)], [expected] * 2, 1e-6)
         assert gs.grad(net, x, wrt=site).shape == (2,)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_reentrant_checkpoint_is_never_called_unused():
+    layer = nn.Linear(2, 2)
+
+    def loss(x):
+        return torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=True).sum()
+
+    assert "use_reentrant=False" in str(gs.why_no_grad(loss, torch.ones(2), wrt=layer.weight))
+    with pytest.raises(gs.GraphSurgeonError, match="use_reentrant=False"):
+        gs.why_no_grad(loss, torch.ones(2, requires_grad=True), wrt=layer.weight)
+
+
+def test_a_nan_in_the_padding_is_blamed_on_the_input():
+    layer, x = nn.Linear(2, 2), torch.tensor([[1, 2], [3, math.nan]])
+    found = gs.find_nonfinite(gs.trace(lambda x: layer(x)[0].sum(), x))
+    assert "the input `x`" in found.reason and "[1, 1]" in str(found)

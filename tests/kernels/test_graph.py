@@ -12,6 +12,7 @@ import graphsurgeon as gs
 from graphsurgeon._kernels.passes.dead import drop_dead
 from graphsurgeon._kernels.passes.repeats import merge_repeats
 from graphsurgeon._kernels.passes.simplify import simplify
+from graphsurgeon._kernels.passes.views import trim_views
 from graphsurgeon._kernels.to_fx import to_fx
 from graphsurgeon._replay.lowered import lower
 from graphsurgeon._rewrite.flow import Flow
@@ -65,3 +66,9 @@ def test_linearity_on_pytorchs_own_samples():
     command = [sys.executable, "-m", "tests.kernels.linear_samples"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_transposes_cancel():
+    graph = simplify(graph_of(lambda a: a.t().t().sin(), a := torch.randn(2, 3)))
+    assert [step.name for step in drop_dead(trim_views(graph)).steps] == ["sin"]
+    assert_close(trim_views(graph)(a), a.sin(), 0)
