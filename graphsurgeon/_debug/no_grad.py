@@ -138,8 +138,8 @@ class _Flow:
         functions = [node for node in self._tape.nodes if node.kind is FUNCTION]
         if self._is_hidden and functions and not any(self._has_history(s) for node in functions for s in node.outputs):
             reason = f"It is used inside `{functions[0].name}`, none of whose inputs requires grad."
-            fix = {"Fix": "pass it to the Function, or for a checkpoint pass `use_reentrant=False`"}
-            return Answer.at(self._sites, functions[0], "no_grad", reason, notes=fix)
+            notes = {"Fix": "pass it to the Function, or for a checkpoint pass `use_reentrant=False`"}
+            return Answer.at(self._sites, functions[0], "no_grad", reason, notes=notes)
         if self._tape.escape is not None:
             raise unfollowed(_CALLER, self._tape.escape)
         if self._last is None:
