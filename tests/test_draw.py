@@ -1,5 +1,7 @@
 """Pictures of runs, rewritten modules and autograd graphs."""
 
+import json
+import math
 import xml.etree.ElementTree as ET
 
 import graphviz
@@ -8,6 +10,8 @@ import torch
 from torch import nn
 
 import graphsurgeon as gs
+from graphsurgeon._report.colours import measure
+from graphsurgeon._report.sketch import TIMES
 from tests.zoo import CellLoop, build, every_case, mlp, rand
 
 
@@ -170,3 +174,181 @@ def test_draw_refuses_what_it_cannot_do(tmp_path):
     ):
         with pytest.raises(gs.GraphSurgeonError):
             gs.draw(thing, path)
+
+
+class Block(nn.Module):
+    """Attention and an MLP, written out in small ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.attn, self.mlp = nn.LayerNorm(4), Attention(), nn.Sequential(nn.Linear(4, 4), Gelu())
+
+    def forward(self, h):
+        h = h + self.attn(self.norm(h))
+        return h + self.mlp(h)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(4, 12), nn.Linear(4, 4)
+
+    def forward(self, h):
+        q, k, v = (part.view(1, 3, 2, 2).transpose(1, 2) for part in self.qkv(h).split(4, -1))
+        return self.out(((q @ k.transpose(2, 3) / 2).softmax(-1) @ v).transpose(1, 2).reshape(1, 3, 4))
+
+
+class Gelu(nn.Module):
+    def forward(self, x):
+        return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3)))
+
+
+class UNet(nn.Module):
+    def __init__(self, levels):
+        super().__init__()
+        self.down, self.up = (
+            nn.Sequential(nn.Conv2d(wide, levels + 1, 1), nn.GroupNorm(1, levels + 1), nn.SiLU())
+            for wide in (levels + 2, levels + 1)
+        )
+        self.inner = UNet(levels - 1) if levels else nn.Identity()
+        self.back = nn.Conv2d(2 * levels + 2, levels + 2, 1)
+
+    def forward(self, x):
+        h = self.down(x)
+        return self.back(torch.cat([h, self.up(self.inner(h))], 1))
+
+
+@pytest.fixture
+def twelve_blocks():
+    return gs.trace(nn.Sequential(*(Block() for _ in range(12))), torch.randn(1, 3, 4))
+
+
+def layout_of(picture):
+    return json.loads(picture.pipe("json"))
+
+
+def size_of(picture):
+    return [float(side) for side in layout_of(picture)["bb"].split(",")[2:]]
+
+
+def boxes_of(picture):
+    groups = ET.fromstring(picture.pipe("svg")).iterfind(".//{*}g[@class='node title']")
+    return [[text.text for text in group.iterfind(".//{*}text")] for group in groups]
+
+
+def test_a_rerun_opens_its_change_and_folds_the_rest(twelve_blocks):
+    picture = gs.draw(twelve_blocks.rerun({"5.mlp.0": lambda h: h * 2}))
+    assert "change" in titles_of(picture)
+    assert [box[0] for box in boxes_of(picture)][:2] == ["Block", "Sequential"]
+    assert boxes_of(picture)[0][1] == "layer 5"
+    assert {f"Block {TIMES}5", f"Block {TIMES}6", "Attention"} <= set(titles_of(picture))
+
+
+def test_an_autograd_graph_spends_its_nodes_on_products(twelve_blocks):
+    titles = titles_of(gs.draw(twelve_blocks.output))
+    assert titles.count("BmmBackward0") == 2
+    assert {"SoftmaxBackward0", "Gelu"} <= set(titles)
+    assert not any("View" in title or "Tanh" in title for title in titles)
+    assert {"ViewBackward0", "TanhBackward0"} <= set(titles_of(gs.draw(twelve_blocks.output, depth=4)))
+
+
+def test_tall_autograd_graphs_fit_a_page():
+    h, unet = rand(1, 2, 2, 2), UNet(8)
+    for width in range(2, 14):
+        h = nn.Conv2d(width, width + 1, 1)(h)
+        h = (h + nn.Conv2d(width + 1, width + 1, 1)(nn.BatchNorm2d(width + 1)(h).relu())).relu()
+    x = rand(1, 10, 2, 2)
+    for output in (h, unet(x), gs.trace(unet, x).output):
+        assert size_of(gs.draw(output))[1] < 1300
+
+
+def test_no_arrow_crosses_a_title_and_dashes_are_explained(twelve_blocks):
+    picture = gs.draw(twelve_blocks)
+    layout = layout_of(picture)
+    titles = [each for each in layout["objects"] if each.get("class") == "title"]
+    assert len(titles) >= 2
+    curves = [op["points"] for edge in layout["edges"] for op in edge.get("_draw_", ()) if "points" in op]
+    t = torch.linspace(0, 1, 50)[:, None]
+    weights = torch.cat([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3], 1)
+    points = torch.cat([weights @ torch.tensor(c[i : i + 4]).float() for c in curves for i in range(0, len(c) - 1, 3)])
+    for title in titles:
+        centre = torch.tensor([float(part) for part in title["pos"].split(",")])
+        half = 36 * torch.tensor([float(title["width"]), float(title["height"])])
+        assert not ((points - centre).abs() < half - 1).all(1).any()
+    assert any(text.startswith("dashed arrow") for text in texts_of(picture))
+    assert "dashed" not in gs.draw(gs.trace(torch.sin, torch.ones(2))).source
+
+
+def test_a_double_backward_has_no_bare_numbers_for_labels():
+    net, x = mlp(2, 8, 1), rand(5, 2)
+    texts = texts_of(gs.draw(torch.autograd.grad(net(x).sum(), x, create_graph=True), params=net))
+    assert f"layer 0 · 5{TIMES}8" in texts
+    assert not any(text.split(" · ")[0].isdigit() for text in texts)
+
+
+def test_a_partial_is_named_marked_and_totalled():
+    keys = nn.ModuleList(nn.Linear(4, 4) for _ in range(30))
+
+    def denoise(x, prompt):
+        for key in keys:
+            x = (x * key(prompt)).tanh()
+        return x
+
+    bound = gs.partial(denoise, prompt=rand(2, 4))
+    bound(rand(2, 4))
+    picture = gs.draw(bound)
+    texts, nodes = texts_of(picture), nodes_of(picture)
+    assert {"before: 90 ops, 1.92 kFLOP", "after: 60 ops at each call (100% fewer FLOPs)"} <= set(texts)
+    assert "kept linear" in texts and not any(text.startswith("value") for text in texts)
+    assert nodes["before_linear"][0] != nodes["before_mul"][0]
+    assert size_of(picture)[0] < 1000
+
+
+@pytest.mark.parametrize(("size", "ticks"), [(6, {"0", "1", "5"}), (224, {"0", "100", "200"})])
+def test_a_heat_map_has_ticks_on_both_axes(size, ticks):
+    texts = texts_of(gs.draw(gs.dependencies(gs.trace(torch.sin, torch.randn(size, size)), (2, 3))))
+    assert all(texts.count(tick) == 2 for tick in ticks)
+
+
+def test_color_by_sites_puts_each_number_on_the_op_that_made_the_value():
+    net = mlp(4, 4, 4)
+    run = gs.trace(lambda x: net(x).max(-1).values.exp(), rand(2, 4))
+    numbers = {"x": 1, "net.0": torch.tensor(-2.0), gs.input_of("net.2"): 2.0, "%max_1": math.nan, "output": 0.5}
+    assert str(measure(run, numbers)[1]) == str({"x": 1.0, "linear": -2.0, "tanh": 2.0, "max_1": math.nan, "exp": 0.5})
+    picture = gs.draw(run, color_by=numbers)
+    nodes = nodes_of(picture)
+    assert len({nodes[name][0] for name in ("x", "linear", "tanh", "max_1", "linear_1")}) == 5
+    assert nodes["linear"][1][1].endswith("= -2")
+    assert {"value", "-2", "0", "2", "nan"} <= set(texts_of(picture))
+
+
+def test_folding_hides_no_number_that_differs(twelve_blocks):
+    nodes = nodes_of(gs.draw(twelve_blocks, color_by={"7.attn.qkv": 3.0}, depth=0))
+    assert [lines[1] for _, lines in nodes.values() if lines[-1].endswith("= 3")] == [f"layer 7 · 1{TIMES}3{TIMES}4 · = 3"]
+
+
+def test_color_by_costs_agrees_with_the_profile_and_changes_no_state():
+    net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2))
+    run = gs.trace(net, torch.randn(3, 4))
+    total, state, mean = gs.profile(run).total, torch.get_rng_state(), net[1].running_mean.clone()
+    assert sum(measure(run, "flops")[1].values()) == total["flops"]
+    assert sum(measure(run, "memory")[1].values()) == total["saved_bytes"]
+    assert {"linear", "linear_1"} <= measure(run, "time")[1].keys()
+    for color_by, title in (("time", "time"), ("memory", "saved for backward"), ("flops", "FLOPs")):
+        assert title in texts_of(gs.draw(run, color_by=color_by))
+    assert torch.equal(state, torch.get_rng_state()) and torch.equal(mean, net[1].running_mean)
+    assert "saved for backward" in texts_of(gs.draw(run.output, color_by="memory"))
+    assert measure(gs.trace(torch.sin, torch.ones(2)), "memory") == ("size of results", {"sin": 8.0})
+
+
+def test_color_by_refuses_what_it_cannot_measure():
+    run = gs.trace(torch.sin, rand(2))
+    for thing, color_by, advice in (
+        (run, "speed", "takes a dict"),
+        (run, {"%sin": torch.ones(2)}, "one number"),
+        (run, {"%sine": 1}, "Did you mean"),
+        (run.output, "time", "Only a run"),
+        (gs.dependencies(run, 0), "flops", "chart"),
+    ):
+        with pytest.raises(gs.GraphSurgeonError, match=advice):
+            gs.draw(thing, color_by=color_by)

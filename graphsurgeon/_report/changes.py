@@ -1,14 +1,17 @@
 """A rewritten module's graph before and after, with the differences marked."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from torch import fx
 
+from graphsurgeon._base.tables import percent, scaled
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._report.sketch import Sketch, forward_sketch
+from graphsurgeon._report.sketch import Item, Sketch, forward_sketch, maker
 from graphsurgeon._report.step_sketch import step_sketches
 from graphsurgeon._rewrite.runtime.module import Rewritten
+
+_ONCE = "computed once"
 
 
 def before_and_after(module: Rewritten) -> dict[str, Sketch]:
@@ -27,12 +30,49 @@ def before_and_after(module: Rewritten) -> dict[str, Sketch]:
     statuses = {node: "removed" for identity, node in old.items() if identity not in new}
     statuses.update({node: "added" for identity, node in new.items() if identity not in old})
     statuses.update({node: "spliced" for node in new.values() if node.meta.get("spliced")})
-    sketches = {"before": _marked(original, "before_", statuses)}
     if len(graphs) > 1:
-        once = dict.fromkeys((node for node in new.values() if node.graph is graphs[0]), "computed once")
-        sketches["after: once"] = _marked(graphs[0], "once_", once)
-    sketches["after" if len(graphs) == 1 else "after: at each call"] = _marked(graphs[-1], "after_", statuses)
-    return sketches
+        once = [identity for identity, node in new.items() if node.graph is graphs[0] and identity in old]
+        statuses.update({old[identity]: _ONCE for identity in once})
+    before, after = _marked(original, "before_", statuses), _marked(graphs[-1], "after_", statuses)
+    title = f"after: {_total(after)}"
+    if len(graphs) > 1:
+        title += " at each call"
+        _place_kept_values(after, *graphs)
+    if 0 < (saved := _flops(before) - _flops(after)):
+        title += f" ({percent(saved / _flops(before))} fewer FLOPs)"
+    return {f"before: {_total(before)}": before, title: after}
+
+
+def _flops(sketch: Sketch) -> int:
+    return sum(item.flops for item in sketch.items)
+
+
+def _total(sketch: Sketch) -> str:
+    count = sum(not item.is_end for item in sketch.items)
+    ops = f"{count:,} op{'s' * (count != 1)}"
+    return f"{ops}, {scaled(_flops(sketch), 'FLOP')}" if _flops(sketch) else ops
+
+
+def _place_kept_values(sketch: Sketch, once: fx.Graph, each: fx.Graph) -> None:
+    """The last inputs of `each` are the results of `once`. Each is named for its op, and put beside its first user."""
+    results: Any = once.output_node().args[0]
+    inputs = [node for node in each.nodes if node.op == "placeholder"]
+    makers = {
+        f"after_{node.name}": maker(result) for node, result in zip(reversed(inputs), reversed(results), strict=False)
+    }
+    items, sources = {item.key: item for item in sketch.items}, defaultdict(list)
+    for a, b in sketch.edges:
+        sources[b].append(a)
+    unused = {f"after_{node.name}" for node in inputs} - {a for a, _ in sketch.edges}
+    skipped, placed = makers.keys() | unused, list[Item]()
+    for item in sketch.items:
+        for key in sources[item.key]:
+            if (made := makers.pop(key, None)) is not None:
+                title, path = f"kept {made.meta.get('op', made.name)}", made.meta.get("module", "")
+                placed.append(Item(key, title, path, items[key].shape, item.scopes, _ONCE, tooltip=f"%{made.name}"))
+        if item.key not in skipped:
+            placed.append(item)
+    sketch.items = placed
 
 
 def _identities(graphs: list[fx.Graph], is_same_tape: bool) -> dict[Any, fx.Node]:

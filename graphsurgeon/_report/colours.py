@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor
 
 from graphsurgeon._autograd.live_graph import autograd_graph
 from graphsurgeon._base.tables import scaled
@@ -12,7 +12,7 @@ from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._errors import GraphSurgeonError, Inexact
 from graphsurgeon._report.changes import before_and_after
 from graphsurgeon._report.profile import _inspect, _output_bytes, _time
-from graphsurgeon._report.sketch import forward_sketch
+from graphsurgeon._report.sketch import forward_sketch, maker
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._run.run import Run, require_run
 from graphsurgeon._tape.grammar import short
@@ -81,7 +81,7 @@ def _by_site(run: Run, numbers: Mapping[Any, Any]) -> dict[str, float]:
         number = _number(site, given)
         for target in sites.all(site):
             own = held.tape.node_names.get(target.node.index)
-            for name in [own] if own else [_maker(builder._slot(slot)).name for slot in target.slots]:
+            for name in [own] if own else [maker(builder._slot(slot)).name for slot in target.slots]:
                 found[name] = largest([found.get(name, 0.0), number])
     return found
 
@@ -94,13 +94,6 @@ def _number(site: Any, given: Any) -> float:
             f"`color_by` needs one number for `{short(site)}`, and got a {type(given).__name__}. Reduce it, as with "
             ".norm()."
         ) from None
-
-
-def _maker(node: fx.Node) -> fx.Node:
-    """Pictures leave out the helpers that take a tensor from an op's several results."""
-    while "op" not in node.meta and node.all_input_nodes:
-        node = node.all_input_nodes[0]
-    return node
 
 
 def largest(numbers: Iterable[float]) -> float:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -15,7 +16,9 @@ from graphsurgeon._errors import GraphSurgeonError, require_count
 from graphsurgeon._gradients.concepts import Concepts
 from graphsurgeon._memory.report import MemoryReport
 from graphsurgeon._report.changes import before_and_after
-from graphsurgeon._report.fold import fold
+from graphsurgeon._report.colours import Scale, measure, spelled
+from graphsurgeon._report.fold import fold, has_inner_change
+from graphsurgeon._report.simplify import height, with_blocks, without_views
 from graphsurgeon._report.sketch import Sketch, autograd_sketch, forward_sketch
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._run.run import Run
@@ -27,7 +30,9 @@ if TYPE_CHECKING:
 
     from graphsurgeon._report.picture import Picture
 
-_FORWARD_NODES, _AUTOGRAD_NODES = 26, 48
+_FORWARD_NODES, _AUTOGRAD_NODES = 26, 28
+_PATCHED_NODES = 40  # The modules around a change open, and no others.
+_WIDE_NODES = 48  # An autograd graph may have this many if it is not tall, and twice as many without modules.
 
 
 def draw(
@@ -39,6 +44,7 @@ def draw(
     depth: int | None = None,
     expand: Any = (),
     max_nodes: int | None = None,
+    color_by: Mapping[Any, Any] | str | None = None,
 ) -> graphviz.Digraph:
     """Draw a run or its graph, a rewritten module before and after, or the autograd graph behind some tensors.
 
@@ -54,12 +60,18 @@ def draw(
         show_saved: For an autograd graph, list the tensors that each op saved for backward, with their bytes.
         depth: Open this many levels of modules, however many nodes that makes.
         expand: Paths of modules to open, such as `"layer2.0"` or `"*.attn"`.
-        max_nodes: Modules and repeats are folded to this many nodes: by default 26, and 48 for an autograd graph, or
-            96 if it has no modules to fold.
+        max_nodes: Modules and repeats are folded to this many nodes: by default as many as fit a page.
+        color_by: For a run, a dict from sites to numbers, the result of `gs.compare`, "time", "memory" or "flops". A
+            rewritten module takes "flops", and an autograd graph "memory".
     """
     require_count(depth=0 if depth is None else depth, least=0)
     require_count(max_nodes=1 if max_nodes is None else max_nodes)
-    picture = _chart(thing) or _graph(thing, params, show_saved, depth, expand, max_nodes)
+    picture = _chart(thing)
+    if picture is None:
+        sketches, budget = _sketches(thing, params, show_saved, max_nodes, depth is None and not expand)
+        picture = _compose(thing, sketches, budget, depth, _matcher(expand, sketches), color_by)
+    elif color_by is not None:
+        raise GraphSurgeonError("`color_by` is for graphs, and this is drawn as a chart. Leave it out.")
     if path is not None:
         picture.write(path)
     return picture
@@ -79,23 +91,28 @@ def _chart(thing: Any) -> Picture | None:
     return heat_maps({thing._site: thing}) if isinstance(thing, Elements) else None
 
 
-def _graph(thing: Any, params: Any, show_saved: bool, depth: int | None, expand: Any, max_nodes: int | None) -> Picture:
+def _sketches(thing: Any, params: Any, show_saved: bool, max_nodes: int | None, may_simplify: bool) -> tuple[dict[str, Sketch], int]:
+    """The panels by title, and how many nodes each may have."""
     if isinstance(thing, (Run, Graph, Rewritten)):
         if show_saved:
             raise GraphSurgeonError(
                 "`show_saved` is for autograd graphs. Draw tensors, as in gs.draw(run.output, ...)."
             )
         sketches = before_and_after(thing) if isinstance(thing, Rewritten) else {"": _run_sketch(thing)}
-        budget = max_nodes or _FORWARD_NODES
-    elif isinstance(thing, nn.Module) or not tree.flatten(thing)[1]:
+        is_patched = any(has_inner_change(sketch.items) for sketch in sketches.values())
+        return sketches, max_nodes or (_PATCHED_NODES if is_patched else _FORWARD_NODES)
+    if isinstance(thing, nn.Module) or not tree.flatten(thing)[1]:
         raise GraphSurgeonError(
             f"gs.draw takes a Run, a rewritten module or tensors, and got a {type(thing).__name__}. To draw a model, "
             "write gs.draw(gs.trace(model, example))."
         )
-    else:
-        sketches = {"": autograd_sketch(autograd_graph(thing, params=params), show_saved)}
-        budget = max_nodes or _AUTOGRAD_NODES * (1 if any(item.scopes for item in sketches[""].items) else 2)
-    return _compose(sketches, budget, depth, _matcher(expand, sketches))
+    sketch = autograd_sketch(autograd_graph(thing, params=params), show_saved)
+    has_modules = any(item.scopes for item in sketch.items)
+    is_wide = height(sketch) <= _AUTOGRAD_NODES and len(sketch.items) <= _WIDE_NODES * (1 if has_modules else 2)
+    budget = max_nodes or (len(sketch.items) if is_wide else _AUTOGRAD_NODES)
+    if may_simplify and len(sketch.items) > budget:
+        sketch = without_views(sketch) if has_modules else with_blocks(without_views(sketch))
+    return {"": sketch}, budget
 
 
 def _run_sketch(thing: Run | Graph) -> Sketch:
@@ -124,20 +141,34 @@ def _matcher(expand: Any, sketches: dict[str, Sketch]) -> Callable[[str], bool]:
 
 
 def _compose(
-    sketches: dict[str, Sketch], budget: int, depth: int | None, is_expanded: Callable[[str], bool]
+    thing: Any, sketches: dict[str, Sketch], budget: int, depth: int | None, is_expanded: Callable[[str], bool], color_by: Any
 ) -> Picture:
     from graphsurgeon._report.layout import STYLES, Layout
     from graphsurgeon._report.picture import Picture, label
 
+    items = [item for sketch in sketches.values() for item in sketch.items]
+    meaning, numbers = ("", {}) if color_by is None else measure(thing, color_by)
+    for item in items:
+        item.number = numbers.get(item.key)
+    by_site = isinstance(color_by, Mapping)
+    layouts = {
+        title: Layout(sketch, fold(sketch.items, budget, depth, is_expanded, by_site), color_by)
+        for title, sketch in sketches.items()
+    }
+    scale = None if color_by is None else Scale((n for each in layouts.values() for n in each.numbers()), by_site)
     picture = Picture()
-    for number, (title, sketch) in enumerate(sketches.items()):
-        layout = Layout(sketch, fold(sketch.items, budget, depth, is_expanded))
+    for number, (title, layout) in enumerate(layouts.items()):
         if not title:
-            layout.add_to(picture)
+            layout.add_to(picture, scale)
             continue
         with picture.subgraph(name=f"cluster_{number}") as side:
             side.attr(label=label(title, []), labelloc="t", labeljust="c", fontsize="13", color="#DDDDDD", margin="12")
-            layout.add_to(side)
-    shown = {item.status for sketch in sketches.values() for item in sketch.items}
-    picture.legend({status: style["fillcolor"] for status, style in STYLES.items() if status in shown})
+            layout.add_to(side, scale)
+    if scale is None:
+        shown = {item.status for item in items}
+        colours = {status: style["fillcolor"] for status, style in STYLES.items() if status in shown}
+    else:
+        colours = {spelled(color_by, stop): scale.colour(stop) for stop in scale.stops()}
+    notes = ["dashed arrow: into the next round of a repeat"] * any(each.has_loops for each in layouts.values())
+    picture.legend(colours, meaning, notes)
     return picture

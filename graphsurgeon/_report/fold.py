@@ -13,6 +13,7 @@ from graphsurgeon._report.sketch import Item
 _MAX_PERIODS = 48  # How many lengths of a repeat to try at each position.
 _MIN_LOOSE = 3
 _RESHAPES = {"view", "reshape"}
+_CHANGES = ("changed", "added", "removed")
 _FAN_OUT = 16  # A group with far more parts than this is cut into stretches.
 
 
@@ -34,10 +35,15 @@ class Unit:
         return sum(item.flops for item in self.items)
 
 
-def fold(items: list[Item], budget: int, depth: int | None, is_expanded: Callable[[str], bool]) -> Unit:
-    """The root of the groups. With `depth`, modules open down to that level; otherwise as far as `budget` allows."""
+def fold(
+    items: list[Item], budget: int, depth: int | None, is_expanded: Callable[[str], bool], by_number: bool = False
+) -> Unit:
+    """The root of the groups. With `depth`, modules open down to that level; otherwise as far as `budget` allows.
+
+    With `by_number`, items whose numbers differ are not rounds of one repeat.
+    """
     fits = len(items) <= budget
-    root = _Grouper(is_expanded, budget, compress=not fits).group("module", items, 0)
+    root = _Grouper(is_expanded, budget, not fits, by_number).group("module", items, 0)
     root.is_open = True
     _open(root, math.inf if fits and depth is None else depth or 0, is_expanded)
     if depth is None and not fits:
@@ -46,7 +52,8 @@ def fold(items: list[Item], budget: int, depth: int | None, is_expanded: Callabl
 
 
 class _Grouper:
-    def __init__(self, is_expanded: Callable[[str], bool], budget: int, compress: bool) -> None:
+    def __init__(self, is_expanded: Callable[[str], bool], budget: int, compress: bool, by_number: bool) -> None:
+        self._by_number = by_number
         self._is_expanded, self._compress, self._budget = is_expanded, compress, budget
         self._signatures: dict[Any, int] = {}
 
@@ -70,7 +77,8 @@ class _Grouper:
 
     def _item(self, item: Item) -> Unit:
         own = item.key if item.is_end or self._is_expanded(item.path) else None
-        return self._signed(Unit("item", [item]), item.title, item.shape, item.status, own)
+        number = f"{item.number:.3g}" if self._by_number and item.number is not None else None
+        return self._signed(Unit("item", [item]), item.title, item.shape, item.status, own, number)
 
     def _around(self, kind: str, parts: list[Unit]) -> Unit:
         unit = Unit(kind, [item for part in parts for item in part.items], parts)
@@ -102,13 +110,14 @@ class _Grouper:
 
         def is_loose(unit: Unit) -> Any:
             item = unit.items[0]
-            is_plain = unit.kind == "item" and not (item.flops or item.is_end or item.notes)
+            is_plain = unit.kind == "item" and not (item.flops or item.is_costly or item.is_end or item.notes)
             return is_plain and item.status not in ("changed", "shim") and (item.scopes, item.status)
 
         gathered = []
+        has_change = any(unit.kind == "item" and unit.items[0].status == "changed" for unit in units)
         for loose, run in itertools.groupby(units, is_loose):
             members = list(run)
-            is_worth_it = loose and _MIN_LOOSE <= len(members) < len(units) - 2
+            is_worth_it = loose and len(members) >= _MIN_LOOSE and (has_change or len(members) < len(units) - 2)
             gathered += [self._around("stretch", self._stretches(members, False))] if is_worth_it else members
         return gathered
 
@@ -163,8 +172,35 @@ def visible(unit: Unit) -> Iterator[Unit]:
         yield from visible(part) if part.is_open else (part,)
 
 
+def has_inner_change(items: list[Item]) -> bool:
+    """Whether these are of a rerun that was changed inside a module."""
+    return any(item.status == "changed" and item.scopes for item in items)
+
+
+def _worth_opening(root: Unit) -> Callable[[Unit], bool]:
+    if has_inner_change(root.items):
+        return lambda unit: any(item.status == "changed" for item in unit.items)
+    if any(item.is_costly for item in root.items):
+        return lambda unit: any(item.is_costly or item.status or item.is_end for item in unit.items)
+    return lambda _: True
+
+
+def _weight(items: list[Item]) -> tuple[float, ...]:
+    numbers = [math.inf if math.isnan(item.number) else abs(item.number) for item in items if item.number]
+    return max(numbers, default=0), sum(item.flops or item.is_costly for item in items), len(items)
+
+
+def _is_partly_changed(unit: Unit) -> bool:
+    statuses = {item.status for item in unit.items}
+    return len(statuses) > 1 and not statuses.isdisjoint(_CHANGES)
+
+
 def _open_within(root: Unit, budget: int) -> None:
-    """Open groups while they fit: those nearest the top first, then the costliest. Like groups open together."""
+    """Open groups while they fit: those with a change first, then those nearest the top, then the costliest.
+
+    Like groups open together.
+    """
+    is_worth_it = _worth_opening(root)
     for part in _closable(root):
         part.is_open = False
     shown = list(visible(root))
@@ -174,18 +210,19 @@ def _open_within(root: Unit, budget: int) -> None:
     def offer(units: Sequence[Unit], level: int) -> None:
         alike = defaultdict(list)
         for unit in units:
-            if unit.parts and not _is_thin(unit):
-                alike[unit.kind, unit.name or _inner(unit).name].append(unit)
-        for (kind, _), group in alike.items():
-            weight = sum(unit.flops for unit in group), sum(len(unit.items) for unit in group)
-            heapq.heappush(waiting, (level + 100 * (kind == "stretch"), -weight[0], -weight[1], next(order), group))
+            if unit.parts and not _is_thin(unit) and is_worth_it(unit):
+                alike[unit.kind, unit.name or _inner(unit).name, _is_partly_changed(unit)].append(unit)
+        for (kind, _, is_changed), group in alike.items():
+            weight = [-part for part in _weight([item for unit in group for item in unit.items])]
+            heapq.heappush(waiting, (not is_changed, level + 100 * (kind == "stretch"), weight, next(order), group))
 
     offer(shown, 0)
     while waiting:
-        level, *_, group = heapq.heappop(waiting)
+        _, level, *_, group = heapq.heappop(waiting)
         if count + sum(len(_inner(unit).parts) - 1 for unit in group) > budget:  # Then show one as an example.
             fitting = [unit for unit in group if count + len(_inner(unit).parts) - 1 <= budget]
-            group = [max(fitting, key=lambda unit: len(_inner(unit).parts))] if fitting and level < 100 else []
+            fitting.sort(key=lambda unit: (_weight(unit.items)[0], len(_inner(unit).parts)), reverse=True)
+            group = fitting[:1] if level < 100 else []
         for unit in group:
             unit.is_open = _inner(unit).is_open = True
             count += len(_inner(unit).parts) - 1

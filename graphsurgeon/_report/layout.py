@@ -1,12 +1,14 @@
 """Put a folded sketch into a picture: its nodes, boxes, colours and edges."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from graphsurgeon._base.tables import percent, scaled
+from graphsurgeon._report.colours import Scale, combined, spelled
 from graphsurgeon._report.fold import Unit, visible
-from graphsurgeon._report.picture import Picture, label, text
+from graphsurgeon._report.picture import Picture, heading, label, text
 from graphsurgeon._report.sketch import ELLIPSIS, TIMES, Item, Sketch
 
 # Tints of the Okabe-Ito palette, which colour-blind readers can tell apart. Borders differ too, for print.
@@ -23,7 +25,7 @@ STYLES = {
     "removed": {**_ORANGE, "style": "rounded,filled,dotted"},
     "partly merged": _BLUE,
     "added": _YELLOW,
-    "computed once": _GREY,
+    "computed once": _BLUE,
     "shim": _YELLOW,
 }
 _EDGES = {
@@ -31,20 +33,32 @@ _EDGES = {
     "unused": {"style": "dotted", "label": " no gradient"},
     "loop": {"style": "dashed", "constraint": "false", "color": "#999999"},
 }
+_TITLE = {"shape": "plaintext", "style": "", "fontsize": "9", "margin": "0", "width": "0", "class": "title"}
 _BOX_FILLS = ("#F7F7F7", "#EDF1F5")
 _ROOMY = 14  # Up to this many nodes, each takes two lines.
 
 
 class Layout:
-    def __init__(self, sketch: Sketch, root: Unit) -> None:
-        self._sketch, self._root = sketch, root
+    def __init__(self, sketch: Sketch, root: Unit, color_by: Any = None) -> None:
+        self._sketch, self._root, self._color_by = sketch, root, color_by
+        self._scale: Scale | None = None
+        self.has_loops = False
         self._flops = root.flops
         self._is_roomy = sum(1 for _ in visible(root)) <= _ROOMY
         self._node_of: dict[str, str] = {}  # By item: the node that stands for it.
         self._order: dict[str, int] = {}
         self._single_ops: set[str] = set()
 
-    def add_to(self, picture: Picture) -> None:
+    def numbers(self) -> list[float]:
+        """Those of the nodes that will be drawn."""
+        return [number for items in _nodes([self._root]) if (number := self._number(items)) is not None]
+
+    def _number(self, items: list[Item]) -> float | None:
+        numbers = [item.number for item in items if item.number is not None]
+        return combined(self._color_by, numbers) if numbers else None
+
+    def add_to(self, picture: Picture, scale: Scale | None = None) -> None:
+        self._scale = scale
         self._add_parts(picture, [self._root], 0, "")
         edges: dict[tuple[str, str], str] = {}
         for (a, b), kind in self._sketch.edges.items():
@@ -55,11 +69,11 @@ class Layout:
                 edges[tail, head] = "loop"
         for (tail, head), kind in edges.items():
             picture.edge(tail, head, **_EDGES.get(kind, {}))
+        self.has_loops = "loop" in edges.values()
 
     def _add_parts(self, picture: Picture, twins: Sequence[Unit], level: int, inside: str) -> None:
         """`twins` are the rounds' counterparts, which are drawn as one. Paths are shown from the box `inside` on."""
-        rounds = [parts for twin in twins for parts in twin.rounds or [twin.parts]]
-        for parts in zip(*rounds, strict=True):
+        for parts in _counterparts(twins):
             if parts[0].is_open:
                 self._add_box(picture, parts, level, inside)
             else:
@@ -76,18 +90,18 @@ class Layout:
             title = f"{TIMES}{len(unit.rounds)}"
             path = ""
         share = self._share([item for twin in twins for item in twin.items])
-        with picture.subgraph(name=f"cluster_{unit.kind}_{level}_{self._name(unit.items[0])}") as box:
+        name = f"{unit.kind}_{level}_{self._name(unit.items[0])}"
+        with picture.subgraph(name=f"cluster_{name}") as box:
             box.attr(
-                label=label(title, [_within(path, inside), share], inline=True),
-                labeljust="l",
-                labelloc="t",
-                fontsize="10",
+                label="",
                 style="rounded,filled,dashed" if unit.kind == "repeat" else "rounded,filled",
                 color="#555555" if unit.kind == "repeat" else "#BBBBBB",
                 fillcolor=_BOX_FILLS[level % 2],
                 margin="6",
                 tooltip=text(path or title),
             )
+            # Edges run through a cluster's own label, and around a node.
+            box.node(f"title-{name}", heading(title, [_within(path, inside), share]), **_TITLE)
             self._add_parts(box, twins, level + 1, path or inside)
         return None
 
@@ -137,10 +151,15 @@ class Layout:
         return listed, f"{len(unit.items)} ops"
 
     def _share(self, items: list[Item]) -> str:
+        if self._scale is not None:
+            number, sign = self._number(items), "" if isinstance(self._color_by, str) else "= "
+            return "" if number is None else sign + spelled(self._color_by, number)
         flops = sum(item.flops for item in items)
         return f"{percent(flops / self._flops)} FLOPs" if flops else ""
 
     def _style(self, items: list[Item]) -> dict[str, Any]:
+        if self._scale is not None:
+            return {} if (number := self._number(items)) is None else {"fillcolor": self._scale.colour(number)}
         statuses = Counter(item.status for item in items)
         if set(statuses) == {None}:
             share = sum(item.flops for item in items) / (self._flops or 1)
@@ -156,12 +175,24 @@ class Layout:
         return {"style": "striped", "fillcolor": ":".join(stripes)}
 
 
+def _counterparts(twins: Sequence[Unit]) -> Iterator[tuple[Unit, ...]]:
+    return zip(*(parts for twin in twins for parts in twin.rounds or [twin.parts]), strict=True)
+
+
+def _nodes(twins: Sequence[Unit]) -> Iterator[list[Item]]:
+    """The items that each node stands for."""
+    for parts in _counterparts(twins):
+        yield from _nodes(parts) if parts[0].is_open else [[item for part in parts for item in part.items]]
+
+
 def _heat(share: float) -> str:
     strength = 0.15 + 0.7 * share**0.5
     return "#" + "".join(f"{round(255 + (channel - 255) * strength):02X}" for channel in (0x8C, 0xD4, 0xC0))
 
 
 def _within(path: str, box: str) -> str:
+    if path != box and re.fullmatch(r"\d+(\N{EN DASH}\d+)?", path):  # A bare number would pass for a size.
+        return f"layer {path}"
     rest = "" if path == box else path.removeprefix(box + ".")
     return f"{box.rpartition('.')[2]}.{rest}" if rest != path and rest[:1].isdigit() else rest
 

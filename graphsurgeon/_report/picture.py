@@ -41,6 +41,19 @@ def label(title: str, details: Sequence[str], notes: Sequence[str] = (), inline:
     return f'<<TABLE BORDER="0" CELLPADDING="{2 if inline else 1}" CELLSPACING="0">{body}</TABLE>>'
 
 
+def heading(title: str, details: Sequence[str]) -> str:
+    """A box's title, with each detail on a line of its own, so that it is narrow."""
+    lines = [f"<B>{escaped(title if title.strip() else '?')}</B>", *(escaped(d) for d in details if d.strip())]
+    return "<" + "".join(f'{line}<BR ALIGN="LEFT"/>' for line in lines) + ">"
+
+
+def save(file: Path, data: bytes) -> None:
+    try:
+        file.write_bytes(data)
+    except OSError as error:
+        raise GraphSurgeonError(f"Cannot write {file}: {error.strerror}. Choose another path.") from error
+
+
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Fontconfig complains straight to the file descriptor, and the engine is not thread-safe."""
@@ -75,10 +88,14 @@ class Picture(graphviz.Digraph):
         kwargs.setdefault("edge_attr", {"color": "#666666", "arrowsize": "0.6"})
         super().__init__(*args, **kwargs)
 
-    def legend(self, colours: dict[str, str]) -> None:
-        if colours:
-            cells = "".join(f'<TD BGCOLOR="{colour}">{escaped(name)}</TD>' for name, colour in colours.items())
-            table = f'<<TABLE BORDER="0" CELLPADDING="4" CELLSPACING="4"><TR>{cells}</TR></TABLE>>'
+    def legend(self, colours: dict[str, str], title: str = "", notes: Sequence[str] = ()) -> None:
+        cells = [f"<TD>{escaped(title)}</TD>"] if title else []
+        cells += [f'<TD BGCOLOR="{colour}">{escaped(name)}</TD>' for name, colour in colours.items()]
+        rows = ["".join(cells)] if cells else []
+        rows += [f'<TD COLSPAN="{len(cells) or 1}" CELLPADDING="0">{escaped(note)}</TD>' for note in notes]
+        if rows:
+            body = "".join(f"<TR>{row}</TR>" for row in rows)
+            table = f'<<TABLE BORDER="0" CELLPADDING="4" CELLSPACING="4">{body}</TABLE>>'
             self.attr(label=table, labelloc="t", fontsize="10")
 
     def _rendered(self, format: str) -> bytes:
@@ -103,9 +120,5 @@ class Picture(graphviz.Digraph):
         file = Path(path)
         suffix = file.suffix.lower().removeprefix(".")
         if suffix not in (*_FORMATS, "dot", "gv"):
-            raise GraphSurgeonError(f"Cannot tell a format from {file.name!r}. End it in .svg, .png, .pdf or .dot.")
-        data = self._rendered(suffix) if suffix in _FORMATS else self.source.encode()
-        try:
-            file.write_bytes(data)
-        except OSError as error:
-            raise GraphSurgeonError(f"Cannot write {file}: {error.strerror}. Choose another path.") from error
+            raise GraphSurgeonError(f"Cannot tell a format from {file.name!r}. End it in .svg, .png, .pdf, .dot or .html.")
+        save(file, self._rendered(suffix) if suffix in _FORMATS else self.source.encode())

@@ -1,6 +1,7 @@
 """What a picture is to show, before folding and layout."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,8 @@ TIMES, ELLIPSIS = "\N{MULTIPLICATION SIGN}", "\N{HORIZONTAL ELLIPSIS}"
 _SHIMS = ("Graft", "CustomGradient", "Rewirable", "RewiredGradient")
 # These only rearrange a weight on its way to its op.
 _PREPARATIONS = ("TBackward", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand", "ToCopy", "Unsqueeze")
+# An autograd node does not know its FLOPs. These are the products, and the softmax that marks an attention.
+_COSTLY = re.compile(r"^(Add|B|Badd|Addb|Grouped)?[Mm][mv]$|Matmul|Linear$|Conv|Attention|Rnn|Lstm|Softmax$|Linalg|Fft")
 
 
 @dataclass(eq=False)
@@ -27,6 +30,8 @@ class Item:
     saved_bytes: int = 0
     notes: list[str] = field(default_factory=list)
     tooltip: str = ""
+    is_costly: bool = False  # For an autograd node, in place of `flops`.
+    number: float | None = None  # From `color_by`.
 
 
 @dataclass(eq=False)
@@ -39,6 +44,11 @@ def shape_text(shape: Any) -> str:
     if isinstance(shape, list):
         return ", ".join(map(shape_text, shape[:3])) + (f", {ELLIPSIS}" if len(shape) > 3 else "")
     return "" if shape is None else TIMES.join(map(str, shape)) or "scalar"
+
+
+def stem(title: str) -> str:
+    """`AddmmBackward0` gives `Addmm`."""
+    return re.sub(r"(Backward)+\d*$", "", title)
 
 
 def _scopes(scope: Any, owner: int = 0) -> tuple[Any, ...]:
@@ -75,6 +85,13 @@ def forward_sketch(graph: fx.Graph, prefix: str = "") -> Sketch:
     return sketch
 
 
+def maker(node: fx.Node) -> fx.Node:
+    """Pictures leave out the helpers that take a tensor from an op's several results."""
+    while "op" not in node.meta and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node
+
+
 def _foreign_op(node: fx.Node) -> str | None:
     """The name of a node that a user's pass made."""
     if node.meta.get("helper") or node.op in ("placeholder", "get_attr"):
@@ -98,6 +115,7 @@ def autograd_sketch(graph: Any, show_saved: bool) -> Sketch:
         item = Item(key, node["name"] or op, node["module"], shape_text(node["shape"]), is_end=is_end, tooltip=key)
         item.scopes = _scopes(*node["scope"]) if node["scope"] else ()
         item.status = "shim" if op.removesuffix("Backward") in _SHIMS else None
+        item.is_costly = not is_end and bool(_COSTLY.search(stem(op)))
         _note_weights(item, [weight for parent in parents for weight in weights.get(parent, ())])
         if show_saved:
             item.saved_bytes = node["saved_bytes"]
