@@ -157,6 +157,7 @@ def _compose(
     }
     scale = None if color_by is None else Scale((n for each in layouts.values() for n in each.numbers()), by_site)
     picture = Picture()
+    picture.attr(newrank="true")  # Otherwise an arrow between two boxes may point upward.
     for number, (title, layout) in enumerate(layouts.items()):
         if not title:
             layout.add_to(picture, scale)

@@ -9,7 +9,7 @@ from graphsurgeon._base.tables import percent, scaled
 from graphsurgeon._report.colours import Scale, combined, spelled
 from graphsurgeon._report.fold import Unit, visible
 from graphsurgeon._report.picture import Picture, heading, label, text
-from graphsurgeon._report.sketch import ELLIPSIS, TIMES, Item, Sketch
+from graphsurgeon._report.sketch import ELLIPSIS, TIMES, Item, Sketch, stem
 
 # Tints of the Okabe-Ito palette, which colour-blind readers can tell apart. Borders differ too, for print.
 _ORANGE = {"fillcolor": "#F5B971", "color": "#9A4A00"}
@@ -103,6 +103,7 @@ class Layout:
             # Edges run through a cluster's own label, and around a node.
             box.node(f"title-{name}", heading(title, [_within(path, inside), share]), **_TITLE)
             self._add_parts(box, twins, level + 1, path or inside)
+            box.edge(f"title-{name}", self._node_of[unit.items[0].key], style="invis", minlen="0")
         return None
 
     def _add_node(self, picture: Picture, twins: Sequence[Unit], inside: str) -> None:
@@ -144,7 +145,10 @@ class Layout:
         if unit.kind == "repeat" and len(unit.parts) == 1:
             title, path = self._heading([unit.parts[0], twins[-1].rounds[-1][0]])
             return f"{title} {TIMES}{len(unit.rounds)}", path
-        titles = list(dict.fromkeys(part.name or part.items[0].title for part in unit.parts))
+        parts = unit.parts
+        if unit.kind == "stretch":
+            parts = sorted(parts, key=lambda part: not part.items[0].is_costly)
+        titles = list(dict.fromkeys(part.name or stem(part.items[0].title) for part in parts))
         listed = ", ".join(titles[:3]) + (f", {ELLIPSIS}" if len(titles) > 3 else "")
         if unit.kind == "repeat":
             return f"({listed}) {TIMES}{len(unit.rounds)}", ""
