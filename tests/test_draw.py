@@ -7,6 +7,7 @@ import xml.etree.ElementTree as ET
 import graphviz
 import pytest
 import torch
+from graphsurgeon._report.page import page_html
 from torch import nn
 
 import graphsurgeon as gs
@@ -324,7 +325,9 @@ def test_color_by_sites_puts_each_number_on_the_op_that_made_the_value():
 
 def test_folding_hides_no_number_that_differs(twelve_blocks):
     nodes = nodes_of(gs.draw(twelve_blocks, color_by={"7.attn.qkv": 3.0}, depth=0))
-    assert [lines[1] for _, lines in nodes.values() if lines[-1].endswith("= 3")] == [f"layer 7 · 1{TIMES}3{TIMES}4 · = 3"]
+    assert [lines[1] for _, lines in nodes.values() if lines[-1].endswith("= 3")] == [
+        f"layer 7 · 1{TIMES}3{TIMES}4 · = 3"
+    ]
 
 
 def test_color_by_costs_agrees_with_the_profile_and_changes_no_state():
@@ -352,3 +355,12 @@ def test_color_by_refuses_what_it_cannot_measure():
     ):
         with pytest.raises(gs.GraphSurgeonError, match=advice):
             gs.draw(thing, color_by=color_by)
+
+
+def test_an_html_path_gives_the_page(tmp_path):
+    run = gs.trace(mlp(4, 4, 4), rand(2, 4))
+    assert isinstance(gs.draw(run, tmp_path / "x.html", color_by="flops"), graphviz.Digraph)
+    assert (tmp_path / "x.html").read_text(encoding="utf-8") == page_html(run, color_by="flops")
+    for thing, path in ((run, tmp_path / "no" / "x.html"), (gs.dependencies(run, (0, 0)), tmp_path / "y.html")):
+        with pytest.raises(gs.GraphSurgeonError):
+            gs.draw(thing, path)

@@ -38,7 +38,7 @@ def before_and_after(module: Rewritten) -> dict[str, Sketch]:
     if len(graphs) > 1:
         title += " at each call"
         _place_kept_values(after, *graphs)
-    if 0 < (saved := _flops(before) - _flops(after)):
+    if (saved := _flops(before) - _flops(after)) > 0:
         title += f" ({percent(saved / _flops(before))} fewer FLOPs)"
     return {f"before: {_total(before)}": before, title: after}
 

@@ -77,8 +77,12 @@ def _by_running(run: Run, what: str) -> tuple[str, dict[str, float]]:
 def _by_site(run: Run, numbers: Mapping[Any, Any]) -> dict[str, float]:
     held, _, sites, _ = run._parts()
     builder, found = run.graph._builder(), dict[str, float]()
+    ops = {f"%{name}" for name in held.tape.node_names.values()}
     for site, given in numbers.items():
         number = _number(site, given)
+        if site in ops:  # Finding one searches the tape, and a mapping may name them all.
+            found[site[1:]] = largest([found.get(site[1:], 0.0), number])
+            continue
         for target in sites.all(site):
             own = held.tape.node_names.get(target.node.index)
             for name in [own] if own else [maker(builder._slot(slot)).name for slot in target.slots]:

@@ -55,7 +55,8 @@ def draw(
 
     Args:
         thing: What to draw. Tensors may be nested in any containers.
-        path: A file to write. Its suffix picks SVG, PNG, PDF or DOT.
+        path: A file to write. Its suffix picks SVG, PNG, PDF, DOT, or HTML for a page to explore. `show_saved`,
+            `depth`, `expand` and `max_nodes` do not apply to a page.
         params: For an autograd graph, the names of leaves: a module, or a dict from names to tensors.
         show_saved: For an autograd graph, list the tensors that each op saved for backward, with their bytes.
         depth: Open this many levels of modules, however many nodes that makes.
@@ -72,7 +73,12 @@ def draw(
         picture = _compose(thing, sketches, budget, depth, _matcher(expand, sketches), color_by)
     elif color_by is not None:
         raise GraphSurgeonError("`color_by` is for graphs, and this is drawn as a chart. Leave it out.")
-    if path is not None:
+    if path is not None and Path(path).suffix.lower() == ".html":
+        from graphsurgeon._report.page import page_html
+        from graphsurgeon._report.picture import save
+
+        save(Path(path), page_html(thing, params=params, color_by=color_by).encode())
+    elif path is not None:
         picture.write(path)
     return picture
 
@@ -91,7 +97,9 @@ def _chart(thing: Any) -> Picture | None:
     return heat_maps({thing._site: thing}) if isinstance(thing, Elements) else None
 
 
-def _sketches(thing: Any, params: Any, show_saved: bool, max_nodes: int | None, may_simplify: bool) -> tuple[dict[str, Sketch], int]:
+def _sketches(
+    thing: Any, params: Any, show_saved: bool, max_nodes: int | None, may_simplify: bool
+) -> tuple[dict[str, Sketch], int]:
     """The panels by title, and how many nodes each may have."""
     if isinstance(thing, (Run, Graph, Rewritten)):
         if show_saved:
@@ -141,7 +149,12 @@ def _matcher(expand: Any, sketches: dict[str, Sketch]) -> Callable[[str], bool]:
 
 
 def _compose(
-    thing: Any, sketches: dict[str, Sketch], budget: int, depth: int | None, is_expanded: Callable[[str], bool], color_by: Any
+    thing: Any,
+    sketches: dict[str, Sketch],
+    budget: int,
+    depth: int | None,
+    is_expanded: Callable[[str], bool],
+    color_by: Any,
 ) -> Picture:
     from graphsurgeon._report.layout import STYLES, Layout
     from graphsurgeon._report.picture import Picture, label

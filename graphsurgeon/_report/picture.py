@@ -120,5 +120,7 @@ class Picture(graphviz.Digraph):
         file = Path(path)
         suffix = file.suffix.lower().removeprefix(".")
         if suffix not in (*_FORMATS, "dot", "gv"):
-            raise GraphSurgeonError(f"Cannot tell a format from {file.name!r}. End it in .svg, .png, .pdf, .dot or .html.")
+            raise GraphSurgeonError(
+                f"Cannot tell a format from {file.name!r}. End it in .svg, .png, .pdf, .dot or .html."
+            )
         save(file, self._rendered(suffix) if suffix in _FORMATS else self.source.encode())
