@@ -1,0 +1,27 @@
+"""Put the views' data, the scripts and the style into one file."""
+
+import json
+import re
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from graphsurgeon._report.page.encode import encode
+from graphsurgeon._report.page.views import views_of
+
+
+def page_html(thing: Any, *, params: Any = None, color_by: Any = None) -> str:
+    """The page of a run or its graph, of a rewritten module, or of the autograd graph behind some tensors."""
+    data = json.dumps(encode(views_of(thing, params, color_by)), separators=(",", ":"), allow_nan=False)
+    return Template(_read("page.html")).substitute(
+        # All of the user's text is in the data. Without a `<`, none of it can end the element that holds it.
+        data=data.replace("<", "\\u003c"),
+        style=_read("page.css"),
+        licence=_read("dagre/LICENSE"),
+        dagre=re.sub(r"(?m)^//# sourceMappingURL=.*", "", _read("dagre/dagre.min.js")),
+        script="\n".join(map(_read, ("graph.js", "canvas.js", "details.js", "page.js"))),
+    )
+
+
+def _read(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")

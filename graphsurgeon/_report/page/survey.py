@@ -1,0 +1,109 @@
+"""Compute a run once more, to see each op's result and the autograd nodes that it makes.
+
+The run's own values would not do. It may not hold them, and an in-place op overwrites both a value and its history.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._autograd.live_graph import autograd_graph
+from graphsurgeon._autograd.timeline import Scope, Timeline, attach
+from graphsurgeon._base import tree
+from graphsurgeon._base.tracing import outside_any_trace
+from graphsurgeon._replay.execution import Execution
+from graphsurgeon._run.run import Run, require_run
+from graphsurgeon._tape.tape import Node
+
+_MAX_RESULTS = 4
+_CHUNK = 1 << 20
+
+
+class Survey:
+    """What one more execution of a run shows.
+
+    Attributes:
+        values: A summary of each op's result, by its fx name.
+        inputs: A summary of each input, by its site.
+        graph: The autograd graph of the output, if it has one.
+        makers: For each node of that graph, the fx name of the op that made it.
+    """
+
+    def __init__(self, run: Run, params: Any) -> None:
+        held, sites = require_run("gs.draw", run)
+        tape = held.tape
+        self._names, self._timeline = tape.node_names, Timeline()
+        self.values: dict[str, str] = {}
+        self.inputs: dict[str, str] = {}
+        self.graph: Any = None
+        self.makers: dict[str, str] = {}
+        self._ops: dict[int, str] = {}
+        with outside_any_trace("calls gs.draw"):
+            execution = Execution(held, self._watch)
+            execution.run()
+        values = execution.held.values
+        for ref, slot in enumerate(tape.arguments.outputs):
+            if (value := values[slot]) is not None and not tape.aliases.overwritten(slot, 0):
+                self.inputs[sites.argument_leaves[ref]] = summary(value)
+        outputs: list[Any] = [values[slot] for slot in tape.result.outputs]
+        self.values["output"] = _summaries(outputs)
+        if any(tensor.requires_grad for tensor in outputs):
+            attach((self._timeline,), outputs)
+            named = {label: held.state.externals[slot] for slot, label in tape.labels.items()}
+            self.graph = autograd_graph(tree.build(tape.result.result, outputs), params=params or named)
+            self._find_makers()
+
+    def _watch(self, node: Node, tensors: list[Tensor], call: Callable[[], Any]) -> Any:
+        if (name := self._names.get(node.index)) is None:
+            return call()
+        # Each op is a scope of its own. It has no path, so it is not drawn as a module.
+        scope = Scope(node.scope, "", name, node.index)
+        self._ops[id(scope)] = name
+        self._timeline.enter(scope)
+        result = call()
+        self._timeline.enter(None)
+        self.values[name] = _summaries(tree.flatten(result)[1])
+        return result
+
+    def _find_makers(self) -> None:
+        for key, node in self.graph.nodes(data=True):
+            if node["scope"] and id(scope := node["scope"][0]) in self._ops:
+                self.makers[key] = self._ops[id(scope)]
+                node["module"] = scope.parent.path if scope.parent else ""
+
+
+def _summaries(tensors: list[Tensor]) -> str:
+    more = [f"and {len(tensors) - _MAX_RESULTS} more"] if len(tensors) > _MAX_RESULTS else []
+    return "\n".join([*map(summary, tensors[:_MAX_RESULTS]), *more])
+
+
+def summary(tensor: Tensor) -> str:
+    """The range and mean of the finite elements, and how many others there are."""
+    if not _torch.has_plain_memory(tensor):
+        return "not a dense tensor"
+    count = tensor.numel()
+    if not count:
+        return "empty"
+    with torch.no_grad():
+        flat = tensor.detach().reshape(-1)
+        if count == 1:
+            return f"{flat.item():.6g}" if flat.is_floating_point() or flat.is_complex() else str(flat.item())
+        if flat.dtype is torch.bool:
+            return f"{int(flat.count_nonzero())} of {count} true"
+        lows, highs, total, nans, finite = [], [], 0.0, 0, 0
+        for chunk in flat.split(_CHUNK):  # Float64 holds any sum, and a chunk of it takes little memory.
+            part = (chunk.abs() if chunk.is_complex() else chunk).cpu().double()
+            if not (subtotal := part.sum()).isfinite():
+                nans += int(part.isnan().sum())
+                part = part[part.isfinite()]
+                subtotal = part.sum()
+            if part.numel():
+                lows.append(part.min().item())
+                highs.append(part.max().item())
+                total, finite = total + subtotal.item(), finite + part.numel()
+    parts = [f"{min(lows):.4g} to {max(highs):.4g}, mean {total / finite:.4g}"] if finite else []
+    parts += [f"{number} {what}" for number, what in ((nans, "NaN"), (count - finite - nans, "infinite")) if number]
+    return "magnitude " * tensor.is_complex() + ", ".join(parts)
