@@ -15,6 +15,7 @@ function filled(element, attributes, children) {
 const html = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
 const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS(byId("canvas").namespaceURI, tag), attributes, children);
+const swatch = (colour, text) => [html("i", { style: `background: ${colour}` }), html("span", {}, text)];
 
 const ruler = document.createElement("canvas").getContext("2d");
 function widthOf(text, font) {
@@ -107,19 +108,25 @@ class Canvas {
     byId("legend").replaceChildren(...legend);
   }
 
+  // The scale covers the nodes that are shown. Errors and the like span decades, and then it is logarithmic.
   paintNumbers(nodes, colouring) {
-    const numbers = nodes.map(colouring.of), finite = numbers.filter(Number.isFinite);
-    const low = Math.min(0, ...finite), high = Math.max(0, ...finite);
-    const isOdd = (number) => number !== undefined && !Number.isFinite(number);
+    const numbers = nodes.map(colouring.of), sizes = numbers.filter((n) => n && Number.isFinite(n)).map(Math.abs);
+    const low = Math.min(...sizes), high = Math.max(0, ...sizes), isLog = !colouring.unit && high > 1000 * low;
+    const colour = (number) => {
+      if (!Number.isFinite(number)) return "var(--odd)";
+      const size = Math.abs(number);
+      const strength = size && (isLog ? 0.1 + (0.9 * Math.log(size / low)) / Math.log(high / low) : size / high);
+      return `color-mix(in srgb, var(--${number < 0 ? "cold" : "heat"}) ${100 * strength}%, var(--node))`;
+    };
     numbers.forEach((number, i) => {
-      if (number === undefined || (number === 0 && low === 0)) return;
-      const mix = `color-mix(in srgb, var(--heat) ${(100 * (number - low)) / (high - low)}%, var(--node))`;
-      nodes[i].element.firstChild.style.fill = isOdd(number) ? "var(--odd)" : mix;
+      if (number !== undefined && number !== 0) nodes[i].element.firstChild.style.fill = colour(number);
     });
-    const label = (text) => html("span", {}, text);
-    const ramp = [label(scaled(low)), html("i", { class: "ramp" }), label(scaled(high, colouring.unit))];
-    const odd = numbers.some(isOdd) ? [html("i", { style: "background: var(--odd)" }), label("not finite")] : [];
-    return [html("b", {}, colouring.title), ...ramp, ...odd];
+    const steps = isLog ? [low, Math.sqrt(low * high), high] : [high / 2, high];
+    const signs = [-1, 1].filter((sign) => numbers.some((number) => Number.isFinite(number) && number * sign > 0));
+    const stops = [0, ...signs.flatMap((sign) => steps.map((step) => sign * step))].sort((a, b) => a - b);
+    const others = new Set(numbers.filter((number) => number !== undefined && !Number.isFinite(number)));
+    const keys = [...stops, ...others].flatMap((number) => swatch(colour(number), scaled(number, colouring.unit)));
+    return [html("b", {}, colouring.title), ...keys];
   }
 
   // A group of mixed statuses gets a stripe for each, wide enough to see however few its ops.
@@ -140,7 +147,7 @@ class Canvas {
       });
     }
     const statuses = [...statusCounts(this.graph.root).keys()].filter(Boolean);
-    return statuses.flatMap((each) => [html("i", { style: `background: ${statusColour(each)}` }), html("span", {}, each)]);
+    return statuses.flatMap((status) => swatch(statusColour(status), status));
   }
 
   mark(selected, matches) {

@@ -46,7 +46,7 @@ function showDetails(unit, linked, go) {
   row("Saved for backward", share(unit.saved, graph.root.saved, "B"));
   row("Holds", facts.Notes);
   const given = graph.colourings.find((each) => each.isGiven), number = given?.of(unit);
-  if (number !== undefined) row(given.title, scaled(number));
+  if (number !== undefined && given.unit !== "FLOP") row(given.title, scaled(number, given.unit));
   row("Source", facts.Source);
   row("Code", facts.Code && html("code", {}, facts.Code));
   if (linked.length) row(linked[0].graph.title === "backward" ? "Backward" : "Forward", ...links(linked));

@@ -61,11 +61,11 @@ class _Encoder:
     def _colouring(self) -> Any:
         if self._view.colouring is None:
             return None
-        title, numbers, adds_up = self._view.colouring
+        title, numbers, unit, adds_up = self._view.colouring
         # JSON has no NaN and no infinity, but JavaScript's `Number` reads these texts.
         odd = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
         known = [(self._index[key], float(number)) for key, number in numbers.items() if key in self._index]
-        return {"title": title, "addsUp": adds_up, "numbers": [(i, odd.get(str(n), n)) for i, n in known]}
+        return {"title": title, "unit": unit, "addsUp": adds_up, "numbers": [(i, odd.get(str(n), n)) for i, n in known]}
 
     def _parts(self, unit: Unit) -> list[Any]:
         """An item is its index, and a group is a dict. Unlike a picture, the page has every round of a repeat."""

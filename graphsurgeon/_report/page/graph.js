@@ -1,17 +1,18 @@
 // One tab's items and groups: which are open, which match a search, and where dagre puts them.
 
 const FIRST_NODES = 22; // Groups start open as far as this allows.
-const MAX_NODES = 200; // Beyond this, opening a group closes those that were opened longest ago.
+const MAX_NODES = 120; // Beyond this, opening a group closes those that were opened longest ago.
 
 function scaled(value, unit = "") {
   if (!Number.isFinite(value)) return String(value);
   const size = Math.abs(value);
-  if (size < 999.5 || size >= 1e15) {
-    const rounded = Number(value.toPrecision(3));
-    return `${size && (size < 1e-3 || size >= 1e15) ? rounded.toExponential() : rounded} ${unit}`.trim();
+  if (!size) return `0 ${unit}`.trim();
+  const power = Math.floor(Math.log10(size / 0.9995) / 3), rounded = Number(value.toPrecision(3));
+  if (!unit || power < -3 || power > 4) {
+    return `${size < 1e-3 || size >= 1e6 ? rounded.toExponential() : rounded} ${unit}`.trim();
   }
-  const power = Math.floor(Math.log10(size / 0.9995) / 3);
-  return `${Number((value / 1000 ** power).toPrecision(3))} ${" kMGT"[power]}${unit}`;
+  const prefix = ["n", "\u00b5", "m", "", "k", "M", "G", "T"][power + 3];
+  return `${Number((value / 1000 ** power).toPrecision(3))} ${prefix}${unit}`;
 }
 
 class Graph {
@@ -64,21 +65,24 @@ class Graph {
         const known = unit.items.filter((item) => numbers.has(item)).map((item) => numbers.get(item));
         return known.length ? known.reduce(given.addsUp ? (a, b) => a + b : larger) : undefined;
       };
-      found.push({ title: given.title, of, unit: "", isGiven: true });
+      found.push({ title: given.title, of, unit: given.unit, isGiven: true });
     }
     if (this.items.some((item) => item.status)) found.push({ title: "status" });
-    if (this.root.flops) found.push({ title: "FLOPs", of: (unit) => unit.flops, unit: "FLOP" });
+    if (this.root.flops && given?.unit !== "FLOP") found.push({ title: "FLOPs", of: (unit) => unit.flops, unit: "FLOP" });
     if (this.root.saved) found.push({ title: "saved memory", of: (unit) => unit.saved, unit: "B" });
     return found;
   }
 
   openFirst() {
+    const isMixed = (unit) => unit.items.some((item) => item.status !== unit.items[0].status);
     const waiting = [...this.root.parts];
     let count = waiting.length;
     for (const unit of waiting) {
       const isAll = unit.items.length > 0.8 * this.items.length && unit.kind === "module";
       const isWanted = unit.parts && (unit.kind !== "stretch" || this.items.length <= FIRST_NODES);
-      if (!isWanted || (count + unit.parts.length - 1 > FIRST_NODES && !isAll)) continue;
+      // Where there are statuses, the room goes to the groups in which they differ.
+      const isDull = !this.colouring?.of && unit.items[0].status && !isMixed(unit) && this.items.length > FIRST_NODES;
+      if (!isWanted || isDull || (count + unit.parts.length - 1 > FIRST_NODES && !isAll)) continue;
       unit.isOpen = true;
       this.opened.add(unit);
       count += unit.parts.length - 1;
@@ -139,7 +143,7 @@ class Graph {
   // Gives each shown unit a `place`, and returns the edges between them and the size of it all.
   layOut(sizeOf) {
     const layout = new dagre.graphlib.Graph({ compound: true });
-    layout.setGraph({ ranksep: 30, nodesep: 28, edgesep: 14, marginx: 16, marginy: 16 });
+    layout.setGraph({ ranksep: 36, nodesep: 28, edgesep: 14, marginx: 16, marginy: 16 });
     const shown = this.shown();
     for (const unit of shown) {
       layout.setNode(unit.id, unit.isOpen ? {} : sizeOf(unit));

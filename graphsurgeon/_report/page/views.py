@@ -19,12 +19,15 @@ from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._run.run import Run
 from graphsurgeon._tape.graph import Graph
 
+UNITS = {"time": "s", "memory": "B", "flops": "FLOP"}
+
 
 class Colouring(NamedTuple):
     """Numbers by item. A closed group shows their sum if they add up, and otherwise the largest."""
 
     title: str
     numbers: dict[str, float]
+    unit: str
     adds_up: bool
 
 
@@ -55,7 +58,9 @@ def views_of(thing: Any, params: Any, color_by: Any) -> list[View]:
         views = [_backward_view(autograd_graph(thing, params=params))]
     if color_by is not None:
         title, numbers = measure(thing, color_by)
-        views[0].colouring = Colouring(title, numbers, adds_up=isinstance(color_by, str))
+        for view in views if isinstance(thing, Rewritten) else views[:1]:
+            unit = UNITS[color_by] if isinstance(color_by, str) else ""
+            view.colouring = Colouring(title, numbers, unit, adds_up=isinstance(color_by, str))
     return views
 
 
@@ -80,8 +85,8 @@ def _run_views(thing: Run | Graph, params: Any) -> list[View]:
     _name_modules(forward, thing)
     try:
         survey = Survey(thing, params)
-    except Inexact as reason:
-        forward.note = f"This page has no values and no backward graph: the call cannot be replayed, as {reason}."
+    except (Inexact, GraphSurgeonError) as reason:  # The call cannot be repeated, or the run is stale.
+        forward.note = f"The page has no values and no backward graph: {str(reason).removesuffix('.')}."
         warn(forward.note)
         return [forward]
     for item in forward.sketch.items:
