@@ -92,7 +92,14 @@ class Browser:
         for key in keys:
             text = {"text": "\r"} if key == "Enter" else {"text": key} if len(key) == 1 else {}
             code = KEY_CODES.get(key, 0)
-            self.send("Input.dispatchKeyEvent", type="keyDown", key=key, modifiers=modifiers, windowsVirtualKeyCode=code, **text)
+            self.send(
+                "Input.dispatchKeyEvent",
+                type="keyDown",
+                key=key,
+                modifiers=modifiers,
+                windowsVirtualKeyCode=code,
+                **text,
+            )
             self.send("Input.dispatchKeyEvent", type="keyUp", key=key)
 
     def find(self, query):
@@ -333,7 +340,7 @@ def test_reruns_rewrites_and_tensors(browser):
     fast = gs.optimize(Twice())
     fast(torch.ones(2))
     browser.open(page_html(fast))
-    assert browser.texts("#tabs button") == ["before", "after"]
+    assert [tab.partition(":")[0] for tab in browser.texts("#tabs button")] == ["before", "after"]
     assert "removed" in browser.texts("#legend span")
     browser.click("#tabs button:last-child")
     assert sum(text.startswith("exp") for text in browser.texts(".node")) == 1

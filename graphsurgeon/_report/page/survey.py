@@ -53,7 +53,9 @@ class Survey:
         if any(tensor.requires_grad for tensor in outputs):
             attach((self._timeline,), outputs)
             named = {label: held.state.externals[slot] for slot, label in tape.labels.items()}
-            self.graph = autograd_graph(tree.build(tape.result.result, outputs), params=named if params is None else params)
+            self.graph = autograd_graph(
+                tree.build(tape.result.result, outputs), params=named if params is None else params
+            )
             self._find_makers()
 
     def _watch(self, node: Node, tensors: list[Tensor], call: Callable[[], Any]) -> Any:

@@ -91,7 +91,9 @@ def _run_views(thing: Run | Graph, params: Any) -> list[View]:
         return [forward]
     for item in forward.sketch.items:
         is_input = nodes[item.key].meta["op"] == "input"
-        forward.facts[item.key]["Values"] = (survey.inputs.get(item.title) if is_input else survey.values.get(item.key)) or ""
+        forward.facts[item.key]["Values"] = (
+            survey.inputs.get(item.title) if is_input else survey.values.get(item.key)
+        ) or ""
     if survey.graph is None:
         return [forward]
     backward = _backward_view(survey.graph)
