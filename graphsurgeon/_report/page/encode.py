@@ -79,7 +79,7 @@ class _Encoder:
     def _part(self, unit: Unit) -> Any:
         if unit.kind == "item":
             return self._index[unit.items[0].key]
-        group = {"kind": unit.kind, "parts": self._parts(unit)}
+        group: dict[str, Any] = {"kind": unit.kind, "parts": self._parts(unit)}
         if unit.kind == "module":
             sites = (self._view.module_sites.get(call) for call, path, _ in unit.items[0].scopes if path == unit.path)
             group.update(title=unit.name, path=unit.path, site=next(sites, None) or "")
