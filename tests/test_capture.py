@@ -249,3 +249,16 @@ def test_an_op_that_was_seen_before_runs_unwatched(monkeypatch):
     gs.trace(layer, x)
     monkeypatch.setattr(Audit, "__torch_dispatch__", lambda *args: (seen.append(args[1]), watch(*args))[1])
     assert gs.trace(layer, x).report.flops == 84 and torch.ops.aten.addmm.default not in seen
+
+
+def test_a_layer_inside_a_users_module_cites_the_line_that_calls_it():
+    class Outer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 2)
+
+        def forward(self, x):
+            return self.layer(x)
+
+    (row,) = gs.trace(Outer(), torch.ones(2)).sites(gs.op("linear"))
+    assert row.source.line == Outer.forward.__code__.co_firstlineno + 1

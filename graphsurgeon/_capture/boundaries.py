@@ -191,7 +191,7 @@ class Boundaries:
                 builder.escape(f"calls a module inside the custom Function `{builder.current.name}`")
             return call(module, *args, **kwargs)
         outer = builder.module, builder.scope, builder.source
-        builder.source, builder.module = builder.line(2), module
+        builder.source, builder.module = builder.line(3), module
         undo: tree.Undo = []
         has_hooks = _torch.has_forward_hooks(module) and not any(e.replaces(module) for e in local.editors)
         try:
