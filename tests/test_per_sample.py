@@ -1,6 +1,8 @@
 """Per-sample gradients against a loop of single-sample backwards."""
 
+import copy
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -213,6 +215,7 @@ def assert_like_a_loop(model, args, tolerance=1e-6, **options):
     assert_close(found.matrix(), expected, tolerance)
     assert_close(torch.cat([grads.reshape(len(grads), -1) for grads in found.values()], 1), expected, tolerance)
     assert_close(found.norms(), expected.norm(dim=1), tolerance)
+    assert_close(found.gram(), expected @ expected.T, tolerance)
     assert_close(torch.cat([g.flatten() for g in found.weighted_sum(weights).values()]), weights @ expected, tolerance)
     assert all(parameter.grad is None for parameter in model.parameters())
 
@@ -255,6 +258,59 @@ def test_norms_do_not_build_the_matrix():
     model, (ids,) = build("tied")
     found = gs.per_sample_grads(model, ids)
     assert not {"new_empty", "scatter_add_"} & set(kernels_run_by(found.norms))
+
+
+@pytest.mark.parametrize("name", ["tied", "convolutions", "parametrized", "general", "GRUCell loop"])
+@pytest.mark.parametrize("budget", [70, 2**23])
+def test_gram_with_other_samples(name, budget, monkeypatch):
+    monkeypatch.setattr("graphsurgeon._gradients.gram.CHUNK_ELEMENTS", budget)
+    model, args = build(name)
+    twin, others = copy.deepcopy(model), tuple(arg[:3] for arg in build(name)[1])
+    found, expected = gs.per_sample_grads(model, args, chunk_size=3), by_loop(model, args) @ by_loop(model, others).T
+    assert_close(found.gram(gs.per_sample_grads(lambda *a: model(*a), others)), expected, 1e-9)
+    assert_close(gs.per_sample_grads(twin, others, chunk_size=2).gram(found), expected.T, 1e-9)
+
+
+@pytest.mark.parametrize("length", [2, 40])
+def test_gram_of_a_tied_table_by_rows_and_by_bands(length, monkeypatch):
+    monkeypatch.setattr("graphsurgeon._gradients.gram.CHUNK_ELEMENTS", 1000)
+    model, ids = build("tied")[0], torch.randint(40, (N, length))
+    found, expected, grams = gs.per_sample_grads(model, ids), by_loop(model, (ids,)), []
+    assert ("scatter_add_" in kernels_run_by(lambda: grams.append(found.gram()))) == (length == 40)
+    assert_close(grams[0], expected @ expected.T, 1e-9)
+
+
+def test_gram_takes_a_fraction_of_the_matrixs_memory():
+    model, x = _layer(zoo.mlp(256, 256, 256), 2, 256)
+    found = gs.per_sample_grads(model, x)
+    ours, whole = gs.benchmark(found.gram, found.matrix, seconds=0, check=False).peak_bytes
+    assert ours < whole / 20
+
+
+def test_mixtral_with_its_default_experts():
+    hf = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = hf.MixtralConfig(vocab_size=20, num_hidden_layers=2, num_local_experts=8, initializer_range=0.3, **sizes)
+    model = Model(lambda m, ids: m.net(ids).logits, net=hf.MixtralForCausalLM(config).eval())
+    with warnings.catch_warnings(action="error", category=gs.FallbackWarning):
+        for count in (N, N, 1):  # Each call routes its tokens differently.
+            assert_like_a_loop(model, (torch.randint(20, (count, 3)),), 1e-4)
+    found = gs.per_sample_grads(model, torch.randint(20, (N, 3)))
+    assert "_grouped_mm" not in kernels_run_by(found.matrix)
+
+
+def test_patterns_choose_trainable_parameters():
+    model, args = build("gpt2")
+    model.net.transformer.h[0].mlp.c_fc.bias.requires_grad_(False)
+    whole, found = gs.per_sample_grads(model, args), gs.per_sample_grads(model, args, params=["*.mlp.*"])
+    assert list(found) == [name for name in whole if ".mlp." in name] and len(found) == 7
+    assert_close(list(found.values()), [whole[name] for name in found])
+    with pytest.raises(gs.GraphSurgeonError, match="no trainable parameter"):
+        gs.per_sample_grads(model, args, params=["*.mpl.*"])
+    with pytest.raises(gs.GraphSurgeonError, match=r"`net.transformer.wte.weight` is missing in this result"):
+        found.gram(whole)
+    with pytest.raises(gs.GraphSurgeonError, match="got a Tensor"):
+        found.gram(found.matrix())
 
 
 def test_a_call_that_takes_another_branch_is_planned_anew():
@@ -334,6 +390,7 @@ def test_norms_survive_cancellation(gap):
     layer, x = nn.Linear(64, 64, bias=False), torch.randn(8, 64)
     found = gs.per_sample_grads(lambda a, b: (layer(a) - layer(b)).norm(dim=1), (x, x + gap * torch.randn_like(x)))
     torch.testing.assert_close(found.norms(), found.matrix().norm(dim=1), rtol=1e-3, atol=0)
+    torch.testing.assert_close(found.gram().diagonal(), found.matrix().square().sum(1), rtol=1e-3, atol=0)
 
 
 def test_a_hook_on_a_parameter_raises():

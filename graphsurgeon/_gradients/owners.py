@@ -20,6 +20,7 @@ from graphsurgeon._kernels.lowering import WeakLowering
 from graphsurgeon._tape.names import ModuleNames
 
 NOBODY = -1
+_ROUTES = "index", "indices", "lengths", "offs"  # The kernels' arguments that say which element goes where.
 Owners = NDArray[np.intp]  # The sample of each element, or NOBODY. It broadcasts to the value's shape.
 
 
@@ -77,7 +78,7 @@ class Ownership:
         self.holds_for_any_values = self._mixer() is None
         if not self.holds_for_any_values:
             # Indices that route samples, as in a mixture of experts, need not mix them. Follow these very ones.
-            indices = (step[name] for step in graph.steps if step.facts for name in ("index", "indices", "lengths"))
+            indices = (step[name] for step in graph.steps if step.facts for name in _ROUTES)
             fixed = set(values_in(list(indices)))
             self._follow(Analysis(graph, [*lowering.activations, *batch], fixed))
             self._samples -= fixed

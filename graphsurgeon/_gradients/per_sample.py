@@ -15,7 +15,7 @@ from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._errors import GraphSurgeonError, require_call, require_count, warn_fallback
 from graphsurgeon._gradients.forward import Forward
-from graphsurgeon._gradients.pieces import Outer, Piece, Stacked, merged
+from graphsurgeon._gradients.pieces import Outer, Piece, Routed, Stacked, merged
 from graphsurgeon._gradients.plan import Walk
 from graphsurgeon._gradients.sample_grads import ByName, PerSampleGrads
 from graphsurgeon._gradients.taps import saveable
@@ -42,7 +42,7 @@ def per_sample_grads(
             "*.mlp.*". By default, all trainable parameters that `fn` reaches.
         batch_dim: The dimension of the arguments that holds the samples. A tuple, or a dict by position or name, gives
             one for each argument, with None for one that all samples share.
-        chunk_size: How many samples' gradients `norms` and the general path build at once.
+        chunk_size: How many samples' gradients `norms`, `gram` and the general path build at once.
 
     Example:
         >>> weight = torch.nn.Parameter(torch.ones(2))
@@ -152,12 +152,20 @@ def _pieces(forward: Forward) -> dict[tuple[Any, int], list[Piece]]:
         return {edge: merged(each) for edge, each in pieces.items()}
 
 
+def _swaps_last_two(node: Any) -> bool:
+    """Of three dimensions. A negative one is saved without its sign."""
+    dims = (_torch.unpack_saved(node, name) for name in ("dim0", "dim1"))
+    return {dim - 2**64 + 3 if dim >= 2**63 else dim % 3 for dim in dims} == {1, 2}
+
+
 def _folded(edge: tuple[Any, int], piece: Piece) -> tuple[tuple[Any, int], Piece]:
     """Move a piece past transposes and casts, so that the uses of one weight meet."""
     while True:
         kind = type(edge[0]).__name__
         if kind == "TBackward0" and isinstance(piece, Outer) and piece.size is None:
             piece = Outer(piece.right, piece.left)
+        elif kind == "TransposeBackward0" and isinstance(piece, Routed) and _swaps_last_two(edge[0]):
+            piece = Routed([Outer(part.right, part.left) for part in piece.parts])
         elif kind != "ToCopyBackward0" or not hasattr(edge[0].next_functions[0][0], "variable"):
             return edge, piece
         edge = edge[0].next_functions[0]

@@ -9,6 +9,9 @@ from torch.nn import functional as F
 
 from graphsurgeon._gradients.owners import NOBODY
 
+CHUNK_ELEMENTS = 2**23
+NORM_ERROR = 2e-5  # The most that cancellation may add, relative to a squared norm.
+
 
 class Piece(Protocol):
     def samples(self, rows: slice) -> Tensor:
@@ -61,17 +64,43 @@ class Outer:
 
     def inner(self, other: "Outer", rows: slice) -> Tensor:
         """Each sample's inner product of the two gradients, from their rows'; and the sum of the terms' sizes."""
-        if self.size is not None and other.size is None:
-            return other.inner(self, rows)
-        a, b = widened(self.left[rows]), widened(other.left[rows])
-        if other.size is None:
-            lefts = a @ b.mT
-        elif self.size is None:
-            lefts = a.gather(2, b[:, None].expand(-1, a.shape[1], -1))
-        else:
-            lefts = a[:, :, None] == b[:, None]
-        terms = lefts * (widened(self.right[rows]) @ widened(other.right[rows]).mT)
+        terms = row_products(self, other, rows)
         return torch.stack([terms.sum((1, 2)), terms.abs().sum((1, 2))])
+
+    def band(self, band: range) -> "Outer":
+        """The piece for these rows of the shared matrix."""
+        if self.size is None:
+            return Outer(self.left[..., band.start : band.stop], self.right)
+        places = self.left - band.start
+        inside = (places >= 0) & (places < len(band))
+        return Outer(places * inside, self.right.where(inside[..., None], 0), len(band))
+
+
+def row_products(first: Outer, second: Outer, rows: slice) -> Tensor:
+    """For each of these samples, the inner products of one piece's rows' gradients with the other's."""
+    if first.size is not None and second.size is None:
+        return row_products(second, first, rows).mT
+    a, b = widened(first.left[rows]), widened(second.left[rows])
+    if second.size is None:
+        lefts = a @ b.mT
+    elif first.size is None:
+        lefts = a.gather(2, b[:, None].expand(-1, a.shape[1], -1))
+    else:
+        lefts = a[:, :, None] == b[:, None]
+    return lefts * (widened(first.right[rows]) @ widened(second.right[rows]).mT)
+
+
+class Routed:
+    """For a stack of matrices, such as experts, each of which has rows of its own."""
+
+    def __init__(self, parts: list[Outer]) -> None:
+        self.parts = parts
+
+    def samples(self, rows: slice) -> Tensor:
+        return torch.stack([part.samples(rows) for part in self.parts], 1)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        return torch.stack([part.weighted(weights) for part in self.parts])
 
 
 def merged(pieces: Sequence[Piece]) -> list[Piece]:

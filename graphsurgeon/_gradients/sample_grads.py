@@ -14,12 +14,12 @@ from torch.autograd.graph import GradientEdge
 from graphsurgeon import _torch
 from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._gradients.pieces import Outer, Piece, Stacked, widened
+from graphsurgeon._gradients.gram import add_products, matrices
+from graphsurgeon._gradients.pieces import CHUNK_ELEMENTS, NORM_ERROR, Outer, Piece, Stacked, widened
 from graphsurgeon._gradients.plan import Walk
 from graphsurgeon._tape.grammar import unknown
 
-_CHUNK_ELEMENTS = 2**23
-_NORM_ERROR = 2e-5  # The most that cancellation may add, relative to a squared norm.
+_BLOCK = 2**25  # Elements. `gram` builds a block of gradients again for each block that it meets, so they are larger.
 
 
 class ByName(dict[str, Any]):
@@ -104,7 +104,7 @@ class PerSampleGrads(Mapping[str, Tensor]):
                 self._by_rows(factored),
             )
             # Where the rows' gradients nearly cancel, as in a Siamese loss, their products are mostly rounding.
-            for sample in (size * torch.finfo(size.dtype).eps > _NORM_ERROR * (exact + rough)).nonzero()[:, 0].tolist():
+            for sample in (size * torch.finfo(size.dtype).eps > NORM_ERROR * (exact + rough)).nonzero()[:, 0].tolist():
                 rough[sample] = self._squares([[each] for each in factored], slice(sample, sample + 1))[sample]
             return (exact + rough).clamp_min(0).sqrt()
 
@@ -125,6 +125,59 @@ class PerSampleGrads(Mapping[str, Tensor]):
                 for a, b in itertools.product(pieces, pieces):
                     total[:, rows] += a.inner(b, rows).to(total)
         return total
+
+    def gram(self, other: "PerSampleGrads | None" = None) -> Tensor:
+        """`matrix() @ other.matrix().T`, without building either: the inner product of each pair of gradients.
+
+        `other` is by default this result. Another has to be for the same parameters, or for ones with the same names
+        and shapes. The result is in float32 at least.
+        """
+        other = self if other is None else other
+        pairs = self._paired(other)
+        dtype = reduce(torch.promote_types, (each.dtype for pair in pairs for each in pair), torch.float32)
+        total, pulled = self.losses.new_zeros(len(self.losses), len(other.losses), dtype=dtype), []
+        with self._computing():
+            for own, theirs in pairs:
+                pieces = self._direct.get(id(own), []), other._direct.get(id(theirs), [])
+                if self._edges_above([own]) or other._edges_above([theirs]):
+                    pulled.append((own, theirs))
+                elif (left := matrices(pieces[0])) and (right := left if other is self else matrices(pieces[1])):
+                    for a, b in zip(left, right, strict=True):
+                        add_products(total.real, a, b)
+                elif all(pieces):
+                    self._add_built(total, other, [(own, theirs)])
+            if pulled:
+                self._add_built(total, other, pulled)
+        return (total + total.mH) / 2 if other is self else total
+
+    def _paired(self, other: Any) -> list[tuple[Tensor, Tensor]]:
+        if not isinstance(other, PerSampleGrads):
+            raise GraphSurgeonError(f"`gram` takes a result of gs.per_sample_grads, and got a {type(other).__name__}.")
+        ours, theirs = ({id(p): p for p in each._parameters.values()} for each in (self, other))
+        if ours.keys() == theirs.keys():
+            return [(parameter, parameter) for parameter in ours.values()]
+        shapes = [{name: tuple(p.shape) for name, p in each._parameters.items()} for each in (self, other)]
+        for name in (name for name in shapes[0] | shapes[1] if shapes[0].get(name) != shapes[1].get(name)):
+            first, second = (f"has shape {each[name]}" if name in each else "is missing" for each in shapes)
+            raise GraphSurgeonError(
+                f"`gram` needs the same parameters on both sides, and `{name}` {first} in this result and {second} in "
+                "the other. Give both calls the same `params=`, or each its own module."
+            )
+        return [(parameter, other._parameters[name]) for name, parameter in self._parameters.items()]
+
+    def _add_built(self, total: Tensor, other: "PerSampleGrads", pairs: list[tuple[Tensor, Tensor]]) -> None:
+        """From the gradients of these parameters, which are built together for a block of samples at a time."""
+        ours, theirs = (list(side) for side in zip(*pairs, strict=True))
+        size = sum(parameter.numel() for parameter in ours)
+        for rows in self._chunks(size, budget=_BLOCK):
+            built = self._samples(ours, rows)
+            for columns in other._chunks(size, budget=_BLOCK):
+                if other is self and columns.start < rows.start:
+                    total[rows, columns] = total[columns, rows].mH
+                    continue
+                others = built if other is self and columns == rows else other._samples(theirs, columns)
+                for a, b in zip(built, others, strict=True):
+                    total[rows, columns] += a.reshape(len(a), -1).to(total) @ b.reshape(len(b), -1).to(total).mH
 
     def weighted_sum(self, weights: Tensor) -> dict[str, Tensor]:
         """For each parameter by name, the sum over samples of `weights[i]` times the sample's gradient."""
@@ -157,8 +210,8 @@ class PerSampleGrads(Mapping[str, Tensor]):
                 "A weight or input was written since gs.per_sample_grads ran. Ask for gradients before the update."
             ) from error
 
-    def _chunks(self, each: int, within: slice = slice(None)) -> list[slice]:
-        size, rows = self._chunk_size or max(1, _CHUNK_ELEMENTS // max(1, each)), range(len(self.losses))[within]
+    def _chunks(self, each: int, within: slice = slice(None), budget: int = CHUNK_ELEMENTS) -> list[slice]:
+        size, rows = self._chunk_size or max(1, budget // max(1, each)), range(len(self.losses))[within]
         return [slice(start, min(start + size, rows.stop)) for start in rows[::size]]
 
     def _edges_above(self, parameters: list[Tensor]) -> list[GradientEdge]:

@@ -1,5 +1,6 @@
 """One rule for each autograd node that uses a shared tensor: its per-sample gradient, from the node's own gradient."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._gradients.owners import Grouping, Owners
-from graphsurgeon._gradients.pieces import AnyNode, Convolved, Outer, Piece, Stacked, call_node
+from graphsurgeon._gradients.pieces import AnyNode, Convolved, Outer, Piece, Routed, Stacked, call_node
 from graphsurgeon._kernels.strides import exact_copy
 
 
@@ -111,6 +112,19 @@ def _product(use: Use, node: Any, position: int, grads: list[Any]) -> Piece | Te
     if is_right:
         return Outer(grouping(_kept(node, "mat1" if has_bias else "self")), grouping(grad))
     return Outer(grouping(grad.T), grouping(_kept(node, "mat2").T))
+
+
+@_rule("GroupedMm")
+def _grouped_product(use: Use, node: Any, position: int, grads: list[Any]) -> Piece | None:
+    """Runs of rows, each times its own matrix of a shared stack."""
+    grad, owners = grads[0], use.owners[0]
+    if position != 1 or grad.ndim != 2 or len(use.shapes[1]) != 3 or owners is None or owners.shape[1] != 1:
+        return None
+    inputs, owners, parts = _kept(node, "self"), np.broadcast_to(owners[:, 0], len(grad)), []
+    for start, end in itertools.pairwise([0, *_saved(node, "offs").tolist()]):
+        grouping = Grouping(owners[start:end], use.count)
+        parts.append(Outer(grouping(inputs[start:end]), grouping(grad[start:end])))
+    return Routed(parts)
 
 
 @_rule("Embedding")
