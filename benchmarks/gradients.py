@@ -125,16 +125,18 @@ def per_sample(settings: Settings) -> Iterator[Row]:
             yield from peer(title, f"speedup over Opacus, {mode}", by_opacus(model, x, mode), ours, settings, None)
 
 
+def token_losses(model: nn.Module, ids: Tensor) -> Tensor:
+    logits = model(ids, use_cache=False).logits[:, :-1]
+    return F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none").view(len(ids), -1).sum(1)
+
+
 def memory_of_norms(settings: Settings) -> Iterator[Row]:
     model, _ = distilgpt2(settings)
     for shape in ((8, 32), (4, 128)):
         ids = torch.randint(50_000, shape, device=settings.device)
 
         def losses(ids: Tensor = ids) -> Tensor:
-            logits = model(ids, use_cache=False).logits[:, :-1]
-            return (
-                F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none").view(len(ids), -1).sum(1)
-            )
+            return token_losses(model, ids)
 
         found = gs.benchmark(
             lambda losses=losses, ids=ids: gs.per_sample_grads(losses, ids).norms(),
@@ -150,6 +152,26 @@ def memory_of_norms(settings: Settings) -> Iterator[Row]:
             note=f"{ours / 1e6:.0f} MB / {plain / 1e6:.0f} MB",
         )
         yield Row(title, "time, in plain steps", found.speedup, *found.interval)
+
+
+def memory_of_gram(settings: Settings) -> Iterator[Row]:
+    model, _ = distilgpt2(settings)
+    ids = torch.randint(50_000, (settings.size(4, 16), 32), device=settings.device)
+
+    def grads() -> Any:
+        return gs.per_sample_grads(partial(token_losses, model), ids, params=model)
+
+    def by_matrix() -> Tensor:
+        matrix = grads().matrix()
+        return matrix @ matrix.T
+
+    ours, expected = grads().gram(), by_matrix()
+    # The tolerance is for the matrix, whose product sums 82 million terms in float32.
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-2 * float(expected.max()))
+    found = gs.benchmark(lambda: grads().gram(), by_matrix, seconds=0, check=False)
+    title, (peak, whole) = f"gram on distilgpt2, {len(ids)} x 32 tokens", found.peak_bytes
+    yield Row(title, "peak memory, of the matrix's", peak / whole, note=f"{peak / 1e6:.0f} MB / {whole / 1e6:.0f} MB")
+    yield Row(title, "time, of the matrix's", found.speedup, *found.interval)
 
 
 def concepts(settings: Settings) -> Iterator[Row]:
@@ -183,4 +205,18 @@ def false_positives(settings: Settings) -> Iterator[Row]:
     yield Row(f"TCAV, {count} meaningless concepts", "percent with p < 0.05", 100 * found / count)
 
 
-PARTS = (per_sample, memory_of_norms, concepts, false_positives)
+def planted_concepts(settings: Settings) -> Iterator[Row]:
+    """The class reads feature 0 of 200. A concept moves that, and feature 1 by far more, in standard deviations."""
+    model, count = nn.Sequential(nn.Identity(), nn.Linear(200, 1)), 5 if settings.quick else 200
+    model.get_parameter("1.weight").data = torch.eye(200)[:1]
+    for shift in (0, 0.5, 1, 2):
+        found = 0
+        for seed in range(count):
+            inputs, concept, random = torch.randn(100, 200).split([20, 20, 60])
+            concept[:, :2] += torch.tensor([shift, 30])
+            options: dict[str, Any] = {"sites": "0", "target": 0, "seed": seed, "runs": 2, "progress": False}
+            found += gs.tcav(model, inputs, concepts={"c": concept}, random=random, **options)["c", "0"].p_value < 0.05
+        yield Row(f"TCAV, {count} planted concepts, shift {shift}", "percent with p < 0.05", 100 * found / count)
+
+
+PARTS = (per_sample, memory_of_norms, memory_of_gram, concepts, false_positives, planted_concepts)

@@ -1,5 +1,7 @@
 """`grad`, `maximize_activation` and `tcav`."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -52,6 +54,65 @@ def test_other_sites_lists_and_second_order():
     assert_close((by_scale, by_mark), ((by_mark * x).sum(), by_input))
     assert_close(gs.grad(fn, x, {"scale": scale}, of=gs.op("exp"), wrt="%mul"), by_mark)
     assert torch.autograd.gradcheck(lambda x: gs.grad(fn, x, {"scale": scale}, create_graph=True), x)
+
+
+class _Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, h):
+        for branch in self.branches:
+            h = h + branch(h).softmax(1).square()
+        return h
+
+
+def test_many_sites_take_one_pass():
+    model, x, found = _Residual(), torch.randn(2, 4), []
+    names = [f"branches.{i}" for i in range(3)]
+    wrt = ["branches*", gs.input_of(nn.Linear), 0]
+    kernels = kernels_run_by(lambda: found.extend(gs.grad(model, x, wrt=wrt)))
+    assert (kernels["addmm"], kernels["mm"]) == (3, 3)
+    assert list(found[0]) == names and list(found[1]) == [f"input_of({name!r})" for name in names]
+    for name, by_input in zip(names, found[1].values(), strict=True):
+        assert_close(found[0][name], gs.grad(model, x, wrt=name))
+        assert_close(by_input, found[0][name] @ model.get_submodule(name).weight)  # Not through the skip connection.
+    assert_close(found[2], torch.autograd.grad(model(x.requires_grad_()).sum(), x))
+    with pytest.raises(gs.GraphSurgeonError, match=r"did not reach `model.branches.0`"):
+        gs.grad(lambda x: x * model.branches[0].bias, x, wrt=nn.Linear)
+
+
+def test_the_slope_at_a_branchs_input_is_that_of_a_rerun():
+    branch, x = nn.Linear(1, 1, bias=False), torch.ones(1, requires_grad=True)
+    nn.init.constant_(branch.weight, 2)
+
+    def fn(h):
+        return h + branch(h)
+
+    run, site = gs.trace(fn, x), gs.input_of(branch)
+    assert gs.grad(fn, x, wrt=[site, 0]) == [2, 3] and run.rerun({site: x + 1}).output - run.output == 2
+    assert torch.autograd.grad(run.output, run[site]) == (3,)
+
+
+@pytest.mark.parametrize(
+    ("site", "first"),
+    [
+        (gs.op("softmax"), "gs.op('softmax', call=0)"),
+        (gs.op("softmax", within="inner", call=1), "gs.op('softmax', call=2)"),
+        (gs.input_of("inner"), "gs.input_of('inner#0')"),
+    ],
+)
+def test_the_advice_for_a_site_with_several_values_runs(site, first):
+    inner, x = _Residual(), torch.randn(2, 4)
+
+    def fn(x):
+        return inner(inner(x.softmax(1)))
+
+    with pytest.raises(gs.GraphSurgeonError, match="matches several") as caught:
+        gs.grad(fn, x, wrt=site)
+    advice = re.findall(r"`(gs\..*?)`", str(caught.value))
+    assert len(str(caught.value)) < 200 and advice[0] == first
+    assert not torch.equal(*gs.grad(fn, x, wrt=[eval(each) for each in advice]))
 
 
 @zoo.every_case
@@ -128,6 +189,20 @@ def test_meaningless_concepts_are_found_at_the_nominal_rate():
         result = gs.tcav(model, inputs, concepts={"c": concept}, random=random, sites="1", target=0, seed=seed, runs=2)
         found.append(result["c", "1"].p_value < 0.05)
     assert 3 <= sum(found) <= 19
+
+
+def test_a_concept_that_separates_well_is_found_and_an_ignored_one_is_not():
+    """Its fitted vector is short, so the slope along that vector is no larger than for shuffled labels."""
+    model, found = nn.Sequential(nn.Identity(), nn.Linear(200, 1)), {"used": 0, "ignored": 0}
+    model[1].weight.data = torch.eye(200)[:1]
+    shifts = {"used": 2 * torch.eye(200)[0] + 30 * torch.eye(200)[1], "ignored": 30 * torch.eye(200)[1]}
+    for seed in range(20):
+        concepts = {name: torch.randn(20, 200) + shift for name, shift in shifts.items()}
+        options = {"random": torch.randn(40, 200), "sites": "0", "target": 0, "seed": seed, "runs": 2}
+        result = gs.tcav(model, torch.randn(4, 200), concepts=concepts, **options)
+        for name in found:
+            found[name] += result[name, "0"].uncorrected_p_value < 0.05
+    assert found["used"] == 20 and found["ignored"] <= 4
 
 
 def test_chunks_loaders_and_the_work_done():

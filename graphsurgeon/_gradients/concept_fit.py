@@ -48,6 +48,23 @@ def _signs(count: int) -> Tensor:
     return torch.tensor([1.0, -1.0], dtype=torch.float64).repeat_interleave(count // 2)
 
 
+def _p_value(positions: Tensor, members: Tensor) -> float:
+    """Whether the concept's examples lie elsewhere along the mean gradient than the others: Welch's t, permuted.
+
+    The runs share the concept's examples, so a t-test over them would be far too confident. Nor can the statistic be
+    the slope along a fitted vector: the better a concept separates, the shorter its vector, while those of shuffled
+    labels grow long from fitting noise, and drown it.
+    """
+    centred, inside = positions - positions.mean(), members.double()
+    powers = torch.stack([torch.ones_like(centred), centred, centred.square()], 1)
+    own = inside @ powers
+    count, total, squares = torch.stack([own, powers.sum(0) - own]).unbind(2)
+    mean = total / count
+    error = ((squares - total * mean) / (count * (count - 1))).sum(0).clamp_min(1e-12 * powers[:, 2].mean() + 1e-300)
+    effects = (mean[0] - mean[1]).abs() / error.sqrt()
+    return float((~(effects < effects[0] * (1 - 1e-9))).double().mean())
+
+
 def fit(gram: Tensor, slopes: Tensor, draws: Draws) -> Fit:
     """`gram` has the examples' inner products, and `slopes` those of each input's unit gradient with each example."""
     training, held_out = draws.training, draws.held_out
@@ -57,13 +74,10 @@ def fit(gram: Tensor, slopes: Tensor, draws: Draws) -> Fit:
     margins = (gram[held_out[:, :, None], training[:, None]] @ weights[..., None])[..., 0] - on_training.mean(1, True)
     lengths = (on_training * weights).sum(1, keepdim=True).clamp_min(1e-300).sqrt()
     coefficients = gram.new_zeros(len(training), len(gram)).scatter_(1, training, weights / lengths)
-    # The runs share the concept's examples, so a t-test over them would be far too confident. A permutation test is
-    # exact. Its statistic, the mean slope along the vector that is fitted to all examples, is linear in the labels.
-    effects = (draws.members.double() @ _solve(gram, slopes.mean(0) - slopes.mean())).abs()
     return Fit(
         scores=(slopes @ coefficients.T > 0).double().mean(0),
         accuracy=float((margins * _signs(held_out.shape[1]) > 0).double().mean()),
-        p_value=float((effects >= effects[0] * (1 - 1e-9)).double().mean()),
+        p_value=_p_value(slopes.mean(0), draws.members),
         coefficients=coefficients.mean(0),
     )
 

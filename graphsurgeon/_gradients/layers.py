@@ -1,6 +1,6 @@
 """`grad` and `maximize_activation`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -34,13 +34,20 @@ def _selected(kept: KeepingTap, index: Any) -> Tensor:
 
 
 def _differentiate(
-    taps: Taps, caller: str, args: Any, kwargs: Any, of: Rule, index: Any, wrt: list[Rule]
+    taps: Taps,
+    caller: str,
+    args: Any,
+    kwargs: Any,
+    of: Rule,
+    index: Any,
+    wrt: list[Rule],
+    optional: Collection[Rule] = (),
 ) -> tuple[Tensor, list[Watched]]:
     kept, watched = KeepingTap(caller, of.label), [Watched(caller, rule.label) for rule in wrt]
     # Later rules go around earlier ones, so on the way into a module they come first.
     steps: list[Any] = [*zip(wrt, watched, strict=True)]
     steps.insert(0 if of.role == "input" else len(steps), (of, kept))
-    taps.call(args, kwargs, dict(steps))
+    taps.call(args, kwargs, dict(steps), optional)
     return _selected(kept, index), watched
 
 
@@ -65,7 +72,8 @@ def grad(
         kwargs: Keyword arguments.
         of: A site that is one tensor.
         index: As in `value[index]`, batch dimension included.
-        wrt: A site, whose structure the result has, or a list of sites, which gives a list.
+        wrt: A site, whose structure the result has. A pattern or a class with several matches gives a dict by their
+            names, and a list of sites gives a list. All come from one forward and one backward.
         create_graph: Make the result differentiable.
 
     Example:
@@ -75,9 +83,20 @@ def grad(
     args, kwargs = require_call("gs.grad", fn, args, kwargs)
     is_list = isinstance(wrt, (list, tuple))
     with tapping("gs.grad", fn, args, kwargs) as taps:
-        rule, sources = taps.rule(of), [taps.rule(site) for site in (wrt if is_list else [wrt])]
-        selection, watched = _differentiate(taps, "gs.grad", args, kwargs, rule, index, sources)
-        found = gradients_at(selection.sum(), rule.label, watched, create_graph)
+        rule, groups = taps.rule(of), [taps.rules(site) for site in (wrt if is_list else [wrt])]
+        sources = [source for group in groups for source in group]
+        # A pattern also fits modules that are never called, such as a ModuleList.
+        optional = {source for group in groups if len(group) > 1 for source in group}
+        selection, watched = _differentiate(taps, "gs.grad", args, kwargs, rule, index, sources, optional)
+        reached = {source: each for source, each in zip(sources, watched, strict=True) if each.edges}
+        for group in (group for group in groups if reached.keys().isdisjoint(group)):
+            taps.missed(group[0])
+        slopes = gradients_at(selection.sum(), rule.label, list(reached.values()), create_graph)
+    by_rule = dict(zip(reached, slopes, strict=True))
+    found = [
+        {each.label: by_rule[each] for each in group if each in by_rule} if len(group) > 1 else by_rule[group[0]]
+        for group in groups
+    ]
     return found if is_list else found[0]
 
 

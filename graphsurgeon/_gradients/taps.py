@@ -1,9 +1,10 @@
 """Call a model as far as some sites, and no further, with a function applied at each."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from graphsurgeon._edits.rules import Rule, rules_for, vocabulary_of
 from graphsurgeon._edits.stopping import Done, Doubts
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.strides import exact_copy
-from graphsurgeon._tape.grammar import listed, only
+from graphsurgeon._tape.grammar import InputOf, Op, listed, only
 from graphsurgeon._tape.names import ModuleNames
 from graphsurgeon._tape.sites import Sites
 from graphsurgeon._tape.tape import Place
@@ -75,7 +76,13 @@ class Taps:
     def rule(self, site: Any) -> Rule:
         return only(site, self.rules(site))
 
-    def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], taps: Mapping[Rule, Tap]) -> None:
+    def call(
+        self,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        taps: Mapping[Rule, Tap],
+        optional: Collection[Rule] = (),
+    ) -> None:
         for rule in taps:
             if (rule.role == "node" and rule not in self._places) or (rule.call or 0) < 0:
                 self._look_up(rule, args, dict(kwargs))
@@ -85,11 +92,16 @@ class Taps:
             self._single.update(editor.reached)
         except Done:
             return
-        for rule in taps.keys() - editor.reached:
-            raise GraphSurgeonError(
-                f"{self._caller} did not reach `{rule.label}`: the call has no such site. A module has to be called "
-                "as `module(x)`, and its calls are counted from #0."
-            )
+        for rule in (rule for rule in taps if rule not in editor.reached and rule not in optional):
+            self.missed(rule)
+
+    def missed(self, rule: Rule) -> NoReturn:
+        advice = (
+            "An op inside another torch function, as softmax is inside scaled_dot_product_attention, is not a site."
+            if rule.role == "op"
+            else "A module has to be called as `module(x)`, and its calls are counted from #0."
+        )
+        raise GraphSurgeonError(f"{self._caller} did not reach `{rule.label}`: the call has no such site. {advice}")
 
     def _look_up(self, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Only a whole call can tell an fx name, or which call is the last."""
@@ -111,7 +123,9 @@ class _Tapping(Editor):
     def __init__(self, owner: Taps, taps: Mapping[Rule, Tap]) -> None:
         super().__init__(list(taps), owner._places)
         self._taps, self._single, self._doubts = taps, owner._single, Doubts(owner.names)
-        self.reached: set[Rule] = set()
+        self.reached: dict[Rule, int] = {}  # For an op, with the number of its call among all of that name.
+        self._names = owner.names
+        self._ops: Counter[Rule] = Counter()
         # Only a whole call can show that a name has one meaning.
         self._may_stop = not any(
             rival.leaf == rule.leaf for rule in taps if rule.role != "mark" for rival in rule.rivals
@@ -125,10 +139,10 @@ class _Tapping(Editor):
 
     def _act(self, rule: Rule, first: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
         if first in self.reached:
-            example = f"`{rule.label}#0` or `{rule.label}#1`" if rule.role != "op" else "one with `call=` or `within=`"
-            example = "one call of its module, with #" if rule.role == "input" else example
+            calls = (self.reached[first], self._ops[first] - 1) if rule.role == "op" else (0, 1)
+            example = " or ".join(f"`{self._spelt(rule, call)}`" for call in calls)
             raise GraphSurgeonError(f"`{rule.label}` matches several values, and one is needed here. Name {example}.")
-        self.reached.add(first)
+        self.reached[first] = self._ops[first] - 1
         with _torch.no_function_modes():
             value = self._taps[first](args[0])
         if first not in self._single:
@@ -136,6 +150,18 @@ class _Tapping(Editor):
         if rule.role != "result":
             self._stop_if_done()
         return value
+
+    def _is_due(self, rule: Rule, name: str, place: Place | None) -> bool:
+        self._ops[rule] += rule.role == "op" and rule.owner.matches(name)
+        return super()._is_due(rule, name, place)
+
+    def _spelt(self, rule: Rule, call: int) -> str:
+        """What the user writes for one call of a site."""
+        if rule.role == "op":
+            return f"gs.{Op(rule.owner.name, call=call)!r}"
+        if rule.role == "input":
+            return f"gs.{InputOf(f'{self._names.path(rule.owner)}#{call}', rule.arg)!r}"
+        return f"{rule.label.removesuffix(rule.leaf)}#{call}{rule.leaf}"
 
     def _stop_if_done(self) -> None:
         if len(self.reached) == len(self._taps) and self._may_stop and not self._doubts.remain():
