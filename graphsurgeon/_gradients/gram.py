@@ -65,4 +65,4 @@ def _add_by_rows(total: Tensor, a: Outer, b: Outer) -> None:
 
 def _as_one_sample(piece: Outer, rows: slice, like: Tensor) -> Outer:
     left, right = (widened(side[rows]).flatten(0, 1)[None] for side in (piece.left, piece.right))
-    return Outer(left.to(like if piece.size is None else like.device), right.to(like), piece.size)  # type: ignore[arg-type]
+    return Outer(left.to(like if piece.size is None else like.device), right.to(like), piece.size)
