@@ -287,15 +287,19 @@ def test_gram_takes_a_fraction_of_the_matrixs_memory():
     assert ours < whole / 20
 
 
-def test_mixtral_with_its_default_experts():
+@pytest.mark.parametrize("experts", [None, "grouped_mm", "batched_mm"])
+def test_mixtral(experts):
     hf = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {"experts_implementation": experts} if experts else {}
     config = hf.MixtralConfig(vocab_size=20, num_hidden_layers=2, num_local_experts=8, initializer_range=0.3, **sizes)
     model = Model(lambda m, ids: m.net(ids).logits, net=hf.MixtralForCausalLM(config).eval())
     with warnings.catch_warnings(action="error", category=gs.FallbackWarning):
         for count in (N, N, 1):  # Each call routes its tokens differently.
             assert_like_a_loop(model, (torch.randint(20, (count, 3)),), 1e-4)
-    found = gs.per_sample_grads(model, torch.randint(20, (N, 3)))
+    ids = torch.randint(20, (N, 3))
+    found = gs.per_sample_grads(model, ids)
+    assert experts != "grouped_mm" or "_grouped_mm" in kernels_run_by(lambda: model(ids))
     assert "_grouped_mm" not in kernels_run_by(found.matrix)
 
 
