@@ -115,7 +115,7 @@ def test_a_function_changes_every_match_and_a_value_needs_one(traced, site, coun
         ("h.0.relu#2", "calls #0 to #1"),
         ("unused", "was not called"),
         ("h", "inside it: `h.0`"),
-        ("h.0.q_proj.weight", "weight or buffer"),
+        ("unused.weight", "weight or buffer"),
         ("*.k_proj", "no site"),
         ("%relu_9", "Did you mean `%relu_"),
         ("", "no site"),
@@ -261,3 +261,31 @@ def test_a_change_that_no_output_depends_on_warns():
     run = gs.trace(lambda x: (net(x), x * 2)[1], torch.ones(3))
     with pytest.warns(UserWarning, match="No output depends on `net`"):
         run.rerun({"net": torch.zeros(3)})
+
+
+def test_the_error_for_a_list_of_modules_is_short(traced):
+    model, _, _, run = traced
+    with pytest.raises(gs.GraphSurgeonError) as error:
+        run[list(model.h)]
+    assert (
+        str(error.value)
+        == "`[<Block>, <Block>]` matches 2 values, and one is needed here: `h.0`, `h.1`. Name one of them."
+    )
+
+
+def test_one_call_of_an_op_in_each_call_of_a_module():
+    class Twice(nn.Module):
+        def forward(self, x):
+            return x.sin().sin()
+
+    model, x = nn.Sequential(Twice(), Twice()), torch.randn(3)
+    run = gs.trace(model, x)
+    second = gs.op("sin", within="1", call=1)
+    assert_close(run[gs.op("sin", within="1", call=0)], x.sin().sin().sin())
+    assert_close(run.rerun({second: x}, verify=True).output, x)
+    new = run.rerun({gs.op("sin", within=Twice, call=0): torch.exp}, verify=True)
+    assert_close(new.output, x.sin().exp().sin().sin().exp().sin())
+    assert new.report.fallback is None
+    assert_close(run.sweep([{gs.op("sin", call=2): x}], of=second), [x.sin()], 1e-6)
+    with pytest.raises(gs.GraphSurgeonError, match="calls 0 to 1"):
+        run.rerun({gs.op("sin", within="1", call=2): x})

@@ -349,3 +349,87 @@ def test_an_expert_that_gets_no_tokens():
 @pytest.mark.parametrize("limit", ["1GB", " 1.5 gib ", "512MB", 1e9, "1000"])
 def test_a_memory_limit_as_people_write_it(limit):
     assert gs.trace(torch.sum, torch.zeros(2)).sweep([{0: torch.ones(2)}], memory_limit=limit) == [2]
+
+
+@pytest.mark.parametrize("options", [{}, {"differentiable": True}, {"memory_limit": 1}], ids=str)
+def test_nothing_past_the_site_is_computed(options):
+    model, x = zoo.mlp(8, 8, 8, 8), torch.randn(5, 8)
+    run = gs.trace(lambda x: model(x) if model(x).sum() < 1e3 else None, x)
+    inputs = [nudged(1)(x.clone()), x * 1e6]
+    changes = [{0: each, "model.4#0": lambda _: 1 / 0} for each in inputs]
+    swept = run.sweep(changes, of="model.2#0", **options)
+    assert_close(swept, [model[:3](each) for each in inputs], 1e-5)
+    assert swept.flops == (10 if "differentiable" in options else 6) * 2 * 2 * 8 * 8
+    assert swept.flops == flops_run_by(lambda: run.sweep(changes, of="model.2#0", **options))
+
+
+@pytest.mark.filterwarnings("ignore::graphsurgeon.FallbackWarning")
+def test_a_site_past_a_branch():
+    def fn(x):
+        h = gs.mark((x.exp(), x + 1), "pair")[0]
+        h = gs.mark(h * 2, "low") if h.sum() < 9 else h * 3
+        return gs.mark(h + 1, "h").mul_(5)
+
+    run, x = gs.trace(fn, torch.zeros(2)), torch.tensor([[1.0, 0], [3, 3]])
+    changes = [{0: row} for row in x]
+    assert_close(run.sweep(changes, of="h"), [x[0].exp() * 2 + 1, x[1].exp() * 3 + 1], 1e-6)
+    assert_close(swept := run.sweep(changes, of="pair"), [(row.exp(), row + 1) for row in x], 1e-6)
+    assert not swept.reruns
+    with pytest.raises(gs.GraphSurgeonError, match=r"Change 1 .* a branch without `low`"):
+        run.sweep(changes, of="low")
+
+
+@settings(max_examples=EXAMPLES)
+@given(programs.steps, _changes, st.integers(0, 30), st.booleans())
+def test_generated_programs_read_at_a_site(steps, edits, read, differentiable):
+    setup = programs.Setup.of([step for step in steps if step[0] != "inner_grad"])
+    sites = setup.program.sites
+    of = sites[read % len(sites)]
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        try:
+            run = gs.trace(setup.program, (setup.x.detach(), setup.y))
+            changes = [{sites[i % len(sites)]: nudged(index) for i, index in each} for each in edits]
+            expected = [run.rerun(change, partial=False)[of] for change in changes]
+        except RuntimeError:  # Eager PyTorch rejects this program.
+            return
+        assert_close(run.sweep(changes, of=of, differentiable=differentiable), expected)
+
+
+@torch.no_grad()
+def test_functions_at_two_layers_are_batched():
+    model, x = zoo.mlp(8, 8, 8, 8), torch.randn(5, 8)
+    run = gs.trace(model, x)
+    swept = run.sweep({"2": lambda h: h.index_fill(0, torch.tensor(i), i), "0": nudged(4)} for i in range(3))  # noqa: B023
+    hidden = model[1:3](nudged(4)(model[0](x)))
+    assert_close(swept, [model[3:](hidden.index_fill(0, torch.tensor(i), i)) for i in range(3)], 1e-6)
+    assert not swept.reruns and swept.flops == 3 * (1 + 2) * 2 * 8 * 8
+
+
+def test_a_function_reaches_the_calls_that_a_change_adds():
+    def fn(x):
+        while x.sum() < 4:
+            x = gs.mark(x + 1, "step")
+        return x
+
+    with pytest.warns(gs.FallbackWarning):
+        assert gs.trace(fn, torch.tensor(3.0)).sweep([{"step": lambda h: h - 0.75}]) == [4]
+    with pytest.warns(gs.FallbackWarning):
+        assert gs.trace(fn, torch.tensor(2.5)).sweep([{"step": lambda h: h - 0.5}]) == [4]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@torch.no_grad()
+def test_bfloat16_is_as_near_to_float32_as_hooks_are(attention):
+    model, ids = zoo._language_model("gpt2").eval().bfloat16(), torch.randint(1, 20, (2, 8))
+    model.set_attn_implementation(attention)
+    block, changes = model.transformer.h[0], [nudged((slice(None), position)) for position in range(8)]
+
+    def hooked(change):
+        with block.register_forward_hook(lambda _, __, output: change(output.clone())):
+            return model(ids).logits
+
+    swept = gs.trace(lambda ids: model(ids).logits, ids).sweep([{block: change} for change in changes])
+    hooks = torch.stack(list(map(hooked, changes)))
+    model.float()
+    exact = torch.stack(list(map(hooked, changes)))
+    assert not swept.reruns and (torch.stack(swept) - exact).norm() < 1.1 * (hooks - exact).norm()

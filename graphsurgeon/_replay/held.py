@@ -1,5 +1,6 @@
 """What a run holds, and whether each value is still as it was recorded."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +13,7 @@ from graphsurgeon._capture.record import Recording
 from graphsurgeon._capture.state import SavedState
 from graphsurgeon._kernels.audit import Kernels
 from graphsurgeon._kernels.cost import Cost
+from graphsurgeon._replay.stale import Watch
 from graphsurgeon._tape.changes import Change
 from graphsurgeon._tape.tape import Meta, Tape
 
@@ -29,15 +31,19 @@ class Held:
     costs: dict[int, Sequence[Cost]] = field(default_factory=dict)  # Where shapes differ from the tape's.
     lowered: Any = None  # The run as a graph of kernels, once someone has asked for it.
     pending: Callable[["Held"], None] | None = None  # Fills in the values that a partial rerun holds as rows.
+    hidden_reads: Sequence[int] = ()  # The externals that custom Functions used without receiving them.
+    weights: dict[int, Watch] = field(default_factory=dict)  # The externals that changes have replaced.
 
     @classmethod
     def of(cls, recording: Recording) -> "Held":
         tape, values = recording.tape, recording.values
         differentiable = [value is not None and value.requires_grad for value in values]
         versions = _torch.versions(values)
-        return cls(
+        held = cls(
             tape, recording.state, values, versions, differentiable, tape.metas, recording.results, recording.applied
         )
+        held.hidden_reads = recording.hidden_reads
+        return held
 
     def fork(self, changes: dict[int, tuple[Change, ...]]) -> "Held":
         return replace(
@@ -50,6 +56,16 @@ class Held:
             changes=changes,
             lowered=None,
         )
+
+    def replace_weights(self, weights: dict[int, Tensor]) -> None:
+        """From here on it is a run of the call with these tensors."""
+        self.state = state = copy.copy(self.state)
+        state.externals = state.externals | weights
+        state.origins = {slot: origin for slot, origin in state.origins.items() if slot not in weights}
+        self.weights = self.weights | {slot: Watch({self.tape.labels[slot]: new}) for slot, new in weights.items()}
+        for slot, new in weights.items():
+            self.values[slot] = new
+        self.stamp(list(weights))
 
     def stamp(self, slots: list[int]) -> None:
         values = [self.values[slot] for slot in slots]
@@ -69,6 +85,7 @@ class Held:
     def history_check(self) -> HistoryCheck:
         """The histories that the user brought along are not ours to rebuild, so the check stops at them."""
         given = [tensor for changes in self.changes.values() for change in changes for tensor in change.tensors]
+        given += [self.state.externals[slot] for slot in self.weights]
         # Each of these clones is one step past the node that its external had.
         clones = [clone.grad_fn for clone in self.state.histories.values()]
         return HistoryCheck([*map(_torch.history_of, given), *(c.next_functions[0][0] for c in clones if c)])

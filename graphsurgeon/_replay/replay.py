@@ -74,6 +74,13 @@ class Replay:
         self._stack = ExitStack()
         self.timeline = Timeline()
 
+    def replace_weights(self, weights: dict[int, Tensor]) -> None:
+        """Call it before `run`. The slots are among the goal's fresh ones."""
+        self.held.replace_weights(weights)
+        for slot in weights:
+            self._levels[slot] = NEW_VALUE
+            self._cuts_off((slot,), -1)
+
     @interruptible
     def run(self) -> list[Tensor]:
         """Fill `held`, and return the wanted values."""

@@ -22,8 +22,11 @@ NewValues = dict[Value, Tensor]  # The new tensors, of the recorded shapes.
 
 
 class Evaluator:
-    def __init__(self, analysis: Analysis, uncut: Analysis, results: list[Value]) -> None:
-        self._analysis, self._steps, self._results = analysis, analysis.graph.steps, results
+    def __init__(self, analysis: Analysis, uncut: Analysis, results: list[Value], end: int) -> None:
+        """It looks at no step of a node after `end`."""
+        self._analysis, self._results = analysis, results
+        self._steps = [step for step in analysis.graph.steps if step.origin.index <= end]
+        self._visible: dict[frozenset[Value], set[Value]] = {}
         self._tables: dict[Any, Any] = {}
         self._last_share: tuple[Any, Any] = None, None
         # A shape or a count of random draws may change even where no element is needed.
@@ -32,6 +35,18 @@ class Evaluator:
         ]
         seeds = {value: everything(value) for value in (*results, *watched) if value.size}
         self._needed = uncut.backward(seeds, lambda source: source.step is not None)
+        self._seeds = list(seeds)
+
+    def without_hidden(self, variant: NewValues) -> NewValues:
+        """Without the changes that reach the results only through other changed values."""
+        sites = frozenset(variant)
+        if sites not in self._visible:
+            seen = set(self._seeds)
+            for step in reversed(self._steps):
+                if any([value in seen and value not in sites for value in step.outputs]):
+                    seen.update(step.inputs)
+            self._visible[sites] = seen & sites
+        return {value: new for value, new in variant.items() if value in self._visible[sites]}
 
     @cached_property
     def _freed_after(self) -> dict[Step, list[Value]]:

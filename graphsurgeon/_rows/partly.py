@@ -25,20 +25,33 @@ _READS_LAYOUT = frozenset("stride storage_offset is_contiguous as_strided".split
 _READS_FLAGS = frozenset("requires_grad is_leaf".split())
 
 
-def as_values(new: Parsed, tape: Tape, read: Callable[[Target], Any]) -> Parsed:
-    """The changes with their functions applied. Raises `Inexact` if one of those may see another change."""
+def as_values(
+    new: Parsed, tape: Tape, read: Callable[[Target], Any], read_after: Callable[[Target, Parsed], Any] | None = None
+) -> Parsed:
+    """The changes with their functions applied, in the order of the call.
+
+    `read_after` gives a site's value under earlier changes. Without it, a function that may see one raises `Inexact`.
+    """
     first = min((target.node.index for target, _, _ in new), default=0)
     for target, change, _ in new:
         check_separable(target, change)
-        others = {slot for other, _, _ in new if other is not target for slot in other.slots}
-        if change.function is not None and (target.node.index > first or others.intersection(target.slots)):
+        if target.is_weight:
+            raise Inexact("a weight has no rows of its own")
+        if change.function is not None and (
+            (target.node.index > first and read_after is None)
+            or any(other is not change and not {*at.slots}.isdisjoint(target.slots) for at, other, _ in new)
+        ):
             raise Inexact("a function may see another change")
-    applied = []
-    for target, change, _ in new:
+    applied: Parsed = []
+    for target, change, spreads in sorted(new, key=lambda each: each[0].node.index):
         if change.function is not None:
+            earlier = [each for each in applied if each[0].node.index < target.node.index]
+            old = read_after(target, earlier) if read_after and earlier else read(target)
             with target.node.modes.entered():
-                change.ahead = change(read(target))
-        applied.append((target, change if change.function is None else Change(target, change.ahead, tape), False))
+                change.ahead = change(old)
+            function, change = change, Change(target, change.ahead, tape)
+            change.further = function
+        applied.append((target, change, spreads))
     return applied
 
 
@@ -56,8 +69,8 @@ def new_tensors(held: Held, changes: Parsed) -> dict[int, Tensor]:
 
 
 class Partly:
-    def __init__(self, held: Held, keeps_all: bool) -> None:
-        """Raises `Inexact` for a run whose variants need reruns."""
+    def __init__(self, held: Held, keeps_all: bool, of: Target | None = None) -> None:
+        """Its results are those of the call, or the site `of`. Raises `Inexact` if the variants need reruns."""
         self._held, self._tape, self._keeps_all = held, held.tape, keeps_all
         if self._tape.hooked:
             raise Inexact("a forward hook keeps a tensor")
@@ -66,8 +79,10 @@ class Partly:
         if any(node.modes.backends != self._tape.modes.backends for node in self._tape.nodes):
             raise Inexact("the call sets backend flags")
         self.lowered = lower(held)
-        self._outputs = [self.lowered.values[slot] for slot in self._tape.result.outputs]
-        self._guards = [(node, values) for node, values in self.lowered.guards if node.kind is GUARD]
+        self._of = of = of or Target(self._tape.result, (), "output")
+        self._key, end = (keeps_all, of.node.index, of.path), of.node.index
+        self._outputs = [self.lowered.values[slot] for slot in of.slots]
+        self._guards = [(n, values) for n, values in self.lowered.guards if n.kind is GUARD and n.index <= end]
         names = {node.name for node in self._tape.nodes if node.kind is LAYOUT_GUARD or node.name == "as_strided"}
         self._reads_layout, self._reads_flags = (not names.isdisjoint(each) for each in (_READS_LAYOUT, _READS_FLAGS))
         self._separable: dict[Value, bool] = {}
@@ -100,14 +115,14 @@ class Partly:
         free = self.lowered.analysis(frozenset(), cuts=Cuts.SAME_BITS).known.free
         given = frozenset(site for site in sites if site not in free or free[site].size > 1)
         analysis = self.lowered.analysis(given, cuts=Cuts.SAME_BITS)
-        if self._keeps_all not in analysis.evaluators:
+        if self._key not in analysis.evaluators:
             results = [*self._outputs, *(value for _, values in self._guards for value in values)]
             # An element behind a mask is needed too: if it turns NaN or infinite, it passes the mask.
             uncut = self.lowered.analysis(given, cuts=Cuts.CHOICES) if analysis.known.assumes_finite else analysis
-            analysis.evaluators[self._keeps_all] = Evaluator(
-                analysis, uncut, [*self.lowered.values.values()] if self._keeps_all else results
+            analysis.evaluators[self._key] = Evaluator(
+                analysis, uncut, [*self.lowered.values.values()] if self._keeps_all else results, self._of.node.index
             )
-        return analysis.evaluators[self._keeps_all]
+        return analysis.evaluators[self._key]
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -118,7 +133,8 @@ class Partly:
 
     def run(self, chunk: list[NewValues]) -> Variants:
         """Call it while `computing`."""
-        variants = self.evaluator({site for variant in chunk for site in variant}).run(chunk)
+        evaluator = self.evaluator({site for variant in chunk for site in variant})
+        variants = evaluator.run([evaluator.without_hidden(each) if len(each) > 1 else each for each in chunk])
         for node, values in self._guards:
             for number in set().union(*map(variants.variants, values)) - variants.failed:
                 found = node.call([self._whole(variants, value, number) for value in values])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from graphsurgeon._base import tree
@@ -13,6 +14,7 @@ from graphsurgeon._capture.boundaries import Changes
 from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._capture.state import SavedState
 from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._run.weights import changed, swapped, weight_changes
 from graphsurgeon._tape.changes import pairs
 from graphsurgeon._tape.tape import Tape
 
@@ -38,11 +40,18 @@ class Call:
         return recording
 
     def _record(self, changes: Changes, more_stand_ins: dict[int, Tensor]) -> Recording:
-        arguments, caller_random = self.tape.arguments, RandomState()
-        with self.state.revisited(more_stand_ins) as stand_ins, self.tape.modes.entered():
+        arguments = self.tape.arguments
+        names, stand_ins = {}, dict(more_stand_ins)
+        for name, chain in weight_changes(changes).items():
+            own, new = changed(self.tape, self.state, name, chain)
+            with torch.enable_grad():  # The call may write to it.
+                names[id(own)], stand_ins[id(own)] = name, new.clone()
+        caller_random = RandomState()
+        with self.state.revisited(stand_ins) as stand_ins, self.tape.modes.entered():
             tensors = [self.state.externals[slot] for slot in arguments.inputs]
             args, kwargs = tree.build(arguments.result, [stand_ins.get(id(t), t) for t in tensors])
-            recording = record(self.fn, args, kwargs, changes, stand_ins, caller_random)
+            with swapped(self.state, names, stand_ins):
+                recording = record(self.fn, args, kwargs, changes, stand_ins, caller_random)
             recording.roll_back()
         return recording
 

@@ -6,6 +6,7 @@ from typing import Any
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.plan import Goal, Touched, make_plan
+from graphsurgeon._tape.grammar import listed
 from graphsurgeon._tape.sites import Sites, Target
 
 
@@ -16,7 +17,7 @@ class Kept:
         self._targets: list[Target] = []
         for site in keep if isinstance(keep, (list, tuple, set, frozenset)) else [keep]:
             with contextlib.suppress(*(() if strict else (GraphSurgeonError,))):
-                self._targets += sites.all(site)
+                self._targets += sites.all(site, weights=True)
         self.labels = [target.label for target in self._targets] or ["output"]
         self._result = tape.result
         self._slots = {*tape.externals, *tape.result.outputs}
@@ -25,18 +26,29 @@ class Kept:
             node, slots = target.node, frozenset(target.slots)
             self._slots |= slots
             touched = frozenset({(node.index, Touched(frozenset(slot - node.outputs[0] for slot in slots), True))})
-            change = Goal(tuple(tape.result.outputs), tape.result.index, touched, slots)
+            change = Goal(
+                tuple(tape.result.outputs), tape.result.index, frozenset() if target.is_weight else touched, slots
+            )
             read = Goal(tuple(slots), node.index, frozenset(), is_rerun=False)
-            for goal in (change, read):
+            for goal in [change] if target.is_weight else [change, read]:
                 plan = make_plan(held, goal)
                 self._slots |= plan.frontier
                 # Nodes that run only to rebuild a value are played back. Those after the change are computed anyway.
                 steps = (step.node for step in plan.steps)
                 self._nodes.update(n.index for n in steps if not any(plan.dirty[slot] for slot in n.inputs))
 
-    def covers(self, target: Target) -> bool:
+    def require(self, targets: list[Target], action: str) -> None:
+        if others := [target.label for target in targets if not self._covers(target)]:
+            raise GraphSurgeonError(
+                f"{listed(others)} cannot be {action}: this run keeps only {listed(self.labels)}. "
+                "Add it to `keep=`, and trace again."
+            )
+
+    def _covers(self, target: Target) -> bool:
         return target.node is self._result or any(
-            kept.node is target.node and target.path[: len(kept.path)] == kept.path for kept in self._targets
+            (kept.node is target.node or (kept.is_weight and kept.node.place == target.node.place))
+            and target.path[: len(kept.path)] == kept.path
+            for kept in self._targets
         )
 
     def prune(self, held: Held) -> None:

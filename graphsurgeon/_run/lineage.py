@@ -36,7 +36,7 @@ def descend(lineage: Lineage, new: Parsed, tape: Tape, sites: Sites) -> Lineage:
     for target, change, spreads in new:
         place = target.node.place
         if spreads and place is not None and place.role not in ("arguments", "result") and sites.is_last_call(place):
-            changes = with_added(changes, place._replace(call=None), change)
+            changes = with_added(changes, place._replace(call=None), change.further or change)
     watches = {
         change: lineage.change_watches.get(change) or Watch(change.named_tensors())
         for chain in changes.values()

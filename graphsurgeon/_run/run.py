@@ -25,8 +25,9 @@ from graphsurgeon._run.full_call import Call, verify_output
 from graphsurgeon._run.keep import Kept
 from graphsurgeon._run.lineage import Lineage, descend, with_added
 from graphsurgeon._run.sweep import Sweep, Sweeper
+from graphsurgeon._run.weights import as_seen, new_weights
 from graphsurgeon._tape.changes import Change, Parsed, check_separable, with_change
-from graphsurgeon._tape.grammar import covers_every_call, listed, short
+from graphsurgeon._tape.grammar import covers_every_call, short
 from graphsurgeon._tape.graph import Graph
 from graphsurgeon._tape.report import COMPUTED, REUSED, Report
 from graphsurgeon._tape.sites import Sites, Target
@@ -129,9 +130,12 @@ class Run:
     def __getitem__(self, site: Any) -> Any:
         """The value at one site, as it was at that point of the call, even if a later op overwrote it."""
         held, _, sites, output = self._parts()
-        target = sites.one(site)
+        target = sites.one(site, weights=True)
         if target.node is held.tape.result and not target.path and all(map(held.has, target.slots)):
             return output
+        if target.is_weight:
+            self._check_fresh()
+            return as_seen(held.state, target.slots[0])
         self._check_kept([target], "read")
         with outside_any_trace("reads another run"):
             return self._read(target)
@@ -158,8 +162,7 @@ class Run:
                 warn_fallback(f"Reading `{target.label}` took a full call: {reason}.")
                 return seen[0]
         # Nothing would tell us of a write to an inference tensor, so never hand out our own.
-        values = [exact_copy(value) if value.is_inference() else value for value in values]
-        return tree.build(target.template, {slot - node.outputs[0]: v for slot, v in zip(slots, values, strict=True)})
+        return target.build([exact_copy(value) if value.is_inference() else value for value in values])
 
     def rerun(
         self,
@@ -193,18 +196,20 @@ class Run:
         self,
         changes: Iterable[Mapping[Any, Any]],
         *,
+        of: Any = "output",
         metric: Callable[[Any], Any] | None = None,
         memory_limit: int | str | None = None,
         progress: bool | None = None,
         differentiable: bool = False,
     ) -> Sweep:
-        """A list of `metric(run.rerun(change).output)` for each change, exact to rounding, and without history.
+        """A list of `metric(run.rerun(change)[of])` for each change, exact to rounding, and without history.
 
         The changes are computed together, and of each only the elements that it touches and that the output needs.
         So let the traced function return as little as it can.
 
         Args:
             changes: Dicts as for `rerun`. It may be a generator.
+            of: The site to read. Nothing past it is computed.
             metric: Applied to each output, so that the whole of it need not be kept.
             memory_limit: About how much a chunk of changes may take, in bytes or as in "1GB". By default 256 MiB, or
                 2 GiB on a GPU.
@@ -225,7 +230,7 @@ class Run:
         limit = None if memory_limit is None else bytes_of("memory_limit", memory_limit)
         self._check_fresh()
         with outside_any_trace("calls sweep"):
-            return Sweeper(self, metric, limit, differentiable).sweep(changes, progress)
+            return Sweeper(self, of, metric, limit, differentiable).sweep(changes, progress)
 
     def _rerun(
         self,
@@ -235,7 +240,9 @@ class Run:
         atol: float | None = None,
         verify: bool = False,
         partial: bool | None = None,
+        until: Target | None = None,
     ) -> "Run":
+        """With `until`, a replay stops there, and its run serves only to give that value as its output."""
         held, lineage, sites, _ = self._parts()
         is_empty = isinstance(assume_equal, (list, tuple, set, frozenset)) and not assume_equal
         assumed = [] if is_empty or assume_equal is None else sites.all(assume_equal)
@@ -244,7 +251,7 @@ class Run:
         lineage = descend(lineage, new, held.tape, sites)
         with outside_any_trace("calls rerun"):
             try:
-                run = self._replay(new, lineage, assumed, rtol, atol, partial)
+                run = self._replay(new, lineage, assumed, rtol, atol, partial, until)
             except Inexact as reason:
                 why = str(reason)
             else:
@@ -253,33 +260,31 @@ class Run:
                 return run
             return self._fall_back(new, lineage, why)
 
-    def _parse(self, changes: Mapping[Any, Any]) -> Parsed:
+    def _parse(self, changes: Mapping[Any, Any], warns: bool = True) -> Parsed:
         held, _, sites, _ = self._parts()
         if not isinstance(changes, Mapping):
             raise GraphSurgeonError(f"rerun takes a dict from sites to changes, and got a {type(changes).__name__}.")
         parsed = []
         for site, new in changes.items():
-            targets = sites.all(site) if callable(new) else [sites.one(site)]
+            targets = sites.all(site, weights=True) if callable(new) else [sites.one(site, weights=True)]
             spreads = callable(new) and covers_every_call(site)
             parsed += [(target, Change(target, new, held.tape), spreads) for target in targets]
         self._check_kept([target for target, _, _ in parsed], "changed or assumed equal")
         slots = {slot for target, _, _ in parsed for slot in target.slots}
         for site in changes if not slots <= held.tape.influential else ():
-            own = [slot for target in sites.all(site) for slot in target.slots]
-            if own and held.tape.influential.isdisjoint(own):
+            own = [slot for target in sites.all(site, weights=True) for slot in target.slots]
+            if own and held.tape.influential.isdisjoint(own) and warns and {*own}.isdisjoint(held.hidden_reads):
                 warn(f"No output depends on `{short(site)}`, so changing it changes none. Check the site.")
         return parsed
 
     def _check_kept(self, targets: list[Target], action: str) -> None:
-        if self._kept is not None and (others := [t.label for t in targets if not self._kept.covers(t)]):
-            raise GraphSurgeonError(
-                f"{listed(others)} cannot be {action}: this run keeps only {listed(self._kept.labels)}. "
-                "Add it to `keep=`, and trace again."
-            )
+        if self._kept is not None:
+            self._kept.require(targets, action)
 
     def _check_fresh(self) -> None:
-        _, lineage, sites, _ = self._parts()
-        for watch, owner in (*lineage.watches, *((watch, sites) for watch in lineage.change_watches.values())):
+        held, lineage, sites, _ = self._parts()
+        given = (*lineage.change_watches.values(), *held.weights.values())
+        for watch, owner in (*lineage.watches, *((watch, sites) for watch in given)):
             if (problem := watch.problem()) is not None:
                 label, what = problem
                 name = owner.describe_external(label) if isinstance(label, int) else f"`{label}`"
@@ -293,6 +298,7 @@ class Run:
         rtol: float | None,
         atol: float | None,
         partial: bool | None,
+        until: Target | None,
     ) -> "Run":
         held, _, sites, _ = self._parts()
         tape = held.tape
@@ -300,17 +306,20 @@ class Run:
             raise Inexact(tape.escape)
         changes = dict(held.changes)
         for target, change, _ in new:
-            check_separable(target, change)
-            changes[target.node.index] = with_change(changes.get(target.node.index, ()), change)
-        fresh = frozenset(slot for target, _, _ in new for slot in target.slots)
+            if not target.is_weight:
+                check_separable(target, change)
+                changes[target.node.index] = with_change(changes.get(target.node.index, ()), change)
+        weights = new_weights(lineage.call.tape, lineage.call.state, held, lineage.changes, new)
+        fresh = frozenset(slot for target, _, _ in new for slot in target.slots).union(weights)
+        end = until or Target(tape.result, (), "output")
         claims = {slot: target for target in assumed for slot in target.slots}
-        goal = Goal(tuple(tape.result.outputs), tape.result.index, touched_by(tape, changes), fresh, frozenset(claims))
+        goal = Goal(tuple(end.slots), end.node.index, touched_by(tape, changes), fresh, frozenset(claims))
         plan = self._plan(held, goal)
         for slot, module in tape.hooked.items():
             if plan.dirty[slot]:
                 raise Inexact(f"a forward hook on {module} keeps a tensor, and has to see the new one")
 
-        may_be_partial = partial is not False and not assumed
+        may_be_partial = partial is not False and not assumed and not weights
         if may_be_partial and (found := partial_rerun(held, plan, changes, new, self._read, bool(partial))):
             return Run(found[0], lineage, sites, self._kept, tree.build(tape.result.result, found[1]), found[2])
 
@@ -325,6 +334,8 @@ class Run:
             return recorded
 
         replay = Replay(held, plan, changes, check_claim)
+        if weights:
+            replay.replace_weights(weights)
         # Values without history are handed out as copies, so that a write to one run's output spares the others.
         leaves = [
             value if value.requires_grad or tape.storages[slot] in tape.external_storages else exact_copy(value)
@@ -332,7 +343,7 @@ class Run:
         ]
         attach((*lineage.timelines, replay.timeline), leaves)
         report = Report(tape, replay.statuses, REUSED, replay.spent, replay.held.costs)
-        return Run(replay.held, lineage, sites, self._kept, tree.build(tape.result.result, leaves), report)
+        return Run(replay.held, lineage, sites, self._kept, end.build(leaves), report)
 
     def _plan(self, held: Held, goal: Goal) -> Plan:
         plan = self._plans.get(goal)

@@ -11,6 +11,7 @@ from graphsurgeon._errors import GraphSurgeonError, Inexact
 from graphsurgeon._rows.evaluator import NewValues
 from graphsurgeon._rows.partly import Partly, as_values, new_tensors
 from graphsurgeon._tape.changes import Parsed
+from graphsurgeon._tape.sites import Target
 
 if TYPE_CHECKING:
     from graphsurgeon._run.run import Run
@@ -48,10 +49,13 @@ def _at(place: int, what: str = "Change") -> Iterator[None]:
 
 class Sweeper:
     def __init__(
-        self, run: "Run", metric: Callable[[Any], Any] | None, limit: int | None, differentiable: bool
+        self, run: "Run", of: Any, metric: Callable[[Any], Any] | None, limit: int | None, differentiable: bool
     ) -> None:
         self._run, self._metric, self._differentiable = run, metric, differentiable
-        self._held = run._parts()[0]
+        self._held, _, sites, _ = run._parts()
+        self._of = sites.one(of)
+        run._check_kept([self._of], "read")
+        self._readers: dict[tuple[int, tree.Path], Partly] = {}
         is_cpu = all(meta.device.type == "cpu" for meta in self._held.metas)
         self._limit = limit or (_MEMORY_ON_CPU if is_cpu else _MEMORY_ON_ACCELERATORS)
         self._results = Sweep()
@@ -62,7 +66,7 @@ class Sweeper:
     def sweep(self, changes: Iterable[Mapping[Any, Any]], progress: bool | None) -> Sweep:
         results, random = self._results, RandomState()
         with suppress(Inexact):
-            self._partly = None if self._differentiable else Partly(self._held, keeps_all=False)
+            self._partly = None if self._differentiable else Partly(self._held, keeps_all=False, of=self._of)
         try:
             with progress_bar(
                 "Sweeping", len(changes) if isinstance(changes, Sized) else None, progress
@@ -80,13 +84,18 @@ class Sweeper:
 
     def _add(self, place: int, change: Mapping[Any, Any]) -> None:
         with _at(place):
-            parsed, variant = self._run._parse(change), None
+            parsed, variant = self._run._parse(change, warns=self._of.node is self._held.tape.result), None
             if self._partly is not None:
                 with suppress(Inexact):
-                    parsed = as_values(parsed, self._held.tape, self._run._read)
+                    later = [each for each in parsed if each[0].node.index > self._of.node.index]
+                    values = [each for each in parsed if each[0].node.index <= self._of.node.index]
+                    values = as_values(values, self._held.tape, self._run._read, self._read_after)
+                    parsed = values + later  # On another branch, those may come before the site.
                     for _, each, _ in parsed:
                         each.keep_apart()
-                    variant = self._partly.variant(new_tensors(self._held, parsed))
+                        if each.further is not None:
+                            each.further.ahead = None
+                    variant = self._partly.variant(new_tensors(self._held, values))
         if variant is None or self._partly is None:
             self._rerun(place, parsed)
             return
@@ -96,6 +105,20 @@ class Sweeper:
             self._flush()
         self._chunk.append((place, parsed, variant))
         self._bytes += size
+
+    def _read_after(self, target: Target, earlier: Parsed) -> Any:
+        """Not left for the chunk: by then a generator has moved on, and with it the variables that a function reads."""
+        key = target.node.index, target.path
+        if key not in self._readers:
+            self._readers[key] = Partly(self._held, keeps_all=False, of=target)
+        partly = self._readers[key]
+        variant = partly.variant(new_tensors(self._held, earlier))
+        with partly.computing():
+            variants = partly.run([variant])
+            self._results.flops += round(variants.flops)
+            if variants.failed:
+                raise Inexact("an earlier change needs a rerun")
+            return target.build(partly.leaves(variants, 0))
 
     def _flush(self) -> None:
         chunk, self._chunk, self._bytes, partly = self._chunk, [], 0, self._partly
@@ -111,15 +134,28 @@ class Sweeper:
                 continue
             with partly.computing():
                 leaves = partly.leaves(variants, number)
-            self._finish(place, tree.build(self._held.tape.result.result, leaves))
+            self._finish(place, self._of.build(leaves))
 
     def _rerun(self, place: int, parsed: Parsed) -> None:
         with _at(place):
-            run = self._run._rerun(parsed, partial=False)
-        self._results.flops += run.report.flops
+            value, flops = self._value_after(parsed)
+        self._results.flops += flops
         self._results.reruns = sorted([*self._results.reruns, place])
-        template, leaves = tree.flatten(run.output)
-        self._finish(place, run.output if self._differentiable else tree.build(template, [t.detach() for t in leaves]))
+        template, leaves = tree.flatten(value)
+        self._finish(place, value if self._differentiable else tree.build(template, [t.detach() for t in leaves]))
+
+    def _value_after(self, parsed: Parsed) -> tuple[Any, int]:
+        if self._of.node is self._held.tape.result and not self._of.path:
+            run = self._run._rerun(parsed, partial=False)
+            return run.output, run.report.flops
+        run = self._run._rerun(parsed, partial=False, until=self._of)
+        if run.report.fallback is None:
+            return run.output, run.report.flops
+        tape, place = run._parts()[0].tape, self._held.tape.place(self._of.node)
+        for node in tape.nodes:
+            if (node.place or node.is_op_site) and tape.place(node) == place:
+                return run._read(self._of._replace(node=node)), run.report.flops
+        raise GraphSurgeonError(f"it takes a branch without `{self._of.label}`. Read a site that every branch has.")
 
     def _finish(self, place: int, output: Any) -> None:
         with _at(place, "The metric of change"):

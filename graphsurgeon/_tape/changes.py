@@ -21,6 +21,7 @@ class Change:
         self.reshapes: str | None = None
         self._random: RandomState | None = None
         self.ahead: Any = None  # The function's result, if it was called ahead of its turn. It serves once.
+        self.further: Change | None = None  # The function that gave this value, for calls that the tape lacks.
         # A template of its own, so that the user's containers are neither changed nor read again later.
         self._template, self.tensors = tree.flatten(None if self.function is not None else new)
         if isinstance(new, types.FunctionType) and self.function is not None:

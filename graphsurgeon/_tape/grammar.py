@@ -8,7 +8,7 @@ from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from graphsurgeon._base import tree
 from graphsurgeon._errors import GraphSurgeonError, require_count
@@ -66,8 +66,11 @@ def op(name: str, *, within: Any = None, call: int | None = None) -> Any:
 
 
 def short(site: Any) -> str:
-    if isinstance(site, nn.Module):
+    if isinstance(site, (nn.Module, Tensor)):
         return f"<{type(site).__name__}>"
+    if isinstance(site, LISTS):
+        more = ", ..." * (len(site) > _MAX_LISTED)
+        return f"[{', '.join(map(short, list(site)[:_MAX_LISTED]))}{more}]"
     return site.__name__ if isinstance(site, type) else str(site)
 
 
@@ -286,7 +289,7 @@ def ambiguous(name: str, meanings: Collection[str]) -> Any:
 
 def no_such_site(text: str, words: Vocabulary) -> Any:
     if text in words.names.tensors.values():
-        raise GraphSurgeonError(f"`{text}` is a weight or buffer, not a site. Name the module that uses it.")
+        raise GraphSurgeonError(f"`{text}` is a weight or buffer, not a site here. Name the module that uses it.")
     return unknown(text, ["output", *words.arguments, *(words.marks if words.called else ()), *words.paths()], "site")
 
 

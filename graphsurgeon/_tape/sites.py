@@ -6,8 +6,9 @@ from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._tape.grammar import (
@@ -16,6 +17,8 @@ from graphsurgeon._tape.grammar import (
     NoSuchPart,
     Selector,
     Vocabulary,
+    fits,
+    is_pattern,
     listed,
     no_such_site,
     only,
@@ -24,8 +27,10 @@ from graphsurgeon._tape.grammar import (
     short,
     unknown,
 )
-from graphsurgeon._tape.names import parameter_names
-from graphsurgeon._tape.tape import Node, Place, Tape
+from graphsurgeon._tape.names import join, parameter_names
+from graphsurgeon._tape.tape import BOUNDARY, Node, Place, Tape
+
+WEIGHT = "weight"  # The role of a parameter's or buffer's place, whose owner is its name.
 
 
 class Target(NamedTuple):
@@ -36,12 +41,21 @@ class Target(NamedTuple):
     label: str
 
     @property
+    def is_weight(self) -> bool:
+        """If so, its node is not on the tape."""
+        return self.node.index < 0
+
+    @property
     def template(self) -> Any:
         return tree.template_at(self.node.result, self.path)
 
     @property
     def slots(self) -> list[int]:
         return [self.node.outputs[ref] for ref in dict.fromkeys(tree.refs(self.template))]
+
+    def build(self, tensors: list[Tensor]) -> Any:
+        """Its value, from a tensor for each of its slots."""
+        return tree.build(self.template, dict(zip(dict.fromkeys(tree.refs(self.template)), tensors, strict=True)))
 
 
 def arguments_of(node: Node, fn: Any) -> list[tuple[int | None, str, tree.Path]]:
@@ -68,20 +82,53 @@ class Sites:
     def arguments(self) -> list[tuple[int | None, str, tree.Path]]:
         return arguments_of(self.tape.arguments, self._fn)
 
-    def one(self, site: Any) -> Target:
-        return only(site, self.all(site))
+    def one(self, site: Any, weights: bool = False) -> Target:
+        return only(site, self.all(site, weights))
 
-    def all(self, site: Any) -> list[Target]:
-        """Every match, in the order of execution. There is at least one."""
+    def all(self, site: Any, weights: bool = False) -> list[Target]:
+        """Every match, in the order of execution. There is at least one. `weights` admits parameters and buffers."""
         if type(site) is Target:
             return [site]
         if isinstance(site, LISTS) and site:
-            targets = {(t.node.index, t.path): t for item in site for t in self.all(item)}
+            found = (t for item in site for t in self.all(item, weights))
+            targets = {(t.node.index, t.path, t.label * t.is_weight): t for t in found}
             return [targets[key] for key in sorted(targets)]
-        key = type(site), site if isinstance(site, Hashable) else id(site)
+        key = type(site), weights, site if isinstance(site, Hashable) else id(site)
         if key not in self._found:
-            self._found[key] = sorted(self._find(site), key=lambda target: target.node.index)
+            try:
+                self._found[key] = sorted(self._find(site), key=lambda target: target.node.index)
+            except GraphSurgeonError:
+                if not (weights and (named := self._weights(site))):
+                    raise
+                self._found[key] = named
         return self._found[key]
+
+    def _weights(self, site: Any) -> list[Target]:
+        """They go by name, since the tape of a fallback has stand-ins for the tensors that the modules hold."""
+        tape, names = self.tape, dict(self.tape.names.tensors)
+        spellings = {name: name for name in tape.labels.values()}
+        for path, module in tape.names.modules.items():
+            for table in _torch.tables(module)[:2]:
+                for key, tensor in table.items():
+                    if tensor is not None:
+                        spellings[join(path, key)] = names.setdefault(id(tensor), join(tape.names.path(module), key))
+        slots = {name: slot for slot, name in tape.labels.items()}
+        if is_pattern(site):
+            wanted = [name for text, name in spellings.items() if fits(text, site) and name in slots]
+        else:
+            name = names.get(id(site)) if isinstance(site, Tensor) else isinstance(site, str) and spellings.get(site)
+            if name and name not in slots:
+                raise GraphSurgeonError(
+                    f"The weight or buffer `{name}` was not seen in use in this run. Name one that the call passes to "
+                    "a torch function, or a module's output."
+                ) from None
+            wanted = [name] if name else []
+        return [self._weight(name, slots[name]) for name in dict.fromkeys(wanted)]
+
+    def _weight(self, name: str, slot: int) -> Target:
+        node = Node(BOUNDARY, WEIGHT, self.tape.modes, None, None, self.tape.arguments.source)
+        node.place, node.result, node.outputs = Place(WEIGHT, name), tree.FIRST, range(slot, slot + 1)
+        return Target(node, (), name)
 
     @cached_property
     def words(self) -> Vocabulary:
