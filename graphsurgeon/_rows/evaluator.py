@@ -43,7 +43,7 @@ class Evaluator:
         if sites not in self._visible:
             seen = set(self._seeds)
             for step in reversed(self._steps):
-                if any([value in seen and value not in sites for value in step.outputs]):
+                if step.draws or any([value in seen and value not in sites for value in step.outputs]):
                     seen.update(step.inputs)
             self._visible[sites] = seen & sites
         return {value: new for value, new in variant.items() if value in self._visible[sites]}
