@@ -258,3 +258,20 @@ def test_release_frees_values_and_spares_reruns():
     for use in (lambda: run.output, lambda: run["0"], lambda: run.rerun({}), lambda: run.graph):
         with pytest.raises(gs.GraphSurgeonError, match="released"):
             use()
+
+
+@pytest.mark.parametrize("name", ["dropout", "type"])
+def test_an_op_that_returned_its_input_is_changed_without_a_fallback(name):
+    def fn(x, change=lambda y: y):
+        h = x.sin()
+        y = nn.functional.dropout(h, training=False) if name == "dropout" else h.type(h.dtype)
+        return change(y) * h.cos()
+
+    x = rand(3).requires_grad_()
+    run = gs.trace(fn, x)
+    new = run.rerun({gs.op(name): torch.exp}, verify=True)
+    assert_same_at_every_order(new.output, [x], fn(x, torch.exp), [x])
+    assert new.report.fallback is None and new.report.computed == ["mul"]
+    swept = run.sweep([{gs.op(name): torch.exp}])
+    assert_close(swept, [new.output])
+    assert not swept.reruns

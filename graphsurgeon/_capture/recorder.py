@@ -26,6 +26,8 @@ _OPERATOR_CODES = {dis.opmap[name] for name in ("BINARY_OP", "UNARY_NEGATIVE", "
 _RESHAPES_IN_PLACE = frozenset(
     "squeeze_ unsqueeze_ t_ transpose_ swapdims_ swapaxes_ as_strided_ resize_ resize_as_".split()
 )
+# Where these have nothing to do, the code gets a tag, as from `nn.Dropout`, so that their results can be changed.
+_TAGGED = frozenset("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout type type_as".split())
 
 
 class Recorder(TorchFunctionMode):
@@ -194,6 +196,8 @@ class Recorder(TorchFunctionMode):
                     given[i] = self._tag(slot, tensor)
             elif (position := _index(reals, tensor, last="out" in node.kwargs)) < 0:
                 builder.escape(f"calls `{node.name}`, which returns a tensor that it did not make or receive")
+            elif (tag := self._tag_for_input(node, slot)) is not None:
+                given[i] = tag
             else:  # It returned an argument. From here on, that object stands for this node's result.
                 given[i] = passed[position]
                 if not node.writes:
@@ -205,6 +209,14 @@ class Recorder(TorchFunctionMode):
         if node.result is tree.FIRST:
             return given[0]
         return result if all(a is b for a, b in zip(given, outputs, strict=True)) else tree.build(node.result, given)
+
+    def _tag_for_input(self, node: Node, slot: int) -> Tensor | None:
+        if node.name not in _TAGGED or node.writes or not self.builder.serves_reruns:
+            return None
+        if node.kwargs.get("inplace") or (len(node.args) > 3 and node.args[3]):  # The input's holders mean the result.
+            return None
+        with _torch.no_dispatch_modes():
+            return self.boundaries.tag(slot)
 
     def _tag(self, slot: int, otherwise: Tensor) -> Tensor:
         with _torch.no_dispatch_modes():

@@ -34,7 +34,7 @@ def find_savings(
 ) -> tuple[list[dict[str, Any]], StepWork | None]:
     """`inputs` has the input tensors of each costly node. Also gives the whole step's work, if advice needed that."""
     found, step = list(_independent_work(held.tape, sites, flops)), None
-    if not held.changes:  # A rewrite is of the original call, and the values here are of a changed one.
+    if not (held.changes or held.weights):  # A rewrite is of the original call, and these values are of a changed one.
         flow, assumed = Flow(held.tape, held.values, held.results), list[Any]()
         shared = [finding for finding in _shared_work(flow, sites, inputs, flops, assumed) if finding[2]]
         if (shared or held.tape.reads_history) and (step := step_work(flow)) is not None:
