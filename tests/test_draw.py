@@ -7,11 +7,11 @@ import xml.etree.ElementTree as ET
 import graphviz
 import pytest
 import torch
-from graphsurgeon._report.page import page_html
 from torch import nn
 
 import graphsurgeon as gs
 from graphsurgeon._report.colours import measure
+from graphsurgeon._report.page import page_html
 from graphsurgeon._report.sketch import TIMES
 from tests.zoo import CellLoop, build, every_case, mlp, rand
 
@@ -303,6 +303,7 @@ def test_a_partial_is_named_marked_and_totalled():
     assert "kept linear" in texts and not any(text.startswith("value") for text in texts)
     assert nodes["before_linear"][0] != nodes["before_mul"][0]
     assert size_of(picture)[0] < 1000
+    assert "1.92 kFLOP" in texts_of(gs.draw(bound, color_by="flops"))
 
 
 @pytest.mark.parametrize(("size", "ticks"), [(6, {"0", "1", "5"}), (224, {"0", "100", "200"})])

@@ -41,6 +41,8 @@ def measure(thing: Any, color_by: Any) -> tuple[str, dict[str, float]]:
     if not isinstance(thing, (Run, Graph, Rewritten)):
         if color_by == "memory":
             return "saved for backward", _positive(autograd_graph(thing).nodes(data="saved_bytes"))
+    elif isinstance(thing, Rewritten) and thing.gs_report._account is not None:
+        raise GraphSurgeonError("A compiled step is drawn by line, with the FLOPs of each. Leave `color_by` out.")
     elif color_by == "flops":
         if isinstance(thing, Rewritten):
             sketches = list(before_and_after(thing).values())

@@ -67,13 +67,16 @@ def draw(
     """
     require_count(depth=0 if depth is None else depth, least=0)
     require_count(max_nodes=1 if max_nodes is None else max_nodes)
+    is_page = path is not None and Path(path).suffix.lower() == ".html"
     picture = _chart(thing)
     if picture is None:
         sketches, budget = _sketches(thing, params, show_saved, max_nodes, depth is None and not expand)
         picture = _compose(thing, sketches, budget, depth, _matcher(expand, sketches), color_by)
     elif color_by is not None:
         raise GraphSurgeonError("`color_by` is for graphs, and this is drawn as a chart. Leave it out.")
-    if path is not None and Path(path).suffix.lower() == ".html":
+    elif is_page:
+        raise GraphSurgeonError("A page is for graphs, and this is drawn as a chart. End the path in .svg or .png.")
+    if path is not None and is_page:
         from graphsurgeon._report.page import page_html
         from graphsurgeon._report.picture import save
 
