@@ -37,7 +37,7 @@ def measure(thing: Any, color_by: Any) -> tuple[str, dict[str, float]]:
     if isinstance(thing, Run) and isinstance(color_by, Mapping):
         return str(getattr(color_by, "_legend", "value")), _by_site(thing, color_by)
     if isinstance(thing, Run) and color_by != "flops":
-        return _by_running(thing, color_by)
+        return _by_running(thing, str(color_by))
     if not isinstance(thing, (Run, Graph, Rewritten)):
         if color_by == "memory":
             return "saved for backward", _positive(autograd_graph(thing).nodes(data="saved_bytes"))
