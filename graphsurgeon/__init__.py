@@ -27,6 +27,7 @@ from graphsurgeon._rewrite.partial import partial
 from graphsurgeon._rewrite.rewrite import rewrite
 from graphsurgeon._rewrite.split import split
 from graphsurgeon._run.run import Run, trace
+from graphsurgeon._sparse.derivatives import hessian, jacobian
 from graphsurgeon._tape.grammar import input_of, op
 
 __all__ = [
@@ -47,9 +48,11 @@ __all__ = [
     "fold_batch_norm",
     "grad",
     "graft",
+    "hessian",
     "influence",
     "input_of",
     "insert_after",
+    "jacobian",
     "mark",
     "maximize_activation",
     "op",

@@ -1,0 +1,148 @@
+"""Find a Jacobian's pattern in the kernels of a backward pass, and tell whether an earlier one still holds.
+
+The backward pass multiplies a seed by the Jacobian, so the pattern is which elements of the seed reach which of the
+result. Unlike the forward's, that follows what autograd does: `detach`, hooks and custom backward functions.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphsurgeon._elements.analysis import everything, rule_for
+from graphsurgeon._elements.relations import Mask
+from graphsurgeon._elements.rules.pointwise import is_elementwise_op
+from graphsurgeon._elements.rules.table import RULES, Known, is_nonzero, is_zero
+from graphsurgeon._kernels.graph import KernelGraph, Step, Value
+from graphsurgeon._sparse.reach import Reach, TooLarge, boolean_matrix, carried
+
+Test = Callable[[Tensor], Tensor]
+
+
+class Answer(NamedTuple):
+    """What a rule learnt about a constant: where it passes a test, or without one, all that it holds."""
+
+    value: int
+    test: Test | None
+    found: Any
+
+
+class Pullback:
+    """The steps that lead from the seed to the result. The pattern follows from `key` and the rules' answers alone."""
+
+    def __init__(self, graph: KernelGraph, free: Iterable[Value], seed: Value, result: Value) -> None:
+        self.seed, self.result = seed, result
+        self.free, active = {*free, *graph.weights, seed}, {seed}
+        steps = []
+        for step in graph.steps:
+            reads = RULES.get(step.name) is not RULES["zeros_like"]
+            if step.draws or "empty" in step.name or (reads and not self.free.isdisjoint(step.inputs)):
+                self.free.update(step.outputs)
+            if reads and not active.isdisjoint(step.inputs):
+                active.update(step.outputs)
+                steps.append(step)
+        needed = {result}
+        self.steps: list[Step] = []
+        for step in reversed(steps):
+            if not needed.isdisjoint(step.outputs):
+                needed.update(step.inputs)
+                self.steps.append(step)
+        self.steps.reverse()
+        self.numbers: dict[Value, int] = {}
+        self.key = (self._spelled(seed), *map(self._spelled_step, self.steps), self._spelled(result))
+
+    def _spelled_step(self, step: Step) -> Any:
+        # Of a factor such as a time step, the rules only ask whether it is zero.
+        is_pointwise = is_elementwise_op(step.name)
+        args = [arg == 0 if is_pointwise and type(arg) is float else arg for arg in (*step.args, *step.kwargs.values())]
+        return step.facts or step.name, *step.kwargs, self._spelled(args), self._spelled(step.outputs)
+
+    def _spelled(self, argument: Any) -> Any:
+        if type(argument) is Value:
+            number = self.numbers.setdefault(argument, len(self.numbers))
+            return number, argument.shape, argument.strides, argument.offset, argument.dtype, argument in self.free
+        return tuple(map(self._spelled, argument)) if type(argument) is list else repr(argument)
+
+    def gives(self, answers: list[Answer]) -> bool:
+        """Whether its constants answer as those of an earlier pass with the same key did."""
+        values, known = list(self.numbers), Known()
+        for number, test, found in answers:
+            if test is None:
+                is_same = torch.equal(values[number].tensor().cpu(), found)
+            else:
+                now = known.where(values[number], test)
+                is_same = now is found if now is None or found is None else np.array_equal(now, found)
+            if not is_same:
+                return False
+        return True
+
+
+class _Asked(Known):
+    """Writes down all that the rules learn about constants."""
+
+    def __init__(self, pullback: Pullback) -> None:
+        super().__init__()
+        self.free.update({value: everything(value) for value in pullback.numbers if value in pullback.free})
+        self._numbers = pullback.numbers
+        self.answers: dict[tuple[Value, Test | None], Answer] = {}
+
+    def constant(self, value: Value) -> Tensor | None:
+        if (found := super().constant(value)) is not None:
+            self.answers[value, None] = Answer(self._numbers[value], None, found.to("cpu", copy=True))
+        return found
+
+    def where(self, value: Any, test: Test) -> Mask | None:
+        # Other tests look for masking terms, which hide a value but not its derivative.
+        if not isinstance(value, Value) or value in self.free or test not in (is_zero, is_nonzero):
+            return None
+        found = super().where(value, test)
+        self.answers[value, test] = Answer(self._numbers[value], test, found)
+        return found
+
+
+class Pattern(NamedTuple):
+    matrix: Any  # SciPy's CSR, (outputs, inputs), with sorted indices.
+    answers: list[Answer]
+    bounds: list[str]  # The kernels without an exact rule, which may have marked too much.
+
+
+def detect(pullback: Pullback) -> Pattern:
+    """Raises `TooLarge`."""
+    seed, result, known = pullback.seed, pullback.result, _Asked(pullback)
+    diagonal, nothing = np.arange(seed.size), np.arange(0)
+    reaches = {seed: Reach(seed.shape, boolean_matrix(diagonal, diagonal, (seed.size, seed.size)))}
+    last_readers = {value: step for step in pullback.steps for value in step.inputs}
+    for step in pullback.steps:
+        try:
+            for target, reach in _spread(step, known, reaches):
+                reaches[target] = reaches[target].joined(reach) if target in reaches else reach
+        except TooLarge as error:
+            error.kernel = step.name
+            raise
+        for value in step.inputs:
+            if last_readers[value] is step and value is not result:
+                reaches.pop(value, None)
+    if result in reaches:
+        matrix = reaches[result].expanded(result.shape).matrix.T.tocsr()
+        matrix.sort_indices()
+    else:
+        matrix = boolean_matrix(nothing, nothing, (seed.size, result.size))
+    return Pattern(matrix, list(known.answers.values()), sorted({step.name for step in known.bounds}))
+
+
+def _spread(step: Step, known: Known, reaches: dict[Value, Reach]) -> Iterator[tuple[Value, Reach]]:
+    if not any(value.size for value in step.outputs):
+        return
+    for source, target, *relations in rule_for(step)(step, known):
+        if type(source) is not Value or source not in reaches or not (source.size and target.size):
+            continue
+        reach = reaches[source]
+        try:
+            for relation in relations:
+                reach = reach if relation is None else carried(reach, relation)
+        except NotImplementedError:  # A relation that has no sparse form is dense.
+            known.bounds.add(step)
+            reach = Reach((1,) * target.ndim, reaches[source].merged(range(source.ndim)).matrix)
+        yield target, reach

@@ -1,0 +1,97 @@
+"""Make the user's call once, and multiply by its Jacobian through the autograd graph that it leaves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._kernels.lowering import Lowering
+from graphsurgeon._sparse.coloring import Coloring
+from graphsurgeon._sparse.pattern import Pullback
+from graphsurgeon._sparse.reach import require_room
+
+_ELEMENTS_AT_ONCE = 2**25  # Of the largest tensor in a batched pass.
+
+
+def pulled(output: Tensor, source: Tensor, seed: Tensor, create_graph: bool) -> Tensor:
+    found = None
+    if output.requires_grad:
+        (found,) = torch.autograd.grad(output, source, seed, True, create_graph, allow_unused=True)
+    return seed.new_zeros(source.shape, dtype=source.dtype, device=source.device) if found is None else found.to_dense()
+
+
+class Products:
+    """`compute` makes the call, given a copy of `point` and the tensor to differentiate by. Grad mode must be on."""
+
+    def __init__(self, compute: Callable[[Tensor, Tensor], Tensor], point: Tensor, others: Any, tracks: bool) -> None:
+        self._lowering = lowering = Lowering()
+        is_tracked = tracks and point.requires_grad
+        # A tensor of its own, since the call may also reach `point` by another name.
+        self.source = point.clone() if is_tracked else point.detach().clone().requires_grad_()
+        given = [self.source, *(each for each in tree.flatten(others)[1] if each.is_floating_point())]
+        free = [lowering.source(each) for each in given]
+        with lowering:
+            self.output = output = compute(self.source.clone(), self.source)
+        self._create_graph = is_tracked or (tracks and any(each is not free[0] for each in lowering.graph.weights))
+        # One backward pass shows the pattern. Its seed is random, so that its result can check the entries as well.
+        draws = torch.rand(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        self._seed = (draws + 0.5).to(output.device, output.dtype)
+        seed = lowering.source(self._seed)
+        with lowering:
+            self._product = pulled(output, self.source, self._seed.clone(), False)
+        result = lowering.value_of(self._product)
+        self.pullback = Pullback(lowering.graph, free, seed, result)
+        self._largest = max(1, *(value.size for value in self.pullback.numbers))
+
+    def release(self) -> None:
+        self._lowering.graph.release()
+
+    def has_custom_backward(self) -> bool:
+        stack, seen = [self.output.grad_fn], set[Any]()
+        while stack:
+            if (node := stack.pop()) is not None and node not in seen:
+                if isinstance(node, torch.autograd.function.BackwardCFunction):
+                    return True
+                seen.add(node)
+                stack += [each for each, _ in node.next_functions]
+        return False
+
+    def entries(self, coloring: Coloring, batched: bool) -> Tensor:
+        output, source = self.output, self.source
+        if coloring.mode == "forward":  # The backward pass is linear in its seed, so its own backward is the tangent.
+            source = self._seed.clone().requires_grad_()
+            output = pulled(self.output, self.source, source, True)
+        require_room(coloring.size * source.numel() // 8)  # These have no indices.
+
+        def product(seed: Tensor) -> Tensor:
+            return pulled(output, source, seed, self._create_graph).reshape(-1)
+
+        colors, found = coloring.colors.to(output.device), []
+        at_once = max(1, _ELEMENTS_AT_ONCE // self._largest) if batched else 1
+        for chosen in torch.arange(coloring.size, device=output.device).split(at_once):
+            seeds = (colors == chosen[:, None]).to(output.dtype).reshape(len(chosen), *output.shape)
+            found.append(torch.func.vmap(product)(seeds) if batched else product(seeds[0])[None])
+        products = torch.cat(found).reshape(-1)
+        return products[coloring.places.to(products.device)].to(self.source.device, self.source.dtype)
+
+    def confirms(self, indices: Tensor, entries: Tensor, strictly: bool) -> bool:
+        """Whether the seed times these entries gives what the backward pass gave, but for rounding."""
+        with torch.no_grad():
+            wide = torch.float32 if entries.device.type == "mps" else torch.float64
+            expected = self._product.reshape(-1).to(wide)
+            terms = entries.to(wide) * self._seed.reshape(-1).to(entries.device, wide)[indices[0]]
+            found, scale = (torch.zeros_like(expected).index_add_(0, indices[1], t) for t in (terms, terms.abs()))
+            dtypes = {value.dtype for value in self.pullback.numbers if value.dtype.is_floating_point}
+            eps = max(torch.finfo(dtype).eps for dtype in dtypes)
+            tolerance = min(32 * eps, eps**0.5) if strictly else eps**0.5
+            # Terms that cancel inside the pass leave an error that their column's own size does not show.
+            scale += scale.nan_to_num(0, 0, 0).mean()
+            is_close = (found - expected).abs() <= tolerance * scale
+            return bool((is_close | ~expected.isfinite()).all())
+
+
+def is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and _torch.is_dense(value)
