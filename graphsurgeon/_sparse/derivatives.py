@@ -15,6 +15,10 @@ from graphsurgeon._sparse.products import Products, is_real, pulled
 from graphsurgeon._sparse.reach import BYTES_PER_ENTRY, TooLarge, boolean_matrix, max_entries, require_room
 
 _MAX_PLANS = 8
+_UNCONFIRMED = (
+    "the coloured passes disagree with a plain one. A backward function is not linear, leaves PyTorch, or loses most "
+    "digits to rounding"
+)
 
 
 def jacobian(fn: Callable[..., Tensor], *, wrt: int = 0) -> "SparseDerivative":
@@ -80,8 +84,8 @@ class SparseDerivative:
             raise self._error("cannot run under torch.func or forward-mode AD. Use torch.autograd on its result.")
 
         def compute(point: Tensor, source: Tensor) -> Tensor:
-            given = [each.clone() if isinstance(each, Tensor) and each.is_inference() else each for each in args]
-            output = self._checked(self._fn(*given[:wrt], point, *given[wrt + 1 :], **kwargs))
+            given = [point if i == wrt else _savable(each) for i, each in enumerate(args)]
+            output = self._checked(self._fn(*given, **{name: _savable(each) for name, each in kwargs.items()}))
             return pulled(output, source, torch.ones_like(output), True) if self._is_hessian else output
 
         with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
@@ -142,7 +146,7 @@ class SparseDerivative:
                         "torch.func is quicker for such a matrix."
                     )
                 return self._result(colorings, coloring, entries)
-        return self._dense(products, "its backward pass is not linear, or does work outside PyTorch's kernels", shape)
+        return self._dense(products, _UNCONFIRMED, shape)
 
     def _dense(self, products: Products, reason: str, shape: tuple[int, int]) -> Tensor:
         require_room(shape[0] * shape[1])
@@ -160,7 +164,8 @@ def _attempts(products: Products, colorings: Colorings) -> Iterator[tuple[Colori
     """Entries by ever plainer means, each with whether it rests on more than the kernels show.
 
     Forward mode needs a backward pass that can be differentiated, and `detach` can make a Hessian asymmetric. A batched
-    pass raises if a gradient leaves PyTorch, where a loop would not notice.
+    pass raises if a gradient leaves PyTorch, where a loop would not notice. The loop serves the kernels that vmap
+    refuses or gets wrong, as it does the backward of `cdist`.
     """
     best = colorings.best
     is_shortcut = best.mode != "reverse" and not products.has_custom_backward()
@@ -174,12 +179,17 @@ def _attempts(products: Products, colorings: Colorings) -> Iterator[tuple[Colori
                     raise
             else:
                 yield chosen, entries, coloring is not None or not batched
-                break
+
+
+def _savable(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
 def _sparse(indices: Tensor, entries: Tensor, shape: tuple[int, int]) -> Tensor:
     own = indices.to(entries.device, copy=True)
-    return torch.sparse_coo_tensor(own, entries, shape, device=entries.device, is_coalesced=True, check_invariants=False)
+    return torch.sparse_coo_tensor(
+        own, entries, shape, device=entries.device, is_coalesced=True, check_invariants=False
+    )
 
 
 def _described(value: Any) -> str:

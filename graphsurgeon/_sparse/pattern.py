@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._elements.analysis import everything, rule_for
-from graphsurgeon._elements.relations import Mask
+from graphsurgeon._elements.relations import Mask, Pairs
 from graphsurgeon._elements.rules.pointwise import is_elementwise_op
-from graphsurgeon._elements.rules.table import RULES, Known, is_nonzero, is_zero
+from graphsurgeon._elements.rules.table import RULES, Known, Link, is_nonzero, is_zero
 from graphsurgeon._kernels.graph import KernelGraph, Step, Value
 from graphsurgeon._sparse.reach import Reach, TooLarge, boolean_matrix, carried
 
@@ -27,6 +27,11 @@ class Answer(NamedTuple):
     value: int
     test: Test | None
     found: Any
+
+
+def _contents(value: Value) -> Tensor:
+    """Of a sparse tensor, only where its entries lie matters."""
+    return value.tensor() if value.strides is not None else value.tensor().to_sparse_coo().coalesce().indices()
 
 
 class Pullback:
@@ -70,7 +75,7 @@ class Pullback:
         values, known = list(self.numbers), Known()
         for number, test, found in answers:
             if test is None:
-                is_same = torch.equal(values[number].tensor().cpu(), found)
+                is_same = torch.equal(_contents(values[number]).cpu(), found)
             else:
                 now = known.where(values[number], test)
                 is_same = now is found if now is None or found is None else np.array_equal(now, found)
@@ -89,8 +94,11 @@ class _Asked(Known):
         self.answers: dict[tuple[Value, Test | None], Answer] = {}
 
     def constant(self, value: Value) -> Tensor | None:
-        if (found := super().constant(value)) is not None:
-            self.answers[value, None] = Answer(self._numbers[value], None, found.to("cpu", copy=True))
+        return None if value in self.free else self.contents(value)
+
+    def contents(self, value: Value) -> Tensor:
+        found = _contents(value)
+        self.answers[value, None] = Answer(self._numbers[value], None, found.to("cpu", copy=True))
         return found
 
     def where(self, value: Any, test: Test) -> Mask | None:
@@ -132,10 +140,25 @@ def detect(pullback: Pullback) -> Pattern:
     return Pattern(matrix, list(known.answers.values()), sorted({step.name for step in known.bounds}))
 
 
-def _spread(step: Step, known: Known, reaches: dict[Value, Reach]) -> Iterator[tuple[Value, Reach]]:
+def _links(step: Step, known: _Asked, reaches: dict[Value, Reach]) -> Iterable[Link]:
+    """The element rules take a product with a sparse matrix as dense, since they cannot ask about it again."""
+    if step.name in ("mm", "mv"):
+        for side, (matrix, other) in enumerate([step.args[:2], step.args[1::-1]]):
+            is_fixed = matrix.strides is None and matrix not in reaches and matrix.ndim == 2
+            if (
+                is_fixed
+                and None not in (other.strides, step.out.strides)
+                and len(places := known.contents(matrix)) == 2
+            ):
+                targets, sources = places.cpu().numpy()[:: -1 if side else 1]
+                return [(other, step.out, Pairs(side, sources, targets, (other.shape[side], step.out.shape[side])))]
+    return rule_for(step)(step, known)
+
+
+def _spread(step: Step, known: _Asked, reaches: dict[Value, Reach]) -> Iterator[tuple[Value, Reach]]:
     if not any(value.size for value in step.outputs):
         return
-    for source, target, *relations in rule_for(step)(step, known):
+    for source, target, *relations in _links(step, known, reaches):
         if type(source) is not Value or source not in reaches or not (source.size and target.size):
             continue
         reach = reaches[source]

@@ -20,7 +20,9 @@ def pulled(output: Tensor, source: Tensor, seed: Tensor, create_graph: bool) -> 
     found = None
     if output.requires_grad:
         (found,) = torch.autograd.grad(output, source, seed, True, create_graph, allow_unused=True)
-    return seed.new_zeros(source.shape, dtype=source.dtype, device=source.device) if found is None else found.to_dense()
+    if found is None:
+        return seed.new_zeros(source.shape, dtype=source.dtype, device=source.device)
+    return found.to_dense() if found.is_sparse else found
 
 
 class Products:
@@ -28,6 +30,7 @@ class Products:
 
     def __init__(self, compute: Callable[[Tensor, Tensor], Tensor], point: Tensor, others: Any, tracks: bool) -> None:
         self._lowering = lowering = Lowering()
+        lowering.opens = {}  # The call is the user's own, so it runs the kernels that eager would.
         is_tracked = tracks and point.requires_grad
         # A tensor of its own, since the call may also reach `point` by another name.
         self.source = point.clone() if is_tracked else point.detach().clone().requires_grad_()
