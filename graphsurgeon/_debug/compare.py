@@ -39,6 +39,8 @@ class Comparison(Tabular, Mapping[Any, float]):
         unmatched: The sites that only the first run has, and those that only the other has.
     """
 
+    _legend = "relative error"
+
     def __init__(self, rows: list[Difference], unmatched: tuple[list[Any], list[Any]]) -> None:
         self.rows, self.unmatched = rows, unmatched
         self.first = next((row for row in rows if row.differs), None)

@@ -169,3 +169,11 @@ def test_a_nan_in_the_padding_is_blamed_on_the_input():
     layer, x = nn.Linear(2, 2), torch.tensor([[1, 2], [3, math.nan]])
     found = gs.find_nonfinite(gs.trace(lambda x: layer(x)[0].sum(), x))
     assert "the input `x`" in found.reason and "[1, 1]" in str(found)
+
+
+def test_a_comparison_colours_the_picture_and_the_page(tmp_path):
+    net, x = _net(), torch.randn(5, 4)
+    run = gs.trace(net.eval(), x)
+    errors = gs.compare(run, gs.trace(copy.deepcopy(net).train(), x))
+    assert "relative error" in gs.draw(run, tmp_path / "page.html", color_by=errors).source
+    assert "relative error" in (tmp_path / "page.html").read_text()
