@@ -70,7 +70,7 @@ class Colorings:
         return self._one_way("forward", self._matrix.T.tocsr(), self._in_row.max(initial=0))
 
     def _symmetric(self) -> Coloring | None:
-        """The fullest rows get a colour each. That gives their columns too, so those no longer keep other rows apart."""
+        """The fullest rows get a colour each. That gives their columns too, which then keep no other rows apart."""
         order = np.argsort(-self._in_row, kind="stable")
         count = int(np.argmin(np.arange(len(order)) + self._in_row[order]))
         if not count or (self._matrix != self._matrix.T).nnz:

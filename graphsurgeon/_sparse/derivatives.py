@@ -101,10 +101,11 @@ class SparseDerivative:
         return GraphSurgeonError(f"{self._name} ({user_line()}) {problem}")
 
     def _refusal(self, products: Products, error: TooLarge) -> GraphSurgeonError:
+        size = f"{products.output.numel():,} x {products.source.numel():,}"
         where = f" at `{error.kernel}` in the backward pass" if error.kernel else ""
         return self._error(
-            f"would need about {error.entries * BYTES_PER_ENTRY / 1e9:,.1f} GB{where} for a {products.output.numel():,} "
-            f"x {products.source.numel():,} matrix, and may use {max_entries() * BYTES_PER_ENTRY / 1e9:,.1f} GB. "
+            f"would need about {error.entries * BYTES_PER_ENTRY / 1e9:,.1f} GB{where} for a {size} matrix, "
+            f"and may use {max_entries() * BYTES_PER_ENTRY / 1e9:,.1f} GB. "
             "Leave out the terms that tie all elements together, or use torch.func.jvp or vjp for products with it."
         )
 

@@ -141,16 +141,15 @@ def detect(pullback: Pullback) -> Pattern:
 
 
 def _links(step: Step, known: _Asked, reaches: dict[Value, Reach]) -> Iterable[Link]:
-    """The element rules take a product with a sparse matrix as dense, since they cannot ask about it again."""
-    if step.name in ("mm", "mv"):
+    """The step's element rule, with all that it reads of constants written down."""
+    for value in step.inputs:
+        if value.dtype in (torch.bool, torch.uint8):  # The rules for indexing read a mask without asking.
+            known.constant(value)
+    if step.name in ("mm", "mv"):  # Those for products take a sparse factor as dense.
         for side, (matrix, other) in enumerate([step.args[:2], step.args[1::-1]]):
             is_fixed = matrix.strides is None and matrix not in reaches and matrix.ndim == 2
-            if (
-                is_fixed
-                and None not in (other.strides, step.out.strides)
-                and len(places := known.contents(matrix)) == 2
-            ):
-                targets, sources = places.cpu().numpy()[:: -1 if side else 1]
+            if is_fixed and None not in (other.strides, step.out.strides) and not matrix.tensor().dense_dim():
+                targets, sources = known.contents(matrix).cpu().numpy()[:: -1 if side else 1]
                 return [(other, step.out, Pairs(side, sources, targets, (other.shape[side], step.out.shape[side])))]
     return rule_for(step)(step, known)
 

@@ -153,6 +153,16 @@ def test_changed_indices_masks_state_branches_and_shapes_are_detected(detections
         assert len(detections) == count
 
 
+def test_a_mask_that_picks_as_many_other_elements_is_detected(detections):
+    def fn(x, mask):
+        return x[mask].sin()
+
+    derivative = gs.jacobian(fn)
+    for parity in (0, 1, 0):
+        check(derivative, fn, rand(20), torch.arange(20) % 2 == parity)
+    assert len(detections) == 2
+
+
 def test_a_changed_sparse_matrix_and_a_selection_by_value_are_followed():
     def product(x, matrix):
         return matrix @ x
