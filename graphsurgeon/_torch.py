@@ -38,6 +38,7 @@ running_pass = _C._current_graph_task_id
 next_sequence_number = _C._autograd._get_sequence_nr
 will_run = _C._will_engine_execute_node  # Raises for a leaf whose gradient `autograd.grad` returns.
 copy_all = torch._foreach_copy_
+InstanceMethod = type(vars(_C.Graph)["nodes"])  # How pybind11 holds a method, in any library.
 MODULE_CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
 
 _storage_id = _C._storage_id

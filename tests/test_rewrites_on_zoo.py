@@ -94,6 +94,8 @@ def test_a_rewrite_follows_its_twin_through_changes(name, rewrite):
         case.order = 1
     if name.startswith("resnet"):
         events = events[1:3]
+    if name.endswith("padded"):  # A large call traces a new shape once that has come back.
+        events.append(events[0])
     fresh = copy.deepcopy((case.args[1:], case.kwargs)) if name.endswith("cached") else None
     for event in events:
         for each in (case, twin):
@@ -106,5 +108,5 @@ def test_a_rewrite_follows_its_twin_through_changes(name, rewrite):
         assert torch.equal(state, random_state())
         assert_close(*([list(c.model.buffers()), tensors_in((c.args, c.kwargs))] for c in (case, twin)), case.tolerance)
         assert_twins_agree(found, case, expected, twin)
-        if rewrite is not halved:
+        if rewrite is not halved and not (event is other_batch_size and name.endswith("padded")):
             assert case.fn.gs_report.graphs

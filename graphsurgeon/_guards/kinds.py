@@ -104,6 +104,11 @@ def _function(state: PythonState, value: Any, label: str) -> Iterable[Any]:
     return *held, value.__defaults__, value.__kwdefaults__
 
 
+@_opens(_torch.InstanceMethod)
+def _native_method(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+    return (value.__func__,)
+
+
 @_opens(types.BuiltinFunctionType)
 def _native_function(state: PythonState, value: Any, label: str) -> Iterable[Any]:
     owner = value.__self__
