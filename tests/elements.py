@@ -31,6 +31,10 @@ def by_rules(fn, inputs):
     return forward, {step.name for step in lowered.graph.steps}, not analysis.known.bounds
 
 
+class NoTrialRan(AssertionError):
+    pass
+
+
 def by_perturbation(fn, inputs, enough=None, trials=24):
     """Changes one element at a time, around several points. Integers stay within the range that they had."""
 
@@ -67,7 +71,8 @@ def by_perturbation(fn, inputs, enough=None, trials=24):
         found = np.array(rows) if found is None else found | np.array(rows)
         if enough is not None and trial >= 1 and (found >= enough).all():
             break
-    assert found is not None, "every trial raised"
+    if found is None:
+        raise NoTrialRan("every trial raised")
     return found
 
 

@@ -14,7 +14,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 import graphsurgeon as gs
-from tests.elements import by_perturbation, by_rules
+from tests.elements import NoTrialRan, by_perturbation, by_rules
 
 MAX_INPUTS, MAX_OUTPUTS = 130, 2000
 UNFIT = ("empty", "new_empty", "resize", "jiterator", "as_strided.partial")  # They read undefined memory, or need CUDA.
@@ -57,16 +57,22 @@ def covered_samples(info):
 
 
 def main(limit):
+    untried = []  # Samples that no other input suits, as of a Cholesky factorization.
     checked, loose, missed = [], [], []
     for info in op_db:
         for _, (fn, inputs, claimed) in zip(range(limit), covered_samples(info), strict=False):
-            truth = by_perturbation(fn, inputs, claimed, trials=6 if limit == 1 else 60)
+            try:
+                truth = by_perturbation(fn, inputs, claimed, trials=6 if limit == 1 else 60)
+            except NoTrialRan:
+                untried.append(sample)
+                continue
             checked.append(info.full_name)
             missed += [info.full_name] if (truth & ~claimed).any() else []
             loose += [info.full_name] if (claimed & ~np.asarray(truth)).any() else []
     print(f"{len(checked)} samples of {len(set(checked))} ops; {len(checked) - len(loose)} match exactly")
     print("With extras:", *dict.fromkeys(loose))
     print("With misses:", *dict.fromkeys(missed))
+    assert len(untried) <= 20 * limit, f"{len(untried)} samples could not be perturbed"
     return bool(missed) or len(set(checked)) < 300
 
 
