@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from hypothesis import assume
 from hypothesis import strategies as st
 from torch import nn
 
 import graphsurgeon as gs
+from tests.oracle import gradients
 from tests.zoo import StraightThrough
 
 
@@ -128,6 +130,15 @@ class Setup:
     @property
     def leaves(self):
         return [self.program.weight, self.x, self.constant]
+
+    def eager_output(self):
+        """The example is discarded unless eager PyTorch itself can run and differentiate it."""
+        try:
+            output = self.call()
+            gradients(output, self.leaves)
+        except RuntimeError:
+            assume(False)
+        return output
 
     def changes(self, edits):
         sites = self.program.sites

@@ -81,11 +81,7 @@ def test_rewritten_programs_equal_eager(steps, kind):
     twin, setup = Setup.of(steps), Setup.of(steps)
     module = gs.optimize(setup.program) if kind == "optimize" else gs.partial(setup.program, y=setup.y)
     for _ in range(2):
-        try:
-            expected = twin.call()
-            gradients(expected, twin.leaves)
-        except RuntimeError:
-            assume(False)
+        expected = twin.eager_output()
         state = torch.get_rng_state()
         torch.manual_seed(0)
         found = module(setup.x, setup.y) if kind == "optimize" else module(setup.x)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import graphsurgeon as gs
 from tests import programs
 from tests.compile.twins import always_compiled, assert_same_gradients, first_order, flat_backward
-from tests.oracle import assert_close, assert_same_at_every_order, gradients, tensors_in
+from tests.oracle import assert_close, assert_same_at_every_order, tensors_in
 from tests.programs import Setup
 from tests.test_rewrites_on_zoo import flip_mode, new_attribute, other_input
 from tests.test_zoo import assert_twins_agree
@@ -65,11 +65,7 @@ def test_generated_programs_equal_eager(steps, repeat, used):
     twin, setup = Setup.of(steps), Setup.of(steps)
     module = always_compiled(setup.program)
     for _ in range(2):
-        try:
-            expected = twin.call()
-            gradients(expected, twin.leaves)
-        except RuntimeError:
-            assume(False)
+        expected = twin.eager_output()
         state = random_state()
         torch.manual_seed(0)
         with warnings.catch_warnings():

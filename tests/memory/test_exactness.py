@@ -15,7 +15,7 @@ from torch import nn
 import graphsurgeon as gs
 from graphsurgeon._memory.planner import Planner
 from tests import programs
-from tests.oracle import assert_close, assert_same_at_every_order, gradients, kernels_run_by, loss_of
+from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by, loss_of
 from tests.programs import Setup
 from tests.test_generated import EXAMPLES
 from tests.test_zoo import state_of
@@ -55,11 +55,7 @@ def test_generated_programs(steps, seed, frees):
     twin, setup = Setup.of(steps), Setup.of(steps)
     module = gs.checkpoint(setup.program, budget=0.5)
     for _ in range(2):
-        try:
-            expected = twin.call()
-            gradients(expected, twin.leaves)
-        except RuntimeError:
-            assume(False)
+        expected = twin.eager_output()
         random.seed(seed)
         torch.manual_seed(0)
         with pytest.MonkeyPatch.context() as patch:
