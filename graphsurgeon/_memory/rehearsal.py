@@ -26,7 +26,7 @@ from graphsurgeon._memory.weighing import allocated_size, peak_of, zeros
 def rehearse(survey: Survey, arguments: list[Tensor], results: list[Tensor]) -> list[Tensor]:
     """Gives the leaves that get gradients. Its own thread is free of the user's modes and profiler."""
     real = survey.finish(results)
-    backward = _Backward(survey, {tensor.grad_fn for tensor in arguments})
+    backward = _Backward(survey, {_settled(tensor).grad_fn for tensor in arguments})
     try:
         with ThreadPoolExecutor(1) as thread:
             thread.submit(_weigh_kernels, survey).result()
@@ -35,6 +35,12 @@ def rehearse(survey: Survey, arguments: list[Tensor], results: list[Tensor]) -> 
         survey.lent = None
         survey.forget_stand_ins(real)
     return backward.leaves
+
+
+def _settled(tensor: Tensor) -> Tensor:
+    """Reading `grad_fn` of a view whose base was written renews that node, which would reorder backward's sums."""
+    base = _torch.view_base(tensor)
+    return base if base is not None and _torch.version(tensor) else tensor
 
 
 def _weigh_kernels(survey: Survey) -> None:
@@ -71,8 +77,8 @@ class _Backward:
 
     @torch.no_grad()
     def run(self, results: list[Tensor]) -> None:
-        tracked = [tensor for tensor in results if tensor.grad_fn is not None and _torch.is_dense(tensor)]
-        for tensor in [tensor for tensor in tracked if tensor.numel() == 1] or tracked:
+        tracked = [tensor for tensor in results if _settled(tensor).grad_fn is not None and _torch.is_dense(tensor)]
+        for tensor in map(_settled, [tensor for tensor in tracked if tensor.numel() == 1] or tracked):
             grad = torch.zeros_like(tensor)
             self._bytes += grad.nbytes  # The caller of backward holds it to the end.
             self._holders[_torch.storage_id(grad)] += 1

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -51,6 +51,7 @@ def test_the_awkward_models(name, monkeypatch):
 
 @settings(max_examples=EXAMPLES // 2)
 @given(programs.steps, st.integers(0, 99), st.booleans())
+@example([("add", 0, 0)] * 6 + [("transpose", 2, 0), ("add", 0, 0), ("transpose", 1, 0), ("add_", 2, 0)], 0, False)
 def test_generated_programs(steps, seed, frees):
     twin, setup = Setup.of(steps), Setup.of(steps)
     module = gs.checkpoint(setup.program, budget=0.5)
