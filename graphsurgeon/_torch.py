@@ -6,7 +6,7 @@ import operator
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from torch.utils.checkpoint import _CheckpointFrame
 
 _C: Any = torch._C
 
+AutogradNode: TypeAlias = Any  # A `grad_fn`. Each kind has a class of its own, and PyTorch gives types for none.
 CheckpointFrame = _CheckpointFrame
 FxNamespace = _Namespace
 fx_name = _get_qualified_name

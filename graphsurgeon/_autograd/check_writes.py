@@ -35,16 +35,16 @@ class _Region:
         self.last_pass = _torch.running_pass()
 
 
-class _Local(threading.local):
+class _ActiveChecks(threading.local):
     def __init__(self) -> None:
         self.depth = 0
         self.regions: list[_Region] = []
 
 
-_local = _Local()
+_local = _ActiveChecks()
 
 
-class _Watcher(_torch.KernelMode):
+class _WriteWatcher(_torch.KernelMode):
     """Notes the line of each write, and what checkpointed blocks read."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -207,7 +207,7 @@ def check_writes() -> Iterator[None]:
             stack.enter_context(_patches.installed())
             stack.enter_context(compiler_paused())
             stack.enter_context(saved_tensors_hooks(*_checking(_torch.saved_tensor_hooks())))
-            stack.enter_context(_Watcher())
+            stack.enter_context(_WriteWatcher())
         _local.depth += 1
         try:
             yield

@@ -11,7 +11,7 @@ from graphsurgeon._base.compare import same_contents
 from graphsurgeon._errors import GraphSurgeonError, Source, user_line
 
 
-class _Memory:
+class _WatchedStorage:
     """What is known of one storage while a saved tensor lives on it."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class _Memory:
         self.copies: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
 
-_memories: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()
+_memories: weakref.WeakValueDictionary[int, _WatchedStorage] = weakref.WeakValueDictionary()
 
 
 def note_write(tensor: Tensor) -> None:
@@ -38,7 +38,7 @@ class Saved:
         self._origin = "" if tensor.grad_fn is None else f"the result of {tensor.grad_fn.name().split('Backward')[0]}"
         self.alias = tensor.detach()
         self._contents = contents = _torch.sparse_values(self.alias)
-        self._memory = memory = _memories.setdefault(_torch.storage_id(contents), _Memory())
+        self._memory = memory = _memories.setdefault(_torch.storage_id(contents), _WatchedStorage())
         self._writes, self._version = memory.writes, _torch.version(tensor)
         # A checkpoint's reads are noted below autograd, where an alias does not share the version.
         self._versioned = tensor if in_checkpoint else self.alias

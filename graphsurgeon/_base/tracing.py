@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from typing import Any
 
 
-class _Local(threading.local):
+class _ThisThread(threading.local):
     recorder: Any = None
     reach: Any = None  # What the dry run in progress can read.
     editors: tuple[Any, ...] = ()  # Those of the rewritten modules whose original code is running, outermost first.
 
 
-local = _Local()
+local = _ThisThread()
 
 
 def escape_any_trace(what: str) -> None:

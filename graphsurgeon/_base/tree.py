@@ -10,12 +10,13 @@ import math
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Tree: TypeAlias = Any  # Tensors and other values, in any nesting of tuples, dicts, dataclasses and plain objects.
 Path = tuple[int, ...]
 Undo = list[tuple[Any, Any, Any, Any]]
 
@@ -57,7 +58,7 @@ class Box:
                 break
 
 
-class _TooLarge(Exception):
+class _TooManyItems(Exception):
     pass
 
 
@@ -111,7 +112,7 @@ class Flattener:
         count, self._budget = len(self.leaves), _MAX_OBJECT_ITEMS
         try:
             return self._box(value)
-        except _TooLarge:
+        except _TooManyItems:
             for tensor in self.leaves[count:]:
                 del self._refs[id(tensor)]
             del self.leaves[count:]
@@ -124,7 +125,7 @@ class Flattener:
         keys, children, extra = _open_up(value)
         self._budget -= len(children)
         if self._budget < 0:
-            raise _TooLarge
+            raise _TooManyItems
         self._open.append(id(value))
         try:
             return Box(type(value), keys, [v if type(v) in ATOMS else self(v) for v in children], extra)

@@ -42,7 +42,7 @@ def _tensors_differ(a: dict[str, Any], b: dict[str, Any]) -> bool:
     return any(x is not y and (isinstance(x, Tensor) or isinstance(y, Tensor)) for x, y in values)
 
 
-class Origin(NamedTuple):
+class Unwritten(NamedTuple):
     """An external tensor before the call wrote to it."""
 
     tensor: Tensor
@@ -67,7 +67,7 @@ class SavedState:
         self.modules: list[ModuleState] = []
         self.externals: dict[int, Tensor] = {}  # By slot, like the next two.
         self.histories: dict[int, Tensor] = {}  # For non-leaves: a clone with the history that a write would replace.
-        self.origins: dict[int, Origin] = {}
+        self.origins: dict[int, Unwritten] = {}
         self._slots_on: dict[int, list[int]] = {}
         # By storage id: a tensor on that storage, and the storage's bytes before the call touched it.
         self.contents: dict[int, tuple[Tensor, torch.UntypedStorage]] = {}
@@ -86,7 +86,9 @@ class SavedState:
 
     def _note_origin(self, slot: int, storage: int) -> None:
         tensor = self.externals[slot]
-        self.origins[slot] = Origin(tensor, storage, geometry_of(tensor), tensor.requires_grad, _torch.version(tensor))
+        self.origins[slot] = Unwritten(
+            tensor, storage, geometry_of(tensor), tensor.requires_grad, _torch.version(tensor)
+        )
 
     def save_contents(self, storage: int, tensor: Tensor) -> None:
         if storage not in self.contents and _torch.is_dense(tensor):

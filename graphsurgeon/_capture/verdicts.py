@@ -22,7 +22,7 @@ _MAX_VERDICTS = 8192
 _PLAIN = (Tensor, nn.Parameter)
 
 
-class _Place(int):
+class _Operand(int):
     """In a kernel's arguments: an input of the node, or then an earlier kernel's result."""
 
     __slots__ = ()
@@ -73,7 +73,7 @@ def _verdict(node: Node, watched: Kernels, result: Any) -> Verdict | None:
     if any(kernel.facts.secret_view and kernel.result.shape != result.shape for kernel in after):
         return None
     tensors = [*watched.inputs, *(kernel.result for kernel in watched.kernels)]
-    places = {id(tensor): _Place(i) for i, tensor in reversed(list(enumerate(tensors)))}
+    places = {id(tensor): _Operand(i) for i, tensor in reversed(list(enumerate(tensors)))}
     # A number that was read from a tensor would differ next time.
     if not {id(value) for k in watched.kernels for value in _flat(k.args)} >= set(map(id, watched.inputs)):
         return None
@@ -89,7 +89,7 @@ def _flat(values: Any) -> list[Any]:
     return [part for value in values for part in (value if type(value) in (list, tuple) else (value,))]
 
 
-def _with_places(value: Any, places: dict[int, _Place]) -> Any:
+def _with_places(value: Any, places: dict[int, _Operand]) -> Any:
     if type(value) in (list, tuple):
         return [_with_places(item, places) for item in value]
     return places[id(value)] if isinstance(value, Tensor) else value
@@ -98,7 +98,7 @@ def _with_places(value: Any, places: dict[int, _Place]) -> Any:
 def _with_tensors(value: Any, tensors: list[Any]) -> Any:
     if type(value) is list:
         return [_with_tensors(item, tensors) for item in value]
-    return tensors[value] if type(value) is _Place else value
+    return tensors[value] if type(value) is _Operand else value
 
 
 class Unwatched(Kernels):

@@ -33,7 +33,7 @@ def settings_of(node: Node) -> Settings:
         for _, part in tree.walk(argument):
             if type(part) is not tree.Ref and not _is_plain(part):
                 raise Impure(f"takes a {type(part).__name__}")
-    reader = _Reader()
+    reader = _BackwardReader()
     reader.read_class(node.func.__self__, ())
     return reader.settings
 
@@ -46,7 +46,7 @@ def _is_plain(value: Any) -> bool:
     return type(value) in tree.ATOMS or (type(value) in (tuple, list) and all(map(_is_plain, value)))
 
 
-class _Reader:
+class _BackwardReader:
     def __init__(self) -> None:
         self.settings: Settings = []
         self._seen: set[Any] = set()

@@ -14,7 +14,7 @@ from graphsurgeon._base.modes import without_autocast
 from graphsurgeon._base.randomness import same_state, take_back
 from graphsurgeon._compile.limits import check_wrt
 from graphsurgeon._compile.script import SETS_FLAG, Declined, Script
-from graphsurgeon._compile.watcher import Phase, Watcher
+from graphsurgeon._compile.watcher import Phase, StepWatcher
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.graph import ASSUMED, KernelGraph, Value
@@ -54,16 +54,16 @@ def record(script: Script, tensors: Sequence[Tensor], tracked: Sequence[bool], p
     random = script.random_state()
     try:
         with _torch.without_modes(), torch.autograd.set_multithreading_enabled(False), torch.inference_mode(False):
-            return _Recording(script, tensors, tracked, is_first=pattern is None).finish(pattern)
+            return _JointRecorder(script, tensors, tracked, is_first=pattern is None).finish(pattern)
     finally:
         script.set_random_state(random)
 
 
-class _Recording:
+class _JointRecorder:
     def __init__(self, script: Script, tensors: Sequence[Tensor], tracked: Sequence[bool], is_first: bool) -> None:
         self._script, self._tracked, self._joint = script, tracked, Joint()
         self._originals = tensors if is_first else ()
-        self._watcher = Watcher(script.tape.arguments)
+        self._watcher = StepWatcher(script.tape.arguments)
         written = {script.tape.storages[slot] for node in script.tape.nodes for slot in node.writes}
         seen: set[Any] = set()
         self._inputs: list[Tensor] = []

@@ -28,19 +28,19 @@ class Runnable(Protocol):
     def run(self, tensors: list[Tensor], lease: Any) -> list[Tensor]: ...
 
 
-class Owner(Protocol):
+class StepOwner(Protocol):
     script: Script
     halves: Halves
     tracked: list[bool]
     has_rebuilt: bool
 
-    def backward_for(self, pattern: Pattern, wanted: tuple[int, ...], call: "Call") -> Runnable | None: ...
+    def backward_for(self, pattern: Pattern, wanted: tuple[int, ...], call: "StepCall") -> Runnable | None: ...
 
 
-class Call:
+class StepCall:
     """One call, from its forward until backward has passed through all of its results."""
 
-    def __init__(self, owner: Owner, inputs: list[Tensor], results: list[Tensor], random: list[Tensor]) -> None:
+    def __init__(self, owner: StepOwner, inputs: list[Tensor], results: list[Tensor], random: list[Tensor]) -> None:
         """`inputs` and `random` are as the call found them."""
         self._owner, self.inputs, self.random = owner, inputs, random
         self._results = [result.detach() for result in results]
@@ -196,7 +196,7 @@ class _UnlessNone:
 
 class CompiledStep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, results: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: StepCall, results: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.call = call
         # Autograd refuses a write to a view. It could not follow one to the other results in that memory.

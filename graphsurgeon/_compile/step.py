@@ -14,7 +14,7 @@ from graphsurgeon._compile.functions import Settings, have_changed
 from graphsurgeon._compile.halves import Backward, Halves
 from graphsurgeon._compile.joint import Joint, Pattern, record
 from graphsurgeon._compile.limits import check_written, check_wrt
-from graphsurgeon._compile.node import Call
+from graphsurgeon._compile.node import StepCall
 from graphsurgeon._compile.runners import Runner
 from graphsurgeon._compile.script import Declined, Script
 from graphsurgeon._errors import GraphSurgeonError
@@ -79,7 +79,7 @@ class TrainingStep:
         for position in joint.flagged:
             tensors[position].requires_grad_()
         if joint.differentiable:
-            call = Call(self, found, results, random)
+            call = StepCall(self, found, results, random)
             call.saved, call.lease = outputs[len(joint.forward.outputs) :], lease
             call.verify = verify or call.verify
             with torch.enable_grad():
@@ -138,7 +138,7 @@ class TrainingStep:
             (tensor.data if position in joint.statistics else tensor).copy_(state.detach())
         return found
 
-    def backward_for(self, pattern: Pattern, wanted: tuple[int, ...], call: Call) -> "_Ready | None":
+    def backward_for(self, pattern: Pattern, wanted: tuple[int, ...], call: StepCall) -> "_Ready | None":
         if have_changed(self._settings):
             return None
         if (pattern, wanted) not in self._backwards and len(self._backwards) < _MAX_BACKWARDS:
@@ -150,7 +150,7 @@ class TrainingStep:
             self._report.graphs[1:] = [ready.runner.module]
         return ready
 
-    def _backward_half(self, pattern: Pattern, wanted: tuple[int, ...], call: Call) -> Backward | None:
+    def _backward_half(self, pattern: Pattern, wanted: tuple[int, ...], call: StepCall) -> Backward | None:
         if pattern not in self._joints:
             try:
                 with self.script.drawing_from(call.random):

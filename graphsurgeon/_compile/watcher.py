@@ -36,7 +36,7 @@ class Origin(NamedTuple):
     phase: Phase
 
 
-class Watcher(WeakLowering):
+class StepWatcher(WeakLowering):
     opens: dict[str, Any] = {}  # noqa: RUF012
     holds = False
 

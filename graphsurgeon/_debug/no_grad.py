@@ -57,14 +57,14 @@ def why_no_grad(fn: Any, args: Any, kwargs: Mapping[str, Any] | None = None, *, 
                 sources = [slot for slot, tensor in recording.state.externals.items() if tensor is wrt]
             else:
                 sources = [slot for target in sites.all(wrt) for slot in target.slots]
-            flow = _Flow(recording, sites, sources, sites.one(of).slots)
+            flow = _Taint(recording, sites, sources, sites.one(of).slots)
             cut, held = flow.cut(), Held.of(recording)
         finally:
             recording.roll_back(own_draws=True)
         return flow.zero(held) if cut is None else cut
 
 
-class _Flow:
+class _Taint:
     """What depends on the sources. A value that still has their history maps to None, and any other to its cut."""
 
     def __init__(self, recording: Recording, sites: Sites, sources: list[int], ends: list[int]) -> None:

@@ -34,7 +34,7 @@ def find_nonfinite(run: Run) -> Answer:
     """
     held, sites = require_run(_CALLER, run)
     with outside_any_trace(f"calls {_CALLER}"):
-        search = _Search(Observation(_CALLER, held), sites)
+        search = _CulpritSearch(Observation(_CALLER, held), sites)
         return search.forward() or search.backward()
 
 
@@ -48,7 +48,7 @@ def _is_mask(tensor: Tensor) -> bool:
     return not tensor.is_complex() and not bool(tensor.isposinf().any())
 
 
-class _Origin(NamedTuple):
+class _Culprit(NamedTuple):
     """Where a bad value comes from."""
 
     kind: str
@@ -60,21 +60,21 @@ class _Origin(NamedTuple):
     then: Node | None = None  # For an infinity: the op that turns it into a NaN.
 
 
-def _earliest(origins: Iterable[_Origin]) -> _Origin | None:
+def _earliest(origins: Iterable[_Culprit]) -> _Culprit | None:
     return min(origins, key=lambda each: (each.is_meant, each.node.index if each.node else -1), default=None)
 
 
-class _Search:
+class _CulpritSearch:
     """Carries origins along the storages of a run, and then along its gradients."""
 
     def __init__(self, observation: Observation, sites: Sites) -> None:
         self._observation, self._sites, self._tape = observation, sites, observation.tape
-        self._origins: dict[tuple[str, int], _Origin] = {}
+        self._origins: dict[tuple[str, int], _Culprit] = {}
 
-    def _among(self, kind: str, slots: Any, tensors: list[Tensor]) -> _Origin | None:
+    def _among(self, kind: str, slots: Any, tensors: list[Tensor]) -> _Culprit | None:
         return _earliest(
             self._origins.get((kind, self._tape.storages[slot]))
-            or _Origin(kind, None, tensor, slot, is_meant=kind == "inf" and _is_mask(tensor))
+            or _Culprit(kind, None, tensor, slot, is_meant=kind == "inf" and _is_mask(tensor))
             for slot, tensor in zip(slots, tensors, strict=False)
             if _has(kind, tensor)
         )
@@ -92,7 +92,7 @@ class _Search:
             (self._answer(o, "inner gradient" if o.passage else "forward") for o in found if o and not o.is_meant), None
         )
 
-    def _origin_of(self, kind: str, seen: Seen, tensor: Tensor) -> _Origin:
+    def _origin_of(self, kind: str, seen: Seen, tensor: Tensor) -> _Culprit:
         node = seen.node
         if (earlier := self._among(kind, node.inputs, seen.inputs)) is not None:
             return earlier
@@ -100,16 +100,16 @@ class _Search:
             return cause._replace(then=node)
         numbers = [part for value in (*node.args, *node.kwargs.values()) for _, part in tree.walk(value)]
         is_meant = kind == "inf" and any(type(number) is float and math.isinf(number) for number in numbers)
-        return self._in_passages(seen.passages) or _Origin(kind, node, tensor, is_meant=is_meant)
+        return self._in_passages(seen.passages) or _Culprit(kind, node, tensor, is_meant=is_meant)
 
-    def _in_passages(self, passages: list[Passage]) -> _Origin | None:
+    def _in_passages(self, passages: list[Passage]) -> _Culprit | None:
         """The first bad gradient that nothing later masks."""
-        pending: dict[Any, _Origin] = {}
+        pending: dict[Any, _Culprit] = {}
         for passage in passages:
             earlier = pending.pop(passage.function, None)
             for child, grad in passage.passed_on:
                 if kind := next((kind for kind in _WORDS if _has(kind, grad)), None):
-                    pending.setdefault(child, earlier or _Origin(kind, passage.node, grad, passage=passage))
+                    pending.setdefault(child, earlier or _Culprit(kind, passage.node, grad, passage=passage))
         return next(iter(pending.values()), None)
 
     def backward(self) -> Answer:
@@ -132,7 +132,7 @@ class _Search:
         checked = "the result or its gradients." if passages else "the result. It has no gradient to check."
         return Answer(None, f"No NaN or harmful infinity reaches {checked}")
 
-    def _answer(self, origin: _Origin, phase: str) -> Answer:
+    def _answer(self, origin: _Culprit, phase: str) -> Answer:
         tape, node, word = self._tape, origin.node, _WORDS[origin.kind]
         bad = origin.tensor.isnan() if origin.kind == "nan" else origin.tensor.isinf()
         index = tuple(bad.nonzero()[0].tolist())

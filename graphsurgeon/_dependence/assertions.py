@@ -38,7 +38,7 @@ def assert_causal(
         >>> gs.assert_causal(gs.trace(lambda x: x.cumsum(1), torch.zeros(2, 3)), dim=1)
     """
     with asking("gs.assert_causal"):
-        search = _Search(Question("gs.assert_causal", run, fixed, max_elements), site, of, dim, out_dim)
+        search = _LeakSearch(Question("gs.assert_causal", run, fixed, max_elements), site, of, dim, out_dim)
         search.check(np.arange(search.count), lambda first: np.arange(search.count) >= first[:, None], "is not causal")
 
 
@@ -58,12 +58,12 @@ def assert_batch_independent(
         >>> gs.assert_batch_independent(gs.trace(torch.nn.LayerNorm(3), torch.zeros(2, 3)))
     """
     with asking("gs.assert_batch_independent"):
-        search = _Search(Question("gs.assert_batch_independent", run, fixed, max_elements), site, of, dim, out_dim)
+        search = _LeakSearch(Question("gs.assert_batch_independent", run, fixed, max_elements), site, of, dim, out_dim)
         sets = bit_sets(search.count)
         search.check(np.arange(len(sets)), sets.__getitem__, "mixes samples")
 
 
-class _Search:
+class _LeakSearch:
     """Looks for a set of positions whose influence leaves it."""
 
     def __init__(self, question: Question, site: Any, of: Any, dim: int, out_dim: int | None) -> None:

@@ -36,7 +36,7 @@ def fold_batch_norm(model: Model, args: Any, kwargs: Mapping[str, Any] | None = 
     require_model(_CALLER, model)
     args, kwargs = require_call(_CALLER, model, args, kwargs)
     recording = rehearse(_CALLER, model, args, kwargs)
-    graph, left = _Graph(recording, model), []
+    graph, left = _Wiring(recording, model), []
     with undone_on_error(model):
         for norm, nodes in graph.norms.items():
             if (reason := graph.why_not(norm, nodes)) is None:
@@ -53,7 +53,7 @@ def fold_batch_norm(model: Model, args: Any, kwargs: Mapping[str, Any] | None = 
     return model
 
 
-class _Graph:
+class _Wiring:
     """Who makes and who reads each tensor of a call."""
 
     def __init__(self, recording: Recording, model: nn.Module) -> None:

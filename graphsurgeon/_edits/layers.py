@@ -44,7 +44,7 @@ class Followed(nn.Sequential):
             return found
 
 
-class Function(nn.Module):
+class FunctionLayer(nn.Module):
     """A function as a module, with the modules and parameters that it closes over as its own."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -60,7 +60,7 @@ class Function(nn.Module):
 
 
 def as_module(action: Callable[..., Any]) -> nn.Module:
-    return action if isinstance(action, nn.Module) else Function(action)
+    return action if isinstance(action, nn.Module) else FunctionLayer(action)
 
 
 def hold(holder: nn.Module, label: str, action: Any) -> None:

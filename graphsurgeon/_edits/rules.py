@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphsurgeon._base import tree
-from graphsurgeon._guards.code import Owner, mentions_of, owner_of
+from graphsurgeon._guards.code import Author, mentions_of, owner_of
 from graphsurgeon._portable import portable
 from graphsurgeon._tape.grammar import Selector, Vocabulary, select
 from graphsurgeon._tape.names import ModuleNames, parameter_names, variables
@@ -49,7 +49,7 @@ def _codes(values: list[Any], seen: set[int]) -> Iterator[types.CodeType]:
             continue
         seen.add(id(value))
         code = value.__code__ if type(value) is types.FunctionType else value
-        if type(code) is types.CodeType and owner_of(code.co_filename) is Owner.USER:
+        if type(code) is types.CodeType and owner_of(code.co_filename) is Author.USER:
             yield code
             values += [*code.co_consts, *(found for _, found in variables(value))]
         elif tree.is_a(value, type):

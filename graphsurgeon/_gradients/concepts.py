@@ -111,7 +111,7 @@ def tcav(
         progress_bar("TCAV", None if None in counts else sum(filter(None, counts)), progress) as advance,
     ):
         rules = {rule.label: rule for rule in taps.rules(sites)}
-        reader = _Reader(taps, list(rules.values()), chunk_size, advance)
+        reader = _LayerReader(taps, list(rules.values()), chunk_size, advance)
         examples, sizes = reader.activations(sets)
         slopes = reader.slopes(inputs, target, examples)
         given = sites if isinstance(sites, (list, tuple, set)) else [sites]
@@ -150,7 +150,7 @@ def _length(data: Any) -> int | None:
     return None
 
 
-class _Reader:
+class _LayerReader:
     def __init__(self, taps: Taps, rules: list[Rule], chunk_size: int, advance: Callable[[int], None]) -> None:
         self._taps, self._rules, self._chunk_size, self._advance = taps, rules, chunk_size, advance
         weights = (weight for module in taps.names.modules.values() for weight in module.parameters(recurse=False))

@@ -49,7 +49,7 @@ def _outline(value: Any) -> Any:
     return [_outline(item) for item in value] if kind in (tuple, list) else kind
 
 
-class _Watcher(TorchFunctionMode):
+class _ForwardWatcher(TorchFunctionMode):
     def __init__(self, lowering: AutogradLowering | None) -> None:
         self.calls: list[Any] = []
         self.reads_integers = False
@@ -88,13 +88,13 @@ class _Undo:
 
 
 @dataclass
-class _Seen:
+class _KnownPlans:
     plans: list[tuple[Any, GradientPlan]] = field(default_factory=list)
     is_steady: bool = False  # Whether the next call will most likely match one of them.
     misses: int = 0
 
 
-_seen: OrderedDict[Any, _Seen] = OrderedDict()
+_seen: OrderedDict[Any, _KnownPlans] = OrderedDict()
 
 
 class Forward:
@@ -114,7 +114,7 @@ class Forward:
         modules = list(dict.fromkeys(names.modules.values()))
         shapes = tuple((tuple(tensor.shape), dim) for tensor, dim in batched)
         key = getattr(fn, "__code__", type(fn)), shapes, tuple((id(module), module.training) for module in modules)
-        seen = _seen[key] = _seen.pop(key, _Seen())
+        seen = _seen[key] = _seen.pop(key, _KnownPlans())
         if len(_seen) > _MAX_CALLS:
             _seen.popitem(last=False)
         self.undo = _Undo(modules)
@@ -127,8 +127,8 @@ class Forward:
             raise
 
     @interruptible
-    def _run(self, lowering: AutogradLowering | None) -> tuple[_Watcher, Any]:
-        with compiler_paused(), lowering or nullcontext(), _Watcher(lowering) as watcher:
+    def _run(self, lowering: AutogradLowering | None) -> tuple[_ForwardWatcher, Any]:
+        with compiler_paused(), lowering or nullcontext(), _ForwardWatcher(lowering) as watcher:
             losses = self._call()
         sizes = sorted({tensor.shape[dim] for tensor, dim in self._batched})
         if not isinstance(losses, Tensor) or losses.ndim != 1 or (sizes and len(losses) not in sizes):
@@ -146,7 +146,7 @@ class Forward:
         self._wanted = {index for index, leaf in self.walk.leaves().items() if id(leaf) in chosen}
         return watcher, (watcher.calls, self.walk.outline(), self._wanted)
 
-    def _repeat(self, seen: _Seen) -> bool:
+    def _repeat(self, seen: _KnownPlans) -> bool:
         signature = self._run(None)[1]
         for known, self.plan in seen.plans:
             if known == signature:
@@ -155,7 +155,7 @@ class Forward:
         self.undo()
         return False
 
-    def _follow(self, seen: _Seen) -> None:
+    def _follow(self, seen: _KnownPlans) -> None:
         lowering = AutogradLowering()
         given = [(lowering.source(tensor), dim) for tensor, dim in self._batched]
         watcher, signature = self._run(lowering)

@@ -24,7 +24,7 @@ _ROUTES = "index", "indices", "lengths", "offs"  # The kernels' arguments that s
 Owners = NDArray[np.intp]  # The sample of each element, or NOBODY. It broadcasts to the value's shape.
 
 
-class Origin(NamedTuple):
+class Caller(NamedTuple):
     module: nn.Module | None
     source: Source
 
@@ -55,7 +55,7 @@ class AutogradLowering(WeakLowering):
         frame: Any = sys._getframe()
         while frame is not None and frame.f_code.co_name != _torch.MODULE_CALL:
             frame = frame.f_back
-        self.origin = Origin(frame and frame.f_locals["self"], user_line())
+        self.origin = Caller(frame and frame.f_locals["self"], user_line())
         result = super()._kernel(facts, args, kwargs)
         self._fresh = [(tensor, self.value_of(tensor)) for tensor in outputs_of(result, ())]
         if facts.writes:

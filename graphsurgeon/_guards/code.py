@@ -15,7 +15,7 @@ _BY_NAME = frozenset("getattr hasattr".split())
 _ALL_AT_ONCE = frozenset("vars dir __dict__ __getattribute__ attrgetter asdict astuple copy deepcopy".split())
 
 
-class Owner(enum.Enum):
+class Author(enum.Enum):
     USER = enum.auto()
     LIBRARY = enum.auto()  # Any other installed package.
     PYTHON = enum.auto()
@@ -24,22 +24,24 @@ class Owner(enum.Enum):
 
 
 @functools.cache
-def owner_of(file: str | None) -> Owner:
+def owner_of(file: str | None) -> Author:
     if file is None or file.startswith("<frozen"):
-        return Owner.PYTHON
+        return Author.PYTHON
     if is_user_file[file]:
-        return Owner.LIBRARY if "-packages" in file else Owner.USER
-    return Owner.US if file.startswith(OUR_FOLDER) else Owner.TORCH if file.startswith(TORCH_FOLDER) else Owner.PYTHON
+        return Author.LIBRARY if "-packages" in file else Author.USER
+    return (
+        Author.US if file.startswith(OUR_FOLDER) else Author.TORCH if file.startswith(TORCH_FOLDER) else Author.PYTHON
+    )
 
 
-def owner_of_module(name: object) -> Owner:
+def owner_of_module(name: object) -> Author:
     """A module without a file is a notebook's or a script's, unless it is built in."""
     module = sys.modules.get(name) if type(name) is str else None
     file = None if module is None else object.__getattribute__(module, "__dict__").get("__file__")
     if type(file) is str:
         return owner_of(file)
     package = name.partition(".")[0] if type(name) is str else ""
-    return Owner.PYTHON if package in sys.stdlib_module_names else Owner.TORCH if package == "torch" else Owner.USER
+    return Author.PYTHON if package in sys.stdlib_module_names else Author.TORCH if package == "torch" else Author.USER
 
 
 class Mentions(NamedTuple):

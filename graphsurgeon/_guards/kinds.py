@@ -25,7 +25,7 @@ import torch
 
 from graphsurgeon import _torch
 from graphsurgeon._base.tree import is_a
-from graphsurgeon._guards.code import Owner, owner_of
+from graphsurgeon._guards.code import Author, owner_of
 from graphsurgeon._guards.state import MISSING, Probe, PythonState, same_items
 
 MAX_ITEMS, MAX_BYTES = 50_000, 2**20
@@ -98,7 +98,7 @@ def _same_order(now: list[Any], old: list[Any]) -> bool:
 @_opens(types.FunctionType)
 def _function(state: PythonState, value: Any, label: str) -> Iterable[Any]:
     held = [state.add_spot(cell, None) for cell in value.__closure__ or ()]
-    if owner_of(value.__code__.co_filename) is Owner.USER:  # A notebook that reloads a function replaces these.
+    if owner_of(value.__code__.co_filename) is Author.USER:  # A notebook that reloads a function replaces these.
         for name in ("__code__", "__defaults__"):
             state.add_spot(value, vars(types.FunctionType)[name])
     return *held, value.__defaults__, value.__kwdefaults__
@@ -120,7 +120,7 @@ def _native_function(state: PythonState, value: Any, label: str) -> Iterable[Any
 def _cached_function(state: PythonState, value: Any, label: str) -> Iterable[Any]:
     """A library's cache is taken to hold what its function would give."""
     function = vars(value).get("__wrapped__")
-    if not is_a(function, types.FunctionType) or owner_of(function.__code__.co_filename) is not Owner.USER:
+    if not is_a(function, types.FunctionType) or owner_of(function.__code__.co_filename) is not Author.USER:
         return ()
     (cache,) = (part for part in gc.get_referents(value) if type(part) is dict and part is not vars(value))
     state.add_probe(Probe(CACHE, lambda: list(cache.values()), None, same_items))

@@ -11,8 +11,8 @@ import torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.tree import is_a
 from graphsurgeon._capture.builder import Builder
-from graphsurgeon._guards.code import Owner, mentions_of, owner_of
-from graphsurgeon._guards.reach import Reach, is_machinery
+from graphsurgeon._guards.code import Author, mentions_of, owner_of
+from graphsurgeon._guards.reach import StateFinder, is_machinery
 from graphsurgeon._guards.state import Probe
 
 # Native functions of these packages depend on their arguments alone.
@@ -31,7 +31,7 @@ _WRITES_CODE = frozenset("namedtuple dataclass".split())
 class Observer:
     """It looks only between nodes. Code inside a node runs again when the graph does."""
 
-    def __init__(self, reach: Reach, builder: Builder) -> None:
+    def __init__(self, reach: StateFinder, builder: Builder) -> None:
         self._reach, self._builder = reach, builder
         self._muted: types.FrameType | None = None
         self._is_import = False
@@ -61,29 +61,29 @@ class Observer:
         elif event == "c_call":
             if type(function.__self__) is torch.Generator:
                 self._generator_call(frame, function.__name__)
-            elif not self._builder.depth and (owner := owner_of(frame.f_code.co_filename)) is not Owner.US:
+            elif not self._builder.depth and (owner := owner_of(frame.f_code.co_filename)) is not Author.US:
                 self._native_call(frame, owner, function)
         elif event == "call" and not self._builder.depth:
             self._call(frame, owner_of(frame.f_code.co_filename))
 
-    def _call(self, frame: types.FrameType, owner: Owner) -> None:
-        if owner is Owner.US:
+    def _call(self, frame: types.FrameType, owner: Author) -> None:
+        if owner is Author.US:
             return
         code, reach, module = frame.f_code, self._reach, frame.f_globals.get("__name__")
-        if owner is Owner.PYTHON:
+        if owner is Author.PYTHON:
             if _called_by_us(frame):
                 return
             if str(module).partition(".")[0] in _CONCURRENT and code.co_name not in _ASKS_FOR_THREAD:
                 self._stop(f"works with other threads or processes, through `{module}`")
         if str(module).startswith(_SHARDED):
             self._stop(f"communicates through `{module}`")
-        is_dynamo = owner is Owner.TORCH and "eval_frame" in str(module)  # Its wrappers call the user's code.
-        if (is_machinery(module) and not is_dynamo) or (owner is Owner.PYTHON and code.co_name in _WRITES_CODE):
+        is_dynamo = owner is Author.TORCH and "eval_frame" in str(module)  # Its wrappers call the user's code.
+        if (is_machinery(module) and not is_dynamo) or (owner is Author.PYTHON and code.co_name in _WRITES_CODE):
             self._muted, self._is_import = frame, str(module).startswith("importlib")
         elif not is_dynamo:
             if (code, id(frame.f_globals)) not in reach.entered:
                 reach.enter(code, frame.f_globals)
-            if owner is Owner.LIBRARY and mentions_of(code).computes_names:
+            if owner is Author.LIBRARY and mentions_of(code).computes_names:
                 reach.mention(value for value in frame.f_locals.values() if type(value) is str)
             self._check()
 
@@ -99,7 +99,7 @@ class Observer:
         self._reach.problem = what
         self._builder.escape(what)
 
-    def _native_call(self, frame: types.FrameType, owner: Owner, function: Callable[..., Any]) -> None:
+    def _native_call(self, frame: types.FrameType, owner: Author, function: Callable[..., Any]) -> None:
         bound, name = function.__self__, function.__name__  # type: ignore[attr-defined]
         home = function.__module__ or _home_of_method(bound, name)
         package = home.partition(".")[0].lstrip("_")
@@ -107,7 +107,7 @@ class Observer:
             self._getters.add(function)
         if is_a(bound, (torch.Stream, torch.Event)):
             self._stop(f"controls a device's streams with `{name}`, which passes by the dispatcher")
-        if (package in _PURE and name not in _IMPURE) or name == "fspath" or owner is Owner.TORCH:
+        if (package in _PURE and name not in _IMPURE) or name == "fspath" or owner is Author.TORCH:
             return
         if not _called_by_us(frame):
             what = "Python's random generator" if package == "random" else f"`{package}.{name}`"
@@ -121,9 +121,9 @@ def _home_of_method(bound: Any, name: str) -> str:
 
 
 def _called_by_us(frame: Any) -> bool:
-    while frame is not None and owner_of(frame.f_code.co_filename) in (Owner.PYTHON, Owner.TORCH):
+    while frame is not None and owner_of(frame.f_code.co_filename) in (Author.PYTHON, Author.TORCH):
         frame = frame.f_back
-    return frame is None or (owner_of(frame.f_code.co_filename) is Owner.US and frame.f_code.co_name not in _PASSES_ON)
+    return frame is None or (owner_of(frame.f_code.co_filename) is Author.US and frame.f_code.co_name not in _PASSES_ON)
 
 
 _PASSES_ON = frozenset("module_call _call_without_tags _call_with_hooks _call_under _apply run plain noted".split())

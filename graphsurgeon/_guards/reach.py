@@ -19,7 +19,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.patching import patched_names
 from graphsurgeon._base.tree import is_a
-from graphsurgeon._guards.code import Owner, mentions_of, owner_of, owner_of_module
+from graphsurgeon._guards.code import Author, mentions_of, owner_of, owner_of_module
 from graphsurgeon._guards.kinds import OPENERS, Unguardable
 from graphsurgeon._guards.state import MISSING, Probe, PythonState, class_table, same_items
 
@@ -47,7 +47,7 @@ def is_machinery(module: Any) -> bool:
     return type(module) is str and f"{module}.".startswith(_MACHINERY)
 
 
-class Reach:
+class StateFinder:
     def __init__(self) -> None:
         self.state = PythonState()
         self.problem: str | None = None  # The first thing that can be read and cannot be guarded.
@@ -76,7 +76,7 @@ class Reach:
         for name, dots in mentions.imports:
             full = importlib.util.resolve_name("." * dots + name, namespace.get("__package__")) if dots else name
             self._imports += [full, full.partition(".")[0]]
-        if mentions.computes_names and owner_of(code.co_filename) is Owner.USER and not self._follows_all:
+        if mentions.computes_names and owner_of(code.co_filename) is Author.USER and not self._follows_all:
             self._follows_all = True
             self.mention(list(self._waiting))
         self._follow_imports()
@@ -133,7 +133,7 @@ class Reach:
     def _open_class(self, cls: type, label: str) -> None:
         home = _home(cls)
         if not (_is_native(cls) or is_machinery(home) or cls is Tensor):
-            if owner_of_module(home) in (Owner.US, Owner.PYTHON):
+            if owner_of_module(home) in (Author.US, Author.PYTHON):
                 self._attributes(class_table(cls))
             else:
                 self.state.labels[id(cls)] = _name(cls)
@@ -143,7 +143,7 @@ class Reach:
     def _open_module(self, module: types.ModuleType) -> None:
         table = object.__getattribute__(module, "__dict__")
         name = table.get("__name__")
-        if name != "__main__" and owner_of_module(name) is Owner.USER:
+        if name != "__main__" and owner_of_module(name) is Author.USER:
             self.state.objects[id(table)], self.state.labels[id(table)] = table, str(name)
             self._attributes({k: v for k, v in self.state.add_table(table).items() if not k.startswith("__")})
         elif name != "builtins" and not is_machinery(name):
@@ -190,7 +190,7 @@ class Reach:
 
 
 def _is_own(function: types.FunctionType) -> bool:
-    return owner_of(function.__code__.co_filename) is Owner.USER or "__wrapped__" in vars(function)
+    return owner_of(function.__code__.co_filename) is Author.USER or "__wrapped__" in vars(function)
 
 
 def _home(cls: type) -> Any:
@@ -213,7 +213,7 @@ def _layout_of(cls: type) -> tuple[bool, Any, Any, list[Any]]:
     opener = next((OPENERS[base] for base in _mro(native)[:-1] or (object,) if base in OPENERS), None)
     compiled = bases[max(0, bases.index(native) - 1)] if _name(native) == "pybind11_object" else native
     is_fixed = opener is None and (_torch.is_constant_type(compiled) or "cython_function" in _name(native))
-    is_ours = owner_of_module(home) is Owner.US and not issubclass(cls, nn.Module)
+    is_ours = owner_of_module(home) is Author.US and not issubclass(cls, nn.Module)
     tables = [class_table(base) for base in bases]
     attributes = next((t["__dict__"] for t in tables if type(t.get("__dict__")) in _DESCRIPTORS), None)
     slots = [slot for t in tables if "__slots__" in t for slot in t.values() if type(slot) is _DESCRIPTORS[0]]

@@ -28,7 +28,7 @@ class Cost(NamedTuple):
     result: Any
 
 
-class Packed(NamedTuple):
+class PackedWeights(NamedTuple):
     """A quantized layer's weights. Their shape takes unpacking, which waits too."""
 
     weights: Any
@@ -40,7 +40,7 @@ def shapes_of(value: Any) -> Any:
             return Size((value.size(0), value.numel() // max(1, value.size(0) * value.size(-1)), value.size(-1)))
         return value.shape
     if type(value) is torch.ScriptObject and _torch.is_packed_weights(value):
-        return Packed(value)
+        return PackedWeights(value)
     return type(value)([shapes_of(item) for item in value]) if type(value) in (tuple, list) else value
 
 
@@ -145,7 +145,7 @@ def _quantized_transposed(source: Size, *args: Any, **_: Any) -> int:
 
 
 def _unpacked(args: tuple[Any, ...]) -> Size:
-    return next(arg for arg in args if type(arg) is Packed).weights.unpack()[0].shape
+    return next(arg for arg in args if type(arg) is PackedWeights).weights.unpack()[0].shape
 
 
 @_formula(aten._native_multi_head_attention)

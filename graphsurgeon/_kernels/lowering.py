@@ -20,7 +20,7 @@ _REPLACES_GEOMETRY = frozenset("as_strided resize resize_as".split())
 _READS_NO_VALUES = frozenset("to type_as view_as expand_as reshape_as broadcast_tensors".split())
 
 
-class _Memory:
+class _AliasSet:
     def __init__(self, root: Value) -> None:
         self.root = root
         self.writes: list[Value] = []
@@ -38,7 +38,7 @@ class Lowering(_torch.KernelMode):
         self.reads: list[Value] = []  # The values that kernels turned into Python numbers.
         self.strangers: list[Value] = []  # The tensors that kernels met, and that no kernel made.
         self._names: dict[int, tuple[Any, Value]] = {}  # By id, with what keeps or watches the tensor.
-        self._memories: dict[int, _Memory] = {}
+        self._memories: dict[int, _AliasSet] = {}
 
     def bind(self, tensor: Tensor, value: Value) -> None:
         self._names[id(tensor)] = tensor, value
@@ -69,7 +69,7 @@ class Lowering(_torch.KernelMode):
 
     def _place(self, value: Value, tensor: Tensor) -> Value:
         storage = _torch.storage_id(tensor)
-        memory = self._memories.get(storage) or self._memories.setdefault(storage, _Memory(value))
+        memory = self._memories.get(storage) or self._memories.setdefault(storage, _AliasSet(value))
         if self.holds:
             with _torch.no_dispatch_modes():
                 value.held = tensor.detach()
@@ -127,7 +127,7 @@ class Lowering(_torch.KernelMode):
         value.seen = len(writes)
         return value
 
-    def _before_write(self, memory: _Memory) -> None:
+    def _before_write(self, memory: _AliasSet) -> None:
         with _torch.no_dispatch_modes():
             for value in memory.live:
                 step = value.step

@@ -13,7 +13,7 @@ from graphsurgeon._base.randomness import Generator, default_generator
 from graphsurgeon._kernels.facts import FACTS, Facts, draws_privately, updates_statistics
 
 
-class Kind(enum.Enum):
+class MemoryUse(enum.Enum):
     """How a kernel bears on memory."""
 
     VIEW = enum.auto()  # It touches no element.
@@ -22,35 +22,35 @@ class Kind(enum.Enum):
     OPAQUE = enum.auto()  # It cannot be run again.
 
 
-KINDS: dict[int, tuple[Facts, Kind]] = {}
+KINDS: dict[int, tuple[Facts, MemoryUse]] = {}
 
 
-def classify(op: Any) -> tuple[Facts, Kind]:
+def classify(op: Any) -> tuple[Facts, MemoryUse]:
     facts = FACTS.of(op)
     if getattr(op, "namespace", None) != "aten" or facts.name in ("resize", "resize_as", "set"):
-        kind = Kind.OPAQUE
+        kind = MemoryUse.OPAQUE
     elif facts.view or torch.Tag.inplace_view in op.tags:
-        kind = Kind.VIEW
+        kind = MemoryUse.VIEW
     elif facts.name.startswith("_foreach") or any(a.is_out for a in _torch.schema_arguments(op)):
-        kind = Kind.OPAQUE
+        kind = MemoryUse.OPAQUE
     else:
-        kind = Kind.SHAPED if facts.name.endswith("_like") or facts.name.startswith("new_") else Kind.PLAIN
+        kind = MemoryUse.SHAPED if facts.name.endswith("_like") or facts.name.startswith("new_") else MemoryUse.PLAIN
     return KINDS.setdefault(id(op), (facts, kind))
 
 
-class Layout(tuple[Any, ...]):
+class Geometry(tuple[Any, ...]):
     """How a tensor shows its storage."""
 
     __slots__ = ()
 
 
-def layout_of(tensor: Tensor) -> Layout:
-    return Layout(
+def layout_of(tensor: Tensor) -> Geometry:
+    return Geometry(
         (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
     )
 
 
-def view(storage: UntypedStorage, layout: Layout) -> Tensor:
+def view(storage: UntypedStorage, layout: Geometry) -> Tensor:
     dtype, offset, shape, strides, is_conj, is_neg = layout
     tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
     if is_conj or is_neg:
@@ -75,19 +75,19 @@ def _without_tensors(values: Any, tensors: list[Tensor]) -> list[Any]:
 
 def _filled(values: list[Any], storages: Iterator[UntypedStorage]) -> list[Any]:
     return [
-        view(next(storages), v) if type(v) is Layout else _filled(v, storages) if type(v) is _Several else v
+        view(next(storages), v) if type(v) is Geometry else _filled(v, storages) if type(v) is _Several else v
         for v in values
     ]
 
 
-class Call:
+class KernelCall:
     """`tensors` gets those that it reads."""
 
     __slots__ = ("args", "draw", "facts", "fresh", "names", "own_bytes", "settings", "writes")
 
-    def __init__(self, facts: Facts, kind: Kind, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
+    def __init__(self, facts: Facts, kind: MemoryUse, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
         own: dict[int, Tensor] = {}
-        if kind is Kind.SHAPED and _torch.has_plain_memory(like := args[0]):
+        if kind is MemoryUse.SHAPED and _torch.has_plain_memory(like := args[0]):
             own[0] = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
             kwargs = {**kwargs, "device": kwargs.get("device") or like.device}
         elif facts.statistics and updates_statistics(facts, args):  # Running again updates copies.
@@ -111,9 +111,9 @@ class Call:
             self.own_bytes += self.draw[1].nbytes
 
     @staticmethod
-    def can_repeat(facts: Facts, kind: Kind, args: Any) -> bool:
+    def can_repeat(facts: Facts, kind: MemoryUse, args: Any) -> bool:
         """A custom Function may hand memory to code that no mode sees."""
-        return not (kind is Kind.OPAQUE or _torch.in_custom_function() or draws_privately(facts, args))
+        return not (kind is MemoryUse.OPAQUE or _torch.in_custom_function() or draws_privately(facts, args))
 
     def arguments(self, storages: list[UntypedStorage]) -> tuple[list[Any], dict[str, Any]]:
         values = _filled(self.args, iter(storages))

@@ -18,7 +18,7 @@ from graphsurgeon._base.tables import scaled
 from graphsurgeon._base.tracing import local
 from graphsurgeon._errors import GraphSurgeonError, bytes_of, require_callable, warn_fallback
 from graphsurgeon._memory.log import Log
-from graphsurgeon._memory.planner import Planner
+from graphsurgeon._memory.planner import DropPlanner
 from graphsurgeon._memory.rehearsal import rehearse
 from graphsurgeon._memory.report import MemoryReport, report_of
 from graphsurgeon._memory.simulator import Outcome
@@ -71,7 +71,7 @@ def _share_or_bytes(budget: Any) -> float:
 
 
 @dataclass(eq=False)
-class _Plan:
+class _DropPlan:
     """What to drop in one kind of call."""
 
     setting: Any
@@ -98,7 +98,7 @@ class _Checkpoint(Engine):
 
     def _start(self) -> None:
         super()._start()
-        self._plans: list[_Plan] = []
+        self._plans: list[_DropPlan] = []
         self._patience = 1  # How many calls a stale plan serves. It doubles, since some models never repeat a course.
 
     def graph_for(self, args: Any, kwargs: dict[str, Any]) -> None:
@@ -129,7 +129,7 @@ class _Checkpoint(Engine):
                 self._patience *= 2
         return output
 
-    def _plan_for(self, setting: Any, shapes: list[int]) -> _Plan | None:
+    def _plan_for(self, setting: Any, shapes: list[int]) -> _DropPlan | None:
         alike = [plan for plan in self._plans if plan.setting == setting and plan.had_gradients == plan.has_gradients()]
         larger = [plan for plan in alike if all(map(int.__ge__, plan.shapes, shapes))]
         best = min(larger, key=lambda plan: plan.course[1], default=None)
@@ -145,7 +145,7 @@ class _Checkpoint(Engine):
             output = survey.during(self.fn, args, kwargs)
             with collector_paused():
                 leaves = rehearse(survey, tensors, tree.flatten(output)[1])
-                planner = Planner(survey.log)
+                planner = DropPlanner(survey.log)
                 budget = self._budget_for(planner.plain.peak)
                 room = budget if budget >= planner.plain.peak else budget * (1 - _MARGIN)
                 chosen = planner.plan(room)
@@ -162,7 +162,7 @@ class _Checkpoint(Engine):
         finally:
             survey.close()
         course, refs = (survey.kernels, survey.bytes), [weakref.ref(leaf) for leaf in leaves]
-        plan = _Plan(setting, shapes, _decisions(survey.log, chosen), course, refs, False, report)
+        plan = _DropPlan(setting, shapes, _decisions(survey.log, chosen), course, refs, False, report)
         plan.had_gradients = plan.has_gradients()
         self._plans = [plan, *self._plans[: MAX_VARIANTS - 1]]
         return output

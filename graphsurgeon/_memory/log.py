@@ -17,7 +17,7 @@ GRADIENTS = 7  # The bytes of all gradients and temporaries at some moment of ba
 
 
 @dataclass
-class Kernel:
+class LoggedKernel:
     """One kernel of the forward call."""
 
     op: int
@@ -39,7 +39,7 @@ class Kernel:
 class Log:
     """The kernels and events of a step."""
 
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[LoggedKernel] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     events: list[tuple[Any, ...]] = field(default_factory=list)
     pinned: set[int] = field(default_factory=set)  # Contents that cannot be dropped.

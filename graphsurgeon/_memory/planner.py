@@ -30,7 +30,7 @@ def _front(outcomes: Iterable[Outcome]) -> list[Outcome]:
     return front
 
 
-class Planner:
+class DropPlanner:
     """For one log."""
 
     def __init__(self, log: Log) -> None:

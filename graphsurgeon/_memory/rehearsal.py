@@ -16,7 +16,7 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.cost import count_flops
-from graphsurgeon._memory.calls import Call, flat
+from graphsurgeon._memory.calls import KernelCall, flat
 from graphsurgeon._memory.log import DONE, GRADIENTS, RELEASE, USE
 from graphsurgeon._memory.stash import Slot
 from graphsurgeon._memory.survey import Survey
@@ -26,7 +26,7 @@ from graphsurgeon._memory.weighing import allocated_size, peak_of, zeros
 def rehearse(survey: Survey, arguments: list[Tensor], results: list[Tensor]) -> list[Tensor]:
     """Gives the leaves that get gradients. Its own thread is free of the user's modes and profiler."""
     real = survey.finish(results)
-    backward = _Backward(survey, {_settled(tensor).grad_fn for tensor in arguments})
+    backward = _BackwardOnZeros(survey, {_settled(tensor).grad_fn for tensor in arguments})
     try:
         with ThreadPoolExecutor(1) as thread:
             thread.submit(_weigh_kernels, survey).result()
@@ -53,7 +53,7 @@ def _weigh_kernels(survey: Survey) -> None:
         kernel.workspace = known[key]
 
 
-def _peak_on_zeros(call: Call, inputs: list[tuple[int, Any]]) -> int:
+def _peak_on_zeros(call: KernelCall, inputs: list[tuple[int, Any]]) -> int:
     args, kwargs = call.arguments([zeros(size, device) for size, device in inputs])
     has_pivots = any(isinstance(value, Tensor) and value.dtype is torch.int32 for value in args)
     draws = call.draw is not None and not call.facts.costly
@@ -65,7 +65,7 @@ def _peak_on_zeros(call: Call, inputs: list[tuple[int, Any]]) -> int:
     return peak
 
 
-class _Backward:
+class _BackwardOnZeros:
     """Visits the nodes in the engine's order."""
 
     def __init__(self, survey: Survey, borders: set[Any]) -> None:

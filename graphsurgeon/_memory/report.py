@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from graphsurgeon._base.tables import Table, Tabular, percent, scaled
 from graphsurgeon._memory.log import Log
-from graphsurgeon._memory.planner import Planner
+from graphsurgeon._memory.planner import DropPlanner
 from graphsurgeon._memory.simulator import Outcome
 from graphsurgeon._rewrite.runtime.variant import RewriteReport
 
@@ -36,7 +36,7 @@ class MemoryReport(Tabular, RewriteReport):
         return tables + [Table("Recomputed", ("Module", ">Kernels", ">FLOPs"), rows, more)] * bool(rows)
 
 
-def report_of(log: Log, planner: Planner, chosen: Outcome, budget: float) -> MemoryReport:
+def report_of(log: Log, planner: DropPlanner, chosen: Outcome, budget: float) -> MemoryReport:
     total = max(1, log.backward_flops + sum(kernel.flops for kernel in log.kernels))
     recomputed: dict[str, dict[str, int]] = defaultdict(lambda: {"kernels": 0, "flops": 0})
     for kernel in map(log.kernels.__getitem__, chosen.repeats):

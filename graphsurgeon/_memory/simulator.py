@@ -42,7 +42,7 @@ class _Meter:
         self.spans: list[tuple[int, int, int]] = []
 
 
-class _Memory:
+class _SimulatedStorage:
     """Stands for a storage."""
 
     __slots__ = ("__weakref__", "meter", "number", "since", "size")
@@ -56,8 +56,8 @@ class _Memory:
         meter.level -= self.size
         meter.spans.append((self.number, self.since, len(meter.levels)))
 
-    def clone(self) -> "_Memory":
-        return _Memory(self.meter, self.size)
+    def clone(self) -> "_SimulatedStorage":
+        return _SimulatedStorage(self.meter, self.size)
 
 
 class _Pretence:
@@ -71,9 +71,9 @@ class _Pretence:
         self.written, self.own = kernel.outputs[: len(kernel.writes)], list[Any]()
         self.fresh = [(log.sizes[number], number) for number in kernel.outputs[len(kernel.writes) :]]
 
-    def run(self, given: list[_Memory]) -> list[_Memory]:
+    def run(self, given: list[_SimulatedStorage]) -> list[_SimulatedStorage]:
         meter = self.meter
-        made = [_Memory(meter, size, number) for size, number in self.fresh]
+        made = [_SimulatedStorage(meter, size, number) for size, number in self.fresh]
         meter.levels.append(meter.level + meter.gradients + self.workspace)
         meter.kernels.append(self.index)
         meter.repeats.append(self.index)
@@ -89,7 +89,7 @@ class Simulator:
         self._log, self._costs = log, costs_of(log)
 
     def run(self, states: list[int]) -> Outcome:
-        step = _Step(self._log, states)
+        step = _Simulation(self._log, states)
         step.play()
         meter, kernels = step.meter, self._log.kernels
         levels = np.array(meter.levels or [0])
@@ -99,15 +99,15 @@ class Simulator:
         )
 
 
-class _Step:
+class _Simulation:
     """Holds what the user's code, the saved tensors and the running node would."""
 
     def __init__(self, log: Log, states: list[int]) -> None:
         self.meter, self.exit, self._log, self._states = _Meter(), -1, log, states
-        self._live: dict[int, tuple[Contents, _Memory]] = {}
-        self._read: dict[int, tuple[Contents, _Memory]] = {}
+        self._live: dict[int, tuple[Contents, _SimulatedStorage]] = {}
+        self._read: dict[int, tuple[Contents, _SimulatedStorage]] = {}
         self._slots: dict[int, Contents] = {}
-        self._copies: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()
+        self._copies: weakref.WeakValueDictionary[int, _SimulatedStorage] = weakref.WeakValueDictionary()
         self._known: dict[int, Any] = {}
 
     def play(self) -> None:
@@ -139,7 +139,7 @@ class _Step:
                 self._close()
 
     def _contents(self, number: int) -> Contents:
-        return self._known[number]() or Contents(_Memory(self.meter, 0))
+        return self._known[number]() or Contents(_SimulatedStorage(self.meter, 0))
 
     def _use(self, contents: Contents) -> None:
         if (memory := contents.at_hand()) is None:
@@ -154,16 +154,18 @@ class _Step:
             for contents in recipe.inputs:
                 contents.is_read = True
             if kernel.own_bytes:
-                recipe.call.own.append(_Memory(meter, kernel.own_bytes))
+                recipe.call.own.append(_SimulatedStorage(meter, kernel.own_bytes))
             for key, size in kernel.copies.items():
-                recipe.call.own.append(self._copies.get(key) or self._copies.setdefault(key, _Memory(meter, size)))
+                recipe.call.own.append(
+                    self._copies.get(key) or self._copies.setdefault(key, _SimulatedStorage(meter, size))
+                )
         for i, number in enumerate(kernel.outputs):
             if i < len(kernel.writes) and (entry := live.pop(kernel.inputs[kernel.writes[i]], None)) is not None:
                 old, memory = entry
                 old.data = memory.clone() if old.recipe is None and old.is_read else None
                 old.seen, old.is_dirty, memory.number = gone, True, number
             else:
-                memory = _Memory(meter, log.sizes[number], number)
+                memory = _SimulatedStorage(meter, log.sizes[number], number)
             contents = Contents(memory, states[number], recipe if states[number] != KEEP else None)
             contents.number, live[number], self._known[number] = number, (contents, memory), weakref.ref(contents)
             if recipe is not None:

@@ -17,7 +17,7 @@ from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.facts import Facts, tensors_at, written_by
-from graphsurgeon._memory.calls import KINDS, Call, Kind, classify, fresh_among, layout_of, view
+from graphsurgeon._memory.calls import KINDS, KernelCall, MemoryUse, classify, fresh_among, layout_of, view
 from graphsurgeon._memory.exposure import watching_exposure
 from graphsurgeon._memory.recipes import HOLD, KEEP, Contents, Recipe, gone, hold, remake
 
@@ -64,7 +64,7 @@ class Stash(_torch.KernelMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kind = KINDS.get(id(op)) or classify(op)
         kwargs = kwargs or {}
-        if kind is Kind.VIEW or self._is_busy:
+        if kind is MemoryUse.VIEW or self._is_busy:
             return facts.call(*args, **kwargs)
         if types and any(map(_torch.has_own_dispatch_type, types)):
             return NotImplemented  # The subclass runs plain kernels, which come here.
@@ -78,14 +78,14 @@ class Stash(_torch.KernelMode):
             self.bytes += result.numel()
         return result
 
-    def _run(self, facts: Facts, kind: Kind, states: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, facts: Facts, kind: MemoryUse, states: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         written = (
             [t for t in written_by(facts, args, kwargs) if _torch.has_plain_memory(t)] if facts.has_effects else []
         )
         tensors: list[Tensor] = []
         recipe = None
-        if states is not None and Call.can_repeat(facts, kind, args):
-            call = Call(facts, kind, args, kwargs, tensors)
+        if states is not None and KernelCall.can_repeat(facts, kind, args):
+            call = KernelCall(facts, kind, args, kwargs, tensors)
             recipe = self._recipe(call, tensors, tensors_at(facts.writes, args, kwargs) if facts.writes else [])
         followers = [(t.untyped_storage(), self._overwrite(t.untyped_storage())) for t in written]
         result = facts.call(*args, **kwargs)
@@ -93,11 +93,11 @@ class Stash(_torch.KernelMode):
             self._drop_results(recipe, tensors, result, states)
         for storage, slots in followers:
             self._move(slots, storage)
-            if kind is Kind.OPAQUE:  # It may go on writing, as a collective does.
+            if kind is MemoryUse.OPAQUE:  # It may go on writing, as a collective does.
                 self._exposed[id(storage)] = weakref.ref(storage)
         return result
 
-    def _recipe(self, call: Call, tensors: list[Tensor], written: list[Tensor]) -> Recipe | None:
+    def _recipe(self, call: KernelCall, tensors: list[Tensor], written: list[Tensor]) -> Recipe | None:
         inputs = []
         for position, tensor in enumerate(tensors):
             if not _torch.has_plain_memory(tensor) or tensor.is_inference():

@@ -17,8 +17,8 @@ from graphsurgeon._base import tree
 from graphsurgeon._errors import user_line
 from graphsurgeon._kernels.cost import cost_of, count_flops
 from graphsurgeon._kernels.facts import Facts, written_by
-from graphsurgeon._memory.calls import Call, Kind, flat, fresh_among, view
-from graphsurgeon._memory.log import DONE, EXIT, FREE, RELEASE, RUN, SAVE, USE, Kernel, Log
+from graphsurgeon._memory.calls import KernelCall, MemoryUse, flat, fresh_among, view
+from graphsurgeon._memory.log import DONE, EXIT, FREE, RELEASE, RUN, SAVE, USE, Log, LoggedKernel
 from graphsurgeon._memory.recipes import KEEP, TEMP, Contents, Recipe, gone, remake
 from graphsurgeon._memory.stash import Slot, Stash
 from graphsurgeon._memory.weighing import allocated_size, zeros
@@ -41,7 +41,9 @@ class Survey(Stash):
     def __init__(self, paths: dict[Any, str], budget_for: Callable[[int], float]) -> None:
         super().__init__({})
         self.log, self._decisions, self._paths, self._budget_for = Log(), _DropAll(), paths, budget_for
-        self.calls: list[tuple[Kernel, Call, list[tuple[int, Any]]]] = []  # With the size and device of each input.
+        self.calls: list[
+            tuple[LoggedKernel, KernelCall, list[tuple[int, Any]]]
+        ] = []  # With the size and device of each input.
         self.sequence: list[int] = []  # For each kernel, the number of the next autograd node.
         self.lent: list[tuple[int, int]] | None = None  # In a rehearsal: each slot read, and the bytes made for it.
         self._numbers: dict[int, tuple[int, Callable[[], Any]]] = {}
@@ -68,11 +70,11 @@ class Survey(Stash):
         super()._drop_results(recipe, tensors, result, states)
         self._latest = recipe  # type: ignore[assignment]
 
-    def _run(self, facts: Facts, kind: Kind, states: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, facts: Facts, kind: MemoryUse, states: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._end_node()
         self._notice_other_hooks()
         tensors: list[Tensor] = []
-        call = Call(facts, kind, args, kwargs, tensors) if Call.can_repeat(facts, kind, args) else None
+        call = KernelCall(facts, kind, args, kwargs, tensors) if KernelCall.can_repeat(facts, kind, args) else None
         every = [t for t in tree.flatten((args, kwargs))[1] if _torch.has_plain_memory(t)]
         storages = [t.untyped_storage() for t in (every if call is None else tensors) if _torch.has_plain_memory(t)]
         numbers = [self._number(storage) for storage in storages]
@@ -88,7 +90,9 @@ class Survey(Stash):
         writes = list({id(s): i for i, (s, _) in reversed(list(enumerate(own))) if id(s) in written}.values())[::-1]
         fresh = fresh_among(result, [t.untyped_storage() for t in every]).values()
         inputs = [number for _, number in own]
-        kernel = Kernel(id(facts.op), facts.name, self._module(), user_line(), inputs, [], writes, recipe is not None)
+        kernel = LoggedKernel(
+            id(facts.op), facts.name, self._module(), user_line(), inputs, [], writes, recipe is not None
+        )
         kernel.moved = 0 if facts.free else sum(t.nbytes for t in (*tensors, *flat(result)) if _is_plain(t))
         kernel.flops = count_flops([cost_of(facts.op, args, kwargs, result)]) if facts.costly else 0
         if call is not None and len(storages) == len(tensors):
@@ -111,7 +115,7 @@ class Survey(Stash):
             frame = frame.f_back
         return "" if frame is None else self._paths.get(frame.f_locals.get("self"), "")
 
-    def _log_kernel(self, kernel: Kernel, storages: list[UntypedStorage]) -> None:
+    def _log_kernel(self, kernel: LoggedKernel, storages: list[UntypedStorage]) -> None:
         log = self.log
         log.events.append((RUN, len(log.kernels)))
         log.kernels.append(kernel)

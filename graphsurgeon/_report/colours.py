@@ -77,7 +77,7 @@ def _by_running(run: Run, what: str) -> tuple[str, dict[str, float]]:
 
 
 def _by_site(run: Run, numbers: Mapping[Any, Any]) -> dict[str, float]:
-    held, _, sites, _ = run._parts()
+    held, sites = require_run("gs.draw", run, is_computed_with=False)
     builder, found = run.graph._builder(), dict[str, float]()
     ops = {f"%{name}" for name in held.tape.node_names.values()}
     for site, given in numbers.items():

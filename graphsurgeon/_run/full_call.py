@@ -20,7 +20,7 @@ from graphsurgeon._tape.tape import Tape
 
 
 @dataclass(eq=False)
-class Call:
+class FirstCall:
     """A call as the user first made it."""
 
     fn: Callable[..., Any]

@@ -6,7 +6,7 @@ from typing import Any
 from graphsurgeon._autograd.timeline import Timeline
 from graphsurgeon._capture.boundaries import Changes
 from graphsurgeon._replay.stale import Watch
-from graphsurgeon._run.full_call import Call
+from graphsurgeon._run.full_call import FirstCall
 from graphsurgeon._tape.changes import Change, Parsed, with_change
 from graphsurgeon._tape.sites import Sites
 from graphsurgeon._tape.tape import Place, Tape
@@ -16,7 +16,7 @@ from graphsurgeon._tape.tape import Place, Tape
 class Lineage:
     """What a run takes over from its parent, whichever way it was made."""
 
-    call: Call
+    call: FirstCall
     keep: Any
     changes: Changes = field(default_factory=dict)
     watches: tuple[tuple[Watch, Sites], ...] = ()

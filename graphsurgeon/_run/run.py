@@ -21,7 +21,7 @@ from graphsurgeon._replay.plan import Goal, Plan, make_plan, touched_by
 from graphsurgeon._replay.replay import Replay
 from graphsurgeon._replay.stale import watch_externals
 from graphsurgeon._rows.partial_rerun import partial_rerun
-from graphsurgeon._run.full_call import Call, verify_output
+from graphsurgeon._run.full_call import FirstCall, verify_output
 from graphsurgeon._run.keep import Kept
 from graphsurgeon._run.lineage import Lineage, descend, with_added
 from graphsurgeon._run.sweep import Sweep, Sweeper
@@ -58,7 +58,7 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None = 
     with outside_any_trace("calls gs.trace"), collector_paused():
         recording = record(fn, args, kwargs)
         try:
-            return Run._of(recording, Lineage(Call(fn, recording.tape, recording.state), keep))
+            return Run._of(recording, Lineage(FirstCall(fn, recording.tape, recording.state), keep))
         except BaseException:
             recording.roll_back()
             raise

@@ -10,7 +10,7 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._errors import GraphSurgeonError, require_callable, require_count, user_line, warn_fallback
 from graphsurgeon._sparse.coloring import Coloring, Colorings
-from graphsurgeon._sparse.pattern import Answer, Pullback, detect
+from graphsurgeon._sparse.pattern import Premise, Pullback, detect
 from graphsurgeon._sparse.products import Products, is_real, pulled
 from graphsurgeon._sparse.reach import BYTES_PER_ENTRY, TooLarge, boolean_matrix, max_entries, require_room
 
@@ -43,11 +43,11 @@ def hessian(fn: Callable[..., Tensor], *, wrt: int = 0) -> "SparseDerivative":
     return SparseDerivative(fn, wrt, is_hessian=True)
 
 
-class _Plan(NamedTuple):
+class _ColoredPattern(NamedTuple):
     """A coloured pattern, and what it rests on."""
 
     key: Any
-    answers: list[Answer]
+    answers: list[Premise]
     bounds: list[str]
     colorings: Colorings
 
@@ -60,7 +60,7 @@ class SparseDerivative:
         require_callable(self._name, fn)
         require_count(0, wrt=wrt)
         self._fn, self._wrt, self._is_hessian = fn, wrt, is_hessian
-        self._plans: list[_Plan] = []
+        self._plans: list[_ColoredPattern] = []
         self._last: Colorings | None = None
         self.colors: int | None = None  # How many products with the Jacobian it took.
         self.mode: str | None = None  # "reverse", "forward" or "symmetric".
@@ -119,11 +119,13 @@ class SparseDerivative:
             raise self._error(f"needs one number, and got shape {tuple(output.shape)}. Sum it, or use gs.jacobian.")
         return output
 
-    def _plan(self, pullback: Pullback) -> _Plan:
+    def _plan(self, pullback: Pullback) -> _ColoredPattern:
         plan = next((plan for plan in self._plans if plan.key == pullback.key and pullback.gives(plan.answers)), None)
         if plan is None:
             matrix, answers, bounds = detect(pullback)
-            plan = _Plan(pullback.key, answers, bounds, Colorings(matrix, self._is_hessian and matrix.nnz > 0))
+            plan = _ColoredPattern(
+                pullback.key, answers, bounds, Colorings(matrix, self._is_hessian and matrix.nnz > 0)
+            )
         self._plans = [plan, *(other for other in self._plans if other is not plan)][:_MAX_PLANS]
         return plan
 

@@ -21,7 +21,7 @@ from graphsurgeon._sparse.reach import Reach, TooLarge, boolean_matrix, carried
 Test = Callable[[Tensor], Tensor]
 
 
-class Answer(NamedTuple):
+class Premise(NamedTuple):
     """What a rule learnt about a constant: where it passes a test, or without one, all that it holds."""
 
     value: int
@@ -70,7 +70,7 @@ class Pullback:
             return number, argument.shape, argument.strides, argument.offset, argument.dtype, argument in self.free
         return tuple(map(self._spelled, argument)) if type(argument) is list else repr(argument)
 
-    def gives(self, answers: list[Answer]) -> bool:
+    def gives(self, answers: list[Premise]) -> bool:
         """Whether its constants answer as those of an earlier pass with the same key did."""
         values, known = list(self.numbers), Known()
         for number, test, found in answers:
@@ -91,14 +91,14 @@ class _Asked(Known):
         super().__init__()
         self.free.update({value: everything(value) for value in pullback.numbers if value in pullback.free})
         self._numbers = pullback.numbers
-        self.answers: dict[tuple[Value, Test | None], Answer] = {}
+        self.answers: dict[tuple[Value, Test | None], Premise] = {}
 
     def constant(self, value: Value) -> Tensor | None:
         return None if value in self.free else self.contents(value)
 
     def contents(self, value: Value) -> Tensor:
         found = _contents(value)
-        self.answers[value, None] = Answer(self._numbers[value], None, found.to("cpu", copy=True))
+        self.answers[value, None] = Premise(self._numbers[value], None, found.to("cpu", copy=True))
         return found
 
     def where(self, value: Any, test: Test) -> Mask | None:
@@ -106,13 +106,13 @@ class _Asked(Known):
         if not isinstance(value, Value) or value in self.free or test not in (is_zero, is_nonzero):
             return None
         found = super().where(value, test)
-        self.answers[value, test] = Answer(self._numbers[value], test, found)
+        self.answers[value, test] = Premise(self._numbers[value], test, found)
         return found
 
 
 class Pattern(NamedTuple):
     matrix: Any  # SciPy's CSR, (outputs, inputs), with sorted indices.
-    answers: list[Answer]
+    answers: list[Premise]
     bounds: list[str]  # The kernels without an exact rule, which may have marked too much.
 
 

@@ -6,7 +6,7 @@ import fnmatch
 import re
 from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
@@ -18,6 +18,8 @@ _STEP = re.compile(r"""\.(?P<attr>\w+)|\[(?P<item>-?\d+|'[^']*'|"[^"]*")\]""")
 _CALL = re.compile(r"#(-?\d+)")
 _MAX_LISTED = 8
 LISTS = (list, tuple, set, frozenset)
+
+Site: TypeAlias = "int | str | nn.Module | type | Tensor | InputOf | Op | Collection[Site]"
 
 
 @dataclass(frozen=True)

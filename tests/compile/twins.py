@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import graphsurgeon as gs
-from graphsurgeon._compile.node import Call
+from graphsurgeon._compile.node import StepCall
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.cost import count_flops
 from tests.oracle import assert_close, loss_of, tensors_in
@@ -20,7 +20,7 @@ def always_compiled(fn, **options):
 @contextlib.contextmanager
 def flat_backward():
     """Fails if backward rebuilds eager's history, which would hide a broken backward half."""
-    with mock.patch.object(Call, "_rebuilt", side_effect=AssertionError("backward did not use the compiled half")):
+    with mock.patch.object(StepCall, "_rebuilt", side_effect=AssertionError("backward did not use the compiled half")):
         yield
 
 

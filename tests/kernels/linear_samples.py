@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
-from graphsurgeon._compile.watcher import Watcher
+from graphsurgeon._compile.watcher import StepWatcher
 from graphsurgeon._kernels.graph import Value, values_in
 from graphsurgeon._kernels.linearity import LINEAR, is_row_wise, linear_positions
 from graphsurgeon._kernels.lowering import Lowering
@@ -37,7 +37,7 @@ def calls():
 
 def kernels_of(call):
     lowering = Lowering()
-    lowering.opens = Watcher.opens
+    lowering.opens = StepWatcher.opens
     with lowering:
         results = [t for t in tree_leaves(call()) if isinstance(t, torch.Tensor) and t.requires_grad]
         if results := [t for t in results if t.layout is torch.strided and not t.is_complex()]:

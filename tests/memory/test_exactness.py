@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._memory.planner import Planner
+from graphsurgeon._memory.planner import DropPlanner
 from tests import programs
 from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by, loss_of
 from tests.programs import Setup
@@ -32,13 +32,13 @@ def planning(choices):
 @pytest.fixture(params=[(0, 1, 2), (1,)], ids=["mixed", "all"])
 def random_plans(request, monkeypatch):
     random.seed(0)
-    monkeypatch.setattr(Planner, "plan", planning(request.param))
+    monkeypatch.setattr(DropPlanner, "plan", planning(request.param))
 
 
 @every_case
 def test_the_awkward_models(name, monkeypatch):
     random.seed(0)
-    monkeypatch.setattr(Planner, "plan", planning((0, 0, 1, 1, 2)))
+    monkeypatch.setattr(DropPlanner, "plan", planning((0, 0, 1, 1, 2)))
     case, twin = build(name), build(name)
     case.fn, tolerance = gs.checkpoint(case.fn, budget=0.5), 0 if case.args[0].is_cpu else case.tolerance
     for order in (1, case.order):  # The survey, and a planned call.
@@ -60,7 +60,7 @@ def test_generated_programs(steps, seed, frees):
         random.seed(seed)
         torch.manual_seed(0)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Planner, "plan", planning((0, 1, 1, 2)))
+            patch.setattr(DropPlanner, "plan", planning((0, 1, 1, 2)))
             found = module(setup.x, setup.y)
         if frees and loss_of(found) is not None:
             pairs = ((found, setup), (expected, twin))
@@ -151,7 +151,7 @@ def test_writes_after_the_call_act_as_in_eager(random_plans):
 
 
 def test_retain_graph_repeats_each_kernel_once(monkeypatch):
-    monkeypatch.setattr(Planner, "plan", planning((1,)))
+    monkeypatch.setattr(DropPlanner, "plan", planning((1,)))
     loss = gs.checkpoint(nn.Sequential(*(nn.Tanh() for _ in range(30))), budget=0.5)(torch.ones(2, requires_grad=True))
     assert kernels_run_by(lambda: loss.sum().backward(retain_graph=True))["tanh"] == 29
 
@@ -178,7 +178,7 @@ def _train_in_parallel(rank, store):
     def small(net):
         return gs.checkpoint(net, budget=0.5)
 
-    Planner.plan, ddp = planning((1,)), nn.parallel.DistributedDataParallel
+    DropPlanner.plan, ddp = planning((1,)), nn.parallel.DistributedDataParallel
     warnings.simplefilter("error", gs.FallbackWarning)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     assert_close(trained(lambda net: ddp(small(net))), trained(ddp), 0)

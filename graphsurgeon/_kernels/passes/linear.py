@@ -26,14 +26,14 @@ Rank = tuple[int, Fraction | int]  # Sorting steps by these gives an order to ru
 def merge_linear(graph: KernelGraph) -> KernelGraph:
     """A sweep follows a backward pass to its start. Another is needed for what its merges have made alike."""
     while True:
-        sweep = _Sweep(graph)
+        sweep = _SumMerger(graph)
         graph = sweep.run()
         if not sweep.has_merged:
             return graph
         graph = drop_dead(merge_repeats(graph))
 
 
-class _Sweep:
+class _SumMerger:
     """Visits the sums from the last to the first, new ones too."""
 
     def __init__(self, graph: KernelGraph) -> None:

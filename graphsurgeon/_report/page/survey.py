@@ -22,7 +22,7 @@ _MAX_RESULTS = 4
 _CHUNK = 1 << 20
 
 
-class Survey:
+class PageValues:
     """What one more execution of a run shows.
 
     Attributes:

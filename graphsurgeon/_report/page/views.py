@@ -13,10 +13,10 @@ from graphsurgeon._base.tables import scaled
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn
 from graphsurgeon._report.changes import before_and_after
 from graphsurgeon._report.colours import measure
-from graphsurgeon._report.page.survey import Survey
+from graphsurgeon._report.page.survey import PageValues
 from graphsurgeon._report.sketch import Sketch, autograd_sketch, forward_sketch, shape_text
 from graphsurgeon._rewrite.runtime.module import Rewritten
-from graphsurgeon._run.run import Run
+from graphsurgeon._run.run import Run, require_run
 from graphsurgeon._tape.graph import Graph
 
 UNITS = {"time": "s", "memory": "B", "flops": "FLOP"}
@@ -84,7 +84,7 @@ def _run_views(thing: Run | Graph, params: Any) -> list[View]:
         return [forward]
     _name_modules(forward, thing)
     try:
-        survey = Survey(thing, params)
+        survey = PageValues(thing, params)
     except (Inexact, GraphSurgeonError) as reason:  # The call cannot be repeated, or the run is stale.
         forward.note = f"The page has no values and no backward graph: {str(reason).removesuffix('.')}."
         warn(forward.note)
@@ -128,7 +128,7 @@ def _dtype_text(dtype: Any) -> str:
 
 def _name_modules(view: View, run: Run) -> None:
     """A module that is called several times has a site for each call."""
-    tape = run._parts()[0].tape
+    tape = require_run("gs.draw", run, is_computed_with=False)[0].tape
     places = [node.place for node in tape.nodes if node.place is not None and node.place.role == "output"]
     repeated = {tape.names.path(place.owner) for place in places if place.call}
     for item in view.sketch.items:
@@ -144,7 +144,7 @@ def _backward_view(graph: Any) -> View:
     return view
 
 
-def _link(forward: View, backward: View, survey: Survey) -> None:
+def _link(forward: View, backward: View, survey: PageValues) -> None:
     ops, shown = ({item.key: item for item in view.sketch.items} for view in (forward, backward))
     for key, name in survey.makers.items():
         ops[name].saved_bytes += survey.graph.nodes[key]["saved_bytes"]

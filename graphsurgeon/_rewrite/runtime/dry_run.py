@@ -22,7 +22,7 @@ from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._errors import Inexact
 from graphsurgeon._guards.kinds import CACHE, NUMPY_GENERATOR
 from graphsurgeon._guards.observer import Observer
-from graphsurgeon._guards.reach import Reach
+from graphsurgeon._guards.reach import StateFinder
 from graphsurgeon._guards.state import PythonState, Spot, fill, items_of, peek, poke
 from graphsurgeon._tape.fx_view import FxBuilder
 from graphsurgeon._tape.report import COMPUTED, Report
@@ -133,7 +133,7 @@ def _attempt(
     # Rolling back restores a tensor's contents, but not the history that a write in place gives it.
     with torch.enable_grad():
         args, kwargs = tree.build(template, [_stand_in(tensor) for tensor in tensors])
-    reach, found, moved = Reach(), list[Effects | None](), []
+    reach, found, moved = StateFinder(), list[Effects | None](), []
     reach.add(roots, "an argument or a closed-over value")
     state = reach.state
 
