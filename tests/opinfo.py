@@ -14,7 +14,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 import graphsurgeon as gs
-from tests.elements import NoTrialRan, by_perturbation, by_rules
+from tests.elements.perturbation import NoTrialRan, by_perturbation, by_rules
 
 MAX_INPUTS, MAX_OUTPUTS = 130, 2000
 UNFIT = ("empty", "new_empty", "resize", "jiterator", "as_strided.partial")  # They read undefined memory, or need CUDA.

@@ -41,9 +41,8 @@ class Survey(Stash):
     def __init__(self, paths: dict[Any, str], budget_for: Callable[[int], float]) -> None:
         super().__init__({})
         self.log, self._decisions, self._paths, self._budget_for = Log(), _DropAll(), paths, budget_for
-        self.calls: list[
-            tuple[LoggedKernel, KernelCall, list[tuple[int, Any]]]
-        ] = []  # With the size and device of each input.
+        # With the size and device of each input.
+        self.calls: list[tuple[LoggedKernel, KernelCall, list[tuple[int, Any]]]] = []
         self.sequence: list[int] = []  # For each kernel, the number of the next autograd node.
         self.lent: list[tuple[int, int]] | None = None  # In a rehearsal: each slot read, and the bytes made for it.
         self._numbers: dict[int, tuple[int, Callable[[], Any]]] = {}

@@ -14,8 +14,8 @@ from tests import programs
 from tests.compile.twins import always_compiled, assert_same_gradients, first_order, flat_backward
 from tests.oracle import assert_close, assert_same_at_every_order, tensors_in
 from tests.programs import Setup
-from tests.test_rewrites_on_zoo import flip_mode, new_attribute, other_input
-from tests.test_zoo import assert_twins_agree
+from tests.rewrite.test_on_zoo import flip_mode, new_attribute, other_input
+from tests.run.test_on_zoo import assert_twins_agree
 from tests.zoo import build, every_case, random_state
 
 EXAMPLES = int(os.environ.get("GS_EXAMPLES", "300"))

@@ -16,7 +16,7 @@ from graphsurgeon._kernels.facts import FACTS, decomposes
 from graphsurgeon._kernels.lowering import Lowering
 from tests.compile.twins import assert_same_step, flops_of
 from tests.cuda.stand_ins import FlatRNN, cuda_kernels
-from tests.elements import check
+from tests.elements.perturbation import check
 from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by
 
 aten = torch.ops.aten

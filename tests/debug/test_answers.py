@@ -10,7 +10,7 @@ from torch import nn
 
 import graphsurgeon as gs
 from tests.oracle import assert_close
-from tests.test_zoo import state_of, traced
+from tests.run.test_on_zoo import state_of, traced
 from tests.zoo import build, every_case
 
 

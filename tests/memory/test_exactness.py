@@ -17,8 +17,8 @@ from graphsurgeon._memory.planner import DropPlanner
 from tests import programs
 from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by, loss_of
 from tests.programs import Setup
-from tests.test_generated import EXAMPLES
-from tests.test_zoo import state_of
+from tests.run.test_generated import EXAMPLES
+from tests.run.test_on_zoo import state_of
 from tests.zoo import build, every_case
 
 pytestmark = pytest.mark.filterwarnings("ignore:gs.checkpoint. the budget does not cover")

@@ -8,7 +8,7 @@ import graphsurgeon as gs
 from graphsurgeon._base import tree
 from graphsurgeon._elements import relations
 from graphsurgeon._sparse import reach
-from tests.test_element_rules import BOUNDS, CASES, _inputs
+from tests.elements.test_rules import BOUNDS, CASES, _inputs
 
 ALL = CASES | BOUNDS
 # The warning that entries failed their check stays an error.

@@ -10,7 +10,7 @@ from torch import fx, nn
 
 import graphsurgeon as gs
 from tests.oracle import assert_close, assert_same_at_every_order
-from tests.test_edits import Net, by_hand
+from tests.rewrite.test_rewrite_and_split import Net, by_hand
 from tests.zoo import build, mlp, rand
 
 EDITS = {

@@ -14,9 +14,9 @@ from graphsurgeon._kernels.cost import count_flops
 from graphsurgeon._rows import evaluator
 from graphsurgeon._rows.rows import ROW_RULES, elementwise
 from tests import programs, zoo
+from tests.elements.test_rules import CASES, _inputs
 from tests.oracle import assert_close, costly_kernels_run_by, tensors_in
-from tests.test_element_rules import CASES, _inputs
-from tests.test_generated import EXAMPLES
+from tests.run.test_generated import EXAMPLES
 
 
 def flops_run_by(action):

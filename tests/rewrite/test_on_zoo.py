@@ -7,7 +7,7 @@ import torch
 
 import graphsurgeon as gs
 from tests.oracle import assert_close, tensors_in
-from tests.test_zoo import assert_twins_agree, called_modules
+from tests.run.test_on_zoo import assert_twins_agree, called_modules
 from tests.zoo import build, every_case, random_state
 
 

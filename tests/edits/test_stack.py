@@ -10,7 +10,7 @@ from torch import nn
 
 import graphsurgeon as gs
 from tests.oracle import assert_close
-from tests.test_edits import Net
+from tests.rewrite.test_rewrite_and_split import Net
 from tests.zoo import _language_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")

@@ -161,7 +161,7 @@ def test_a_hooks_side_effects_happen_once_a_call():
 def test_what_has_no_graph_falls_back_with_one_warning():
     layer = nn.Linear(1, 1)
     fast = gs.optimize(lambda x: layer(x).backward())
-    with pytest.warns(gs.FallbackWarning, match=r"test_rewritten_module.py:\d+ calls `backward`") as caught:
+    with pytest.warns(gs.FallbackWarning, match=r"test_module.py:\d+ calls `backward`") as caught:
         fast(torch.ones(1)), fast(torch.ones(1))
     assert (len(caught), layer.bias.grad.item()) == (1, 2)
 

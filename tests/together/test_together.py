@@ -14,8 +14,8 @@ from torch import nn
 
 import graphsurgeon as gs
 from tests import zoo
+from tests.gradients.test_per_sample import assert_like_a_loop
 from tests.oracle import assert_close, assert_same_at_every_order, costly_kernels_run_by
-from tests.test_per_sample import assert_like_a_loop
 
 
 class LoRA(nn.Module):

@@ -157,5 +157,5 @@ def test_the_fx_graph_runs(name):
 def test_modules_on_pytorchs_own_samples():
     pytest.importorskip("expecttest")
     command = [sys.executable, "-m", "tests.module_samples"]
-    result = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

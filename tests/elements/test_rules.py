@@ -19,7 +19,7 @@ from graphsurgeon._gradients.pieces import call_node
 from graphsurgeon._kernels.facts import FACTS
 from graphsurgeon._kernels.fused import OPENED
 from graphsurgeon._replay.lowered import lower
-from tests.elements import by_rules, check
+from tests.elements.perturbation import by_rules, check
 from tests.oracle import assert_close
 
 aten = torch.ops.aten
@@ -435,6 +435,6 @@ def test_opened_attention_equals_the_fused_kernels(norm_first, masks):
 
 def test_pytorchs_own_samples():
     pytest.importorskip("expecttest")
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     result = subprocess.run([sys.executable, "-m", "tests.opinfo"], cwd=root, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -29,7 +29,7 @@ def test_the_fx_graph_is_real_and_shares_weights():
 def test_the_fx_graph_checks_its_guards():
     module = gs.trace(lambda x: x.view(x.shape[0] * 2) if x.sum() > 0 else x, torch.ones(3, 2)).graph.fx
     assert module(torch.ones(3, 2)).shape == (6,)
-    for x, message in ((-torch.ones(3, 2), "`bool` at test_graph.py"), (torch.ones(4, 2), r"`shape`.*\(3, 2\)")):
+    for x, message in ((-torch.ones(3, 2), "`bool` at test_views.py"), (torch.ones(4, 2), r"`shape`.*\(3, 2\)")):
         with pytest.raises(gs.GraphSurgeonError, match=message):
             module(x)
 

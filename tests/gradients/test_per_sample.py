@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
 from tests import zoo
+from tests.dependence.test_queries import Masked
 from tests.oracle import assert_close, costly_kernels_run_by, kernels_run_by, tensors_in
-from tests.test_elements import Masked
 
 N = 4  # Also the size of most other dimensions, so that nothing can be found by matching sizes.
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import graphsurgeon as gs
 from tests import programs, zoo
-from tests.elements import check
+from tests.elements.perturbation import check
 from tests.oracle import costly_kernels_run_by, tensors_in
 
 
@@ -52,7 +52,7 @@ def test_a_weight_that_happens_to_be_zero_still_counts():
 def test_saturated_attention_is_not_causal():
     run = gs.trace(lambda x: (x @ x.mT).softmax(-1) @ x, torch.eye(4)[None] * 100)
     assert gs.dependencies(run, (0, 0), local=True)[0].any(-1).sum() == 1
-    with pytest.raises(AssertionError, match=r"x\[:, 2\] can affect output\[:, 0\].*`bmm` at test_elements.py:\d+"):
+    with pytest.raises(AssertionError, match=r"x\[:, 2\] can affect output\[:, 0\].*`bmm` at test_queries.py:\d+"):
         gs.assert_causal(run, dim=1)
 
 
@@ -222,7 +222,7 @@ def test_what_cannot_be_followed_says_so():
         )
     with pytest.warns(gs.FallbackWarning, match="reads with `len`"):
         assert not gs.dependencies(gs.trace(lambda x: x / len(x[x > 0]), torch.ones(3)), 0)[0].exact
-    with pytest.warns(gs.FallbackWarning, match=r"test_elements.py:\d+ reads with `item`"):
+    with pytest.warns(gs.FallbackWarning, match=r"test_queries.py:\d+ reads with `item`"):
         gs.assert_causal(gs.trace(lambda x: x / x.max().item(), torch.ones(3)), dim=0)
     with pytest.raises(gs.GraphSurgeonError, match="through NumPy"):
         gs.dependencies(gs.trace(lambda x: torch.tensor(x.numpy()), torch.ones(3)), 0)
