@@ -14,9 +14,10 @@ from torch import Tensor
 from graphsurgeon._elements.analysis import everything, rule_for
 from graphsurgeon._elements.relations import Mask, Pairs
 from graphsurgeon._elements.rules.pointwise import is_elementwise_op
-from graphsurgeon._elements.rules.table import RULES, Known, Link, is_nonzero, is_zero
+from graphsurgeon._elements.rules.table import Known, Link, is_nonzero, is_zero
 from graphsurgeon._kernels.graph import KernelGraph, Step, Value
 from graphsurgeon._sparse.reach import Reach, TooLarge, boolean_matrix, carried
+from graphsurgeon._sparse.varying import is_arbitrary, reads_values
 
 Test = Callable[[Tensor], Tensor]
 
@@ -42,8 +43,8 @@ class Pullback:
         self.free, active = {*free, *graph.weights, seed}, {seed}
         steps = []
         for step in graph.steps:
-            reads = RULES.get(step.name) is not RULES["zeros_like"]
-            if step.draws or "empty" in step.name or (reads and not self.free.isdisjoint(step.inputs)):
+            reads = reads_values(step.name)
+            if (step.facts and is_arbitrary(step.facts)) or (reads and not self.free.isdisjoint(step.inputs)):
                 self.free.update(step.outputs)
             if reads and not active.isdisjoint(step.inputs):
                 active.update(step.outputs)

@@ -12,6 +12,7 @@ from graphsurgeon._kernels.lowering import Lowering
 from graphsurgeon._sparse.coloring import Coloring
 from graphsurgeon._sparse.pattern import Pullback
 from graphsurgeon._sparse.reach import require_room
+from graphsurgeon._sparse.varying import Varying
 
 _ELEMENTS_AT_ONCE = 2**25  # Of the largest tensor in a batched pass.
 
@@ -29,23 +30,23 @@ class Products:
     """`compute` makes the call, given a copy of `point` and the tensor to differentiate by. Grad mode must be on."""
 
     def __init__(self, compute: Callable[[Tensor, Tensor], Tensor], point: Tensor, others: Any, tracks: bool) -> None:
-        self._lowering = lowering = Lowering()
-        lowering.opens = {}  # The call is the user's own, so it runs the kernels that eager would.
         is_tracked = tracks and point.requires_grad
         # A tensor of its own, since the call may also reach `point` by another name.
         self.source = point.clone() if is_tracked else point.detach().clone().requires_grad_()
         given = [self.source, *(each for each in tree.flatten(others)[1] if each.is_floating_point())]
-        free = [lowering.source(each) for each in given]
-        with lowering:
+        with Varying(given) as varying:
             self.output = output = compute(self.source.clone(), self.source)
-        self._create_graph = is_tracked or (tracks and any(each is not free[0] for each in lowering.graph.weights))
+        self._create_graph = is_tracked or (tracks and (varying.met_weights or any(t.requires_grad for t in given[1:])))
         # One backward pass shows the pattern. Its seed is random, so that its result can check the entries as well.
         draws = torch.rand(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
         self._seed = (draws + 0.5).to(output.device, output.dtype)
+        self._lowering = lowering = Lowering()
+        lowering.opens = {}  # The pass is the user's own, so it runs the kernels that eager would.
         seed = lowering.source(self._seed)
         with lowering:
             self._product = pulled(output, self.source, self._seed.clone(), False)
         result = lowering.value_of(self._product)
+        free = [value for value in lowering.strangers if value.tensor() in varying]
         self.pullback = Pullback(lowering.graph, free, seed, result)
         self._largest = max(1, *(value.size for value in self.pullback.numbers))
 
