@@ -9,7 +9,7 @@ import logging
 import math
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 Tree: TypeAlias = Any  # Tensors and other values, in any nesting of tuples, dicts, dataclasses and plain objects.
+Template: TypeAlias = Any  # A tree without its tensors: a `Ref`, a `Box`, or any other value, which stands for itself.
 Path = tuple[int, ...]
 Undo = list[tuple[Any, Any, Any, Any]]
 
@@ -49,7 +50,7 @@ class Box:
 
     __slots__ = ("cls", "extra", "has_tensors", "items", "keys")
 
-    def __init__(self, cls: Any, keys: Sequence[Any], items: list[Any], extra: Any = None) -> None:
+    def __init__(self, cls: Any, keys: Sequence[Any], items: list[Template], extra: Any = None) -> None:
         self.cls, self.keys, self.items, self.extra = cls, keys, items, extra
         self.has_tensors = False
         for item in items:
@@ -59,7 +60,7 @@ class Box:
 
 
 class _TooManyItems(Exception):
-    pass
+    """Ends the walk through an object that is too large to flatten."""
 
 
 class Flattener:
@@ -81,7 +82,7 @@ class Flattener:
             self._refs[id(container)] = Ref(len(self.leaves))
             self.leaves.append(container)
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Tree) -> Template:
         if isinstance(value, Tensor):
             ref = self._refs.get(id(value))
             if ref is None:
@@ -107,7 +108,7 @@ class Flattener:
         box = self._box(value) if is_container or self._budget < math.inf else self._bounded(value)
         return value if box is None or (self._share and not box.has_tensors) else box
 
-    def _bounded(self, value: Any) -> Box | None:
+    def _bounded(self, value: Tree) -> Box | None:
         """An arbitrary object can lead to half of the heap, so give up on one that is too large."""
         count, self._budget = len(self.leaves), _MAX_OBJECT_ITEMS
         try:
@@ -121,7 +122,7 @@ class Flattener:
         finally:
             self._budget = math.inf
 
-    def _box(self, value: Any) -> Box:
+    def _box(self, value: Tree) -> Box:
         keys, children, extra = _open_up(value)
         self._budget -= len(children)
         if self._budget < 0:
@@ -136,7 +137,7 @@ class Flattener:
 _SLICE_KEYS = (Attr("start"), Attr("stop"), Attr("step"))
 
 
-def is_a(value: Any, classes: Any) -> bool:
+def is_a(value: Any, classes: type | tuple[type, ...]) -> bool:
     """`isinstance` would ask the value for its `__class__`, which may run the user's code."""
     return issubclass(type(value), classes)
 
@@ -168,7 +169,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def _open_up(value: Any) -> tuple[Sequence[Any], list[Any], Any]:
+def _open_up(value: Tree) -> tuple[Sequence[Any], list[Any], Any]:
     cls = type(value)
     if cls is list or isinstance(value, tuple):
         children = list(value if cls is list else tuple.__iter__(value))
@@ -194,14 +195,14 @@ def _dict_base(cls: type) -> Any:
     return OrderedDict if issubclass(cls, OrderedDict) else dict
 
 
-def flatten(value: Any) -> tuple[Any, list[Tensor]]:
+def flatten(value: Tree) -> tuple[Template, list[Tensor]]:
     if type(value) is Tensor:
         return FIRST, [value]
     flattener = Flattener()
     return flattener(value), flattener.leaves
 
 
-def build(template: Any, leaves: Sequence[Any] | dict[int, Any]) -> Any:
+def build(template: Template, leaves: Sequence[Any] | dict[int, Any]) -> Tree:
     """A value in new containers, with `leaves` for its tensors."""
     kind = type(template)
     if kind is Ref:
@@ -211,7 +212,7 @@ def build(template: Any, leaves: Sequence[Any] | dict[int, Any]) -> Any:
     return assemble(template, [build(item, leaves) for item in template.items])
 
 
-def assemble(box: Box, children: list[Any]) -> Any:
+def assemble(box: Box, children: list[Tree]) -> Tree:
     cls = box.cls
     if cls is tuple:
         return tuple(children)
@@ -239,7 +240,7 @@ def assemble(box: Box, children: list[Any]) -> Any:
     return made
 
 
-def _get(container: Any, key: Any) -> Any:
+def _get(container: Tree, key: Any) -> Tree:
     if type(key) is Attr:
         own = getattr(container, "__dict__", {})
         return own[key] if key in own else getattr(container, key, None)
@@ -248,7 +249,7 @@ def _get(container: Any, key: Any) -> Any:
     return container[key] if key < len(container) else None
 
 
-def _set(container: Any, key: Any, child: Any) -> None:
+def _set(container: Any, key: Any, child: Tree) -> None:
     if type(key) is Attr:
         if type(getattr(type(container), key, None)) is types.MemberDescriptorType:
             object.__setattr__(container, key, child)
@@ -263,7 +264,7 @@ def _set(container: Any, key: Any, child: Any) -> None:
         container[key] = child
 
 
-def swap_leaves(value: Any, template: Any, leaves: Sequence[Tensor], undo: Undo) -> Any:
+def swap_leaves(value: Tree, template: Template, leaves: Sequence[Tensor], undo: Undo) -> Tree:
     """`value` with `leaves` for its tensors. Mutable containers are edited in place, and `undo` is told how."""
     if type(template) is Ref:
         return leaves[template]
@@ -291,7 +292,7 @@ def unswap(undo: Undo) -> None:
             _set(container, key, old)
 
 
-def containers(value: Any, template: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def containers(value: Tree, template: Template, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each mutable container of a value, with its path."""
     if type(template) is Box and template.cls is not slice:
         if not isinstance(value, tuple):
@@ -301,12 +302,12 @@ def containers(value: Any, template: Any, path: Path = ()) -> Iterator[tuple[Pat
                 yield from containers(_get(value, key), item, (*path, place))
 
 
-def children(container: Any) -> dict[Any, Any]:
+def children(container: Tree) -> dict[Any, Any]:
     keys, values, _ = _open_up(container)
     return dict(zip(keys, values, strict=True))
 
 
-def refill(container: Any, new: dict[Any, Any]) -> None:
+def refill(container: Tree, new: dict[Any, Any]) -> None:
     """Make `new` the `children` of a mutable container."""
     if isinstance(container, (list, deque)):
         container.clear()
@@ -320,7 +321,7 @@ def refill(container: Any, new: dict[Any, Any]) -> None:
         _set(container, key, child)
 
 
-def frozen(template: Any, leaf: Callable[[Ref], Any] = int) -> Any:
+def frozen(template: Template, leaf: Callable[[Ref], Any] = int) -> tuple[Any, ...]:
     """A hashable value that is equal only for templates that `same_template` would accept. Keep the template alive."""
     cls = type(template)
     if cls is Ref:
@@ -336,20 +337,20 @@ def frozen(template: Any, leaf: Callable[[Ref], Any] = int) -> Any:
     return cls, id(template)
 
 
-def path_of(template: Any, ref: int) -> Path:
+def path_of(template: Template, ref: int) -> Path:
     if type(template) is not Box:
         return ()
     place = next(place for place, item in enumerate(template.items) if ref in refs(item))
     return (place, *path_of(template.items[place], ref))
 
 
-def template_at(template: Any, path: Path) -> Any:
+def template_at(template: Template, path: Path) -> Template:
     for place in path:
         template = template.items[place]
     return template
 
 
-def edit_at(value: Any, path: Path, edit: Callable[[Any], Any]) -> Any:
+def edit_at(value: Tree, path: Path, edit: Callable[[Tree], Tree]) -> Tree:
     """`value` with `edit` applied to the part at `path`. Only the containers on the way are copied."""
     if not path:
         return edit(value)
@@ -358,11 +359,11 @@ def edit_at(value: Any, path: Path, edit: Callable[[Any], Any]) -> Any:
     return assemble(Box(type(value), keys, [], extra), children)
 
 
-def spell(key: Any) -> str:
+def spell(key: Hashable) -> str:
     return f".{key}" if type(key) is Attr else f"[{key!r}]"
 
 
-def walk(template: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def walk(template: Template, prefix: str = "") -> Iterator[tuple[str, Template]]:
     """Each tensor and constant of a template, with its path as Python would spell it."""
     if type(template) is not Box:
         yield prefix, template
@@ -371,13 +372,13 @@ def walk(template: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from walk(item, prefix + spell(key))
 
 
-def refs(template: Any) -> list[Ref]:
+def refs(template: Template) -> list[Ref]:
     if type(template) is Box:
         return [ref for item in template.items for ref in refs(item)] if template.has_tensors else []
     return [template] if type(template) is Ref else []
 
 
-def same_template(a: Any, b: Any) -> bool:
+def same_template(a: Template, b: Template) -> bool:
     """Stricter than `==`, which confuses 1 with 1.0 and 0.0 with -0.0, and finds NaN unlike itself."""
     if a is b:
         return True

@@ -4,13 +4,14 @@ import ast
 import difflib
 import fnmatch
 import re
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
 
 from torch import Tensor, nn
 
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Template
 from graphsurgeon._errors import GraphSurgeonError, require_count
 from graphsurgeon._tape.names import ModuleNames
 
@@ -19,12 +20,12 @@ _CALL = re.compile(r"#(-?\d+)")
 _MAX_LISTED = 8
 LISTS = (list, tuple, set, frozenset)
 
-Site: TypeAlias = "int | str | nn.Module | type | Tensor | InputOf | Op | Collection[Site]"
-
 
 @dataclass(frozen=True)
 class InputOf:
-    module: Any
+    """The site that `gs.input_of` gives: one argument of a module's calls."""
+
+    module: "Site"
     arg: int | str
 
     def __repr__(self) -> str:
@@ -34,8 +35,10 @@ class InputOf:
 
 @dataclass(frozen=True)
 class Op:
+    """The site that `gs.op` gives: the calls of a torch function, by its name."""
+
     name: str
-    within: Any = None
+    within: "Site | None" = None
     call: int | None = None
 
     def __repr__(self) -> str:
@@ -46,7 +49,11 @@ class Op:
         return self.name in (name, name.rstrip("_"))
 
 
-def input_of(module_or_path: Any, arg: int | str = 0) -> Any:
+# What a user writes to name values of a call. A tensor names a weight or a buffer.
+Site: TypeAlias = int | str | nn.Module | type | Tensor | InputOf | Op | Collection["Site"]
+
+
+def input_of(module_or_path: Site, arg: int | str = 0) -> InputOf:
     """The site of what a module receives as `arg`, a position or a keyword, however the caller passed it.
 
     A change there acts as a forward pre-hook would: the tensor's other users keep the old value.
@@ -54,7 +61,7 @@ def input_of(module_or_path: Any, arg: int | str = 0) -> Any:
     return InputOf(tuple(module_or_path) if isinstance(module_or_path, list) else module_or_path, arg)
 
 
-def op(name: str, *, within: Any = None, call: int | None = None) -> Any:
+def op(name: str, *, within: Site | None = None, call: int | None = None) -> Op:
     """The site of every call of an op, by its name in PyTorch.
 
     `op("relu")` matches `torch.relu`, `F.relu`, `x.relu()` and `x.relu_()`; `op("add")` matches `+` and `+=` too.
@@ -67,7 +74,7 @@ def op(name: str, *, within: Any = None, call: int | None = None) -> Any:
     return Op(name, tuple(within) if isinstance(within, list) else within, call)
 
 
-def short(site: Any) -> str:
+def short(site: Site) -> str:
     if isinstance(site, (nn.Module, Tensor)):
         return f"<{type(site).__name__}>"
     if isinstance(site, LISTS):
@@ -85,8 +92,18 @@ def listed(labels: list[str]) -> str:
     return ", ".join(f"`{label}`" for label in labels[:_MAX_LISTED]) + more
 
 
-def only(site: Any, matches: list[Any]) -> Any:
-    """The one match of a site. Matches have labels."""
+class _Labelled(Protocol):
+    """A match of a site, which a message can name."""
+
+    @property
+    def label(self) -> str: ...
+
+
+T = TypeVar("T", bound=_Labelled)
+
+
+def only(site: Site, matches: list[T]) -> T:
+    """The one match of a site."""
     if len(matches) > 1:
         raise GraphSurgeonError(
             f"`{short(site)}` matches {len(matches)} values, and one is needed here: "
@@ -95,7 +112,7 @@ def only(site: Any, matches: list[Any]) -> Any:
     return matches[0]
 
 
-def unknown(name: str, known: Any, what: str) -> Any:
+def unknown(name: str, known: Iterable[str], what: str) -> NoReturn:
     known = sorted(set(known))
     near = [k for k in known if k.endswith("." + name)][:3] or difflib.get_close_matches(name, known)
     advice = f"Did you mean {listed(near)}?" if near else f"This run has {listed(known) or 'none'}."
@@ -144,7 +161,7 @@ class Vocabulary(NamedTuple):
         return {path: module for path, module in self.names.modules.items() if path and self.is_called(module)}
 
 
-def select(site: Any, words: Vocabulary) -> list[Selector]:
+def select(site: Site, words: Vocabulary) -> list[Selector]:
     """There is at least one."""
     if isinstance(site, LISTS) and site:
         found = {(s.role, s.owner, s.call, s.leaf, s.arg): s for item in site for s in select(item, words)}
@@ -180,7 +197,7 @@ def select(site: Any, words: Vocabulary) -> list[Selector]:
     )
 
 
-def select_modules(site: Any, words: Vocabulary) -> list[Selector]:
+def select_modules(site: Site, words: Vocabulary) -> list[Selector]:
     found = select(site, words._replace(arguments={}, marks=()))
     for each in found:
         if each.role == "mark":
@@ -190,14 +207,14 @@ def select_modules(site: Any, words: Vocabulary) -> list[Selector]:
     return found
 
 
-def covers_every_call(site: Any) -> bool:
+def covers_every_call(site: Site) -> bool:
     if isinstance(site, LISTS):
         return all(map(covers_every_call, site))
     site = site.module if isinstance(site, InputOf) else site
     return not (isinstance(site, str) and (_CALL.search(site) or site.startswith("%")))
 
 
-def is_pattern(name: Any) -> bool:
+def is_pattern(name: object) -> bool:
     return isinstance(name, str) and ("*" in name or "?" in name)
 
 
@@ -205,7 +222,7 @@ def _outputs(modules: list[nn.Module], words: Vocabulary) -> list[Selector]:
     return [Selector("output", m, words.names.path(m) or type(m).__name__) for m in dict.fromkeys(modules)]
 
 
-def _never_called(module: nn.Module, words: Vocabulary) -> Any:
+def _never_called(module: nn.Module, words: Vocabulary) -> NoReturn:
     path = words.names.path(module)
     inner = [name for name in words.paths() if name.startswith(path + ".")]
     advice = (
@@ -242,7 +259,7 @@ def _parse(text: str, words: Vocabulary) -> list[Selector]:
             break
     if guesses:
         return [replace(guesses[0], rivals=tuple(guesses[1:]))]
-    return no_such_site(text, words)
+    no_such_site(text, words)
 
 
 def _meanings(name: str, words: Vocabulary, is_whole: bool) -> tuple[list[Selector], list[Selector]]:
@@ -285,21 +302,21 @@ def _is_misspelt(name: str, rest: str, words: Vocabulary) -> bool:
     return rest[1:2].isdigit() or bool(difflib.get_close_matches(rest, below, 1, 0.75))
 
 
-def ambiguous(name: str, meanings: Collection[str]) -> Any:
+def ambiguous(name: str, meanings: Collection[str]) -> NoReturn:
     raise GraphSurgeonError(f"`{name}` is ambiguous: it names {' and '.join(meanings)}.")
 
 
-def no_such_site(text: str, words: Vocabulary) -> Any:
+def no_such_site(text: str, words: Vocabulary) -> NoReturn:
     if text in words.names.tensors.values():
         raise GraphSurgeonError(f"`{text}` is a weight or buffer, not a site here. Name the module that uses it.")
-    return unknown(text, ["output", *words.arguments, *(words.marks if words.called else ()), *words.paths()], "site")
+    unknown(text, ["output", *words.arguments, *(words.marks if words.called else ()), *words.paths()], "site")
 
 
 class NoSuchPart(GraphSurgeonError):
     """A value lacks the part that a site names. Without a message, the site is more likely a misspelt name."""
 
 
-def path_to(template: Any, leaf: str, label: str) -> tree.Path:
+def path_to(template: Template, leaf: str, label: str) -> tree.Path:
     """The path that `leaf` spells in the value of the site `label`."""
     path, text = list[int](), label + leaf
     while leaf:

@@ -10,7 +10,7 @@ import torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.tables import Table, Tabular
 from graphsurgeon._errors import GraphSurgeonError, Source
-from graphsurgeon._tape.grammar import InputOf, Op, short
+from graphsurgeon._tape.grammar import InputOf, Op, Site, short
 from graphsurgeon._tape.sites import Sites, Target, arguments_of
 from graphsurgeon._tape.tape import Meta, Node
 
@@ -20,13 +20,13 @@ _MAX_ROWS = 40
 class SiteRow(NamedTuple):
     """One tensor that can be named."""
 
-    site: Any
+    site: Site
     shape: tuple[int, ...] | None
     dtype: torch.dtype
     source: Source
 
 
-def spelt(site: Any) -> str:
+def spelt(site: Site) -> str:
     """As one would type it, less the quotes around a plain name."""
     if isinstance(site, Op):
         within = "" if site.within is None else f", within={site.within!r}"
@@ -70,7 +70,7 @@ class Listing:
                 counts.update([name, (name, path)])
         return found
 
-    def site_of(self, node: Node) -> Any:
+    def site_of(self, node: Node) -> Op | None:
         """That of an op. One that gives no tensor has none."""
         return self._ops.get(node.index)
 
@@ -79,7 +79,7 @@ class Listing:
         name = owner if role == "mark" else self._tape.names.path(owner)
         return f"{name}#{call}" if name and self._calls[role, owner] > 1 else name
 
-    def spell(self, target: Target) -> Any:
+    def spell(self, target: Target) -> Site | None:
         node, role = target.node, target.node.place and target.node.place.role
         if role is None:
             return target.label if target.path else self._ops[node.index]
@@ -118,14 +118,14 @@ class Listing:
                 yield Target(node, (), name)
         yield Target(tape.result, (), "output")
 
-    def tensors(self, pattern: Any = None) -> Iterator[tuple[Any, Target]]:
+    def tensors(self, pattern: Site | None = None) -> Iterator[tuple[Site, Target]]:
         """The site and the target of each tensor in what matches."""
         for whole in self.everything() if pattern is None else self._sites.all(pattern):
             for target in _leaves(whole):
                 if (site := self.spell(target)) is not None:
                     yield site, target
 
-    def table(self, pattern: Any, metas: list[Meta]) -> SiteTable:
+    def table(self, pattern: Site | None, metas: list[Meta]) -> SiteTable:
         found = ((site, metas[target.slots[0]], target.node) for site, target in self.tensors(pattern))
         return SiteTable(SiteRow(s, m.shape and tuple(m.shape), m.dtype, node.source) for s, m, node in found)
 

@@ -2,7 +2,7 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._tape.grammar import (
     LISTS,
     InputOf,
     NoSuchPart,
     Selector,
+    Site,
     Vocabulary,
     fits,
     is_pattern,
@@ -46,23 +48,26 @@ class Target(NamedTuple):
         return self.node.index < 0
 
     @property
-    def template(self) -> Any:
+    def template(self) -> Template:
         return tree.template_at(self.node.result, self.path)
 
     @property
     def slots(self) -> list[int]:
         return [self.node.outputs[ref] for ref in dict.fromkeys(tree.refs(self.template))]
 
-    def build(self, tensors: list[Tensor]) -> Any:
+    def build(self, tensors: list[Tensor]) -> Tree:
         """Its value, from a tensor for each of its slots."""
         return tree.build(self.template, dict(zip(dict.fromkeys(tree.refs(self.template)), tensors, strict=True)))
 
 
-def arguments_of(node: Node, fn: Any) -> list[tuple[int | None, str, tree.Path]]:
-    """The position, name and path of each argument that crosses an input boundary."""
+Argument = tuple[int | None, str, tree.Path]  # Its position, if it has one, its name, and its path at the boundary.
+
+
+def arguments_of(node: Node, fn: Callable[..., Any]) -> list[Argument]:
+    """Each argument that crosses an input boundary."""
     names = parameter_names(fn)
     args, kwargs = node.result.items
-    found: list[tuple[int | None, str, tree.Path]]
+    found: list[Argument]
     found = [(i, names[i] if i < len(names) else f"arg{i}", (0, i)) for i in range(len(args.items))]
     return found + [(names.index(key) if key in names else None, key, (1, i)) for i, key in enumerate(kwargs.keys)]
 
@@ -70,22 +75,22 @@ def arguments_of(node: Node, fn: Any) -> list[tuple[int | None, str, tree.Path]]
 class Sites:
     """Finds the targets of sites on one tape."""
 
-    def __init__(self, tape: Tape, fn: Any) -> None:
+    def __init__(self, tape: Tape, fn: Callable[..., Any]) -> None:
         self.tape, self._fn = tape, fn
-        self._found: dict[Any, list[Target]] = {}
+        self._found: dict[Hashable, list[Target]] = {}
         self._calls: dict[tuple[str, Any], list[Node]] = defaultdict(list)
         for node in tape.nodes:
             if node.place is not None:
                 self._calls[node.place.role, node.place.owner].append(node)
 
     @cached_property
-    def arguments(self) -> list[tuple[int | None, str, tree.Path]]:
+    def arguments(self) -> list[Argument]:
         return arguments_of(self.tape.arguments, self._fn)
 
-    def one(self, site: Any, weights: bool = False) -> Target:
+    def one(self, site: Site, weights: bool = False) -> Target:
         return only(site, self.all(site, weights))
 
-    def all(self, site: Any, weights: bool = False) -> list[Target]:
+    def all(self, site: Site | Target, weights: bool = False) -> list[Target]:
         """Every match, in the order of execution. There is at least one. `weights` admits parameters and buffers."""
         if type(site) is Target:
             return [site]
@@ -103,7 +108,7 @@ class Sites:
                 self._found[key] = named
         return self._found[key]
 
-    def _weights(self, site: Any) -> list[Target]:
+    def _weights(self, site: Site) -> list[Target]:
         """They go by name, since the tape of a fallback has stand-ins for the tensors that the modules hold."""
         tape, names = self.tape, dict(self.tape.names.tensors)
         spellings = {name: name for name in tape.labels.values()}
@@ -113,7 +118,7 @@ class Sites:
                     if tensor is not None:
                         spellings[join(path, key)] = names.setdefault(id(tensor), join(tape.names.path(module), key))
         slots = {name: slot for slot, name in tape.labels.items()}
-        if is_pattern(site):
+        if isinstance(site, str) and is_pattern(site):
             wanted = [name for text, name in spellings.items() if fits(text, site) and name in slots]
         else:
             name = names.get(id(site)) if isinstance(site, Tensor) else isinstance(site, str) and spellings.get(site)
@@ -159,7 +164,7 @@ class Sites:
         where = "a custom Function" if user is None else tape.locate(user)
         return f"a tensor of shape {tuple(tape.metas[slot].shape or ())} that {where} uses"
 
-    def _find(self, site: Any) -> list[Target]:
+    def _find(self, site: Site) -> list[Target]:
         selectors = select(site, self.words)
         found = [(target, each.leaf) for each in selectors for target in self._whole_values(each)]
         if not found:
@@ -203,7 +208,7 @@ class Sites:
             raise GraphSurgeonError(f"There is no `{site}`: it has calls 0 to {max(map(len, groups.values())) - 1}.")
         return found or unknown(site.name, {target.node.name for target in every}, "op")
 
-    def _argument(self, node: Node, arguments: list[Any], wanted: int | str, owner: str) -> Target:
+    def _argument(self, node: Node, arguments: list[Argument], wanted: int | str, owner: str) -> Target:
         for position, name, path in arguments:
             if wanted in (position, name):
                 return Target(node, path, name)
