@@ -220,3 +220,16 @@ def test_nothing_leaks_even_if_the_function_closes_over_the_result(backward):
         assert [ref() for ref in step()] == [None] * 4
     finally:
         gc.enable()
+
+
+def test_rewirable_inside_a_trace_and_a_rewrite():
+    def fn(d):
+        p, rewire = gs.rewirable(d.detach().sin().requires_grad_(), wrt=[d])
+        result = p.exp()
+        rewire(torch.sin)
+        return result
+
+    d = torch.randn(3, dtype=torch.float64, requires_grad=True)
+    for call in (lambda: gs.trace(fn, d + 1).rerun({"d": d}).output, lambda: gs.optimize(fn)(d)):
+        with pytest.warns(gs.FallbackWarning, match="rewirable"):
+            assert_same_at_every_order(call(), [d], d.sin().exp(), [d])

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import graphsurgeon as gs
+from tests import zoo
 from tests.oracle import assert_close, assert_same_at_every_order
 from tests.zoo import Reverse, StraightThrough, mlp, rand
 
@@ -262,3 +263,14 @@ def test_a_layer_inside_a_users_module_cites_the_line_that_calls_it():
 
     (row,) = gs.trace(Outer(), torch.ones(2)).sites(gs.op("linear"))
     assert row.source.line == Outer.forward.__code__.co_firstlineno + 1
+
+
+def test_a_call_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setenv("GRAPHSURGEON_MAX_OPS", "2")
+    model, x = zoo.mlp(2, 2, 2), torch.ones(2)
+    with pytest.raises(gs.GraphSurgeonError, match=r"over 2 ops.*GRAPHSURGEON_MAX_OPS"):
+        gs.trace(model, x)
+    with pytest.warns(gs.FallbackWarning, match="over 2 ops"):
+        assert_close(gs.optimize(model)(x), model(x))
+    monkeypatch.setenv("GRAPHSURGEON_MAX_OPS", "3")
+    assert len(gs.trace(model, x).report.computed) == 3

@@ -6,7 +6,7 @@ from torch import nn
 
 import graphsurgeon as gs
 from graphsurgeon._compile import cuda_graphs
-from tests.compile.test_training import Eikonal, TwoHeads, trained, twins
+from tests.compile.training import Eikonal, TwoHeads, trained, twins
 from tests.compile.twins import assert_same_step
 from tests.oracle import assert_close
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.compile.test_training import Eikonal, trained, twins
+from tests.compile.training import Eikonal, trained, twins
 from tests.oracle import assert_close, kernels_run_by
 
 

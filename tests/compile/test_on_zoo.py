@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 import graphsurgeon as gs
 from tests import programs
 from tests.compile.twins import always_compiled, assert_same_gradients, first_order, flat_backward
+from tests.on_zoo import assert_twins_agree, flip_mode, new_attribute, other_input
 from tests.oracle import assert_close, assert_same_at_every_order, tensors_in
 from tests.programs import Setup
-from tests.rewrite.test_on_zoo import flip_mode, new_attribute, other_input
-from tests.run.test_on_zoo import assert_twins_agree
 from tests.zoo import build, every_case, random_state
 
 EXAMPLES = int(os.environ.get("GS_EXAMPLES", "300"))

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import graphsurgeon as gs
+from tests.on_zoo import state_of, traced
 from tests.oracle import assert_close
-from tests.run.test_on_zoo import state_of, traced
 from tests.zoo import build, every_case
 
 

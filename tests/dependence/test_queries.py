@@ -12,6 +12,7 @@ from torch import nn
 import graphsurgeon as gs
 from tests import programs, zoo
 from tests.elements.perturbation import check
+from tests.models import Masked, Tagged
 from tests.oracle import costly_kernels_run_by, tensors_in
 
 
@@ -54,15 +55,6 @@ def test_saturated_attention_is_not_causal():
     assert gs.dependencies(run, (0, 0), local=True)[0].any(-1).sum() == 1
     with pytest.raises(AssertionError, match=r"x\[:, 2\] can affect output\[:, 0\].*`bmm` at test_queries.py:\d+"):
         gs.assert_causal(run, dim=1)
-
-
-class Masked(nn.Linear):
-    def __init__(self, mask):
-        super().__init__(*reversed(mask.shape))
-        self.register_buffer("mask", mask.float())
-
-    def forward(self, x):
-        return F.linear(x, self.mask * self.weight, self.bias)
 
 
 def test_made_is_autoregressive():
@@ -257,3 +249,8 @@ def test_a_sampler_whose_draws_depend_on_values_gives_a_bound():
         with warnings.catch_warnings(action="ignore"):
             found = gs.influence(run, 0, site=0, of=of)
         assert found.all() and not found.exact
+
+
+def test_elements_of_a_subclass_are_followed():
+    run = gs.trace(zoo.mlp(2, 2, 2), torch.ones(2, 2).as_subclass(Tagged))
+    assert [gs.dependencies(run, 0)[site].any(1).tolist() for site in (0, "1")] == [[True, False]] * 2

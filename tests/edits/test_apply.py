@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 import graphsurgeon as gs
+from tests.models import Net, by_hand
 from tests.oracle import assert_close, assert_same_at_every_order
-from tests.rewrite.test_rewrite_and_split import Net, by_hand
 from tests.zoo import build, mlp, rand
 
 EDITS = {

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 import graphsurgeon as gs
+from tests.models import Net
 from tests.oracle import assert_close
-from tests.rewrite.test_rewrite_and_split import Net
 from tests.zoo import _language_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")

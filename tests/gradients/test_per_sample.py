@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
 from tests import zoo
-from tests.dependence.test_queries import Masked
+from tests.gradients.loop import assert_like_a_loop, by_loop
+from tests.models import Masked
 from tests.oracle import assert_close, costly_kernels_run_by, kernels_run_by, tensors_in
 
 N = 4  # Also the size of most other dimensions, so that nothing can be found by matching sizes.
@@ -198,26 +199,6 @@ CASES = {
 def build(name):
     model, *args = CASES[name]()
     return model.double(), tuple(arg.double() if arg.is_floating_point() else arg for arg in args)
-
-
-def by_loop(model, args):
-    weights, rows = [p for p in model.parameters() if p.requires_grad], []
-    for i in range(len(args[0])):
-        grads = torch.autograd.grad(model(*(arg[i : i + 1] for arg in args)), weights, materialize_grads=True)
-        rows.append(torch.cat([grad.flatten() for grad in grads]))
-    return torch.stack(rows)
-
-
-def assert_like_a_loop(model, args, tolerance=1e-6, **options):
-    found, expected = gs.per_sample_grads(model, args, **options), by_loop(model, args)
-    weights = torch.randn_like(found.losses)
-    assert list(found) == [name for name, p in model.named_parameters() if p.requires_grad]
-    assert_close(found.matrix(), expected, tolerance)
-    assert_close(torch.cat([grads.reshape(len(grads), -1) for grads in found.values()], 1), expected, tolerance)
-    assert_close(found.norms(), expected.norm(dim=1), tolerance)
-    assert_close(found.gram(), expected @ expected.T, tolerance)
-    assert_close(torch.cat([g.flatten() for g in found.weighted_sum(weights).values()]), weights @ expected, tolerance)
-    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("name", CASES)

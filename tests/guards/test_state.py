@@ -14,7 +14,7 @@ import graphsurgeon as gs
 from graphsurgeon._guards import observer
 from tests.guards.programs import REWRITES, generated, outcome
 from tests.oracle import assert_close, kernels_run_by
-from tests.run.test_generated import EXAMPLES
+from tests.programs import EXAMPLES
 
 # Each has what sets the state up, what forward multiplies by, and what changes between calls.
 GUARDED = {

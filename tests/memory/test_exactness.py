@@ -15,10 +15,9 @@ from torch import nn
 import graphsurgeon as gs
 from graphsurgeon._memory.planner import DropPlanner
 from tests import programs
+from tests.on_zoo import state_of
 from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by, loss_of
-from tests.programs import Setup
-from tests.run.test_generated import EXAMPLES
-from tests.run.test_on_zoo import state_of
+from tests.programs import EXAMPLES, Setup
 from tests.zoo import build, every_case
 
 pytestmark = pytest.mark.filterwarnings("ignore:gs.checkpoint. the budget does not cover")

@@ -6,8 +6,16 @@ import pytest
 import torch
 
 import graphsurgeon as gs
+from tests.on_zoo import (
+    assert_twins_agree,
+    called_modules,
+    flip_mode,
+    new_attribute,
+    new_hook,
+    other_batch_size,
+    other_input,
+)
 from tests.oracle import assert_close, tensors_in
-from tests.run.test_on_zoo import assert_twins_agree, called_modules
 from tests.zoo import build, every_case, random_state
 
 
@@ -42,41 +50,6 @@ def halved(case, twin, name):
     with case.mode():
         front, back = gs.split(case.fn, case.args, case.kwargs, at=case.model.get_submodule(paths[len(paths) // 2]))
     case.fn = lambda *args, **kwargs: back(front(*args, **kwargs))
-
-
-def other_batch_size(case):
-    size = case.args[0].shape[0]
-
-    def cut(value):
-        return (
-            torch.cat([value, value[:1]]).detach().requires_grad_(value.requires_grad)
-            if torch.is_tensor(value) and len(value) == size
-            else value
-        )
-
-    case.args, case.kwargs = tuple(map(cut, case.args)), {key: cut(value) for key, value in case.kwargs.items()}
-
-
-def new_hook(case):
-    next(m for m in case.model.modules() if not list(m.children())).register_forward_pre_hook(
-        lambda _, args: (args[0] * 2, *args[1:]) if args[0].is_floating_point() else None
-    )
-
-
-def new_attribute(case):
-    for module in case.model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.45
-        elif isinstance(getattr(module, "eps", None), float):
-            module.eps = 0.1
-
-
-def other_input(case):
-    case.args = (case.other_input(), *case.args[1:])
-
-
-def flip_mode(case):
-    case.model.train(not case.model.training)
 
 
 FIXED_BATCH = ("dropout", "writes_through_views", "chosen_attention_backend")

@@ -1,6 +1,7 @@
 """`gs.optimize` and `gs.partial`: what they share, and what they must leave alone."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -354,3 +355,36 @@ def test_a_custom_function_keeps_its_own_forward():
     for _ in range(3):
         fast(torch.ones(2))
     assert vars(Double)["forward"] is before
+
+
+RETURNS = {
+    "one value twice": lambda m, c, x: (m(c), m(c), m(c) * x),
+    "a value and a repeat's user": lambda m, c, x: (h := m(c), h.sin(), m(c).sin(), m(c).sin() * x),
+    "a repeat and the first's user": lambda m, c, x: (m(c).sin(), h := m(c), h.sin() * x),
+    "views": lambda m, c, x: (row := m(c)[0], row.exp(), other := m(c)[1], other * x[0], m(c)[0]),
+}
+
+
+@pytest.mark.parametrize("case", RETURNS)
+@pytest.mark.parametrize("kind", ["optimize", "partial"])
+def test_outputs_depend_on_one_another_as_in_eager(kind, case):
+    def gradients(outputs):
+        return torch.autograd.grad(sum((i + 1) * each.sum() for i, each in enumerate(outputs)), outputs)
+
+    layer = nn.Linear(4, 4).double()
+    context, x = (torch.randn(3, 4, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    fn = functools.partial(RETURNS[case], layer)
+    module, bound = (gs.optimize(fn), [context]) if kind == "optimize" else (gs.partial(fn, context), [])
+    for _ in range(2):
+        assert_close(gradients(module(*bound, x)), gradients(fn(context, x)))
+    assert any("linear" in change for change in module.gs_report.changed)
+    assert costly_kernels_run_by(lambda: module(*bound, x)) == (1 if kind == "optimize" else 0)
+
+
+def test_partial_under_inference_mode_leaves_a_buffer_that_can_be_trained_with():
+    norm = nn.BatchNorm1d(2).eval()
+    bound = gs.partial(lambda c, x: gs.update_buffer(norm, "running_mean", c.mean(0)) or x + 1, torch.ones(3, 2))
+    with torch.inference_mode():
+        bound(torch.ones(2))
+    assert not norm.running_mean.is_inference()
+    assert norm.running_mean.tolist() == [1, 1]

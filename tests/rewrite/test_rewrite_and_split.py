@@ -9,33 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
+from tests.models import Net, by_hand
 from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by
 from tests.zoo import build, mlp, rand
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second, self.act = nn.Linear(4, 4), nn.Linear(4, 4), nn.ReLU(inplace=True)
-
-    def forward(self, x):
-        h = self.second(self.act(self.first(x)))
-        h += x
-        return self.act(h)
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.block, self.head = Block(), nn.Linear(4, 2)
-
-    def forward(self, x):
-        return self.head(gs.mark(F.relu(self.block(x) - 0.2), "features")) + 1
-
-
-def by_hand(net, x, inner=F.relu, join=torch.add, outer=F.relu, last=F.relu):
-    block = net.block
-    return net.head(last(outer(join(block.second(inner(block.first(x))), x)) - 0.2)) + 1
 
 
 @pytest.mark.parametrize(

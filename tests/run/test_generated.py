@@ -1,6 +1,5 @@
 """Chains of reruns of generated programs equal eager calls with hooks."""
 
-import os
 import warnings
 
 import torch
@@ -10,9 +9,7 @@ from hypothesis import strategies as st
 import graphsurgeon as gs
 from tests import programs
 from tests.oracle import assert_close, assert_same_at_every_order, gradients, loss_of
-from tests.programs import Setup
-
-EXAMPLES = int(os.environ.get("GS_EXAMPLES", "300"))
+from tests.programs import EXAMPLES, Setup
 
 
 def eager(steps, history, grad):

@@ -8,38 +8,9 @@ import pytest
 import torch
 
 import graphsurgeon as gs
-from tests.oracle import assert_close, assert_same_at_every_order, costly_kernels_run_by, loss_of, tensors_in
-from tests.zoo import build, every_case, random_state
-
-
-def traced(case, **options):
-    torch.manual_seed(1)
-    with case.mode():
-        return gs.trace(case.fn, case.args, case.kwargs, **options)
-
-
-def assert_twins_agree(found, case, expected, twin, found_input=None, expected_input=None):
-    leaves, twin_leaves = case.leaves(found_input), twin.leaves(expected_input)
-    assert_same_at_every_order(found, leaves, expected, twin_leaves, case.order, case.tolerance)
-
-
-def state_of(case):
-    return [t.clone() for t in (*case.model.buffers(), *tensors_in((case.args, case.kwargs)), random_state())]
-
-
-def called_modules(name, most=6):
-    """An even sample of the modules whose input and output are tensors, with the path of each."""
-    case, seen = build(name), {}
-    for path, module in case.model.named_modules():
-        module.register_forward_hook(lambda m, args, out, path=path: seen.setdefault(path, (args, out)) and None)
-    case.call()
-    paths = [
-        path
-        for path, (args, out) in seen.items()
-        if all(isinstance(t, torch.Tensor) and t.is_floating_point() for t in (out, *args[:1])) and args and path
-        if not (name.endswith("fast_path") and path.count(".") > 1) and "parametrizations" not in path
-    ]
-    return paths[:: -(-len(paths) // most)] if paths else []
+from tests.on_zoo import assert_twins_agree, called_modules, state_of, traced
+from tests.oracle import assert_close, costly_kernels_run_by, loss_of
+from tests.zoo import build, every_case
 
 
 @every_case

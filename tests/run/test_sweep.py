@@ -1,6 +1,8 @@
 """Sweeps and partial reruns, against hooks in eager PyTorch and against whole reruns."""
 
+import gc
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -11,32 +13,16 @@ from torch import nn
 import graphsurgeon as gs
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.cost import count_flops
-from graphsurgeon._rows import evaluator
-from graphsurgeon._rows.rows import ROW_RULES, elementwise
 from tests import programs, zoo
-from tests.elements.test_rules import CASES, _inputs
-from tests.oracle import assert_close, costly_kernels_run_by, tensors_in
-from tests.run.test_generated import EXAMPLES
+from tests.oracle import assert_close, costly_kernels_run_by
+from tests.programs import EXAMPLES
+from tests.sweeps import assert_like_reruns, nudged
 
 
 def flops_run_by(action):
     with Audit() as audit:
         action()
     return count_flops(audit.costs)
-
-
-def nudged(index):
-    def change(value):
-        value[index] = (value[index] + 1) % 2 if not value.is_floating_point() else value[index].cos() + 0.5
-        return value
-
-    return change
-
-
-def assert_like_reruns(run, changes, tolerance=1e-8, **options):
-    swept = run.sweep(changes, **options)
-    assert_close(swept, [run.rerun(change, partial=False).output for change in changes], tolerance)
-    return swept
 
 
 SITES = {
@@ -126,31 +112,6 @@ def test_only_what_changed_and_is_needed(device):
     assert run.sweep([{0: nudged(2)}], differentiable=True)[0].requires_grad
 
 
-@torch.no_grad()
-def test_a_rerun_of_the_last_token_computes_one_row():
-    model, ids = zoo._language_model("gpt2").double().eval(), torch.randint(1, 20, (1, 16))
-    other, third = (nudged((0, position))(ids.clone()) for position in (-1, 3))
-    run = gs.trace(model, ids, {"output_hidden_states": True})
-    new = run.rerun({0: other}, partial=True)
-    assert new.report.flops == run.report.flops / 16 and new.report.flops_saved == 15 * new.report.flops
-    assert_close(new.output, model(other, output_hidden_states=True))
-    assert costly_kernels_run_by(lambda: new["transformer.h.0.mlp"]) == 0
-    assert_close(new["transformer.h.0"], new.output.hidden_states[1])
-    assert_close(new.rerun({"lm_head": lambda logits: logits * 2}).output.logits, new.output.logits * 2)
-    assert_close(new.rerun({0: third}, partial=True).output, model(third, output_hidden_states=True))
-
-
-def test_a_rerun_is_partial_by_itself_where_nodes_are_heavy():
-    model, x = zoo.mlp(512, 512, 512), torch.randn(256, 512)
-    other = nudged(7)(x.clone())
-    assert gs.trace(model, x).rerun({0: other}).report.flops_saved == 0  # Gradients are being recorded.
-    with torch.no_grad():
-        run = gs.trace(model, x)
-        new = run.rerun({0: other})
-        assert new.report.flops == run.report.flops / 256 and run.rerun({0: x + 1}).report.flops_saved == 0
-    assert_close(new.output, model(other), 1e-5)
-
-
 @zoo.every_case
 def test_the_zoo(name):
     case = zoo.build(name)
@@ -161,61 +122,6 @@ def test_the_zoo(name):
     with warnings.catch_warnings(action="ignore", category=gs.FallbackWarning):
         assert_like_reruns(run, changes, max(case.tolerance, 1e-6))
     assert_close(list(case.model.buffers()), before)
-
-
-@pytest.fixture
-def rules_used(monkeypatch):
-    """The rules that computed a step. One that raises would pass unseen, as its step is then computed whole."""
-    used = set()
-
-    def strict(rule):
-        def checked(*args):
-            try:
-                is_done = rule(*args)
-            except Exception as error:
-                raise AssertionError(args[1].name) from error
-            used.update([rule] * is_done)
-            return is_done
-
-        return checked
-
-    monkeypatch.setattr(evaluator, "ROW_RULES", {name: strict(rule) for name, rule in ROW_RULES.items()})
-    monkeypatch.setattr(evaluator, "elementwise", strict(evaluator.elementwise))
-    return used
-
-
-def _swept_case(name):
-    fn, *specs = CASES[name]
-    inputs = _inputs(specs)
-    run = gs.trace(lambda *xs: tensors_in(fn(*(x.clone() for x in xs))), tuple(inputs))
-    return run, [
-        {i: nudged(index)}
-        for i, x in enumerate(inputs)
-        for index in ((0,) * x.ndim, (-1,), (..., -1), (slice(None), 0)[: x.ndim], (..., -1, slice(None))[-x.ndim :])
-    ]
-
-
-def test_every_row_rule_computes_some_case(rules_used):
-    with warnings.catch_warnings(action="ignore"):
-        for name in CASES:
-            run, changes = _swept_case(name)
-            for change in changes:
-                run.sweep([change])
-        gs.trace(lambda x: torch.autograd.grad(x.exp().sum(), x), zoo.rand(2)).sweep([{0: nudged(0)}])
-    assert {rule.__name__ for rule in {*ROW_RULES.values(), elementwise} - rules_used} == set()
-
-
-NEED_RERUNS = ("filled softmax", "lstm", "gru", "rnn")  # The first has a row of NaN.
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_each_op(name, rules_used):
-    run, changes = _swept_case(name)
-    with warnings.catch_warnings(action="ignore"):
-        swept = assert_like_reruns(run, changes, 1e-7)
-        assert name in NEED_RERUNS or (rules_used and len(swept.reruns) < len(changes))
-        for change in changes[:5]:
-            assert_like_reruns(run, [change], 1e-7)
 
 
 _indices = st.sampled_from([(0, 1), (2,), (slice(None), 0), (slice(1), slice(1, 3)), (), (slice(0),)])
@@ -263,23 +169,6 @@ def test_a_generator_may_refill_its_tensor_and_functions_draw_in_order(capsys):
     assert_close(run.sweep(changes), expected, 1e-6)
 
 
-def test_a_function_is_called_once_whichever_way_the_rerun_goes():
-    calls = []
-
-    def doubled(h):
-        calls.append(torch.is_grad_enabled())
-        return h * 2
-
-    with torch.no_grad():
-        model, x = zoo.mlp(512, 512, 512, 512), torch.randn(256, 512)
-        run = gs.trace(model, x)
-    for partial in (None, True):
-        new = run.rerun({"1": doubled}, partial=partial)
-        assert_close(new.output, model[2:](model[:2](x) * 2), 1e-5)
-    assert calls == [False, False]
-    assert_close(new.rerun({0: -x}).output, model[2:](model[:2](-x) * 2), 1e-5)
-
-
 def test_memory_follows_the_limit():
     run = gs.trace(zoo.mlp(256, 256, 1), torch.zeros(64, 256))
 
@@ -301,35 +190,6 @@ def test_a_change_that_fails_names_its_place():
     ):
         with pytest.raises(gs.GraphSurgeonError, match=message):
             run.sweep(changes, **options)
-
-
-def _normalized(h, mask):
-    return (h / h.norm(dim=-1, keepdim=True) * mask).sum(0)
-
-
-_LOWER = torch.ones(4, 4).tril()
-BEHIND_A_MASK = {
-    "factor": lambda h: _normalized(h, torch.tensor([[1], [1], [1], [0.0]])),
-    "signs": lambda h: h * torch.tensor([[1], [1], [1], [0.0]]),
-    "quotient": lambda h: torch.zeros(4, 1) / h,
-    "matrix": lambda h: (_LOWER @ h.log())[0],
-    "term": lambda h: (h.log() + _LOWER.log()).softmax(-1)[:, 1],
-    "later term": lambda h: (h.log().T + _LOWER.log()).softmax(-1)[0],
-    "fill": lambda h: h.log().masked_fill(_LOWER.T == 0, -torch.inf).softmax(-1)[:, 0],
-    "attention": lambda h: nn.functional.scaled_dot_product_attention(*[h.log()[None, None]] * 3, _LOWER > 0)[0, 0, 0],
-    "causal": lambda h: nn.functional.scaled_dot_product_attention(*[h.log()[None, None]] * 3, is_causal=True)[0, 0, 0],
-    "window": lambda h: nn.functional.conv1d(h.log().T[:, None], torch.tensor([[[1.0, 0.0]]])),
-}
-
-
-@pytest.mark.parametrize("name", BEHIND_A_MASK)
-def test_nan_infinity_and_signed_zero_pass_masks_as_in_eager(name):
-    fn, plain = BEHIND_A_MASK[name], torch.rand(4, 4) + 1
-    inputs = [torch.cat([plain[:3], torch.full((1, 4), x)]) for x in (2, 0, -0.0, -1, torch.inf, torch.nan)]
-    for recorded in inputs:
-        for found, x in zip(gs.trace(fn, recorded).sweep([{0: x} for x in inputs]), inputs, strict=True):
-            assert_close(found, expected := fn(x), 1e-5)
-            assert torch.equal(found.signbit()[expected == 0], expected.signbit()[expected == 0])
 
 
 def test_an_expert_that_gets_no_tokens():
@@ -433,3 +293,20 @@ def test_bfloat16_is_as_near_to_float32_as_hooks_are(attention):
     model.float()
     exact = torch.stack(list(map(hooked, changes)))
     assert not swept.reruns and (torch.stack(swept) - exact).norm() < 1.1 * (hooks - exact).norm()
+
+
+def test_a_run_that_was_swept_and_asked_frees_at_once():
+    gc.disable()
+    try:
+        run = gs.trace(zoo.mlp(4, 4, 1), x := torch.randn(3, 4))
+        run.sweep([{0: x + 1}])
+        gs.dependencies(run, 0)[0]
+        held = run._parts()[0]
+        seen = [
+            weakref.ref(run["0"].untyped_storage()),
+            weakref.ref(held.lowered.values[held.tape.result.outputs[0]].held),
+        ]
+        del run, held
+        assert [each() for each in seen] == [None, None]
+    finally:
+        gc.enable()

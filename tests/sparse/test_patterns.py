@@ -8,7 +8,7 @@ import graphsurgeon as gs
 from graphsurgeon._base import tree
 from graphsurgeon._elements import relations
 from graphsurgeon._sparse import reach
-from tests.elements.test_rules import BOUNDS, CASES, _inputs
+from tests.elements.cases import BOUNDS, CASES, inputs_for
 
 ALL = CASES | BOUNDS
 # The warning that entries failed their check stays an error.
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings(r"ignore:gs.\w+ gains nothing", "ignore:
 @pytest.mark.parametrize("name", ALL)
 def test_the_pattern_covers_the_dense_matrix(name, order):
     case, *specs = ALL[name]
-    args = list(_inputs(specs))
+    args = list(inputs_for(specs))
 
     def fn(*given):
         torch.manual_seed(0)

@@ -1,0 +1,90 @@
+"""Every feature under PyTorch's modes, on unusual tensors, and on a very long call."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import graphsurgeon as gs
+from tests import zoo
+from tests.features import FEATURES
+from tests.models import Tagged
+from tests.oracle import assert_close
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs or {})
+        return result * 2 if func is torch.tanh else result
+
+
+SETTINGS = {
+    "inference mode": (torch.inference_mode, torch.clone),
+    "autocast": (lambda: torch.autocast("cpu", torch.bfloat16), torch.clone),
+    "float64": (torch.enable_grad, torch.Tensor.double),
+    "an empty batch": (torch.enable_grad, lambda x: x[:0]),
+    "a subclass": (torch.enable_grad, lambda x: x.as_subclass(Tagged)),
+    "a subclass that redefines an op": (torch.enable_grad, lambda x: x.as_subclass(Doubling)),
+    "a default device": (lambda: torch.device("cpu"), torch.clone),
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("feature", FEATURES)
+def test_each_feature_is_exact_or_says_why_not(feature, setting):
+    mode, convert = SETTINGS[setting]
+    model = zoo.mlp(4, 4, 1).to(convert(torch.ones(1)).dtype)
+    with (
+        mode(),
+        warnings.catch_warnings(action="ignore" if "subclass" in setting else "error", category=gs.FallbackWarning),
+    ):
+        x, y = convert(torch.randn(3, 4)), convert(torch.randn(3, 4))
+        try:
+            found = FEATURES[feature](model, x, y)
+        except gs.GraphSurgeonError:
+            assert "subclass" in setting or (feature, setting) == ("per-sample", "an empty batch")
+        else:
+            assert_close(
+                found.as_subclass(torch.Tensor),
+                model(y).as_subclass(torch.Tensor),
+                2e-2 if setting == "autocast" else 1e-6,
+            )
+
+
+@pytest.mark.parametrize("feature", [name for name in FEATURES if name not in ("grad", "per-sample")])
+@torch.no_grad()
+def test_a_view_from_no_grad_whose_base_was_written(feature):
+    """Asking such a view for `is_leaf` or `grad_fn` raises."""
+
+    def written(base):
+        view = base.t()
+        base.add_(1)
+        return view
+
+    class Last(nn.Module):
+        def forward(self, h):
+            with torch.enable_grad():
+                base = h.detach() * scale
+            return written(base)
+
+    scale = torch.ones((), requires_grad=True)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), Last())
+    x, y = (written(torch.randn(4, 3, requires_grad=True)) for _ in range(2))
+    assert_close(FEATURES[feature](model, x, y).clone(), model(y).clone(), 1e-6)
+
+
+def test_nothing_recurses_on_a_long_call():
+    def fn(x):
+        for _ in range(1500):
+            x = x.sin().mul_(1.1)
+        return x
+
+    x = torch.randn(2, 2, requires_grad=True)
+    run = gs.trace(fn, x)
+    assert_close(
+        [run.rerun({0: x + 1}).output, *run.sweep([{0: x + 1}]), gs.optimize(fn)(x + 1)], [fn(x + 1)] * 3, 1e-5
+    )
+    assert gs.dependencies(run, (0, 1))[0].index_list == [(0, 1)]
+    assert gs.draw(run).source and gs.draw(run.output).source
