@@ -12,7 +12,7 @@ from benchmarks.timing import Row, Settings, Work, ratio
 
 def first_question(run: gs.Run, ask: Callable[[gs.Run], Any]) -> Work:
     def work() -> Any:
-        run._parts()[0].lowered = None
+        run._outcome().held.lowered = None
         return ask(run)
 
     return work

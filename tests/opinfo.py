@@ -46,7 +46,7 @@ def covered_samples(info):
     random.Random(0).shuffle(samples)
     for fn, inputs in (_as_function(info, sample) for sample in samples):
         if _is_small(inputs, MAX_INPUTS) and _is_small(tree_leaves(fn(*(x.clone() for x in inputs))), MAX_OUTPUTS):
-            tape = gs.trace(fn, tuple(x.clone() for x in inputs))._parts()[0].tape
+            tape = gs.trace(fn, tuple(x.clone() for x in inputs))._outcome().held.tape
             if tape.escape or any(node.kind.name == "GUARD" for node in tape.nodes):
                 return
             inputs = [x.contiguous() for x in inputs]

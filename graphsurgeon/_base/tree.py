@@ -212,6 +212,12 @@ def build(template: Template, leaves: Sequence[Any] | dict[int, Any]) -> Tree:
     return assemble(template, [build(item, leaves) for item in template.items])
 
 
+def map_tensors(function: Callable[[Tensor], Tensor], value: Tree) -> Tree:
+    """`value` in new containers, with `function` applied once to each distinct tensor."""
+    template, leaves = flatten(value)
+    return build(template, [function(leaf) for leaf in leaves])
+
+
 def assemble(box: Box, children: list[Tree]) -> Tree:
     cls = box.cls
     if cls is tuple:

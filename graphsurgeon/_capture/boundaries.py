@@ -8,6 +8,7 @@ a view with a slot of its own. Ops are always given the real tensor, so tags add
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,11 +23,9 @@ from graphsurgeon._base.tracing import local
 from graphsurgeon._capture.builder import Builder, LazyTensor
 from graphsurgeon._errors import Source, user_frame, user_line
 from graphsurgeon._kernels.strides import exact_copy
-from graphsurgeon._tape.changes import Change, pairs
+from graphsurgeon._tape.changes import Change, Changes, NodeChanges, changes_at, pairs
 from graphsurgeon._tape.names import reachable
 from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, CallCounter, Node, Place
-
-Changes = dict[Place, tuple[Change, ...]]
 
 _ONE_ARGUMENT = tree.flatten(((torch.empty(0),), {}))[0]  # The template of most module calls.
 
@@ -64,16 +63,13 @@ class Boundaries:
         self.builder = builder
         self.changes = changes
         self._may_skip_tags = not changes and not _torch.has_global_forward_hooks()
-        self.applied: dict[int, tuple[Change, ...]] = {}
+        self.applied: NodeChanges = {}
         self.caller_random = caller_random  # What change functions draw from, so that the call's draws do not shift.
         self.undo: tree.Undo = []
         self.hook: str | None = None  # The module whose forward hooks are running.
         self.calls = CallCounter()
         self._tags: dict[int, list[Tensor]] = defaultdict(list)  # By the id of the real tensor.
         self._hook_tags: dict[int, str] = {}
-
-    def changes_at(self, place: Place) -> tuple[Change, ...]:
-        return self.changes.get(place) or self.changes.get(place._replace(call=None), ())
 
     def tag(self, slot: int, is_argument: bool = False) -> Tensor | None:
         """A new object that stands for `slot`, or None for a tensor that has no faithful stand-in."""
@@ -108,7 +104,7 @@ class Boundaries:
         role = "" if place is None else place.role
         node = Node(BOUNDARY, role, builder.modes(), builder.module, builder.scope, source or builder.source)
         node.place = place
-        changes = self.changes_at(place) if self.changes and place is not None else ()
+        changes = changes_at(self.changes, place) if self.changes and place is not None else ()
         with _torch.no_function_modes():
             is_input = node.name == "input"
             if is_input and len(value[0]) == 1 and not value[1] and type(value[0][0]) is Tensor:
@@ -157,7 +153,7 @@ class Boundaries:
     def _change(self, node: Node, value: Any, changes: tuple[Change, ...]) -> tuple[Any, list[Tensor]]:
         old = node.result
         for change in changes:
-            value = tree.edit_at(value, change.path, lambda part, change=change: self.apply(change, part))  # type: ignore[misc]
+            value = tree.edit_at(value, change.path, partial(self.apply, change))
         node.result, leaves = tree.flatten(value)
         sources = {new: node.inputs[ref] for _, ref, new in pairs(old, node.result) if type(new) is tree.Ref}
         node.inputs = [sources[tree.Ref(i)] for i in range(len(leaves))]
@@ -178,14 +174,13 @@ class Boundaries:
                     self.caller_random = RandomState()
             else:
                 new = change(old)
-            template, leaves = tree.flatten(new)
             with torch.enable_grad():
-                return tree.build(template, [leaf.clone() for leaf in leaves])
+                return tree.map_tensors(lambda leaf: leaf.clone(), new)
 
     def module_call(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         builder = self.builder
         if module not in builder.tape.names:
-            builder.add_module(_variable_holding(module), module)
+            builder.state.add_modules(builder.tape.names.add(_variable_holding(module), module))
         if builder.depth or _torch.in_func_transform():
             if builder.current is not None and builder.current.kind is FUNCTION:
                 builder.escape(f"calls a module inside the custom Function `{builder.current.name}`")

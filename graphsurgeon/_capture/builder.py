@@ -14,7 +14,7 @@ from graphsurgeon._autograd.timeline import Scope, Timeline
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes, is_checkpoints
 from graphsurgeon._base.randomness import Draw
-from graphsurgeon._capture.state import ModuleState, SavedState
+from graphsurgeon._capture.state import SavedState
 from graphsurgeon._errors import GraphSurgeonError, Source, is_user_file, user_line
 from graphsurgeon._kernels.audit import Audit, Kernels
 from graphsurgeon._kernels.facts import Facts
@@ -101,9 +101,6 @@ class Builder(Audit):
             yield
         finally:
             self.depth -= 1
-
-    def add_module(self, name: str, module: nn.Module) -> None:
-        self.state.modules += map(ModuleState, self.tape.names.add(name, module))
 
     def start(self, kind: Kind, name: str, attention: bool = False) -> Node:
         return Node(kind, name, self.modes(attention), self.module, self.scope, self.line(2))

@@ -14,14 +14,13 @@ from graphsurgeon._base.compare import same_contents
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.randomness import RandomState, same_state
-from graphsurgeon._capture.boundaries import Boundaries, Changes
+from graphsurgeon._capture.boundaries import Boundaries
 from graphsurgeon._capture.builder import Builder, Escaped
 from graphsurgeon._capture.patches import recording_with
 from graphsurgeon._capture.recorder import Recorder
 from graphsurgeon._capture.state import SavedState, geometry_of, on_storage
 from graphsurgeon._kernels.audit import Kernels
-from graphsurgeon._tape.changes import Change
-from graphsurgeon._tape.names import reached_by
+from graphsurgeon._tape.changes import Changes, NodeChanges
 from graphsurgeon._tape.tape import FUNCTION, Place, Tape
 
 
@@ -35,7 +34,7 @@ class Recording:
     touched: frozenset[int]  # The user's storages that the call wrote, or whose statistics it used.
     literals: set[int]  # The storages of constants that the call made out of the recorder's sight.
     hidden_reads: list[int]  # The slots that custom Functions used without receiving them.
-    applied: dict[int, tuple[Change, ...]]
+    applied: NodeChanges
     caller_random: RandomState | None
     timeline: Timeline
 
@@ -64,7 +63,7 @@ def record(
     builder = Builder(stand_ins or {})
     boundaries = Boundaries(builder, changes or {}, caller_random)
     recorder = Recorder(builder, boundaries)
-    _name_what_it_reaches(builder, fn, args, kwargs)
+    builder.state.add_modules(builder.tape.names.add_reached(fn, args, kwargs))
     try:
         try:
             output = _call(recorder, fn, args, dict(kwargs), dry)
@@ -110,14 +109,6 @@ def _call(recorder: Recorder, fn: Callable[..., Any], args: tuple[Any, ...], kwa
         tree.swap_leaves((args, kwargs), template, boundaries.reals(leaves), [])
         builder.is_dry = False
     return output
-
-
-def _name_what_it_reaches(builder: Builder, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for name, value in reached_by(fn, args, kwargs):
-        if isinstance(value, nn.Module):
-            builder.add_module(name, value)
-        else:
-            builder.tape.names.tensors.setdefault(id(value), name)
 
 
 def _users_storages(builder: Builder) -> frozenset[int]:

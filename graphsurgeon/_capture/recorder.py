@@ -17,7 +17,7 @@ from graphsurgeon._capture.builder import Builder, LazyTensor
 from graphsurgeon._capture.functions import Described, Role, describe
 from graphsurgeon._capture.verdicts import Unwatched, remember, signature_of, verdicts
 from graphsurgeon._kernels.audit import Kernels
-from graphsurgeon._tape.changes import Change, change_leaves
+from graphsurgeon._tape.changes import Change, change_leaves, changes_at
 from graphsurgeon._tape.tape import FUNCTION, GRAD, GUARD, LAYOUT_GUARD, OP, OPERATORS, Node
 
 _ATOMS = tree.ATOMS
@@ -186,7 +186,7 @@ class Recorder(TorchFunctionMode):
         slot_of, given = builder.slot_of, list(outputs)
         changes: tuple[Change, ...] = ()
         if self._changes_ops:
-            changes = self.boundaries.changes_at(self.boundaries.calls.next("op", (node.name, node.source)))
+            changes = changes_at(self.boundaries.changes, self.boundaries.calls.next("op", (node.name, node.source)))
         for i, (tensor, slot) in enumerate(zip(outputs, node.outputs, strict=True)):
             if id(tensor) not in slot_of:
                 slot_of[id(tensor)] = slot
@@ -234,8 +234,7 @@ class Recorder(TorchFunctionMode):
     def _change(self, node: Node, changes: tuple[Change, ...], outputs: list[Tensor]) -> list[Tensor]:
         builder, changed = self.builder, list(outputs)
         self.boundaries.applied[node.index] = changes
-        for change in changes:
-            change_leaves(node.result, changed, change, self.boundaries.apply)
+        change_leaves(node.result, changed, changes, self.boundaries.apply)
         for slot, tensor in zip(node.outputs, changed, strict=True):
             builder.replace(slot, tensor)
         return changed

@@ -22,13 +22,13 @@ class ModuleState:
         parameters, buffers, children = _torch.tables(module)
         self.parameters, self.buffers, self.children = parameters.copy(), buffers.copy(), children.copy()
 
-    def restore(self, everything: bool = False) -> None:
+    def restore(self) -> None:
         """Put back buffers, tensor attributes and the training flag.
 
         Where a tensor was replaced, the other attributes go back too: a cache and its length belong together.
         """
         attributes, buffers = vars(self.module), _torch.tables(self.module)[1]
-        if everything or _tensors_differ(attributes, self.attributes) or _tensors_differ(buffers, self.buffers):
+        if _tensors_differ(attributes, self.attributes) or _tensors_differ(buffers, self.buffers):
             for now, then in ((attributes, self.attributes), (buffers, self.buffers)):
                 now.update(then)
                 for name in now.keys() - then.keys():
@@ -71,6 +71,9 @@ class SavedState:
         self._slots_on: dict[int, list[int]] = {}
         # By storage id: a tensor on that storage, and the storage's bytes before the call touched it.
         self.contents: dict[int, tuple[Tensor, torch.UntypedStorage]] = {}
+
+    def add_modules(self, modules: Iterable[nn.Module]) -> None:
+        self.modules += map(ModuleState, modules)
 
     def add_external(self, slot: int, tensor: Tensor, storage: int) -> None:
         self.externals[slot] = tensor

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from graphsurgeon._errors import Inexact
 from graphsurgeon._replay.held import Held
-from graphsurgeon._replay.plan import Goal, make_plan, touched_by
+from graphsurgeon._replay.plan import Goal, make_plan
 from graphsurgeon._replay.replay import Replay
+from graphsurgeon._tape.changes import touched_by
 from graphsurgeon._tape.tape import Node
 
 # Takes a node, its input tensors and a function that calls it. Returns what that function gave.
@@ -19,8 +19,7 @@ Around = Callable[[Node, list[Tensor], Callable[[], Any]], Any]
 class Execution(Replay):
     def __init__(self, held: Held, around: Around = lambda node, tensors, call: call()) -> None:
         tape = held.tape
-        if tape.escape is not None:
-            raise Inexact(tape.escape)
+        tape.check_covers_call()
         bare = held.fork(held.changes)
         bare.values = [value if tape.producers[slot] < 0 else None for slot, value in enumerate(held.values)]
         bare.results = {}

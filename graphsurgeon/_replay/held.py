@@ -14,7 +14,7 @@ from graphsurgeon._capture.state import SavedState
 from graphsurgeon._kernels.audit import Kernels
 from graphsurgeon._kernels.cost import Cost
 from graphsurgeon._replay.stale import Watch
-from graphsurgeon._tape.changes import Change
+from graphsurgeon._tape.changes import NodeChanges
 from graphsurgeon._tape.tape import Meta, Tape
 
 
@@ -27,7 +27,7 @@ class Held:
     differentiable: list[bool]
     metas: list[Meta]
     results: dict[int, Kernels]  # By node: what playback hands back.
-    changes: dict[int, tuple[Change, ...]]
+    changes: NodeChanges
     costs: dict[int, Sequence[Cost]] = field(default_factory=dict)  # Where shapes differ from the tape's.
     lowered: Any = None  # The run as a graph of kernels, once someone has asked for it.
     pending: Callable[["Held"], None] | None = None  # Fills in the values that a partial rerun holds as rows.
@@ -45,7 +45,13 @@ class Held:
         held.hidden_reads = recording.hidden_reads
         return held
 
-    def fork(self, changes: dict[int, tuple[Change, ...]]) -> "Held":
+    def complete(self) -> None:
+        """Fill in the values that are pending, if any are."""
+        if (pending := self.pending) is not None:
+            self.pending = None
+            pending(self)
+
+    def fork(self, changes: NodeChanges) -> "Held":
         return replace(
             self,
             values=self.values.copy(),

@@ -6,32 +6,14 @@ freed. Forcing stirs more slots, which may need more values, so the two passes r
 Whether a planned node is then computed, spliced or reused is decided as the values arrive.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphsurgeon._autograd.history import HistoryCheck
-from graphsurgeon._base import tree
 from graphsurgeon._replay.held import Held
 from graphsurgeon._tape.aliases import Group
-from graphsurgeon._tape.changes import Change
-from graphsurgeon._tape.tape import BOUNDARY, GRAD, GUARD, LAYOUT_GUARD, Node, Tape
-
-
-class Touched(NamedTuple):
-    """The leaves of a node's result that its changes replace."""
-
-    refs: frozenset[int]
-    reads: bool  # Whether the changes need the old values.
-
-    @classmethod
-    def by(cls, node: Node, changes: Sequence[Change]) -> "Touched":
-        refs = frozenset(ref for change in changes for ref in tree.refs(tree.template_at(node.result, change.path)))
-        return cls(refs, any(change.function is not None for change in changes))
-
-
-def touched_by(tape: Tape, changes: dict[int, tuple[Change, ...]]) -> frozenset[tuple[int, Touched]]:
-    return frozenset((index, Touched.by(tape.nodes[index], chain)) for index, chain in changes.items())
+from graphsurgeon._tape.changes import Touched
+from graphsurgeon._tape.tape import BOUNDARY, GRAD, GUARD, LAYOUT_GUARD, Node
 
 
 class Goal(NamedTuple):

@@ -22,7 +22,7 @@ from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.plan import Plan, Visit
 from graphsurgeon._replay.playback import Playback
 from graphsurgeon._tape.aliases import Group
-from graphsurgeon._tape.changes import Change, change_leaves
+from graphsurgeon._tape.changes import NodeChanges, change_leaves
 from graphsurgeon._tape.report import COMPUTED, SKIPPED, SPLICED
 from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GRAD, GUARD, LAYOUT_GUARD, Node, meta_of
 
@@ -54,7 +54,7 @@ class Replay:
         self,
         parent: Held,
         plan: Plan,
-        changes: dict[int, tuple[Change, ...]],
+        changes: NodeChanges,
         check_assumed: Callable[[int, Tensor], Tensor] | None = None,
     ) -> None:
         self.parent, self.plan, self.tape = parent, plan, parent.tape
@@ -342,8 +342,7 @@ class Replay:
 
     def _change(self, node: Node, leaves: list[Tensor], refs: Sequence[int], level: int) -> None:
         """Apply the node's changes to `leaves`, and store those at `refs`. `level` is that of the leaves."""
-        for change in self.held.changes[node.index]:
-            change_leaves(node.result, leaves, change)
+        change_leaves(node.result, leaves, self.held.changes[node.index])
         touched, fresh = self._touched[node.index], self.plan.goal.fresh
         # A function may carry a new change over to any leaf that it is given.
         spreads = touched.reads and not fresh.isdisjoint(node.outputs)

@@ -14,7 +14,7 @@ from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.plan import Plan
 from graphsurgeon._rows.partly import Partly, as_values, new_tensors
 from graphsurgeon._rows.variants import Variants
-from graphsurgeon._tape.changes import Change, Parsed
+from graphsurgeon._tape.changes import NodeChanges, Parsed
 from graphsurgeon._tape.report import COMPUTED, REUSED, Report
 from graphsurgeon._tape.sites import Target
 
@@ -25,7 +25,7 @@ _FLOPS_FOR_A_STEP, _ACCELERATOR_FACTOR = 4e6, 500
 def partial_rerun(
     held: Held,
     plan: Plan,
-    changes: dict[int, tuple[Change, ...]],
+    changes: NodeChanges,
     new: Parsed,
     read: Callable[[Target], Any],
     insists: bool,

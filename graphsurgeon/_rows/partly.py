@@ -17,7 +17,7 @@ from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.lowered import lower
 from graphsurgeon._rows.evaluator import Evaluator, NewValues
 from graphsurgeon._rows.variants import Variants
-from graphsurgeon._tape.changes import Change, Parsed, change_leaves, check_separable
+from graphsurgeon._tape.changes import Change, Parsed, SiteChange, change_leaves, check_separable
 from graphsurgeon._tape.sites import Target
 from graphsurgeon._tape.tape import GUARD, LAYOUT_GUARD, Tape
 
@@ -43,15 +43,15 @@ def as_values(
         ):
             raise Inexact("a function may see another change")
     applied: Parsed = []
-    for target, change, spreads in sorted(new, key=lambda each: each[0].node.index):
+    for target, change, spreads in sorted(new, key=lambda each: each.target.node.index):
         if change.function is not None:
-            earlier = [each for each in applied if each[0].node.index < target.node.index]
+            earlier = [each for each in applied if each.target.node.index < target.node.index]
             old = read_after(target, earlier) if read_after and earlier else read(target)
             with target.node.modes.entered():
                 change.ahead = change(old)
             function, change = change, Change(target, change.ahead, tape)
             change.further = function
-        applied.append((target, change, spreads))
+        applied.append(SiteChange(target, change, spreads))
     return applied
 
 
@@ -60,7 +60,7 @@ def new_tensors(held: Held, changes: Parsed) -> dict[int, Tensor]:
     tape, found = held.tape, {}
     for target, change, _ in changes:
         leaves: list[Any] = [None] * len(target.node.outputs)
-        change_leaves(target.node.result, leaves, change)
+        change_leaves(target.node.result, leaves, [change])
         found.update({slot: leaf for slot, leaf in zip(target.node.outputs, leaves, strict=True) if leaf is not None})
     for slot, new in found.items():
         if not _torch.is_dense(new) or new.shape != held.metas[slot].shape:
@@ -79,7 +79,7 @@ class Partly:
         if any(node.modes.backends != self._tape.modes.backends for node in self._tape.nodes):
             raise Inexact("the call sets backend flags")
         self.lowered = lower(held)
-        self._of = of = of or Target(self._tape.result, (), "output")
+        self._of = of = of or Target.output_of(self._tape)
         self._key, end = (keeps_all, of.node.index, of.path), of.node.index
         self._outputs = [self.lowered.values[slot] for slot in of.slots]
         self._guards = [(n, values) for n, values in self.lowered.guards if n.kind is GUARD and n.index <= end]

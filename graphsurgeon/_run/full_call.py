@@ -10,12 +10,11 @@ from torch import Tensor
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
 from graphsurgeon._base.randomness import RandomState
-from graphsurgeon._capture.boundaries import Changes
 from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._capture.state import SavedState
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._run.weights import changed, swapped, weight_changes
-from graphsurgeon._tape.changes import pairs
+from graphsurgeon._tape.changes import Changes, pairs
 from graphsurgeon._tape.tape import Tape
 
 

@@ -1,21 +1,21 @@
 """`keep=`: hold only the values that changing or reading some sites needs."""
 
 import contextlib
-from typing import Any
 
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._replay.held import Held
-from graphsurgeon._replay.plan import Goal, Touched, make_plan
-from graphsurgeon._tape.grammar import listed
+from graphsurgeon._replay.plan import Goal, make_plan
+from graphsurgeon._tape.changes import Touched
+from graphsurgeon._tape.grammar import LISTS, Site, listed
 from graphsurgeon._tape.sites import Sites, Target
 
 
 class Kept:
-    def __init__(self, held: Held, sites: Sites, keep: Any, strict: bool) -> None:
+    def __init__(self, held: Held, sites: Sites, keep: Site, strict: bool) -> None:
         """Without `strict`, skip sites that this tape lacks: a fallback may have taken another branch."""
         tape = held.tape
         self._targets: list[Target] = []
-        for site in keep if isinstance(keep, (list, tuple, set, frozenset)) else [keep]:
+        for site in keep if isinstance(keep, LISTS) else [keep]:
             with contextlib.suppress(*(() if strict else (GraphSurgeonError,))):
                 self._targets += sites.all(site, weights=True)
         self.labels = [target.label for target in self._targets] or ["output"]

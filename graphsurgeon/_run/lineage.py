@@ -1,15 +1,14 @@
 """The changes and watches that a run hands on to its reruns."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from graphsurgeon._autograd.timeline import Timeline
-from graphsurgeon._capture.boundaries import Changes
 from graphsurgeon._replay.stale import Watch
 from graphsurgeon._run.full_call import FirstCall
-from graphsurgeon._tape.changes import Change, Parsed, with_change
+from graphsurgeon._tape.changes import Change, Changes, Parsed, with_added
+from graphsurgeon._tape.grammar import Site
 from graphsurgeon._tape.sites import Sites
-from graphsurgeon._tape.tape import Place, Tape
+from graphsurgeon._tape.tape import Tape
 
 
 @dataclass(eq=False)
@@ -17,16 +16,11 @@ class Lineage:
     """What a run takes over from its parent, whichever way it was made."""
 
     call: FirstCall
-    keep: Any
+    keep: Site | None
     changes: Changes = field(default_factory=dict)
     watches: tuple[tuple[Watch, Sites], ...] = ()
     change_watches: dict[Change, Watch] = field(default_factory=dict)
     timelines: tuple[Timeline, ...] = ()
-
-
-def with_added(changes: Changes, place: Place, change: Change) -> Changes:
-    earlier = changes.get(place) or changes.get(place._replace(call=None), ())
-    return {**changes, place: with_change(earlier, change)}
 
 
 def descend(lineage: Lineage, new: Parsed, tape: Tape, sites: Sites) -> Lineage:

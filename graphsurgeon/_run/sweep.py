@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphsurgeon._base import tree
 from graphsurgeon._base.progress import progress_bar
 from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, Inexact
 from graphsurgeon._rows.evaluator import NewValues
 from graphsurgeon._rows.partly import Partly, as_values, new_tensors
+from graphsurgeon._run.outcome import Outcome
+from graphsurgeon._run.rerun import parse_changes, rerun
 from graphsurgeon._tape.changes import Parsed
+from graphsurgeon._tape.grammar import Site
 from graphsurgeon._tape.sites import Target
-
-if TYPE_CHECKING:
-    from graphsurgeon._run.run import Run
 
 _MEMORY_ON_CPU, _MEMORY_ON_ACCELERATORS = 2**28, 2**31
 
@@ -48,13 +49,14 @@ def _at(place: int, what: str = "Change") -> Iterator[None]:
 
 
 class Sweeper:
+    """Carries out one sweep. It gathers changes into chunks that are computed in rows, and reruns the others."""
+
     def __init__(
-        self, run: "Run", of: Any, metric: Callable[[Any], Any] | None, limit: int | None, differentiable: bool
+        self, parent: Outcome, of: Site, metric: Callable[[Tree], Any] | None, limit: int | None, differentiable: bool
     ) -> None:
-        self._run, self._metric, self._differentiable = run, metric, differentiable
-        self._held, _, sites, _ = run._parts()
-        self._of = sites.one(of)
-        run._check_kept([self._of], "read")
+        self._parent, self._metric, self._differentiable = parent, metric, differentiable
+        self._held, self._of = parent.held, parent.sites.one(of)
+        parent.check_kept([self._of], "read")
         self._readers: dict[tuple[int, tree.Path], Partly] = {}
         is_cpu = all(meta.device.type == "cpu" for meta in self._held.metas)
         self._limit = limit or (_MEMORY_ON_CPU if is_cpu else _MEMORY_ON_ACCELERATORS)
@@ -63,7 +65,7 @@ class Sweeper:
         self._bytes = 0
         self._partly: Partly | None = None
 
-    def sweep(self, changes: Iterable[Mapping[Any, Any]], progress: bool | None) -> Sweep:
+    def sweep(self, changes: Iterable[Mapping[Any, Tree]], progress: bool | None) -> Sweep:
         results, random = self._results, RandomState()
         with suppress(Inexact):
             self._partly = None if self._differentiable else Partly(self._held, keeps_all=False, of=self._of)
@@ -78,18 +80,18 @@ class Sweeper:
         except BaseException:
             random.restore()
             raise
-        report = self._run.report
+        report = self._parent.report
         results.flops_saved = len(results) * (report.flops + report.flops_saved) - results.flops
         return results
 
-    def _add(self, place: int, change: Mapping[Any, Any]) -> None:
+    def _add(self, place: int, change: Mapping[Any, Tree]) -> None:
         with _at(place):
-            parsed, variant = self._run._parse(change, warns=self._of.node is self._held.tape.result), None
+            parsed, variant = parse_changes(self._parent, change, warns=self._of.node is self._held.tape.result), None
             if self._partly is not None:
                 with suppress(Inexact):
-                    later = [each for each in parsed if each[0].node.index > self._of.node.index]
-                    values = [each for each in parsed if each[0].node.index <= self._of.node.index]
-                    values = as_values(values, self._held.tape, self._run._read, self._read_after)
+                    later = [each for each in parsed if each.target.node.index > self._of.node.index]
+                    values = [each for each in parsed if each.target.node.index <= self._of.node.index]
+                    values = as_values(values, self._held.tape, self._parent.read, self._read_after)
                     parsed = values + later  # On another branch, those may come before the site.
                     for _, each, _ in parsed:
                         each.keep_apart()
@@ -106,7 +108,7 @@ class Sweeper:
         self._chunk.append((place, parsed, variant))
         self._bytes += size
 
-    def _read_after(self, target: Target, earlier: Parsed) -> Any:
+    def _read_after(self, target: Target, earlier: Parsed) -> Tree:
         """Not left for the chunk: by then a generator has moved on, and with it the variables that a function reads."""
         key = target.node.index, target.path
         if key not in self._readers:
@@ -124,7 +126,7 @@ class Sweeper:
         chunk, self._chunk, self._bytes, partly = self._chunk, [], 0, self._partly
         if not chunk or partly is None:
             return
-        self._run._check_fresh()
+        self._parent.check_fresh()
         with partly.computing():
             variants = partly.run([variant for _, _, variant in chunk])
         self._results.flops += round(variants.flops)
@@ -141,23 +143,21 @@ class Sweeper:
             value, flops = self._value_after(parsed)
         self._results.flops += flops
         self._results.reruns = sorted([*self._results.reruns, place])
-        template, leaves = tree.flatten(value)
-        self._finish(place, value if self._differentiable else tree.build(template, [t.detach() for t in leaves]))
+        self._finish(place, value if self._differentiable else tree.map_tensors(lambda t: t.detach(), value))
 
-    def _value_after(self, parsed: Parsed) -> tuple[Any, int]:
-        if self._of.node is self._held.tape.result and not self._of.path:
-            run = self._run._rerun(parsed, partial=False)
-            return run.output, run.report.flops
-        run = self._run._rerun(parsed, partial=False, until=self._of)
-        if run.report.fallback is None:
-            return run.output, run.report.flops
-        tape, place = run._parts()[0].tape, self._held.tape.place(self._of.node)
+    def _value_after(self, parsed: Parsed) -> tuple[Tree, int]:
+        """The value at the site, and the FLOPs that it took."""
+        is_output = self._of.node is self._held.tape.result and not self._of.path
+        child = rerun(self._parent, parsed, partial=False, until=None if is_output else self._of)
+        if is_output or child.report.fallback is None:
+            return child.output, child.report.flops
+        tape, place = child.held.tape, self._held.tape.place(self._of.node)
         for node in tape.nodes:
             if (node.place or node.is_op_site) and tape.place(node) == place:
-                return run._read(self._of._replace(node=node)), run.report.flops
+                return child.read(self._of._replace(node=node)), child.report.flops
         raise GraphSurgeonError(f"it takes a branch without `{self._of.label}`. Read a site that every branch has.")
 
-    def _finish(self, place: int, output: Any) -> None:
+    def _finish(self, place: int, output: Tree) -> None:
         with _at(place, "The metric of change"):
             self._results[place] = output if self._metric is None else self._metric(output)
         self._advance(1)

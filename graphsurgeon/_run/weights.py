@@ -10,11 +10,10 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import HistoryCheck
 from graphsurgeon._base import tree
-from graphsurgeon._capture.boundaries import Changes
 from graphsurgeon._capture.state import SavedState
 from graphsurgeon._errors import GraphSurgeonError, Inexact, user_line
 from graphsurgeon._replay.held import Held
-from graphsurgeon._tape.changes import Change, Parsed
+from graphsurgeon._tape.changes import Change, Changes, Parsed
 from graphsurgeon._tape.sites import WEIGHT
 from graphsurgeon._tape.tape import Tape
 

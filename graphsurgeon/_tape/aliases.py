@@ -1,13 +1,18 @@
 """Which slots share memory that some node writes."""
 
-from __future__ import annotations
-
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from graphsurgeon._tape.tape import Tape
+
+class Access(Protocol):
+    """The slots that a node reads and writes, as `Node` has them."""
+
+    index: int
+    inputs: Sequence[int]
+    writes: Sequence[int]
+    hidden_writes: Sequence[int]
 
 
 @dataclass(eq=False)
@@ -20,17 +25,18 @@ class Group:
 
 
 class Aliases:
-    def __init__(self, tape: Tape) -> None:
-        storages = tape.storages
+    """The written storages of a tape, found by slot in `group_of` and by writing node in `written_by`."""
+
+    def __init__(self, nodes: Sequence[Access], storages: list[int], producers: list[int]) -> None:
         # Running statistics that nothing else looks at cannot affect a result, so writes to them order nothing.
-        self.unread = {storages[slot] for node in tape.nodes for slot in node.hidden_writes}
+        self.unread = {storages[slot] for node in nodes for slot in node.hidden_writes}
         if self.unread:
-            for node in tape.nodes:
+            for node in nodes:
                 self.unread.difference_update(storages[s] for s in node.inputs if s not in node.hidden_writes)
 
         groups: dict[int, Group] = defaultdict(Group)
         self.written_by: dict[int, list[Group]] = {}
-        for node in tape.nodes:
+        for node in nodes:
             if node.writes and (written := {storages[slot] for slot in node.writes} - self.unread):
                 self.written_by[node.index] = [groups[storage] for storage in written]
                 for storage in written:
@@ -41,7 +47,7 @@ class Aliases:
             if storage in groups:
                 group = self.group_of[slot] = groups[storage]
                 group.slots.append(slot)
-                if tape.producers[slot] < 0:
+                if producers[slot] < 0:
                     group.externals.append(slot)
 
     def overwritten(self, slot: int, index: int) -> bool:

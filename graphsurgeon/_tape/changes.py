@@ -1,26 +1,27 @@
 """A change: a value for a site, or a function from the site's value to a new one."""
 
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from graphsurgeon._base import tree
 from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._errors import GraphSurgeonError, Inexact
 from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._tape.sites import Target
-from graphsurgeon._tape.tape import Meta, Tape, meta_of
+from graphsurgeon._tape.tape import Meta, Node, Place, Tape, meta_of
 
 
 class Change:
-    def __init__(self, target: Target, new: Any, tape: Tape) -> None:
+    def __init__(self, target: Target, new: Tree, tape: Tape) -> None:
         self.path, self.label = target.path, target.label
         self.function = new if callable(new) and not callable(target.template) else None
         self.reshapes: str | None = None
         self._random: RandomState | None = None
-        self.ahead: Any = None  # The function's result, if it was called ahead of its turn. It serves once.
+        self.ahead: Tree = None  # The function's result, if it was called ahead of its turn. It serves once.
         self.further: Change | None = None  # The function that gave this value, for calls that the tape lacks.
         # A template of its own, so that the user's containers are neither changed nor read again later.
         self._template, self.tensors = tree.flatten(None if self.function is not None else new)
@@ -43,10 +44,10 @@ class Change:
     def named_tensors(self) -> dict[str, Tensor]:
         return {name: self.tensors[ref] for name, ref in tree.walk(self._template, self.label) if type(ref) is tree.Ref}
 
-    def equals(self, template: Any) -> bool:
+    def equals(self, template: Template) -> bool:
         return tree.same_template(self._template, template)
 
-    def __call__(self, old: Any) -> Any:
+    def __call__(self, old: Tree) -> Tree:
         if self.function is None:
             return tree.build(self._template, self.tensors)
         if self.ahead is not None:
@@ -64,7 +65,7 @@ class Change:
         self._check(template, [meta_of(tensor) for tensor in tensors], new)
         return new
 
-    def _check(self, template: Any, metas: Sequence[Meta], new: Any) -> None:
+    def _check(self, template: Template, metas: Sequence[Meta], new: Tree) -> None:
         new_template, tensors = tree.flatten(new)
         for where, old_part, new_part in pairs(template, new_template, self.label):
             if type(old_part) is not tree.Ref or type(new_part) is not tree.Ref:
@@ -85,11 +86,37 @@ class Change:
                 self.reshapes = f"`{where}` had shape {tuple(old.shape)}, and the change has {tuple(found.shape)}"
 
 
-# Each target with its change, and whether the change would also apply to further calls of the target.
-Parsed = list[tuple[Target, Change, bool]]
+class SiteChange(NamedTuple):
+    """A change at one of the targets that its site matched."""
+
+    target: Target
+    change: Change
+    spreads: bool  # Whether it would also apply to further calls of the target.
 
 
-def _describe(part: Any) -> str:
+Parsed = list[SiteChange]
+# Each place or node with its changes, in order. Places hold for any call of the code, and indices for one tape.
+Changes = dict[Place, tuple[Change, ...]]
+NodeChanges = dict[int, tuple[Change, ...]]
+
+
+class Touched(NamedTuple):
+    """The leaves of a node's result that its changes replace."""
+
+    refs: frozenset[int]
+    reads: bool  # Whether the changes need the old values.
+
+    @classmethod
+    def by(cls, node: Node, changes: Sequence[Change]) -> "Touched":
+        refs = frozenset(ref for change in changes for ref in tree.refs(tree.template_at(node.result, change.path)))
+        return cls(refs, any(change.function is not None for change in changes))
+
+
+def touched_by(tape: Tape, changes: NodeChanges) -> frozenset[tuple[int, Touched]]:
+    return frozenset((index, Touched.by(tape.nodes[index], chain)) for index, chain in changes.items())
+
+
+def _describe(part: Template) -> str:
     if type(part) is tree.Ref:
         return "a tensor"
     if type(part) is not tree.Box:
@@ -99,7 +126,7 @@ def _describe(part: Any) -> str:
     return f"a {part.cls.__name__} with {', '.join(map(repr, part.keys)) or 'no keys'}"
 
 
-def pairs(old: Any, new: Any, where: str = "") -> list[tuple[str, Any, Any]]:
+def pairs(old: Template, new: Template, where: str = "") -> list[tuple[str, Template, Template]]:
     """The corresponding parts of two templates, down to leaves or to where their structures part."""
     if type(old) is tree.Box and type(new) is tree.Box and set(old.keys) == set(new.keys):
         alike = old.cls is new.cls or any(
@@ -119,10 +146,27 @@ def with_change(earlier: tuple[Change, ...], change: Change) -> tuple[Change, ..
     return (*earlier, change)
 
 
+def changes_at(changes: Changes, place: Place) -> tuple[Change, ...]:
+    """Those of this call of the place's owner, or else those for the calls that the recording did not make."""
+    return changes.get(place) or changes.get(place._replace(call=None), ())
+
+
+def with_added(changes: Changes, place: Place, change: Change) -> Changes:
+    return {**changes, place: with_change(changes_at(changes, place), change)}
+
+
 def change_leaves(
-    template: Any, leaves: list[Any], change: Change, apply: Callable[[Change, Any], Any] = Change.__call__
+    template: Template,
+    leaves: list[Any],
+    changes: Iterable[Change],
+    apply: Callable[[Change, Tree], Tree] = Change.__call__,
 ) -> None:
-    """Apply `change` to the tensors of a recorded value. The structure around them is part of the recording."""
+    """Apply `changes` to the tensors of a recorded value. The structure around them is part of the recording."""
+    for change in changes:
+        _change_once(template, leaves, change, apply)
+
+
+def _change_once(template: Template, leaves: list[Any], change: Change, apply: Callable[[Change, Tree], Tree]) -> None:
     part = tree.template_at(template, change.path)
     new_template, tensors = tree.flatten(apply(change, None if change.function is None else tree.build(part, leaves)))
     given: dict[int, Tensor] = {}

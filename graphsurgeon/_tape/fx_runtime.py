@@ -46,13 +46,11 @@ def named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 def changer(template: Any, changes: tuple[Change, ...]) -> Callable[..., Any]:
     def change(*tensors: Any) -> tuple[Any, ...]:
         leaves = list(tensors)
-        for each in changes:
-            change_leaves(template, leaves, each, _apply_to_copy)
+        change_leaves(template, leaves, changes, _apply_to_copy)
         return tuple(leaves)
 
     return named("change", change)
 
 
 def _apply_to_copy(change: Change, old: Any) -> Any:
-    template, tensors = tree.flatten(change(old))
-    return tree.build(template, [tensor.clone() for tensor in tensors])  # Later nodes may write to it.
+    return tree.map_tensors(lambda tensor: tensor.clone(), change(old))  # Later nodes may write to it.

@@ -15,7 +15,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes
 from graphsurgeon._tape import fx_runtime
-from graphsurgeon._tape.changes import Change
+from graphsurgeon._tape.changes import NodeChanges, Touched
 from graphsurgeon._tape.report import Report
 from graphsurgeon._tape.sites import Sites
 from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, OPERATORS, Meta, Node, Tape
@@ -33,7 +33,7 @@ class FxBuilder:
     def __init__(self, tape: Tape, externals: dict[int, Tensor], metas: list[Meta], report: Report) -> None:
         self._tape, self._externals, self._metas, self._report = tape, externals, metas, report
         self._storages = tape.storages
-        self._changes: dict[int, tuple[Change, ...]] = {}
+        self._changes: NodeChanges = {}
         self.paths: dict[int, str] = {}  # Where the module keeps each external, by slot.
         self.graph = fx.Graph()
         self._attributes: dict[str, Any] = {}
@@ -44,7 +44,7 @@ class FxBuilder:
         for name in ("output", *tape.node_names.values()):  # Helpers must not take the names that reports use.
             self._names.create_name(name, None)
 
-    def add_whole_call(self, sites: Sites, changes: dict[int, tuple[Change, ...]]) -> "FxBuilder":
+    def add_whole_call(self, sites: Sites, changes: NodeChanges) -> "FxBuilder":
         tape, self._changes = self._tape, changes
         if header := _with_statement(tape.modes):
             self.graph.on_generate_code(lambda _: lambda body: [header, *_indented(body)])
@@ -81,8 +81,8 @@ class FxBuilder:
                 setattr(owner, name, value)
         return fx.GraphModule(root, self.graph)
 
-    def _create(self, op: str, target: Any, name: str, args: Sequence[Any] = (), kwargs: Any = None) -> fx.Node:
-        made = self.graph.create_node(op, target, tuple(args), kwargs, self._names.create_name(name, None))
+    def _create(self, op: str, target: Any, name: str, args: Sequence[Any] = ()) -> fx.Node:
+        made = self.graph.create_node(op, target, tuple(args), None, self._names.create_name(name, None))
         made.meta["helper"] = True
         return made
 
@@ -145,9 +145,7 @@ class FxBuilder:
 
     def _add_arguments(self, sites: Sites) -> None:
         node = self._tape.arguments
-        changed = {
-            ref for change in self._changes.get(0, ()) for ref in tree.refs(tree.template_at(node.result, change.path))
-        }
+        changed = Touched.by(node, self._changes.get(0, ())).refs
         placeholders: list[tuple[fx.Node, str, tree.Path]] = []
         for _, name, path in sorted(
             sites.arguments, key=lambda argument: math.inf if argument[0] is None else argument[0]
@@ -189,8 +187,8 @@ class FxBuilder:
         changes = self._changes.get(node.index)
         if not changes:
             return
-        refs = sorted({ref for change in changes for ref in tree.refs(tree.template_at(node.result, change.path))})
-        reads = any(change.function is not None for change in changes)
+        touched, reads = Touched.by(node, changes)
+        refs = sorted(touched)
         leaves = [self._nodes[slot] if reads and ref in refs else None for ref, slot in enumerate(node.outputs)]
         made = self._helper(fx_runtime.changer(node.result, changes), *leaves)
         self._describe(made, "change", node, [node.outputs[ref] for ref in refs])

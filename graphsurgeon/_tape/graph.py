@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from graphsurgeon._tape.changes import Change
+from graphsurgeon._tape.changes import NodeChanges
 from graphsurgeon._tape.fx_view import FxBuilder
 from graphsurgeon._tape.report import Report
 from graphsurgeon._tape.sites import Sites
@@ -27,7 +27,7 @@ class Graph:
         sites: Sites,
         externals: dict[int, Tensor],
         metas: list[Meta],
-        changes: dict[int, tuple[Change, ...]],
+        changes: NodeChanges,
         report: Report,
     ) -> None:
         self._tape = tape

@@ -116,7 +116,7 @@ class Listing:
                 yield Target(node, (), f"%{tape.node_names[node.index]}")
             elif node.place is not None and node.place.role in ("output", "mark") and (name := self._name(node)):
                 yield Target(node, (), name)
-        yield Target(tape.result, (), "output")
+        yield Target.output_of(tape)
 
     def tensors(self, pattern: Site | None = None) -> Iterator[tuple[Site, Target]]:
         """The site and the target of each tensor in what matches."""

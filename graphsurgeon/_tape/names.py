@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -71,7 +71,7 @@ def reachable(roots: list[tuple[str, Any]]) -> Iterator[tuple[str, Tensor | nn.M
         roots = following[: 2 * _MAX_ITEMS]
 
 
-def parameter_names(fn: Any) -> list[str]:
+def parameter_names(fn: Callable[..., Any]) -> list[str]:
     try:
         parameters = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters.values()
     except (TypeError, ValueError):
@@ -79,7 +79,7 @@ def parameter_names(fn: Any) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def parameter_name(fn: Any, position: int) -> str:
+def parameter_name(fn: Callable[..., Any], position: int) -> str:
     names = parameter_names(fn)
     return names[position] if position < len(names) else f"arg{position}"
 
@@ -127,19 +127,22 @@ class ModuleNames:
                 stack += reversed(below)
         return new
 
+    def add_reached(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[nn.Module]:
+        """Name what a call can reach besides its tensor arguments, and return the modules that are new."""
+        given = [(parameter_name(fn, i), value) for i, value in enumerate(args) if isinstance(value, nn.Module)]
+        given += [(name, value) for name, value in kwargs.items() if isinstance(value, nn.Module)]
+        new = []
+        for name, value in sorted(reachable([("", fn), *given]), key=lambda pair: isinstance(pair[1], Tensor)):
+            if isinstance(value, nn.Module):  # These come first, so that a weight is named by its module.
+                new += self.add(name, value)
+            else:
+                self.tensors.setdefault(id(value), name)
+        return new
 
-def reached_by(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[tuple[str, Tensor | nn.Module]]:
-    """What a call can reach besides its tensor arguments, modules first."""
-    given = [(parameter_name(fn, i), value) for i, value in enumerate(args) if isinstance(value, nn.Module)]
-    given += [(name, value) for name, value in kwargs.items() if isinstance(value, nn.Module)]
-    return sorted(reachable([("", fn), *given]), key=lambda pair: isinstance(pair[1], Tensor))
 
-
-def names_in(fn: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None) -> ModuleNames:
+def names_in(
+    fn: Callable[..., Any], args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+) -> ModuleNames:
     names = ModuleNames()
-    for name, value in reached_by(fn, args, kwargs or {}):
-        if isinstance(value, nn.Module):
-            names.add(name, value)
-        else:
-            names.tensors.setdefault(id(value), name)
+    names.add_reached(fn, args, kwargs or {})
     return names

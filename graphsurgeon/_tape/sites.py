@@ -42,6 +42,11 @@ class Target(NamedTuple):
     path: tree.Path
     label: str
 
+    @classmethod
+    def output_of(cls, tape: Tape) -> "Target":
+        """What the whole call returns."""
+        return cls(tape.result, (), "output")
+
     @property
     def is_weight(self) -> bool:
         """If so, its node is not on the tape."""
@@ -87,8 +92,8 @@ class Sites:
     def arguments(self) -> list[Argument]:
         return arguments_of(self.tape.arguments, self._fn)
 
-    def one(self, site: Site, weights: bool = False) -> Target:
-        return only(site, self.all(site, weights))
+    def one(self, site: Site | Target, weights: bool = False) -> Target:
+        return site if isinstance(site, Target) else only(site, self.all(site, weights))
 
     def all(self, site: Site | Target, weights: bool = False) -> list[Target]:
         """Every match, in the order of execution. There is at least one. `weights` admits parameters and buffers."""
@@ -107,6 +112,10 @@ class Sites:
                     raise
                 self._found[key] = named
         return self._found[key]
+
+    def optional(self, site: Site | None) -> list[Target]:
+        """`all`, for an option that may name nothing, as None or an empty list."""
+        return [] if site is None or (isinstance(site, LISTS) and not site) else self.all(site)
 
     def _weights(self, site: Site) -> list[Target]:
         """They go by name, since the tape of a fallback has stand-ins for the tensors that the modules hold."""
@@ -181,7 +190,7 @@ class Sites:
         if role == "arguments":
             return [self._argument(tape.arguments, self.arguments, selector.arg, "The call")]
         if role == "result":
-            return [Target(tape.result, (), "output")]
+            return [Target.output_of(tape)]
         if role in ("op", "node"):
             return self._ops(selector)
         name = owner if role == "mark" else tape.names.path(owner) or type(owner).__name__

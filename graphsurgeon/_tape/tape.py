@@ -17,7 +17,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.compare import rounding_of
 from graphsurgeon._base.modes import Modes
 from graphsurgeon._base.randomness import Draw
-from graphsurgeon._errors import Source
+from graphsurgeon._errors import Inexact, Source
 from graphsurgeon._kernels.cost import Cost, kind_of
 from graphsurgeon._tape.aliases import Aliases
 from graphsurgeon._tape.names import ModuleNames
@@ -134,7 +134,7 @@ class Tape:
 
     @cached_property
     def aliases(self) -> Aliases:
-        return Aliases(self)
+        return Aliases(self.nodes, self.storages, self.producers)
 
     @cached_property
     def externals(self) -> list[int]:
@@ -147,6 +147,11 @@ class Tape:
     @cached_property
     def result_storages(self) -> set[int]:
         return {self.storages[slot] for slot in self.result.outputs}
+
+    def check_covers_call(self) -> None:
+        """Raise `Inexact` if calling the nodes again would not repeat the call."""
+        if self.escape is not None:
+            raise Inexact(self.escape)
 
     def keeps_private(self, node: Node) -> bool:
         """Whether nothing writes to a node's results later, and the caller does not get them."""

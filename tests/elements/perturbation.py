@@ -13,7 +13,7 @@ from tests.oracle import tensors_in
 def by_rules(fn, inputs):
     """The pattern of (input element, output element) by the rules, their ops, and whether they claim to be exact."""
     run = gs.trace(lambda *xs: tensors_in(fn(*(x.clone() for x in xs))), tuple(inputs))
-    held = run._parts()[0]
+    held = run._outcome().held
     lowered = lower(held)
     starts, ends = ([lowered.values[s] for s in node.outputs] for node in (held.tape.arguments, held.tape.result))
     analysis = lowered.analysis(frozenset(starts))

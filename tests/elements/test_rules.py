@@ -70,7 +70,7 @@ def test_opened_attention_equals_the_fused_kernels(norm_first, masks):
     assert {"transformer_encoder_layer_fwd", "native_multi_head_attention"} <= {
         n.strip("_") for n in run.report.computed
     }
-    held = run._parts()[0]
+    held = run._outcome().held
     assert_close([lower(held).values[slot].tensor() for slot in held.tape.result.outputs], run.output, 1e-5)
 
 

@@ -28,7 +28,7 @@ def writes(a, b):
 
 
 def graph_of(fn, *args):
-    return lower(gs.trace(fn, args)._parts()[0]).graph
+    return lower(gs.trace(fn, args)._outcome().held).graph
 
 
 def test_a_graph_runs_on_other_inputs_and_converts_to_fx(device):
@@ -50,7 +50,7 @@ def test_a_pass_gives_another_graph_and_leaves_its_own():
 
 def test_both_graphs_print():
     run = gs.trace(lambda x: (x.cos(), x.exp() * 2)[1], torch.ones(2))
-    held = run._parts()[0]
+    held = run._outcome().held
     assert str(drop_dead(simplify(lower(held).graph))).splitlines() == [
         "graph(v0: float32[2]):",
         "    v1: float32[2] = exp(v0)",

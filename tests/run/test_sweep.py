@@ -301,7 +301,7 @@ def test_a_run_that_was_swept_and_asked_frees_at_once():
         run = gs.trace(zoo.mlp(4, 4, 1), x := torch.randn(3, 4))
         run.sweep([{0: x + 1}])
         gs.dependencies(run, 0)[0]
-        held = run._parts()[0]
+        held = run._outcome().held
         seen = [
             weakref.ref(run["0"].untyped_storage()),
             weakref.ref(held.lowered.values[held.tape.result.outputs[0]].held),

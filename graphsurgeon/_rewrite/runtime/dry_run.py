@@ -16,7 +16,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.tracing import local
-from graphsurgeon._capture.boundaries import Boundaries, Changes
+from graphsurgeon._capture.boundaries import Boundaries
 from graphsurgeon._capture.builder import Escaped
 from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._errors import Inexact
@@ -24,6 +24,7 @@ from graphsurgeon._guards.kinds import CACHE, NUMPY_GENERATOR
 from graphsurgeon._guards.observer import Observer
 from graphsurgeon._guards.reach import StateFinder
 from graphsurgeon._guards.state import PythonState, Spot, fill, items_of, peek, poke
+from graphsurgeon._tape.changes import Changes
 from graphsurgeon._tape.fx_view import FxBuilder
 from graphsurgeon._tape.report import COMPUTED, Report
 from graphsurgeon._tape.sites import Sites

@@ -1,0 +1,93 @@
+"""What one run consists of, and reading its values. `Run` is its public face, and reruns and sweeps start from it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from graphsurgeon._autograd.timeline import attach
+from graphsurgeon._base.tree import Tree
+from graphsurgeon._capture.record import Recording
+from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
+from graphsurgeon._kernels.strides import exact_copy
+from graphsurgeon._replay.held import Held
+from graphsurgeon._replay.plan import Goal, Plan, make_plan
+from graphsurgeon._replay.replay import Replay
+from graphsurgeon._replay.stale import watch_externals
+from graphsurgeon._run.keep import Kept
+from graphsurgeon._run.lineage import Lineage
+from graphsurgeon._tape.changes import Change, touched_by, with_added
+from graphsurgeon._tape.report import COMPUTED, Report
+from graphsurgeon._tape.sites import Sites, Target
+
+_MAX_PLANS = 256
+
+
+@dataclass(eq=False)
+class Outcome:
+    """What a trace or a rerun left: its values and output, where it came from, and the work that it took."""
+
+    held: Held
+    lineage: Lineage
+    sites: Sites
+    kept: Kept | None
+    output: Tree
+    report: Report
+    _plans: dict[Goal, Plan] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if self.kept is not None:
+            self.held.complete()
+            self.kept.prune(self.held)
+
+    @classmethod
+    def of(cls, recording: Recording, lineage: Lineage, fallback: str | None = None) -> "Outcome":
+        """That of a whole call. `fallback` says why a rerun had to make one."""
+        tape, held = recording.tape, Held.of(recording)
+        sites = Sites(tape, lineage.call.fn)
+        kept = None if lineage.keep is None else Kept(held, sites, lineage.keep, strict=fallback is None)
+        lineage = replace(lineage, watches=(*lineage.watches[:1], (watch_externals(recording), sites)))
+        lineage.timelines = (recording.timeline,)
+        attach(lineage.timelines, [v for slot in tape.result.outputs if (v := recording.values[slot]) is not None])
+        report = Report(tape, {}, COMPUTED, [cost for node in tape.nodes for cost in node.costs], {}, fallback)
+        return cls(held, lineage, sites, kept, recording.output, report)
+
+    def check_kept(self, targets: list[Target], action: str) -> None:
+        if self.kept is not None:
+            self.kept.require(targets, action)
+
+    def check_fresh(self) -> None:
+        """Raise if a tensor that the run relied on has changed since."""
+        given = (*self.lineage.change_watches.values(), *self.held.weights.values())
+        for watch, owner in (*self.lineage.watches, *((watch, self.sites) for watch in given)):
+            if (problem := watch.problem()) is not None:
+                label, what = problem
+                name = owner.describe_external(label) if isinstance(label, int) else f"`{label}`"
+                raise GraphSurgeonError(f"This run is stale: {name} was {what} since. Call gs.trace again.")
+
+    def plan(self, goal: Goal) -> Plan:
+        """A loop of reruns tends to have the same goal again, so plans are kept while they hold."""
+        plan = self._plans.get(goal)
+        if plan is None or not plan.still_holds(self.held):
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[goal] = make_plan(self.held, goal)
+        return plan
+
+    def read(self, target: Target) -> Tree:
+        """The target's value as its node gave it. One that is no longer held is made again."""
+        held, node, slots = self.held, target.node, target.slots
+        if all(held.has(slot) and not held.tape.aliases.overwritten(slot, node.index) for slot in slots):
+            values: list[Any] = [held.values[slot] for slot in slots]
+        else:
+            self.check_fresh()
+            try:
+                held.tape.check_covers_call()
+                goal = Goal(tuple(slots), node.index, touched_by(held.tape, held.changes), is_rerun=False)
+                values = Replay(held, make_plan(held, goal), held.changes).run()
+            except Inexact as reason:
+                seen: list[Tree] = []
+                tap = Change(target, seen.append, held.tape)
+                self.lineage.call.again(with_added(self.lineage.changes, held.tape.place(node), tap))
+                warn_fallback(f"Reading `{target.label}` took a full call: {reason}.")
+                return seen[0]
+        # Nothing would tell us of a write to an inference tensor, so never hand out our own.
+        return target.build([exact_copy(value) if value.is_inference() else value for value in values])
