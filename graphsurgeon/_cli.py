@@ -20,6 +20,8 @@ from graphsurgeon._run.run import Run, trace
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in two lines, without the whole usage."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
 

@@ -34,8 +34,8 @@ def named_model(name: str) -> tuple[nn.Module, list[tuple[str, Tensor]]]:
     return model, list(_inputs(model, config).items())
 
 
-def _inputs(model: Any, config: Any) -> dict[str, Tensor]:
-    main, tokens = model.main_input_name, torch.ones(1, _TOKENS, dtype=torch.int64)
+def _inputs(model: nn.Module, config: Any) -> dict[str, Tensor]:
+    main, tokens = str(model.main_input_name), torch.ones(1, _TOKENS, dtype=torch.int64)
     inputs = {"decoder_input_ids": tokens.clone()} if config.is_encoder_decoder else {}
     if main == "pixel_values" or (hasattr(config, "vision_config") and hasattr(config, "projection_dim")):
         vision = getattr(config, "vision_config", config)

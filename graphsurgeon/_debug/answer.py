@@ -1,13 +1,18 @@
 """An answer that points at one op of a run."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from graphsurgeon._base.tables import Table, Tabular
 from graphsurgeon._errors import Source
+from graphsurgeon._tape.grammar import Site
 from graphsurgeon._tape.listing import Listing, spelt
 from graphsurgeon._tape.sites import Sites
 from graphsurgeon._tape.tape import Node
+
+Reading = float | tuple[float, float]  # A tensor's value at one element, or else its least and greatest.
 
 
 @dataclass(repr=False)
@@ -17,17 +22,27 @@ class Answer(Tabular):
     kind: str | None  # One word, such as "nan", "inf", "detach" or "zero".
     reason: str
     op: str | None = None
-    site: Any = None
+    site: Site | None = None
     source: Source | None = None
     phase: str | None = None  # "forward", "inner gradient" or "backward".
-    inputs: list[Any] = field(default_factory=list)  # At a bad element: each input's value, or its least and greatest.
+    inputs: list[Reading] = field(default_factory=list)  # Of each input, at a bad element.
     labels: list[str] = field(default_factory=list)  # The names of those inputs that are weights or buffers.
     notes: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def at(cls, sites: Sites, node: Node, kind: str, reason: str, **more: Any) -> "Answer":
+    def at(
+        cls,
+        sites: Sites,
+        node: Node,
+        kind: str,
+        reason: str,
+        phase: str | None = None,
+        inputs: Sequence[Reading] = (),
+        notes: dict[str, str] | None = None,
+    ) -> Answer:
         labels = [sites.tape.labels.get(slot, "").rpartition(".")[2] for slot in node.inputs]
-        return cls(kind, reason, node.name, Listing(sites).site_of(node), node.source, labels=labels, **more)
+        site = Listing(sites).site_of(node)
+        return cls(kind, reason, node.name, site, node.source, phase, list(inputs), labels, notes or {})
 
     def __bool__(self) -> bool:
         return self.kind is not None

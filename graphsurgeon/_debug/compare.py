@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from graphsurgeon._base.compare import default_tolerance
 from graphsurgeon._base.tables import Table, Tabular
 from graphsurgeon._errors import GraphSurgeonError, Source
 from graphsurgeon._run.run import Run, require_run
+from graphsurgeon._tape.grammar import Site
 from graphsurgeon._tape.listing import Listing, spelt
 from graphsurgeon._tape.sites import Target
 
@@ -22,7 +23,7 @@ _MAX_ROWS = 12
 class Difference(NamedTuple):
     """One site of both runs."""
 
-    site: Any
+    site: Site
     error: float  # The norm of the difference over the larger of the two norms. Infinite if they cannot be compared.
     largest: float  # The largest difference of two elements.
     differs: bool
@@ -30,7 +31,7 @@ class Difference(NamedTuple):
     note: str = ""
 
 
-class Comparison(Tabular, Mapping[Any, float]):
+class Comparison(Tabular, Mapping[Site, float]):
     """What `gs.compare` gives. It maps each aligned site of the first run to its relative error, and prints as a table.
 
     Attributes:
@@ -41,15 +42,15 @@ class Comparison(Tabular, Mapping[Any, float]):
 
     _legend = "relative error"
 
-    def __init__(self, rows: list[Difference], unmatched: tuple[list[Any], list[Any]]) -> None:
+    def __init__(self, rows: list[Difference], unmatched: tuple[list[Site], list[Site]]) -> None:
         self.rows, self.unmatched = rows, unmatched
         self.first = next((row for row in rows if row.differs), None)
         self._errors = {row.site: row.error for row in rows}
 
-    def __getitem__(self, site: Any) -> float:
+    def __getitem__(self, site: Site) -> float:
         return self._errors[site]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Site]:
         return iter(self._errors)
 
     def __len__(self) -> int:
@@ -96,11 +97,11 @@ def compare(run: Run, other: Run, *, rtol: float | None = None) -> Comparison:
     return Comparison(rows, (first, second))
 
 
-def _keyed(run: Run) -> dict[Any, tuple[Any, Target]]:
+def _keyed(run: Run) -> dict[Hashable, tuple[Site, Target]]:
     """Ops are counted within their module, so that an edit elsewhere does not shift them."""
     _, sites = require_run("gs.compare", run, is_computed_with=False)
-    counts: Counter[Any] = Counter()
-    found = {}
+    counts: Counter[Hashable] = Counter()
+    found: dict[Hashable, tuple[Site, Target]] = {}
     for site, target in Listing(sites).tensors():
         node = target.node
         path = "" if node.module is None else sites.tape.names.path(node.module)
@@ -110,7 +111,7 @@ def _keyed(run: Run) -> dict[Any, tuple[Any, Target]]:
     return found
 
 
-def _difference(site: Any, target: Target, a: Tensor, b: Tensor, rtol: float | None) -> Difference:
+def _difference(site: Site, target: Target, a: Tensor, b: Tensor, rtol: float | None) -> Difference:
     source = target.node.source
     a, b = (t.to_padded_tensor(0) if t.is_nested else t.dequantize() if t.is_quantized else t for t in (a, b))
     if a.shape != b.shape:

@@ -1,18 +1,19 @@
 """`why_no_grad`: follow a tensor through a call, to where its gradient is cut or becomes zero."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
-import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from graphsurgeon._base.tracing import outside_any_trace
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.record import Recording, record
-from graphsurgeon._debug.answer import Answer
-from graphsurgeon._debug.observation import Observation, unfollowed
+from graphsurgeon._debug.answer import Answer, Reading
+from graphsurgeon._debug.evidence import Evidence, unfollowed
 from graphsurgeon._errors import require_call
 from graphsurgeon._replay.held import Held
+from graphsurgeon._tape.grammar import Site
 from graphsurgeon._tape.sites import Sites
 from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GRAD, GUARD, LAYOUT_GUARD, Node
 
@@ -30,7 +31,9 @@ _CUTS = {
 }
 
 
-def why_no_grad(fn: Any, args: Any, kwargs: Mapping[str, Any] | None = None, *, wrt: Any, of: Any = "output") -> Answer:
+def why_no_grad(
+    fn: Callable[..., Tree], args: Tree, kwargs: Mapping[str, Tree] | None = None, *, wrt: Site, of: Site = "output"
+) -> Answer:
     """The line where the gradient of `of` with respect to `wrt` is cut, or becomes zero.
 
     It calls `fn` once, and puts buffers and random state back. The answer has `.kind`, `.op`, `.site` and `.source`,
@@ -76,7 +79,7 @@ class _Taint:
         self._read: Node | None = None
         self._detached = {self._tape.storages[n.inputs[0]] for n in self._tape.nodes if n.name == "detach_"}
 
-    def _states(self, slots: Any) -> list[tuple[Node, str] | None]:
+    def _states(self, slots: Sequence[int]) -> list[tuple[Node, str] | None]:
         storages = [self._tape.storages[slot] for slot in slots]
         return [self._cuts[s] for s in slots if s in self._cuts] + [
             self._written[s] for s in storages if s in self._written
@@ -148,28 +151,28 @@ class _Taint:
             self._sites, self._last, "unused", f"Its branch ends at `{self._last.name}`, whose result is not used."
         )
 
-    def _edge(self, observation: Observation, slot: int) -> Any:
+    def _edge(self, evidence: Evidence, slot: int) -> GradientEdge | None:
         while (index := self._tape.producers[slot]) >= 0 and (node := self._tape.nodes[index]).kind is BOUNDARY:
             slot = node.inputs[node.outputs.index(slot)]
-        value = observation.values[slot]
-        return observation.edges.get(slot) or (value.requires_grad and torch.autograd.graph.get_gradient_edge(value))
+        value = evidence.values[slot]
+        return evidence.edges.get(slot) or (get_gradient_edge(value) if value.requires_grad else None)
 
     def zero(self, held: Held) -> Answer:
-        observation = Observation(_CALLER, held)
-        edges = [edge for slot in self._sources if (edge := self._edge(observation, slot))]
-        ends = [observation.values[slot] for slot in self._ends]
-        passages, grads = observation.backward(ends, edges)
+        evidence = Evidence(_CALLER, held)
+        edges = [edge for slot in self._sources if (edge := self._edge(evidence, slot))]
+        ends = [evidence.values[slot] for slot in self._ends]
+        passages, grads = evidence.backward(ends, edges)
         if sizes := [float(grad.abs().max()) for grad in grads if grad is not None and _is_alive(grad)]:
             what = "this value" if self._tape.producers[self._sources[0]] < 0 else "the site's value"
             return Answer(None, f"A gradient does reach {what}. Its largest element is {max(sizes):.3g}.")
         leading = {edge.node for edge in edges}
-        for function in observation.functions_behind(ends):
+        for function in evidence.functions_behind(ends):
             leading.update([function] * any(child in leading for child, _ in function.next_functions))
         for passage in reversed(passages):  # Where it dies last, it had come nearest.
             onward = [grad for child, grad in passage.passed_on if child in leading]
             if any(map(_is_alive, passage.received)) and not any(map(_is_alive, onward)):
-                node, inputs = passage.node, observation.seen[passage.node.index].inputs
-                ranges = [
+                node, inputs = passage.node, evidence.seen[passage.node.index].inputs
+                ranges: list[Reading] = [
                     (float(t.min()), float(t.max())) if t.numel() and not t.is_complex() else math.nan for t in inputs
                 ]
                 return Answer.at(

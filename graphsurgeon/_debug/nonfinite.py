@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.tracing import outside_any_trace
-from graphsurgeon._debug.answer import Answer
-from graphsurgeon._debug.observation import Observation, Passage, Seen
+from graphsurgeon._debug.answer import Answer, Reading
+from graphsurgeon._debug.evidence import Evidence, Passage, Seen
 from graphsurgeon._run.run import Run, require_run
 from graphsurgeon._tape.sites import Sites
 from graphsurgeon._tape.tape import Node
@@ -34,7 +34,7 @@ def find_nonfinite(run: Run) -> Answer:
     """
     held, sites = require_run(_CALLER, run)
     with outside_any_trace(f"calls {_CALLER}"):
-        search = _CulpritSearch(Observation(_CALLER, held), sites)
+        search = _CulpritSearch(Evidence(_CALLER, held), sites)
         return search.forward() or search.backward()
 
 
@@ -67,11 +67,11 @@ def _earliest(origins: Iterable[_Culprit]) -> _Culprit | None:
 class _CulpritSearch:
     """Carries origins along the storages of a run, and then along its gradients."""
 
-    def __init__(self, observation: Observation, sites: Sites) -> None:
-        self._observation, self._sites, self._tape = observation, sites, observation.tape
+    def __init__(self, evidence: Evidence, sites: Sites) -> None:
+        self._evidence, self._sites, self._tape = evidence, sites, evidence.tape
         self._origins: dict[tuple[str, int], _Culprit] = {}
 
-    def _among(self, kind: str, slots: Any, tensors: list[Tensor]) -> _Culprit | None:
+    def _among(self, kind: str, slots: Sequence[int], tensors: list[Tensor]) -> _Culprit | None:
         return _earliest(
             self._origins.get((kind, self._tape.storages[slot]))
             or _Culprit(kind, None, tensor, slot, is_meant=kind == "inf" and _is_mask(tensor))
@@ -80,14 +80,14 @@ class _CulpritSearch:
         )
 
     def forward(self) -> Answer | None:
-        for seen in self._observation.seen.values():
+        for seen in self._evidence.seen.values():
             node = seen.node
             for slot, tensor in zip((*node.outputs, *node.writes), (*seen.outputs, *seen.written), strict=False):
                 for kind in _WORDS if "empty" not in node.name else ():
                     if _has(kind, tensor):
                         self._origins[kind, self._tape.storages[slot]] = self._origin_of(kind, seen, tensor)
         slots = self._tape.result.outputs
-        found = (self._among(kind, slots, [self._observation.values[slot] for slot in slots]) for kind in _WORDS)
+        found = (self._among(kind, slots, [self._evidence.values[slot] for slot in slots]) for kind in _WORDS)
         return next(
             (self._answer(o, "inner gradient" if o.passage else "forward") for o in found if o and not o.is_meant), None
         )
@@ -104,7 +104,7 @@ class _CulpritSearch:
 
     def _in_passages(self, passages: list[Passage]) -> _Culprit | None:
         """The first bad gradient that nothing later masks."""
-        pending: dict[Any, _Culprit] = {}
+        pending: dict[_torch.AutogradNode, _Culprit] = {}
         for passage in passages:
             earlier = pending.pop(passage.function, None)
             for child, grad in passage.passed_on:
@@ -113,14 +113,14 @@ class _CulpritSearch:
         return next(iter(pending.values()), None)
 
     def backward(self) -> Answer:
-        values = self._observation.values
+        values = self._evidence.values
         leaves = [
             values[slot] for slot in self._tape.externals if values[slot] is not None and values[slot].requires_grad
         ]
-        passages, _ = self._observation.backward([values[slot] for slot in self._tape.result.outputs], leaves)
+        passages, _ = self._evidence.backward([values[slot] for slot in self._tape.result.outputs], leaves)
         if (origin := self._in_passages(passages)) is not None:
             assert origin.node is not None and origin.passage is not None
-            seen = self._observation.seen[origin.node.index]
+            seen = self._evidence.seen[origin.node.index]
             if (earlier := self._among("nan", seen.node.inputs, seen.inputs)) is None:
                 return self._answer(origin, "backward")
             answer = self._answer(earlier, "forward")
@@ -143,7 +143,7 @@ class _CulpritSearch:
             given = [slot for slot in tape.externals if tape.storages[slot] == tape.storages[origin.slot]]
             what = self._sites.describe_external(given[0]) if given else "a change of this run"
             return Answer(origin.kind, f"The call is given {word}, in {what}.", phase=phase, notes=notes)
-        seen = self._observation.seen[node.index]
+        seen = self._evidence.seen[node.index]
         inputs = [_value_at(tensor, bad.shape, index) for tensor in seen.inputs]
         if origin.passage is not None:
             notes |= self._masked_branch(origin.passage, bad.shape, index)
@@ -155,7 +155,7 @@ class _CulpritSearch:
             self._sites, node, origin.kind, f"{who} makes {word}.", phase=phase, inputs=inputs, notes=notes
         )
 
-    def _masked_branch(self, passage: Passage, shape: Any, index: tuple[int, ...]) -> dict[str, str]:
+    def _masked_branch(self, passage: Passage, shape: torch.Size, index: tuple[int, ...]) -> dict[str, str]:
         if not any(grad is not None and _value_at(grad, shape, index) == 0 for grad in passage.received):
             return {}
         reached = set(passage.node.outputs)
@@ -171,7 +171,7 @@ class _CulpritSearch:
         return {"Cause": "its slope there is not finite, and backward multiplies that by a gradient of 0"}
 
 
-def _value_at(tensor: Tensor, shape: Any, index: tuple[int, ...]) -> Any:
+def _value_at(tensor: Tensor, shape: torch.Size, index: tuple[int, ...]) -> Reading:
     """Its element there if it broadcasts to that shape, and otherwise its range."""
     if not (tensor.numel() and _torch.is_dense(tensor)):
         return math.nan

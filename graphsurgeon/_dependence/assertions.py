@@ -1,10 +1,10 @@
 """`assert_causal` and `assert_batch_independent`."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from graphsurgeon._dependence.queries import spelled
 from graphsurgeon._dependence.question import MAX_ELEMENTS, Question, asking
@@ -14,19 +14,22 @@ from graphsurgeon._elements.rules.table import is_masking
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.graph import RENAME, Step
 from graphsurgeon._run.run import Run
+from graphsurgeon._tape.grammar import Site
 from graphsurgeon._tape.sites import Target
+
+_Keys = NDArray[np.intp]  # Each stands for a set of positions, which is built only when its chunk comes.
 
 _MASK_BYTES = 2**26  # Questions are asked in chunks whose masks take about this much, or one at a time.
 
 
 def assert_causal(
     run: Run,
-    site: Any = 0,
+    site: Site = 0,
     *,
     dim: int,
-    of: Any = "output",
+    of: Site = "output",
     out_dim: int | None = None,
-    fixed: Any = (),
+    fixed: Site = (),
     max_elements: int = MAX_ELEMENTS,
 ) -> None:
     """Raise `AssertionError` if a position of `site` along `dim` can affect an earlier position of `of`.
@@ -44,12 +47,12 @@ def assert_causal(
 
 def assert_batch_independent(
     run: Run,
-    site: Any = 0,
+    site: Site = 0,
     *,
-    of: Any = "output",
+    of: Site = "output",
     dim: int = 0,
     out_dim: int | None = None,
-    fixed: Any = (),
+    fixed: Site = (),
     max_elements: int = MAX_ELEMENTS,
 ) -> None:
     """Raise `AssertionError` if one sample of `site` can affect another sample of `of`. See `gs.assert_causal`.
@@ -66,7 +69,7 @@ def assert_batch_independent(
 class _LeakSearch:
     """Looks for a set of positions whose influence leaves it."""
 
-    def __init__(self, question: Question, site: Any, of: Any, dim: int, out_dim: int | None) -> None:
+    def __init__(self, question: Question, site: Site, of: Site, dim: int, out_dim: int | None) -> None:
         self._question, self._source, self._target = question, question.target(site), question.target(of)
         self._dim = self._checked(self._source, dim, "dim")
         self._out_dim = self._checked(self._target, self._dim if out_dim is None else out_dim, "out_dim")
@@ -98,7 +101,7 @@ class _LeakSearch:
         reached = np.moveaxis(mask, self._out_dim + 1, 1)
         return masks, np.broadcast_to(reached.reshape(*reached.shape[:2], -1).any(2), sets.shape)
 
-    def _chunks(self, keys: Any, sets_for: Any) -> Iterator[tuple[Mask, Mask]]:
+    def _chunks(self, keys: _Keys, sets_for: Callable[[_Keys], Mask]) -> Iterator[tuple[Mask, Mask]]:
         done, size = 0, 2
         keys = np.roll(keys, -(len(keys) // 2))  # The first and last sets are trivial, and say little about memory.
         while done < len(keys):
@@ -108,7 +111,7 @@ class _LeakSearch:
             each = sum(mask.nbytes for mask in {id(mask): mask for mask in masks.values()}.values()) / len(sets)
             done, size = done + size, max(1, int(_MASK_BYTES / each))
 
-    def check(self, keys: Any, sets_for: Any, verdict: str) -> None:
+    def check(self, keys: _Keys, sets_for: Callable[[_Keys], Mask], verdict: str) -> None:
         for sets, reached in self._chunks(keys, sets_for):
             if (leaks := np.argwhere(reached & ~sets)).size:
                 row, late = leaks[0]

@@ -1,6 +1,6 @@
 """`dependencies` and `influence`."""
 
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
@@ -10,10 +10,11 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.tables import Table, Tabular, percent
 from graphsurgeon._dependence.local import local_dependencies, local_influence
-from graphsurgeon._dependence.question import MAX_ELEMENTS, Question, asking
+from graphsurgeon._dependence.question import MAX_ELEMENTS, Index, Question, asking
 from graphsurgeon._elements.analysis import Analysis, Masks
 from graphsurgeon._elements.relations import Mask
 from graphsurgeon._run.run import Run
+from graphsurgeon._tape.grammar import Site
 from graphsurgeon._tape.sites import Target
 
 
@@ -52,13 +53,13 @@ class Elements(Tensor):
         used = (np.flatnonzero(array.any(tuple(set(range(array.ndim)) - {dim}))) for dim in range(array.ndim))
         return tuple(slice(int(places[0]), int(places[-1]) + 1) for places in used)
 
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f"{self.description}\n{self.as_subclass(Tensor)!r}"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)  # Saved files must not name this private class.
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.clone()
 
 
@@ -90,8 +91,8 @@ def _kind(elements: Elements) -> str:
     )
 
 
-def spelled(index: Any) -> str:
-    def part(item: Any) -> str:
+def spelled(index: Index) -> str:
+    def part(item: Index) -> str:
         if isinstance(item, slice):
             ends = ["" if end is None else str(end) for end in (item.start, item.stop)]
             return ":".join([*ends, *([str(item.step)] if item.step else [])])
@@ -103,14 +104,14 @@ def spelled(index: Any) -> str:
 class Dependencies(Tabular):
     """What `gs.dependencies` gives. Index it with a site for that site's mask. It prints as a table of the inputs."""
 
-    def __init__(self, question: Question, of: Target, index: Any, local: bool) -> None:
+    def __init__(self, question: Question, of: Target, index: Index, local: bool) -> None:
         self._question, self._of, self._local = question, of, local
         self._seed, self._subject = question.mask(of, index), of.label + spelled(index)
         self._masks: dict[Analysis, Masks] = {}
 
     __iter__ = None
 
-    def __getitem__(self, site: Any) -> Elements:
+    def __getitem__(self, site: Site) -> Elements:
         with asking("gs.dependencies"):
             return self._at(self._question.target(site))
 
@@ -161,7 +162,13 @@ class Dependencies(Tabular):
 
 
 def dependencies(
-    run: Run, index: Any, *, of: Any = "output", fixed: Any = (), local: bool = False, max_elements: int = MAX_ELEMENTS
+    run: Run,
+    index: Index,
+    *,
+    of: Site = "output",
+    fixed: Site = (),
+    local: bool = False,
+    max_elements: int = MAX_ELEMENTS,
 ) -> Dependencies:
     """Which elements can affect `of[index]`. Index the result with a site to get a Boolean mask of that site's shape.
 
@@ -190,11 +197,11 @@ def dependencies(
 
 def influence(
     run: Run,
-    index: Any,
+    index: Index,
     *,
-    site: Any,
-    of: Any = "output",
-    fixed: Any = (),
+    site: Site,
+    of: Site = "output",
+    fixed: Site = (),
     local: bool = False,
     max_elements: int = MAX_ELEMENTS,
 ) -> Elements:

@@ -1,11 +1,13 @@
 """What all questions about elements share: a run's graph, its sites as values, and indices as masks."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from types import EllipsisType
+from typing import TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import plain_kernels
@@ -15,10 +17,12 @@ from graphsurgeon._elements.relations import Mask, compact
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
 from graphsurgeon._kernels.graph import HIDDEN, Step, Value
 from graphsurgeon._replay.lowered import Lowered, lower
-from graphsurgeon._run.run import require_run
-from graphsurgeon._tape.grammar import listed
+from graphsurgeon._run.run import Run, require_run
+from graphsurgeon._tape.grammar import Site, listed
 from graphsurgeon._tape.sites import Target
 from graphsurgeon._tape.tape import LAYOUT_GUARD
+
+Index: TypeAlias = "int | slice | EllipsisType | torch.Tensor | NDArray[np.generic] | Sequence[Index] | None"
 
 MAX_ELEMENTS = 2**31
 _NO_NUMBERS = (bool, str, type(None))
@@ -32,7 +36,9 @@ def asking(caller: str) -> Iterator[None]:
 
 
 class Question:
-    def __init__(self, caller: str, run: Any, fixed: Any, max_elements: int) -> None:
+    """A run that `caller` asks about, with the inputs that it takes as constants."""
+
+    def __init__(self, caller: str, run: Run, fixed: Site, max_elements: int) -> None:
         self.caller, self.run = caller, run
         self.held, self.sites = require_run(caller, run)
         self.tape = self.held.tape
@@ -55,7 +61,7 @@ class Question:
                 "`w.data *= mask`), or trace the parts before and after it apart."
             ) from None
 
-    def target(self, site: Any) -> Target:
+    def target(self, site: Site) -> Target:
         """A site that is one tensor, or holds only one."""
         target = self.sites.one(site)
         if len(target.slots) != 1:
@@ -75,7 +81,7 @@ class Question:
             raise GraphSurgeonError(f"`{target.label}` is a weight or buffer itself. Name a value computed from it.")
         return value
 
-    def mask(self, target: Target, index: Any) -> Mask:
+    def mask(self, target: Target, index: Index) -> Mask:
         """`value[index]` as a mask. None stands for all of the value."""
         shape = self.shape(target)
         mask = torch.zeros(shape, dtype=torch.bool, device="cpu")

@@ -7,13 +7,15 @@ import numpy as np
 
 from graphsurgeon._elements.relations import Mask, Relation, union
 from graphsurgeon._elements.rules.pointwise import is_tagged_pointwise, pointwise
-from graphsurgeon._elements.rules.table import RULES, Cuts, ElementRule, Known, dense, keeping
+from graphsurgeon._elements.rules.table import RULES, Cuts, ElementRule, Known, Link, dense, keeping
 from graphsurgeon._kernels.graph import KernelGraph, Step, Value
 
 Masks = dict[Value, Mask]  # A value with no marked element is absent.
 
 
 class Edge(NamedTuple):
+    """How one input of a step touches one of its outputs: through these relations, in turn."""
+
     source: Value
     target: Value
     relations: tuple[Relation, ...]
@@ -75,7 +77,7 @@ class Analysis:
                 _add(free, edge.target, edge.forward(free[edge.source]), free[edge.source])
         return edges
 
-    def _with_shifted_draws(self, step: Step, links: Iterable[Any]) -> list[Any]:
+    def _with_shifted_draws(self, step: Step, links: Iterable[Link]) -> list[Link]:
         """A sampler without a rule may draw more for some values than for others, which shifts all later draws."""
         shifted = [(source, out, keeping(source, out)) for source in self._shifters for out in step.outputs]
         self.known.bounds.update([step] if shifted else [])

@@ -7,16 +7,20 @@ so most masks are tiny. They are NumPy arrays, since small ops are quicker there
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]
+Positions = NDArray[np.intp]
 Shape = tuple[int, ...]
+_Scalar = TypeVar("_Scalar", bound=np.generic)
 
 
 class Relation(Protocol):
+    """Which elements of a source tensor touch which of a target."""
+
     def forward(self, mask: Mask) -> Mask:
         """The elements of the target that the marked ones of the source touch."""
 
@@ -24,11 +28,11 @@ class Relation(Protocol):
         """The elements of the source that touch the marked ones of the target."""
 
 
-def _at(axis: int, index: Any) -> tuple[Any, ...]:
+def _at(axis: int, index: slice | Positions) -> tuple[slice | Positions, ...]:
     return (*[slice(None)] * axis, index)
 
 
-def compact(array: NDArray[Any], start: int = 1) -> NDArray[Any]:
+def compact(array: NDArray[_Scalar], start: int = 1) -> NDArray[_Scalar]:
     """Cut each axis along which the array is constant to size one."""
     size = array.size
     for axis in range(start, array.ndim):
@@ -55,6 +59,8 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 class Reverse:
+    """A relation with its source and target swapped."""
+
     def __init__(self, relation: Relation) -> None:
         self.forward, self.backward = relation.backward, relation.forward
 
@@ -121,6 +127,8 @@ def blocks_of(source: Shape, target: Shape) -> list[tuple[range, range]]:
 
 
 class Reshape:
+    """Each element touches the one at the same place in row-major order."""
+
     def __init__(self, source: Shape, target: Shape) -> None:
         self._source, self._target = source, target
 
@@ -163,7 +171,7 @@ class Window:
 class Pairs:
     """Along `dim`, element `sources[k]` touches element `targets[k]`."""
 
-    def __init__(self, dim: int, sources: NDArray[Any], targets: NDArray[Any], sizes: tuple[int, int]) -> None:
+    def __init__(self, dim: int, sources: Positions, targets: Positions, sizes: tuple[int, int]) -> None:
         self._axis = dim + 1
         self._forward, self._backward = _grouped(sources, targets, sizes[1]), _grouped(targets, sources, sizes[0])
 
@@ -173,7 +181,7 @@ class Pairs:
     def backward(self, mask: Mask) -> Mask:
         return self._spread(mask, *self._backward)
 
-    def _spread(self, mask: Mask, taken: NDArray[Any], starts: NDArray[Any], reached: NDArray[Any], size: int) -> Mask:
+    def _spread(self, mask: Mask, taken: Positions, starts: Positions, reached: Positions, size: int) -> Mask:
         axis = self._axis
         if mask.shape[axis] == 1 and len(reached) == size:
             return mask
@@ -186,7 +194,7 @@ class Pairs:
         return compact(result)
 
 
-def _grouped(sources: NDArray[Any], targets: NDArray[Any], size: int) -> tuple[Any, Any, Any, int]:
+def _grouped(sources: Positions, targets: Positions, size: int) -> tuple[Positions, Positions, Positions, int]:
     order = np.argsort(targets, kind="stable")
     reached, starts = np.unique(targets[order], return_index=True)
     return sources[order], starts, reached, size
@@ -255,7 +263,7 @@ class Gather:
     """
 
     def __init__(
-        self, source: Shape, target: Shape, coordinates: Sequence[NDArray[Any] | None], valid: Mask | None = None
+        self, source: Shape, target: Shape, coordinates: Sequence[Positions | None], valid: Mask | None = None
     ) -> None:
         self._source, self._target, self._valid = source, target, valid
         self._coordinates = [c if c is None else compact(_with_ndim(c, len(target)), 0) for c in coordinates]
@@ -281,7 +289,7 @@ class Gather:
         result[(questions, *index)] = True
         return compact(result)
 
-    def _runs_uniformly(self, dim: int, coordinate: NDArray[Any], others: dict[int, Any], mask: Mask) -> bool:
+    def _runs_uniformly(self, dim: int, coordinate: Positions, others: dict[int, Positions], mask: Mask) -> bool:
         """Whether it alone counts along one dimension of the target, along which the mask does not vary."""
         size = self._source[dim]
         if coordinate.size != size or size not in coordinate.shape:
@@ -294,11 +302,11 @@ class Gather:
         )
 
 
-def _with_ndim(array: NDArray[Any], ndim: int) -> NDArray[Any]:
+def _with_ndim(array: Positions, ndim: int) -> Positions:
     return array.reshape((1,) * (ndim - array.ndim) + array.shape)
 
 
-def counting(size: int, dim: int, ndim: int) -> NDArray[Any]:
+def counting(size: int, dim: int, ndim: int) -> Positions:
     """The coordinate along one dimension."""
     return np.arange(size).reshape(_resized((1,) * ndim, dim, size))
 

@@ -20,11 +20,13 @@ from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tables import Table, Tabular, scaled
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.cost import count_flops
 
-Work = Callable[[], Any]
+Work = Callable[[], Tree]
+_Result = tuple[Tree, list[torch.Tensor]]  # A template and its tensors.
 _MIN_ROUNDS = 7  # With fewer than six, no 95% interval for a median exists.
 _MIN_SAMPLE = 1e-3  # Seconds. Quicker work is timed in batches.
 
@@ -68,7 +70,7 @@ def benchmark(
     check: bool = True,
     rtol: float | None = None,
     atol: float | None = None,
-    device: Any = None,
+    device: torch.device | str | int | None = None,
 ) -> Benchmark:
     """Check that two functions without arguments agree, time them in turns, and count their FLOPs and peak memory.
 
@@ -118,7 +120,7 @@ def benchmark(
     )
 
 
-def _takes_nothing(work: Any) -> bool:
+def _takes_nothing(work: Work) -> bool:
     try:
         inspect.signature(work.forward if isinstance(work, torch.nn.Module) else work).bind()
     except ValueError:  # A builtin that has no signature.
@@ -128,8 +130,10 @@ def _takes_nothing(work: Any) -> bool:
     return True
 
 
-def _compare(expected: Any, found: Any, rtol: float | None, atol: float | None) -> tuple[bool | None, str | None]:
-    def leaves(template: Any, tensors: list[Any]) -> list[tuple[str, Any]]:
+def _compare(
+    expected: _Result, found: _Result, rtol: float | None, atol: float | None
+) -> tuple[bool | None, str | None]:
+    def leaves(template: Tree, tensors: list[torch.Tensor]) -> list[tuple[str, object]]:
         parts = [(where, tensors[p] if type(p) is tree.Ref else p) for where, p in tree.walk(template, "result")]
         return [(where, _as_tensor(part)) for where, part in parts if part is not None]
 
@@ -152,13 +156,15 @@ def _compare(expected: Any, found: Any, rtol: float | None, atol: float | None) 
     return verdict, None
 
 
-def _as_tensor(value: Any) -> Any:
+def _as_tensor(value: object) -> object:
     """A Python float most likely came from a float32 tensor, and gets its tolerance."""
     is_array = hasattr(value, "__array__") and not isinstance(value, torch.Tensor)
     return torch.as_tensor(value) if is_array or isinstance(value, (float, complex)) else value
 
 
 class _Counter(Audit):
+    """Notes the cost of each kernel, and the devices that they run on."""
+
     def __init__(self) -> None:
         super().__init__()
         self.devices: set[torch.device] = set()

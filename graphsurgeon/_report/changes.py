@@ -1,6 +1,7 @@
 """A rewritten module's graph before and after, with the differences marked."""
 
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 from torch import fx
@@ -75,10 +76,10 @@ def _place_kept_values(sketch: Sketch, once: fx.Graph, each: fx.Graph) -> None:
     sketch.items = placed
 
 
-def _identities(graphs: list[fx.Graph], is_same_tape: bool) -> dict[Any, fx.Node]:
+def _identities(graphs: list[fx.Graph], is_same_tape: bool) -> dict[Hashable, fx.Node]:
     """Ops of two recordings correspond if they are the same call of the same op on the same line."""
-    calls: Counter[Any] = Counter()
-    found = {}
+    calls: Counter[Hashable] = Counter()
+    found: dict[Hashable, fx.Node] = {}
     for node in (node for graph in graphs for node in graph.nodes):
         meta = node.meta
         if node.op.startswith("call_") and ("op" in meta or not meta.get("helper")):

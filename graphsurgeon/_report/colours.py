@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -11,12 +11,15 @@ from graphsurgeon._base.tables import scaled
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._errors import GraphSurgeonError, Inexact
 from graphsurgeon._report.changes import before_and_after
-from graphsurgeon._report.profile import _inspect, _output_bytes, _time
-from graphsurgeon._report.sketch import forward_sketch, maker
+from graphsurgeon._report.op_costs import inspect_ops, output_bytes, time_ops
+from graphsurgeon._report.sketch import Drawable, maker, run_sketch
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._run.run import Run, require_run
-from graphsurgeon._tape.grammar import short
+from graphsurgeon._tape.grammar import Site, short
 from graphsurgeon._tape.graph import Graph
+
+# A mapping's keys are sites. Its type cannot say so, since a `dict[str, float]` would then not be one.
+ColorBy: TypeAlias = Mapping[Any, float | Tensor] | str
 
 _UNITS = {"time": "s", "memory": "B", "flops": "FLOP"}
 _TIMINGS = 3
@@ -25,7 +28,7 @@ _POSITIVE, _NEGATIVE, _NOT_FINITE = (0xF0, 0x7F, 0x2E), (0x4F, 0xA3, 0xDC), "#D9
 _DECADES = 1000  # Numbers that span more than this factor get a logarithmic scale.
 
 
-def measure(thing: Any, color_by: Any) -> tuple[str, dict[str, float]]:
+def measure(thing: Drawable, color_by: ColorBy) -> tuple[str, dict[str, float]]:
     """The legend's title, and numbers by `Item.key`, which for a run is the name of the fx node.
 
     A site's number goes to the op that made its value. The numbers of a mapping may be negative, infinite or NaN.
@@ -44,10 +47,7 @@ def measure(thing: Any, color_by: Any) -> tuple[str, dict[str, float]]:
     elif isinstance(thing, Rewritten) and thing.gs_report._account is not None:
         raise GraphSurgeonError("A compiled step is drawn by line, with the FLOPs of each. Leave `color_by` out.")
     elif color_by == "flops":
-        if isinstance(thing, Rewritten):
-            sketches = list(before_and_after(thing).values())
-        else:
-            sketches = [forward_sketch((thing.graph if isinstance(thing, Run) else thing)._builder().graph)]
+        sketches = before_and_after(thing).values() if isinstance(thing, Rewritten) else [run_sketch(thing)]
         return "FLOPs", _positive((item.key, item.flops) for sketch in sketches for item in sketch.items)
     what = "sites" if isinstance(color_by, Mapping) else f'"{color_by}"'
     raise GraphSurgeonError(
@@ -66,23 +66,23 @@ def _by_running(run: Run, what: str) -> tuple[str, dict[str, float]]:
     with outside_any_trace("calls gs.draw"):
         try:
             if what == "time":
-                title, costs = "time", _time(held, _TIMINGS)
+                title, costs = "time", time_ops(held, _TIMINGS)
             else:
-                title, costs = "saved for backward", _inspect(held, {node.index: [] for node in held.tape.nodes})[0]
+                title, costs = "saved for backward", inspect_ops(held).saved_bytes
         except Inexact as reason:
             raise GraphSurgeonError(f'Cannot measure the {what} of each op: {reason}. Use color_by="flops".') from None
     if what == "memory" and not any(costs.values()):
-        title, costs = "size of results", {index: _output_bytes(held, held.tape.nodes[index]) for index in names}
+        title, costs = "size of results", {index: output_bytes(held, held.tape.nodes[index]) for index in names}
     return title, _positive((name, costs.get(index, 0)) for index, name in names.items())
 
 
-def _by_site(run: Run, numbers: Mapping[Any, Any]) -> dict[str, float]:
+def _by_site(run: Run, numbers: Mapping[Site, float | Tensor]) -> dict[str, float]:
     held, sites = require_run("gs.draw", run, is_computed_with=False)
     builder, found = run.graph._builder(), dict[str, float]()
     ops = {f"%{name}" for name in held.tape.node_names.values()}
     for site, given in numbers.items():
         number = _number(site, given)
-        if site in ops:  # Finding one searches the tape, and a mapping may name them all.
+        if isinstance(site, str) and site in ops:  # Finding one searches the tape, and a mapping may name them all.
             found[site[1:]] = largest([found.get(site[1:], 0.0), number])
             continue
         for target in sites.all(site):
@@ -92,7 +92,7 @@ def _by_site(run: Run, numbers: Mapping[Any, Any]) -> dict[str, float]:
     return found
 
 
-def _number(site: Any, given: Any) -> float:
+def _number(site: Site, given: float | Tensor) -> float:
     try:
         return float(given.detach() if isinstance(given, Tensor) else given)
     except (TypeError, ValueError, RuntimeError):
@@ -107,11 +107,16 @@ def largest(numbers: Iterable[float]) -> float:
     return max(numbers, key=lambda number: (math.isnan(number), abs(number)))
 
 
-def spelled(color_by: Any, number: float) -> str:
-    return scaled(number, _UNITS[color_by]) if isinstance(color_by, str) else f"{number:.3g}"
+def unit_of(color_by: ColorBy | None) -> str:
+    """The user's own numbers have none."""
+    return _UNITS[color_by] if isinstance(color_by, str) else ""
 
 
-def combined(color_by: Any, numbers: Iterable[float]) -> float:
+def spelled(color_by: ColorBy | None, number: float) -> str:
+    return scaled(number, unit) if (unit := unit_of(color_by)) else f"{number:.3g}"
+
+
+def combined(color_by: ColorBy | None, numbers: Iterable[float]) -> float:
     """The number of a folded group: costs add up, and of the user's numbers the largest stands for the rest."""
     return sum(numbers) if isinstance(color_by, str) else largest(numbers)
 

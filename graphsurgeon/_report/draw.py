@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -16,10 +16,10 @@ from graphsurgeon._errors import GraphSurgeonError, require_count
 from graphsurgeon._gradients.concepts import Concepts
 from graphsurgeon._memory.report import MemoryReport
 from graphsurgeon._report.changes import before_and_after
-from graphsurgeon._report.colours import Scale, measure, spelled
+from graphsurgeon._report.colours import ColorBy, Scale, measure, spelled
 from graphsurgeon._report.fold import fold, has_inner_change
 from graphsurgeon._report.simplify import height, with_blocks, without_views
-from graphsurgeon._report.sketch import Sketch, autograd_sketch, forward_sketch
+from graphsurgeon._report.sketch import Drawable, LeafNames, Sketch, autograd_sketch, run_sketch
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._run.run import Run
 from graphsurgeon._tape.grammar import fits, unknown
@@ -36,15 +36,15 @@ _WIDE_NODES = 48  # An autograd graph may have this many if it is not tall, and 
 
 
 def draw(
-    thing: Any,
+    thing: Drawable,
     path: str | os.PathLike[str] | None = None,
     *,
-    params: Any = None,
+    params: LeafNames = None,
     show_saved: bool = False,
     depth: int | None = None,
-    expand: Any = (),
+    expand: str | Collection[str] = (),
     max_nodes: int | None = None,
-    color_by: Mapping[Any, Any] | str | None = None,
+    color_by: ColorBy | None = None,
 ) -> graphviz.Digraph:
     """Draw a run or its graph, a rewritten module before and after, or the autograd graph behind some tensors.
 
@@ -86,7 +86,7 @@ def draw(
     return picture
 
 
-def _chart(thing: Any) -> Picture | None:
+def _chart(thing: Drawable) -> Picture | None:
     from graphsurgeon._report.bars import bar_chart
     from graphsurgeon._report.heat_map import heat_maps
     from graphsurgeon._report.memory_plots import memory_plots
@@ -101,7 +101,7 @@ def _chart(thing: Any) -> Picture | None:
 
 
 def _sketches(
-    thing: Any, params: Any, show_saved: bool, max_nodes: int | None, may_simplify: bool
+    thing: Drawable, params: LeafNames, show_saved: bool, max_nodes: int | None, may_simplify: bool
 ) -> tuple[dict[str, Sketch], int]:
     """The panels by title, and how many nodes each may have."""
     if isinstance(thing, (Run, Graph, Rewritten)):
@@ -109,7 +109,7 @@ def _sketches(
             raise GraphSurgeonError(
                 "`show_saved` is for autograd graphs. Draw tensors, as in gs.draw(run.output, ...)."
             )
-        sketches = before_and_after(thing) if isinstance(thing, Rewritten) else {"": _run_sketch(thing)}
+        sketches = before_and_after(thing) if isinstance(thing, Rewritten) else {"": run_sketch(thing)}
         is_patched = any(has_inner_change(sketch.items) for sketch in sketches.values())
         return sketches, max_nodes or (_PATCHED_NODES if is_patched else _FORWARD_NODES)
     if isinstance(thing, nn.Module) or not tree.flatten(thing)[1]:
@@ -126,20 +126,13 @@ def _sketches(
     return {"": sketch}, budget
 
 
-def _run_sketch(thing: Run | Graph) -> Sketch:
-    sketch = forward_sketch((thing.graph if isinstance(thing, Run) else thing)._builder().graph)
-    if {item.status for item in sketch.items} <= {None, "computed"}:  # A first run is shaded by its FLOPs instead.
-        for item in sketch.items:
-            item.status = None
-    return sketch
-
-
-def _matcher(expand: Any, sketches: dict[str, Sketch]) -> Callable[[str], bool]:
-    patterns = list(expand) if isinstance(expand, (list, tuple, set)) else [expand]
-    if not all(isinstance(pattern, str) for pattern in patterns):
+def _matcher(expand: str | Collection[str], sketches: dict[str, Sketch]) -> Callable[[str], bool]:
+    given = list(expand) if isinstance(expand, (list, tuple, set)) else [expand]
+    patterns = [pattern for pattern in given if isinstance(pattern, str)]
+    if len(patterns) < len(given):
         raise GraphSurgeonError('`expand` takes paths of modules, as in expand=["layer2.0", "*.attn"].')
     paths = (
-        {path for sketch in sketches.values() for item in sketch.items for _, path, _ in item.scopes}
+        {scope.path for sketch in sketches.values() for item in sketch.items for scope in item.scopes}
         if patterns
         else set()
     )
@@ -152,12 +145,12 @@ def _matcher(expand: Any, sketches: dict[str, Sketch]) -> Callable[[str], bool]:
 
 
 def _compose(
-    thing: Any,
+    thing: Drawable,
     sketches: dict[str, Sketch],
     budget: int,
     depth: int | None,
     is_expanded: Callable[[str], bool],
-    color_by: Any,
+    color_by: ColorBy | None,
 ) -> Picture:
     from graphsurgeon._report.layout import STYLES, Layout
     from graphsurgeon._report.picture import Picture, label

@@ -1,11 +1,13 @@
 """Work in a run that this library could save, each with the call that would save it."""
 
+from __future__ import annotations
+
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
@@ -18,24 +20,24 @@ from graphsurgeon._rewrite.passes.dead import drop_dead
 from graphsurgeon._rewrite.passes.keys import call_key
 from graphsurgeon._rewrite.passes.repeats import merge_repeats
 from graphsurgeon._rewrite.passes.splice import find_repeats
-from graphsurgeon._tape.grammar import InputOf
+from graphsurgeon._tape.grammar import InputOf, Site
 from graphsurgeon._tape.sites import Sites, arguments_of
 from graphsurgeon._tape.tape import BOUNDARY, HELPER, Node, Tape
 
 _MAX_CLAIMS = 8
 _LEAST_SHARE = 0.02  # Of a step, below which compiling it is not worth advising.
 
-
+Row = dict[str, Any]  # Of a profile: numbers and text by name, fit for JSON.
 Finding = tuple[str, str, int, str]  # Its kind, a description, the FLOPs that it saves, and the call to make.
 
 
 def find_savings(
     held: Held, sites: Sites, inputs: dict[int, list[Tensor]], flops: dict[int, int]
-) -> tuple[list[dict[str, Any]], StepWork | None]:
+) -> tuple[list[Row], StepWork | None]:
     """`inputs` has the input tensors of each costly node. Also gives the whole step's work, if advice needed that."""
     found, step = list(_independent_work(held.tape, sites, flops)), None
     if not (held.changes or held.weights):  # A rewrite is of the original call, and these values are of a changed one.
-        flow, assumed = Flow(held.tape, held.values, held.results), list[Any]()
+        flow, assumed = Flow(held.tape, held.values, held.results), list["Site"]()
         shared = [finding for finding in _shared_work(flow, sites, inputs, flops, assumed) if finding[2]]
         if (shared or held.tape.reads_history) and (step := step_work(flow)) is not None:
             shared = _for_training(
@@ -58,7 +60,7 @@ def find_savings(
 
 
 def _for_training(
-    shared: list[Finding], plain: StepWork, claimed: StepWork | None, assumed: list[Any]
+    shared: list[Finding], plain: StepWork, claimed: StepWork | None, assumed: list[Site]
 ) -> list[Finding]:
     """`gs.compile` comes first where it saves more than `gs.optimize`. No claim is advised that it does not need."""
     by_optimize = sum(saved for _, _, saved, _ in shared)
@@ -70,7 +72,7 @@ def _for_training(
     return [advice, *(finding for finding in shared if needs_claims or finding[0] != "equal")]
 
 
-def _spelled(assumed: list[Any]) -> str:
+def _spelled(assumed: list[Site]) -> str:
     return f", assume_equal={assumed!r}".replace("input_of(", "gs.input_of(")
 
 
@@ -106,11 +108,11 @@ def _independent_work(tape: Tape, sites: Sites, flops: dict[int, int]) -> Iterat
 
 
 def _shared_work(
-    flow: Flow, sites: Sites, inputs: dict[int, list[Tensor]], flops: dict[int, int], assumed: list[Any]
+    flow: Flow, sites: Sites, inputs: dict[int, list[Tensor]], flops: dict[int, int], assumed: list[Site]
 ) -> Iterator[Finding]:
     """The sites that have to be assumed equal go into `assumed`."""
 
-    def describe(indices: Any, what: str) -> tuple[str, int]:
+    def describe(indices: Iterable[int], what: str) -> tuple[str, int]:
         costly = [flow.tape.nodes[index] for index in indices if flops.get(index)]
         more = f" and {len(costly) - 1} more" if len(costly) > 1 else ""
         return f"{what}: {flow.name(costly[0]) if costly else ''}{more}", sum(flops[node.index] for node in costly)
@@ -126,8 +128,8 @@ def _shared_work(
         if node.index in spliced or len(assumed) >= _MAX_CLAIMS:
             continue
         pairs = [(a, b) for a, b in zip(first.inputs, node.inputs, strict=True) if flow.real[a] != flow.real[b]]
-        named = [_site_for(flow.tape, sites, a, b) for a, b in pairs]
-        if named and None not in named:
+        named = [site for a, b in pairs if (site := _site_for(flow.tape, sites, a, b)) is not None]
+        if named and len(named) == len(pairs):
             flow.claims = claims_of(sites, [*assumed, *named])
             now = [repeat.index for repeat in find_repeats(flow)]
             if node.index in now:
@@ -139,7 +141,7 @@ def _shared_work(
 def _near_repeats(flow: Flow, nodes: list[Node], inputs: dict[int, list[Tensor]]) -> Iterator[tuple[Node, Node]]:
     """Pairs of costly nodes that do the same to nearly the same values. Sorting by size spares comparing all pairs."""
     tape = flow.tape
-    buckets: dict[Any, list[tuple[float, int]]] = defaultdict(list)
+    buckets: dict[Hashable, list[tuple[float, int]]] = defaultdict(list)
     for node in nodes:
         tensors = inputs.get(node.index)
         if tensors is None or node.draws or not all(_torch.is_dense(t) and not t.is_meta for t in tensors):
@@ -162,7 +164,7 @@ def _magnitudes(tensor: Tensor) -> Tensor:
     return (tensor.abs() if tensor.is_complex() else tensor).detach().float().abs()
 
 
-def _site_for(tape: Tape, sites: Sites, first: int, second: int) -> Any:
+def _site_for(tape: Tape, sites: Sites, first: int, second: int) -> Site | None:
     """What to put in `assume_equal` to equate two slots: a module's input if there is one, or else two fx names."""
     chains = [list(_names_of(tape, slot)) for slot in (first, second)]
     for (owner, arg, call), (other, other_arg, other_call) in reversed(list(zip(*chains, strict=False))):
@@ -174,7 +176,7 @@ def _site_for(tape: Tape, sites: Sites, first: int, second: int) -> Any:
     return names if len(set(names)) == 2 else None
 
 
-def _names_of(tape: Tape, slot: int) -> Iterator[tuple[Any, Any, Any]]:
+def _names_of(tape: Tape, slot: int) -> Iterator[tuple[nn.Module | None, int | str, int | None]]:
     """Going back from a slot: each module that receives it with the argument and call, then the op that made it."""
     while (index := tape.producers[slot]) >= 0:
         node = tape.nodes[index]

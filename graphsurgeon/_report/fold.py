@@ -4,16 +4,15 @@ import heapq
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from graphsurgeon._report.sketch import Item
 
 _MAX_PERIODS = 48  # How many lengths of a repeat to try at each position.
 _MIN_LOOSE = 3
 _RESHAPES = {"view", "reshape"}
-_CHANGES = ("changed", "added", "removed")
+CHANGES = ("changed", "added", "removed")
 _FAN_OUT = 16  # A group with far more parts than this is cut into stretches.
 
 
@@ -52,12 +51,14 @@ def fold(
 
 
 class _Grouper:
+    """Nests items by module, and with `compress` gathers repeats and long runs of ops too."""
+
     def __init__(self, is_expanded: Callable[[str], bool], budget: int, compress: bool, by_number: bool) -> None:
         self._by_number = by_number
         self._is_expanded, self._compress, self._budget = is_expanded, compress, budget
-        self._signatures: dict[Any, int] = {}
+        self._signatures: dict[Hashable, int] = {}
 
-    def _signed(self, unit: Unit, *traits: Any) -> Unit:
+    def _signed(self, unit: Unit, *traits: Hashable) -> Unit:
         unit.signature = self._signatures.setdefault((unit.kind, *traits), len(self._signatures))
         return unit
 
@@ -67,8 +68,7 @@ class _Grouper:
             if not scope:
                 parts += [self._item(item) for item in run]
                 continue
-            _, inner_path, inner_name = scope[0]
-            inner = self.group("module", list(run), level + 1, inner_path, inner_name)
+            inner = self.group("module", list(run), level + 1, scope[0].path, scope[0].kind)
             parts.append(inner.parts[0] if len(inner.items) == 1 else inner)
         if self._compress:
             parts = self._stretches(self._loose(self._repeats(parts)), level == 0)
@@ -108,7 +108,7 @@ class _Grouper:
     def _loose(self, units: list[Unit]) -> list[Unit]:
         """Gather runs of cheap ops that belong to no layer of their own, such as those that build a mask."""
 
-        def is_loose(unit: Unit) -> Any:
+        def is_loose(unit: Unit) -> Hashable:
             item = unit.items[0]
             is_plain = unit.kind == "item" and not (item.flops or item.is_costly or item.is_end or item.notes)
             return is_plain and item.status not in ("changed", "shim") and (item.scopes, item.status)
@@ -192,7 +192,7 @@ def _weight(items: list[Item]) -> tuple[float, ...]:
 
 def _is_partly_changed(unit: Unit) -> bool:
     statuses = {item.status for item in unit.items}
-    return len(statuses) > 1 and not statuses.isdisjoint(_CHANGES)
+    return len(statuses) > 1 and not statuses.isdisjoint(CHANGES)
 
 
 def _open_within(root: Unit, budget: int) -> None:
@@ -205,7 +205,7 @@ def _open_within(root: Unit, budget: int) -> None:
         part.is_open = False
     shown = list(visible(root))
     count, order = len(shown), itertools.count()
-    waiting: list[tuple[Any, ...]] = []
+    waiting: list[tuple[bool, int, list[float], int, list[Unit]]] = []
 
     def offer(units: Sequence[Unit], level: int) -> None:
         alike = defaultdict(list)
@@ -218,7 +218,7 @@ def _open_within(root: Unit, budget: int) -> None:
 
     offer(shown, 0)
     while waiting:
-        _, level, *_, group = heapq.heappop(waiting)
+        _, level, _, _, group = heapq.heappop(waiting)
         if count + sum(len(_inner(unit).parts) - 1 for unit in group) > budget:  # Then show one as an example.
             fitting = [unit for unit in group if count + len(_inner(unit).parts) - 1 <= budget]
             fitting.sort(key=lambda unit: (_weight(unit.items)[0], len(_inner(unit).parts)), reverse=True)

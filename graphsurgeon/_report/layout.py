@@ -3,10 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from graphsurgeon._base.tables import percent, scaled
-from graphsurgeon._report.colours import Scale, combined, spelled
+from graphsurgeon._report.colours import ColorBy, Scale, combined, spelled
 from graphsurgeon._report.fold import Unit, visible
 from graphsurgeon._report.picture import Picture, heading, label, text
 from graphsurgeon._report.sketch import ELLIPSIS, TIMES, Item, Sketch, stem
@@ -39,7 +38,9 @@ _ROOMY = 14  # Up to this many nodes, each takes two lines.
 
 
 class Layout:
-    def __init__(self, sketch: Sketch, root: Unit, color_by: Any = None) -> None:
+    """Adds one folded sketch to a picture: a node for each closed unit, and a box for each open one."""
+
+    def __init__(self, sketch: Sketch, root: Unit, color_by: ColorBy | None = None) -> None:
         self._sketch, self._root, self._color_by = sketch, root, color_by
         self._scale: Scale | None = None
         self.has_loops = False
@@ -161,7 +162,7 @@ class Layout:
         flops = sum(item.flops for item in items)
         return f"{percent(flops / self._flops)} FLOPs" if flops else ""
 
-    def _style(self, items: list[Item]) -> dict[str, Any]:
+    def _style(self, items: list[Item]) -> dict[str, str]:
         if self._scale is not None:
             return {} if (number := self._number(items)) is None else {"fillcolor": self._scale.colour(number)}
         statuses = Counter(item.status for item in items)

@@ -13,6 +13,8 @@ import graphviz
 
 from graphsurgeon._errors import GraphSurgeonError
 
+_Path = str | os.PathLike[str]
+
 _FORMATS = ("svg", "png", "pdf")
 _FONT = "Helvetica"
 _lock = threading.Lock()
@@ -69,6 +71,8 @@ def _quiet() -> Iterator[None]:
 
 
 class Picture(graphviz.Digraph):
+    """What `gs.draw` gives: a `Digraph` with the library's fonts and legend, which renders itself in this process."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("name"):  # A subgraph inherits all of these.
             super().__init__(*args, **kwargs)
@@ -104,11 +108,11 @@ class Picture(graphviz.Digraph):
         with _quiet():
             return pygraphviz.AGraph(string=self.source).draw(format=format, prog="dot")
 
-    def pipe(self, format: str | None = None, *_: Any, encoding: str | None = None, **__: Any) -> Any:
+    def pipe(self, format: str | None = None, *_: object, encoding: str | None = None, **__: object) -> bytes | str:
         data = self._rendered(format or self.format)
         return data if encoding is None else data.decode(encoding)
 
-    def render(self, filename: Any = None, directory: Any = None, *_: Any, **options: Any) -> str:
+    def render(self, filename: _Path | None = None, directory: _Path | None = None, *_: object, **options: Any) -> str:
         """As in `graphviz`, except that the source is not saved and no viewer opens."""
         stem = Path(directory or self.directory) / (filename or self.filename)
         file = Path(options.get("outfile") or f"{stem}.{options.get('format') or self.format}")
@@ -116,7 +120,7 @@ class Picture(graphviz.Digraph):
         self.write(file)
         return str(file)
 
-    def write(self, path: str | os.PathLike[str]) -> None:
+    def write(self, path: _Path) -> None:
         file = Path(path)
         suffix = file.suffix.lower().removeprefix(".")
         if suffix not in (*_FORMATS, "dot", "gv"):

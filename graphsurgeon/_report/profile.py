@@ -1,25 +1,16 @@
 """`profile`: where a run's work and memory go, and what could be saved."""
 
-import math
-import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from graphsurgeon._autograd.live_graph import newly_held_bytes
-from graphsurgeon._base.clock import Clock
 from graphsurgeon._base.tables import Table, Tabular, percent, scaled
 from graphsurgeon._base.tracing import outside_any_trace
-from graphsurgeon._errors import Inexact, require_count, warn_fallback
-from graphsurgeon._kernels.strides import exact_copy
-from graphsurgeon._replay.execution import Execution
+from graphsurgeon._errors import Inexact, Source, require_count, warn_fallback
 from graphsurgeon._replay.held import Held
-from graphsurgeon._report.findings import find_savings
+from graphsurgeon._report.findings import Row, find_savings
+from graphsurgeon._report.op_costs import inspect_ops, output_bytes, time_ops
 from graphsurgeon._run.run import Run, require_run
-from graphsurgeon._tape.tape import Node
 
 _MEASURES = ("flops", "seconds", "output_bytes", "saved_bytes")
 _MAX_ROWS, _PEAK_ROWS = 24, 6
@@ -42,12 +33,12 @@ class Profile(Tabular):
 
     def __init__(
         self,
-        total: dict[str, Any],
-        modules: dict[str, Any],
-        findings: list[Any],
+        total: Row,
+        modules: dict[str, Row],
+        findings: list[Row],
         depth: int | None,
         step: dict[str, int] | None = None,
-        peak: Sequence[dict[str, Any]] = (),
+        peak: Sequence[Row] = (),
     ) -> None:
         self.peak = list(peak)
         self.total, self.modules, self.findings, self.step = total, modules, findings, step
@@ -66,7 +57,7 @@ class Profile(Tabular):
             "peak": [dict(row) for row in self.peak],
         }
 
-    def _cells(self, row: dict[str, Any]) -> list[str]:
+    def _cells(self, row: Row) -> list[str]:
         share = percent(row["flops"] / self.total["flops"]) if row["flops"] else ""
         units = {"flops": "", "seconds": "s", "output_bytes": "B", "saved_bytes": "B"}
         flops, *others = (scaled(row[key], unit) if row[key] else "" for key, unit in units.items())
@@ -132,18 +123,18 @@ def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
     held, sites = require_run("gs.profile", run)
     require_count(repeats=repeats)
     tape = held.tape
-    costs: dict[int, dict[str, Any]] = {
-        index: {"flops": run.report._node_flops(index), "output_bytes": _output_bytes(held, tape.nodes[index])}
+    costs: dict[int, Row] = {
+        index: {"flops": run.report._node_flops(index), "output_bytes": output_bytes(held, tape.nodes[index])}
         for index in tape.node_names
     }
-    findings: list[Any] = []
-    step, shapes = None, defaultdict[int, list[str]](list)
+    findings: list[Row] = []
+    step, shapes = None, dict[int, list[str]]()
     with outside_any_trace("calls gs.profile"):
         try:
-            saved, values, fresh = _inspect(held, shapes)
-            findings, step = find_savings(fresh, sites, values, {index: cost["flops"] for index, cost in costs.items()})
-            del values, fresh
-            seconds = _time(held, repeats)
+            saved, shapes, inputs, fresh = inspect_ops(held)
+            findings, step = find_savings(fresh, sites, inputs, {index: cost["flops"] for index, cost in costs.items()})
+            del inputs, fresh
+            seconds = time_ops(held, repeats)
             for index, cost in costs.items():
                 cost.update(seconds=seconds.get(index, 0.0), saved_bytes=saved[index])
         except Inexact as reason:
@@ -159,8 +150,8 @@ def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
     )
 
 
-def _peak(held: Held, costs: dict[int, dict[str, Any]], shapes: dict[int, list[str]]) -> list[dict[str, Any]]:
-    rows: dict[Any, dict[str, Any]] = {}
+def _peak(held: Held, costs: dict[int, Row], shapes: dict[int, list[str]]) -> list[Row]:
+    rows: dict[tuple[str, Source], Row] = {}
     sizes = {index: cost["saved_bytes"] for index, cost in costs.items() if cost.get("saved_bytes")}
     for index in sorted(sizes, key=lambda index: -sizes[index]):
         node = held.tape.nodes[index]
@@ -172,12 +163,12 @@ def _peak(held: Held, costs: dict[int, dict[str, Any]], shapes: dict[int, list[s
     return sorted(rows.values(), key=lambda row: -row["bytes"])
 
 
-def _summed(costs: list[dict[str, Any]]) -> dict[str, Any]:
+def _summed(costs: list[Row]) -> Row:
     return {key: sum(c[key] for c in costs) if all(key in c for c in costs) else None for key in _MEASURES}
 
 
-def _by_module(held: Held, costs: dict[int, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    rows: dict[str, dict[str, Any]] = {}
+def _by_module(held: Held, costs: dict[int, Row]) -> dict[str, Row]:
+    rows: dict[str, Row] = {}
     members = defaultdict(list)
     for node in held.tape.nodes:
         lineage = {scope.path: scope for scope in node.scope.lineage()} if node.scope is not None else {}
@@ -187,54 +178,3 @@ def _by_module(held: Held, costs: dict[int, dict[str, Any]]) -> dict[str, dict[s
             if node.index in costs:
                 members[path].append(costs[node.index])
     return {path: row | _summed(members[path]) for path, row in rows.items()}
-
-
-def _output_bytes(held: Held, node: Node) -> int:
-    """Views and writes in place take no memory of their own."""
-    storages, metas = held.tape.storages, held.metas
-    old = {storages[slot] for slot in node.inputs}
-    return sum(
-        math.prod(metas[s].shape or ()) * metas[s].dtype.itemsize for s in node.outputs if storages[s] not in old
-    )
-
-
-def _inspect(held: Held, shapes: dict[int, list[str]]) -> tuple[dict[int, int], dict[int, list[Tensor]], Held]:
-    """By node: the bytes that it saves for backward, and the inputs of a costly one as it saw them. Fills `shapes`."""
-    saved: dict[int, int] = defaultdict(int)
-    inputs: dict[int, list[Tensor]] = {}
-    counted = {held.tape.storages[slot] for slot in held.tape.labels}
-
-    def around(node: Node, tensors: list[Tensor], call: Callable[[], Any]) -> Any:
-        def pack(tensor: Tensor) -> Tensor:
-            if node.modes.region is None:  # A checkpointed block keeps nothing.
-                saved[node.index] += (size := newly_held_bytes(tensor, counted))
-                shapes[node.index] += ["x".join(map(str, tensor.shape))] * bool(size and tensor.ndim)
-            return tensor.detach()
-
-        if node.costs:
-            overwritten = [held.tape.aliases.overwritten(slot, node.index - 1) for slot in node.inputs]
-            inputs[node.index] = [exact_copy(t) if o else t for t, o in zip(tensors, overwritten, strict=True)]
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            return call()
-
-    execution = Execution(held, around)
-    execution.run()
-    execution.held.results = held.results
-    return saved, inputs, execution.held
-
-
-def _time(held: Held, repeats: int) -> dict[int, float]:
-    devices = {meta.device for meta in held.metas}
-    clock = Clock(next((device for device in devices if device.type != "cpu"), torch.device("cpu")))
-    marks = defaultdict(list)
-
-    def around(node: Node, _: list[Tensor], call: Callable[[], Any]) -> Any:
-        start = clock.mark()
-        result = call()
-        marks[node.index].append((start, clock.mark()))
-        return result
-
-    for _ in range(repeats):
-        Execution(held, around).run()
-    clock.wait()
-    return {index: statistics.median(clock.between(*pair) for pair in pairs) for index, pairs in marks.items()}

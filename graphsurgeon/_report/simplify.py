@@ -4,7 +4,7 @@ import itertools
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from graphsurgeon._report.sketch import Item, Sketch, stem
+from graphsurgeon._report.sketch import Enclosure, Item, Sketch, stem
 
 _VIEWS = {
     *("View", "UnsafeView", "Reshape", "ReshapeAlias", "T", "Transpose", "Permute", "Expand"),
@@ -64,6 +64,6 @@ def with_blocks(sketch: Sketch) -> Sketch:
             name = ", ".join(f"{count} {op}" for op, count in costly.most_common(2))
             paths = [item.path.split(".") for item in members if item.path]
             shared = itertools.takewhile(lambda words: len(set(words)) == 1, zip(*paths, strict=False))
-            scope = start, ".".join(words[0] for words in shared), f"block with {name}"
+            scope = Enclosure(start, ".".join(words[0] for words in shared), f"block with {name}")
             scoped.update({item.key: replace(item, scopes=(scope,)) for item in members})
     return Sketch([scoped.get(item.key, item) for item in sketch.items], sketch.edges)

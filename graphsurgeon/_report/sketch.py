@@ -1,13 +1,28 @@
 """What a picture is to show, before folding and layout."""
 
+from __future__ import annotations
+
 import os
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from torch import fx
+from torch import Tensor, fx, nn
 
+from graphsurgeon._autograd.timeline import Scope
 from graphsurgeon._base.tables import scaled
+from graphsurgeon._base.tree import Tree
+from graphsurgeon._rewrite.runtime.module import Rewritten
+from graphsurgeon._run.run import Run
+from graphsurgeon._tape.graph import Graph
+
+if TYPE_CHECKING:
+    import networkx
+
+Drawable: TypeAlias = Run | Graph | Rewritten | Tree
+LeafNames: TypeAlias = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None
+_Shape: TypeAlias = tuple[int, ...] | None  # A nested tensor has none.
 
 TIMES, ELLIPSIS = "\N{MULTIPLICATION SIGN}", "\N{HORIZONTAL ELLIPSIS}"
 _SHIMS = ("Graft", "CustomGradient", "Rewirable", "RewiredGradient")
@@ -17,13 +32,24 @@ _PREPARATIONS = ("TBackward", "Transpose", "Permute", "View", "UnsafeView", "Res
 _COSTLY = re.compile(r"^(Add|B|Badd|Addb|Grouped)?[Mm][mv]$|Matmul|Linear$|Conv|Attention|Rnn|Lstm|Softmax$|Linalg|Fft")
 
 
+class Enclosure(NamedTuple):
+    """A module's call, or a block that was found, which is drawn as a box around its items."""
+
+    owner: int  # Tells apart those that are otherwise alike: the number of its trace, or where the block starts.
+    path: str
+    kind: str  # The name of the module's class.
+    call: int = 0
+
+
 @dataclass(eq=False)
 class Item:
+    """One op, input or output to show."""
+
     key: str
     title: str
     path: str = ""
     shape: str = ""
-    scopes: tuple[Any, ...] = ()  # The module calls around it, outermost first, each as (identity, path, class name).
+    scopes: tuple[Enclosure, ...] = ()  # Outermost first.
     status: str | None = None
     is_end: bool = False  # An input or an output.
     flops: int = 0
@@ -36,11 +62,13 @@ class Item:
 
 @dataclass(eq=False)
 class Sketch:
+    """The items of one graph and the edges between them, by the items' keys."""
+
     items: list[Item] = field(default_factory=list)  # In the order that they ran.
     edges: dict[tuple[str, str], str] = field(default_factory=dict)  # With each one's kind.
 
 
-def shape_text(shape: Any) -> str:
+def shape_text(shape: _Shape | list[_Shape]) -> str:
     if isinstance(shape, list):
         return ", ".join(map(shape_text, shape[:3])) + (f", {ELLIPSIS}" if len(shape) > 3 else "")
     return "" if shape is None else TIMES.join(map(str, shape)) or "scalar"
@@ -51,8 +79,8 @@ def stem(title: str) -> str:
     return re.sub(r"(Backward)+\d*$", "", title)
 
 
-def _scopes(scope: Any, owner: int = 0) -> tuple[Any, ...]:
-    return () if scope is None else tuple(((owner, s.path, s.call), s.path, s.kind) for s in scope.lineage())
+def _scopes(scope: Scope | None, owner: int = 0) -> tuple[Enclosure, ...]:
+    return () if scope is None else tuple(Enclosure(owner, s.path, s.kind, s.call) for s in scope.lineage())
 
 
 def forward_sketch(graph: fx.Graph, prefix: str = "") -> Sketch:
@@ -85,6 +113,19 @@ def forward_sketch(graph: fx.Graph, prefix: str = "") -> Sketch:
     return sketch
 
 
+def fx_graph(thing: Run | Graph) -> fx.Graph:
+    return (thing.graph if isinstance(thing, Run) else thing)._builder().graph
+
+
+def run_sketch(thing: Run | Graph) -> Sketch:
+    """A first run has no statuses. It is shaded by its FLOPs instead."""
+    sketch = forward_sketch(fx_graph(thing))
+    if {item.status for item in sketch.items} <= {None, "computed"}:
+        for item in sketch.items:
+            item.status = None
+    return sketch
+
+
 def maker(node: fx.Node) -> fx.Node:
     """Pictures leave out the helpers that take a tensor from an op's several results."""
     while "op" not in node.meta and node.all_input_nodes:
@@ -99,7 +140,7 @@ def _foreign_op(node: fx.Node) -> str | None:
     return str(getattr(node.target, "__name__", node.target))
 
 
-def autograd_sketch(graph: Any, show_saved: bool) -> Sketch:
+def autograd_sketch(graph: networkx.DiGraph, show_saved: bool) -> Sketch:
     """Parameters, and the views that lead from them to an op, are folded into that op."""
     sketch, weights = Sketch(), dict[str, list[tuple[str | None, str]]]()
     for key, node in graph.nodes(data=True):

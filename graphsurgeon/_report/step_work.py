@@ -14,6 +14,8 @@ from graphsurgeon._rewrite.flow import Flow
 
 
 class StepWork(NamedTuple):
+    """The FLOPs of a training step, and how many of them compiling saves."""
+
     phases: dict[str, int]  # Of the eager step.
     saved: int  # By `gs.compile`.
 

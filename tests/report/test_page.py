@@ -14,7 +14,7 @@ from torch import nn
 
 import graphsurgeon as gs
 from graphsurgeon._report.page import page_html
-from graphsurgeon._report.page.survey import summary
+from graphsurgeon._report.page.values import summary
 from graphsurgeon._report.page.views import views_of
 
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking

@@ -1,19 +1,19 @@
 """The kernels of backward passes. A gradient flows back along the links of its forward kernel."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from graphsurgeon._elements.relations import Groups, Reverse
+from graphsurgeon._elements.relations import Groups, Relation, Reverse
 from graphsurgeon._elements.rules.table import RULES, Known, Link, broadcast, dim_of, keeping, mapped, rule
 from graphsurgeon._kernels.cost import ATTENTIONS
 from graphsurgeon._kernels.facts import FACTS
 from graphsurgeon._kernels.graph import Step, Value, places_of, values_in
+from graphsurgeon._torch import OpOverload
 
 aten = torch.ops.aten
 # By backward kernel: its forward, and those arguments of that which go by other names.
-_FORWARDS: dict[str, tuple[Any, dict[str, str]]] = {
+_FORWARDS: dict[str, tuple[OpOverload, dict[str, str]]] = {
     "select_backward": (aten.select.int, {}),
     "slice_backward": (aten.slice.Tensor, {}),
     "diagonal_backward": (aten.diagonal.default, {}),
@@ -29,11 +29,13 @@ _FORWARDS: dict[str, tuple[Any, dict[str, str]]] = {
 }
 
 
-def _results(step: Step) -> list[Any]:
+def _results(step: Step) -> list[Value | None]:
     return step.result if type(step.result) is list else [step.result]
 
 
-def _forward_links(step: Step, known: Known, op: Any, source: Value, renamed: dict[str, str]) -> list[list[Any]]:
+def _forward_links(
+    step: Step, known: Known, op: OpOverload, source: Value, renamed: dict[str, str]
+) -> list[list[Relation]]:
     """The relations that lead from the gradient of the forward kernel's result to `source`, its first argument."""
     names = list(places_of(FACTS.of(op)))[1:]
     forward = step.replaced(op, source, *(step[renamed.get(name, name)] for name in names), out=step.args[0])
@@ -82,7 +84,7 @@ def _pointwise_loss(step: Step, known: Known) -> Iterator[Link]:
     return ((source, step.out, broadcast(source, step.out.shape)) for source in step.operands)
 
 
-def _apart(step: Step, known: Known, along: dict[Any, list[int]]) -> Iterator[Link]:
+def _apart(step: Step, known: Known, along: dict[Value, list[int]]) -> Iterator[Link]:
     """A bound. `along` has the values that keep some dimensions apart, and where each of those lies in them."""
     known.bounds.add(step)
     for source in step.inputs:
@@ -104,7 +106,7 @@ def _norm_within_samples(step: Step, known: Known) -> Iterator[Link]:
 
 @rule("native_batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward batch_norm_backward")
 def _batch_norm(step: Step, known: Known) -> Iterator[Link]:
-    source, along = step["input"], dict[Any, list[int]]()
+    source, along = step["input"], dict[Value, list[int]]()
     others = [] if step["train"] is not False else [dim for dim in range(source.ndim) if dim != 1]
     for value in (*step.inputs, *step.outputs):
         along[value] = [1, *others] if value.shape == source.shape else [0] if value.shape == source.shape[1:2] else []

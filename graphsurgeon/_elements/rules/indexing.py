@@ -5,9 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from graphsurgeon._elements.relations import Gate, Gather, Relation, Reshape, Reverse, Shape, Window, counting
+from graphsurgeon._elements.relations import (
+    Gate,
+    Gather,
+    Positions,
+    Relation,
+    Reshape,
+    Reverse,
+    Shape,
+    Window,
+    counting,
+)
 from graphsurgeon._elements.rules.table import (
     Known,
     Link,
@@ -34,14 +43,14 @@ class _Selection(NamedTuple):
     is_constant: bool
 
 
-def _positions(known: Known, index: Value, size: int) -> NDArray[Any] | None:
+def _positions(known: Known, index: Value, size: int) -> Positions | None:
     constant = known.constant(index)
     return None if constant is None else np.asarray(constant.cpu().numpy().astype(np.intp) % max(1, size))
 
 
 def _advanced(source: Value, indices: list[Value | None], known: Known) -> _Selection:
     """As in `source[indices]`."""
-    by_dim: dict[int, tuple[Value, Shape, NDArray[Any] | None]] = {}
+    by_dim: dict[int, tuple[Value, Shape, Positions | None]] = {}
     dim = 0
     for index in indices:
         if index is not None and index.dtype in _MASKS:
@@ -57,7 +66,7 @@ def _advanced(source: Value, indices: list[Value | None], known: Known) -> _Sele
     start = min(by_dim) if by_dim and max(by_dim) - min(by_dim) < len(by_dim) else 0
     shape = (*(source.shape[d] for d in others[:start]), *common, *(source.shape[d] for d in others[start:]))
     after = len(others) - start
-    coordinates: list[Any] = [None] * source.ndim
+    coordinates: list[Positions | None] = [None] * source.ndim
     for place, dim in enumerate(others):
         coordinates[dim] = counting(source.shape[dim], place + len(common) * (place >= start), len(shape))
     reaches = {}
@@ -71,7 +80,9 @@ def _advanced(source: Value, indices: list[Value | None], known: Known) -> _Sele
 
 def _elementwise(source: Value, dim: int, index: Value, known: Known) -> _Selection:
     """As in `source.gather(dim, index)`."""
-    coordinates: list[Any] = [counting(size, d, index.ndim) for d, size in enumerate(index.shape)] or [None]
+    coordinates: list[Positions | None] = [counting(size, d, index.ndim) for d, size in enumerate(index.shape)] or [
+        None
+    ]
     coordinates[dim] = _positions(known, index, source.shape[dim] if source.ndim else 1)
     gather = Gather(source.shape, index.shape, coordinates[: source.ndim])
     return _Selection(index.shape, gather, [(index, None)], index not in known.free)
@@ -149,7 +160,7 @@ def _negative_log_likelihood(step: Step, known: Known) -> Iterator[Link]:
     chosen = None if constant is None else constant.cpu().numpy()
     valid = None if chosen is None else np.asarray(chosen != step["ignore_index"])
     picked = None if chosen is None else np.asarray(chosen * valid)
-    coordinates: list[Any] = [counting(size, dim, target.ndim) for dim, size in enumerate(target.shape)]
+    coordinates: list[Positions | None] = [counting(size, dim, target.ndim) for dim, size in enumerate(target.shape)]
     coordinates = [*coordinates[:classes], picked, *coordinates[classes:]][: scores.ndim]
     reduce = None if out.shape == target.shape else keeping(target, out)
     yield scores, out, Gather(scores.shape, target.shape, coordinates, valid), reduce

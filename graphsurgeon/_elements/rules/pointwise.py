@@ -12,6 +12,7 @@ from graphsurgeon._elements.rules.table import (
     Cuts,
     Known,
     Link,
+    Operand,
     broadcast,
     is_masking,
     is_nonzero,
@@ -42,7 +43,7 @@ def is_tagged_pointwise(name: str) -> bool:
     )
 
 
-def _link(step: Step, source: Any, *cuts: Mask | None) -> Link:
+def _link(step: Step, source: Operand, *cuts: Mask | None) -> Link:
     return source, step.out, broadcast(source, step.out.shape), unless(*cuts)
 
 

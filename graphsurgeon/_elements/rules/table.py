@@ -15,6 +15,7 @@ from graphsurgeon._kernels.graph import Step, Value
 # A source, a target, and the relations that lead from one to the other. Sources that are no tensors, and relations
 # that are None, are skipped.
 Link = tuple[Any, ...]
+Operand = Value | complex | None  # An argument of a kernel where a tensor may stand.
 
 
 class Cuts(enum.Enum):
@@ -34,21 +35,21 @@ class Known:
         self.cuts = cuts
         self.assumes_finite: dict[Step, list[Value]] = {}  # The values for which a step's links need that.
 
-    def if_finite(self, step: Step, pattern: Mask | None, *values: Any) -> Mask | None:
+    def if_finite(self, step: Step, pattern: Mask | None, *values: Operand) -> Mask | None:
         """A pattern of zero factors or masking terms, which cuts links only while `values` are finite."""
         if pattern is None or self.cuts is Cuts.CHOICES:
             return None
         self.assumes_finite.setdefault(step, []).extend(value for value in values if isinstance(value, Value))
         return pattern
 
-    def zeros(self, factor: Any) -> Mask | None:
+    def zeros(self, factor: Operand) -> Mask | None:
         """Where a product with `factor` is zero. Its sign still follows the other factor."""
         return self.where(factor, is_zero) if self.cuts is Cuts.ALL else None
 
     def constant(self, value: Value) -> Tensor | None:
         return None if value in self.free else value.tensor()
 
-    def where(self, value: Any, test: Callable[[Tensor], Tensor]) -> Mask | None:
+    def where(self, value: Operand, test: Callable[[Tensor], Tensor]) -> Mask | None:
         """The constant elements that pass the test, as a pattern that broadcasts to the value, if there are any."""
         if not isinstance(value, Value):
             return np.ones((), bool) if value is not None and test(torch.tensor(value, device="cpu")) else None
@@ -97,7 +98,7 @@ def dense(step: Step, known: Known) -> Iterator[Link]:
     return ((source, target, keeping(source, target)) for source in step.inputs for target in step.outputs)
 
 
-def mapped(source: Any, sources: Sequence[int | None]) -> Relation | None:
+def mapped(source: Operand, sources: Sequence[int | None]) -> Relation | None:
     """`Dims` for a value, whose dimensions of size one may broadcast."""
     if not isinstance(source, Value):
         return None
@@ -107,13 +108,13 @@ def mapped(source: Any, sources: Sequence[int | None]) -> Relation | None:
 _dims = functools.cache(Dims)
 
 
-def keeping(source: Any, target: Value, dims: Iterable[int] = ()) -> Relation | None:
+def keeping(source: Operand, target: Value, dims: Iterable[int] = ()) -> Relation | None:
     """These dimensions run alongside each other, and along all others everything touches."""
     kept = set(dims)
     return mapped(source, [dim if dim in kept else None for dim in range(target.ndim)])
 
 
-def broadcast(source: Any, shape: Shape) -> Relation | None:
+def broadcast(source: Operand, shape: Shape) -> Relation | None:
     if not isinstance(source, Value) or source.shape == shape:
         return None
     extra = len(shape) - source.ndim

@@ -2,13 +2,11 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from graphsurgeon._elements.relations import Dims, Groups, Mask, Pairs, Relation, Reshape, Reverse, compact
+from graphsurgeon._elements.relations import Dims, Groups, Mask, Pairs, Positions, Relation, Reshape, Reverse, compact
 from graphsurgeon._elements.rules.table import Known, Link, is_zero, keeping, mapped, rule
 from graphsurgeon._kernels.graph import Step
 
@@ -34,7 +32,7 @@ def window_of(step: Step) -> list[tuple[int, int, int, int]]:
     return list(zip(*(list(option) * (count // len(option)) for option in options), strict=True))
 
 
-def _taps(wide: int, narrow: int, window: tuple[int, ...]) -> tuple[NDArray[Any], ...]:
+def _taps(wide: int, narrow: int, window: tuple[int, ...]) -> tuple[Positions, ...]:
     """For each tap that falls inside: its position in the wide tensor, in the narrow one, and in the kernel."""
     kernel, stride, padding, dilation = window
     steps, taps = np.indices((narrow, kernel))

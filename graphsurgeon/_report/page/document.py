@@ -4,13 +4,14 @@ import json
 import re
 from importlib.resources import files
 from string import Template
-from typing import Any
 
+from graphsurgeon._report.colours import ColorBy
 from graphsurgeon._report.page.encode import encode
 from graphsurgeon._report.page.views import views_of
+from graphsurgeon._report.sketch import Drawable, LeafNames
 
 
-def page_html(thing: Any, *, params: Any = None, color_by: Any = None) -> str:
+def page_html(thing: Drawable, *, params: LeafNames = None, color_by: ColorBy | None = None) -> str:
     """The page of a run or its graph, of a rewritten module, or of the autograd graph behind some tensors."""
     data = json.dumps(encode(views_of(thing, params, color_by)), separators=(",", ":"), allow_nan=False)
     return Template(_read("page.html")).substitute(

@@ -4,22 +4,25 @@ Every text is an index into one table, since a model repeats its shapes, paths a
 """
 
 import math
-from typing import Any
 
 from graphsurgeon._report.fold import Unit, fold
 from graphsurgeon._report.page.views import View
 from graphsurgeon._report.sketch import ELLIPSIS, TIMES
+
+_Object = dict[str, object]  # In JSON's sense.
 
 _MAX_PARTS = 48  # Opening a group shows no more nodes than this, which keeps each layout quick.
 _STRETCH = 24
 
 
 class _Texts(dict[str, int]):
+    """The table of texts. Looking one up gives its index, and adds it if it is new."""
+
     def __missing__(self, text: str) -> int:
         return self.setdefault(text, len(self))
 
 
-def encode(views: list[View]) -> dict[str, Any]:
+def encode(views: list[View]) -> _Object:
     texts = _Texts()
     places = {
         (view, item.key): (number, index)
@@ -31,11 +34,13 @@ def encode(views: list[View]) -> dict[str, Any]:
 
 
 class _Encoder:
+    """Writes one view. `places` has the tab and index of every item, for the links between tabs."""
+
     def __init__(self, view: View, texts: _Texts, places: dict[tuple[View, str], tuple[int, int]]) -> None:
         self._view, self._texts, self._places = view, texts, places
         self._index = {item.key: index for index, item in enumerate(view.sketch.items)}
 
-    def view(self) -> dict[str, Any]:
+    def view(self) -> _Object:
         view, texts, index = self._view, self._texts, self._index
         items = [
             [
@@ -58,7 +63,7 @@ class _Encoder:
             "colouring": self._colouring(),
         }
 
-    def _colouring(self) -> Any:
+    def _colouring(self) -> _Object | None:
         if self._view.colouring is None:
             return None
         title, numbers, unit, adds_up = self._view.colouring
@@ -67,7 +72,7 @@ class _Encoder:
         known = [(self._index[key], float(number)) for key, number in numbers.items() if key in self._index]
         return {"title": title, "unit": unit, "addsUp": adds_up, "numbers": [(i, odd.get(str(n), n)) for i, n in known]}
 
-    def _parts(self, unit: Unit) -> list[Any]:
+    def _parts(self, unit: Unit) -> list[int | _Object]:
         """An item is its index, and a group is a dict. Unlike a picture, the page has every round of a repeat."""
         parts = [self._part(part) for each in unit.rounds or [unit.parts] for part in each]
         while len(parts) > _MAX_PARTS:
@@ -76,12 +81,12 @@ class _Encoder:
             parts = [{"kind": "stretch", "parts": cut} if len(cut) > 1 else cut[0] for cut in cuts]
         return parts
 
-    def _part(self, unit: Unit) -> Any:
+    def _part(self, unit: Unit) -> int | _Object:
         if unit.kind == "item":
             return self._index[unit.items[0].key]
-        group: dict[str, Any] = {"kind": unit.kind, "parts": self._parts(unit)}
+        group: _Object = {"kind": unit.kind, "parts": self._parts(unit)}
         if unit.kind == "module":
-            sites = (self._view.module_sites.get(call) for call, path, _ in unit.items[0].scopes if path == unit.path)
+            sites = (self._view.module_sites.get(scope) for scope in unit.items[0].scopes if scope.path == unit.path)
             group.update(title=unit.name, path=unit.path, site=next(sites, None) or "")
         elif unit.kind == "repeat":
             names = list(dict.fromkeys(part.name or part.items[0].title for part in unit.parts))

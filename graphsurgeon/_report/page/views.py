@@ -1,10 +1,13 @@
 """The graphs that a page has as tabs, and what it says about each of their nodes."""
 
+from __future__ import annotations
+
 import linecache
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import fx, nn
 
 from graphsurgeon._autograd.live_graph import autograd_graph
@@ -12,14 +15,24 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.tables import scaled
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn
 from graphsurgeon._report.changes import before_and_after
-from graphsurgeon._report.colours import measure
-from graphsurgeon._report.page.survey import PageValues
-from graphsurgeon._report.sketch import Sketch, autograd_sketch, forward_sketch, shape_text
+from graphsurgeon._report.colours import ColorBy, measure, unit_of
+from graphsurgeon._report.page.values import PageValues
+from graphsurgeon._report.sketch import (
+    Drawable,
+    Enclosure,
+    LeafNames,
+    Sketch,
+    autograd_sketch,
+    fx_graph,
+    run_sketch,
+    shape_text,
+)
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._run.run import Run, require_run
 from graphsurgeon._tape.graph import Graph
 
-UNITS = {"time": "s", "memory": "B", "flops": "FLOP"}
+if TYPE_CHECKING:
+    import networkx
 
 
 class Colouring(NamedTuple):
@@ -38,13 +51,13 @@ class View:
     title: str
     sketch: Sketch
     facts: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
-    links: dict[str, list[tuple["View", str]]] = field(default_factory=lambda: defaultdict(list))
-    module_sites: dict[Any, str] = field(default_factory=dict)  # By the identity of a module's call.
+    links: dict[str, list[tuple[View, str]]] = field(default_factory=lambda: defaultdict(list))
+    module_sites: dict[Enclosure, str] = field(default_factory=dict)
     colouring: Colouring | None = None
     note: str = ""
 
 
-def views_of(thing: Any, params: Any, color_by: Any) -> list[View]:
+def views_of(thing: Drawable, params: LeafNames, color_by: ColorBy | None) -> list[View]:
     if isinstance(thing, (Run, Graph)):
         views = _run_views(thing, params)
     elif isinstance(thing, Rewritten):
@@ -59,8 +72,7 @@ def views_of(thing: Any, params: Any, color_by: Any) -> list[View]:
     if color_by is not None:
         title, numbers = measure(thing, color_by)
         for view in views if isinstance(thing, Rewritten) else views[:1]:
-            unit = UNITS[color_by] if isinstance(color_by, str) else ""
-            view.colouring = Colouring(title, numbers, unit, adds_up=isinstance(color_by, str))
+            view.colouring = Colouring(title, numbers, unit_of(color_by), adds_up=isinstance(color_by, str))
     return views
 
 
@@ -72,19 +84,16 @@ def _plain_view(title: str, sketch: Sketch) -> View:
     return view
 
 
-def _run_views(thing: Run | Graph, params: Any) -> list[View]:
-    graph = (thing.graph if isinstance(thing, Run) else thing)._builder().graph
-    nodes = {node.name: node for node in graph.nodes}
-    forward = View("forward", forward_sketch(graph))
-    is_first_run = {item.status for item in forward.sketch.items} <= {None, "computed"}
+def _run_views(thing: Run | Graph, params: LeafNames) -> list[View]:
+    nodes = {node.name: node for node in fx_graph(thing).nodes}
+    forward = View("forward", run_sketch(thing))
     for item in forward.sketch.items:
         forward.facts[item.key] = _op_facts(nodes[item.key])
-        item.status = None if is_first_run else item.status
     if not isinstance(thing, Run):
         return [forward]
     _name_modules(forward, thing)
     try:
-        survey = PageValues(thing, params)
+        values = PageValues(thing, params)
     except (Inexact, GraphSurgeonError) as reason:  # The call cannot be repeated, or the run is stale.
         forward.note = f"The page has no values and no backward graph: {str(reason).removesuffix('.')}."
         warn(forward.note)
@@ -92,12 +101,12 @@ def _run_views(thing: Run | Graph, params: Any) -> list[View]:
     for item in forward.sketch.items:
         is_input = nodes[item.key].meta["op"] == "input"
         forward.facts[item.key]["Values"] = (
-            survey.inputs.get(item.title) if is_input else survey.values.get(item.key)
+            values.inputs.get(item.title) if is_input else values.results.get(item.key)
         ) or ""
-    if survey.graph is None:
+    if values.graph is None:
         return [forward]
-    backward = _backward_view(survey.graph)
-    _link(forward, backward, survey)
+    backward = _backward_view(values.graph)
+    _link(forward, backward, values.graph, values.makers)
     return [forward, backward]
 
 
@@ -121,7 +130,7 @@ def _input_text(node: fx.Node) -> str:
     return f"{node.target if node.op == 'get_attr' else node.name}: {shape_text(node.meta['shape'])}"
 
 
-def _dtype_text(dtype: Any) -> str:
+def _dtype_text(dtype: torch.dtype | list[torch.dtype | None] | None) -> str:
     dtypes = dtype if isinstance(dtype, list) else [dtype]
     return ", ".join(dict.fromkeys(str(each).removeprefix("torch.") for each in dtypes if each is not None))
 
@@ -132,11 +141,11 @@ def _name_modules(view: View, run: Run) -> None:
     places = [node.place for node in tape.nodes if node.place is not None and node.place.role == "output"]
     repeated = {tape.names.path(place.owner) for place in places if place.call}
     for item in view.sketch.items:
-        for identity, path, _ in item.scopes:
-            view.module_sites[identity] = f"{path}#{identity[-1]}" if path in repeated else path
+        for scope in item.scopes:
+            view.module_sites[scope] = f"{scope.path}#{scope.call}" if scope.path in repeated else scope.path
 
 
-def _backward_view(graph: Any) -> View:
+def _backward_view(graph: networkx.DiGraph) -> View:
     view = View("backward", autograd_sketch(graph, show_saved=True))
     for item in view.sketch.items:
         if item.key in graph:
@@ -144,10 +153,10 @@ def _backward_view(graph: Any) -> View:
     return view
 
 
-def _link(forward: View, backward: View, survey: PageValues) -> None:
+def _link(forward: View, backward: View, graph: networkx.DiGraph, makers: dict[str, str]) -> None:
     ops, shown = ({item.key: item for item in view.sketch.items} for view in (forward, backward))
-    for key, name in survey.makers.items():
-        ops[name].saved_bytes += survey.graph.nodes[key]["saved_bytes"]
+    for key, name in makers.items():
+        ops[name].saved_bytes += graph.nodes[key]["saved_bytes"]
         if key in shown:
             forward.links[name].append((backward, key))
             backward.links[key].append((forward, name))

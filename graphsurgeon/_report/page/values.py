@@ -1,80 +1,73 @@
-"""Compute a run once more, to see each op's result and the autograd nodes that it makes.
+"""The values and the backward graph that a run's page shows."""
 
-The run's own values would not do. It may not hold them, and an in-place op overwrites both a value and its history.
-"""
+from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.live_graph import autograd_graph
-from graphsurgeon._autograd.timeline import Scope, Timeline, attach
+from graphsurgeon._autograd.timeline import attach
 from graphsurgeon._base import tree
 from graphsurgeon._base.tracing import outside_any_trace
-from graphsurgeon._replay.execution import Execution
+from graphsurgeon._base.tree import Tree
+from graphsurgeon._debug.observation import Observation
+from graphsurgeon._report.sketch import LeafNames
 from graphsurgeon._run.run import Run, require_run
 from graphsurgeon._tape.tape import Node
+
+if TYPE_CHECKING:
+    import networkx
 
 _MAX_RESULTS = 4
 _CHUNK = 1 << 20
 
 
-class PageValues:
-    """What one more execution of a run shows.
+class PageValues(Observation):
+    """An observation that keeps a few words on each value, and the autograd graph.
 
     Attributes:
-        values: A summary of each op's result, by its fx name.
+        results: A summary of each op's result, by its fx name.
         inputs: A summary of each input, by its site.
         graph: The autograd graph of the output, if it has one.
         makers: For each node of that graph, the fx name of the op that made it.
     """
 
-    def __init__(self, run: Run, params: Any) -> None:
+    def __init__(self, run: Run, params: LeafNames) -> None:
         held, sites = require_run("gs.draw", run)
-        tape = held.tape
-        self._names, self._timeline = tape.node_names, Timeline()
-        self.values: dict[str, str] = {}
+        self.results: dict[str, str] = {}
         self.inputs: dict[str, str] = {}
-        self.graph: Any = None
+        self.graph: networkx.DiGraph | None = None
         self.makers: dict[str, str] = {}
-        self._ops: dict[int, str] = {}
         with outside_any_trace("calls gs.draw"):
-            execution = Execution(held, self._watch)
-            execution.run()
-        values = execution.held.values
+            super().__init__(held)
+        tape, values = self.tape, self.values
         for ref, slot in enumerate(tape.arguments.outputs):
             if (value := values[slot]) is not None and not tape.aliases.overwritten(slot, 0):
                 self.inputs[sites.argument_leaves[ref]] = summary(value)
-        outputs: list[Any] = [values[slot] for slot in tape.result.outputs]
-        self.values["output"] = _summaries(outputs)
+        outputs = [values[slot] for slot in tape.result.outputs]
+        self.results["output"] = _summaries(outputs)
         if any(tensor.requires_grad for tensor in outputs):
             attach((self._timeline,), outputs)
             named = {label: held.state.externals[slot] for slot, label in tape.labels.items()}
             self.graph = autograd_graph(
                 tree.build(tape.result.result, outputs), params=named if params is None else params
             )
-            self._find_makers()
+            self._find_makers(self.graph)
 
-    def _watch(self, node: Node, tensors: list[Tensor], call: Callable[[], Any]) -> Any:
-        if (name := self._names.get(node.index)) is None:
-            return call()
-        # Each op is a scope of its own. It has no path, so it is not drawn as a module.
-        scope = Scope(node.scope, "", name, node.index)
-        self._ops[id(scope)] = name
-        self._timeline.enter(scope)
+    def _look(self, node: Node, tensors: list[Tensor], call: Callable[[], Tree]) -> Tree:
         result = call()
-        self._timeline.enter(None)
-        self.values[name] = _summaries(tree.flatten(result)[1])
+        self.results[self.tape.node_names[node.index]] = _summaries(tree.flatten(result)[1])
         return result
 
-    def _find_makers(self) -> None:
-        for key, node in self.graph.nodes(data=True):
-            if node["scope"] and id(scope := node["scope"][0]) in self._ops:
-                self.makers[key] = self._ops[id(scope)]
-                node["module"] = scope.parent.path if scope.parent else ""
+    def _find_makers(self, graph: networkx.DiGraph) -> None:
+        for key, node in graph.nodes(data=True):
+            if node["scope"] and (op := self._op_of(node["scope"][0])):
+                self.makers[key] = self.tape.node_names[op.index]
+                node["module"] = op.scope.path if op.scope else ""
 
 
 def _summaries(tensors: list[Tensor]) -> str:
