@@ -12,12 +12,11 @@ from graphsurgeon._kernels.graph import CHECK, SUM, Step
 # A rough machine, which only has to tell a saving from none: seconds for a launch, a byte and a FLOP.
 _LAUNCH, _BYTE, _FLOP = 2e-6, 1e-10, 1e-11
 _WORTH_IT = 0.001
-_DEEDS = {
-    "repeats": "merged {count} of the {phase} at {source} into earlier equal ones",
-    "dead": "removed {count} of the {phase} at {source}: nothing uses them",
-    "linear": "merged {count} of the {phase} at {source} into a parallel backward pass",
-    "scaled": "replaced {count} of the {phase} at {source} by scaling rows of an inner gradient",
-}
+
+REPEATS = "merged {count} of the {phase} at {source} into earlier equal ones"
+DEAD = "removed {count} of the {phase} at {source}: nothing uses them"
+LINEAR = "merged {count} of the {phase} at {source} into a parallel backward pass"
+SCALED = "replaced {count} of the {phase} at {source} by scaling rows of an inner gradient"
 
 
 @dataclass
@@ -61,16 +60,17 @@ class Account:
     def compiled(self) -> Work:
         return total(self._left.values())
 
-    def note(self, deed: str, steps: Sequence[Step]) -> None:
+    def note(self, says: str | None, steps: Sequence[Step]) -> None:
+        """Only `steps` are left. Each of the user's lines that lost kernels gets a line that `says` so."""
         old, new = self._left, self._by_line(steps)
         self.after, self._left = steps, new
         for (source, phase), work in old.items():
             left = new.get((source, phase), Work())
-            kernels = work.products - left.products if deed == "scaled" else work.kernels - left.kernels
-            if kernels > 0:
+            kernels = work.products - left.products if says is SCALED else work.kernels - left.kernels
+            if says is not None and kernels > 0:
                 flops = f" ({scaled(work.flops - left.flops, 'FLOP')})" if work.flops > left.flops else ""
                 count = f"{kernels} kernel{'s' * (kernels > 1)}{flops}"
-                self.lines.append(_DEEDS[deed].format(count=count, phase=phase.value, source=source))
+                self.lines.append(says.format(count=count, phase=phase.value, source=source))
 
     @property
     def pays(self) -> bool:

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphsurgeon._compile.account import Account
+from graphsurgeon._compile.account import DEAD, LINEAR, REPEATS, SCALED, Account
 from graphsurgeon._compile.joint import Joint
 from graphsurgeon._kernels.buffers import Buffers
 from graphsurgeon._kernels.graph import KernelGraph, Step, Value
+from graphsurgeon._kernels.passes import PASSES, Stage
 from graphsurgeon._kernels.passes.dead import drop_dead
 from graphsurgeon._kernels.passes.linear import merge_linear
 from graphsurgeon._kernels.passes.repeats import merge_repeats
 from graphsurgeon._kernels.passes.scaled import reuse_scaled
 from graphsurgeon._kernels.passes.simplify import fills_in
-from graphsurgeon._kernels.passes.views import trim_views
 
 
 class Backward(NamedTuple):
@@ -36,19 +36,23 @@ class Halves:
         self._known = set(_values(numbered)) - {value for step in self._remade for value in step.outputs}
 
         whole = merge_repeats(self._attached(joint))
-        account.note("repeats", [*numbered.steps, *whole.steps])
+        account.note(REPEATS, [*numbered.steps, *whole.steps])
         given, read = numbered.outputs[:count], self._read_by(whole)
         forward = drop_dead(KernelGraph(numbered.steps, numbered.inputs, given + read))
-        account.note("dead", [*forward.steps, *whole.steps])
+        account.note(DEAD, [*forward.steps, *whole.steps])
         self._earlier, self._merged = forward.steps, merge_linear(whole)
         scaled = drop_dead(reuse_scaled(self._merged, self._earlier, self._known))
         self.saved = self._saved_among([*read, *self._read_by(scaled)])
-        forward = merge_linear(KernelGraph(forward.steps, forward.inputs, given + self.saved))
-        self.forward = _separated(drop_dead(trim_views(forward)), joint.memories)
-        account.note("linear", [*self.forward.steps, *self._merged.steps])
+        forward = drop_dead(merge_linear(KernelGraph(forward.steps, forward.inputs, given + self.saved)))
+        account.note(LINEAR, [*forward.steps, *self._merged.steps])
+        account.note(SCALED, [*forward.steps, *scaled.steps])
+        for each in PASSES.at(Stage.HALVED):
+            forward, scaled = drop_dead(each.run(forward)), drop_dead(each.run(scaled))
+            account.note(each.says, [*forward.steps, *scaled.steps])
+        self.forward = _separated(forward, joint.memories)
         self.whole = self._finished(scaled, joint.targets)
         assert self.whole is not None
-        account.note("scaled", [*self.forward.steps, *self.whole.graph.steps])
+        account.note(None, [*self.forward.steps, *self.whole.graph.steps])
         self.needs = [self._needed_for(whole, cotangent) for cotangent in whole.inputs]
 
     def _attached(self, joint: Joint) -> KernelGraph:
@@ -70,10 +74,12 @@ class Halves:
         graph, wanted = self._merged if joint is self.joint else self._attached(joint), set(wanted)
         chosen = {i: value for i, value in zip(joint.targets, graph.outputs, strict=True) if i in wanted}
         graph = merge_linear(merge_repeats(drop_dead(KernelGraph(graph.steps, graph.inputs, list(chosen.values())))))
-        return self._finished(reuse_scaled(graph, self._earlier, set(self.saved)), list(chosen))
+        graph = reuse_scaled(graph, self._earlier, set(self.saved))
+        for each in PASSES.at(Stage.HALVED):
+            graph = drop_dead(each.run(graph))
+        return self._finished(graph, list(chosen))
 
     def _finished(self, graph: KernelGraph, targets: list[int]) -> Backward | None:
-        graph = drop_dead(trim_views(graph))
         places, reads = {value: i for i, value in enumerate(self.saved)}, self._read_by(graph)
         if not places.keys() >= set(reads):
             return None

@@ -18,8 +18,8 @@ from graphsurgeon._compile.watcher import Phase, StepWatcher
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.graph import ASSUMED, KernelGraph, Value
+from graphsurgeon._kernels.passes import PASSES, Stage
 from graphsurgeon._kernels.passes.dead import drop_dead
-from graphsurgeon._kernels.passes.simplify import simplify
 from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._tape.tape import GRAD, Node
 
@@ -99,7 +99,9 @@ class _JointRecorder:
         watcher.check_overlays()
         if watcher.problem is not None:
             raise Declined(f"{script.tape.locate(watcher.problem[0])} {watcher.problem[1]}")
-        whole = simplify(KernelGraph(watcher.graph.steps, self._sources, [*given, *gradients]))
+        whole = KernelGraph(watcher.graph.steps, self._sources, [*given, *gradients])
+        for each in PASSES.at(Stage.RECORDED):
+            whole = each.run(whole)
         early = [step for step in whole.steps if step.origin.phase is not Phase.BACKWARD]
         joint.layouts = [value.strides or () for value in given[: len(results)]]
         joint.forward = KernelGraph(early, self._sources, whole.outputs[: len(given)])

@@ -13,7 +13,7 @@ from graphsurgeon import _torch
 from graphsurgeon._edits.editor import Editor
 from graphsurgeon._edits.edits import Edit
 from graphsurgeon._edits.layers import Followed, Removed, as_module, first_input, hold, identity_for
-from graphsurgeon._edits.prepare import prepared
+from graphsurgeon._edits.prepare import checked_rules, prepared
 from graphsurgeon._edits.rules import Rule, vocabulary_of
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._guards.reach import Private
@@ -44,7 +44,7 @@ def apply(model: Model, *edits: Edit) -> Model:
     names, swaps, owned = names_in(model), dict[nn.Module, nn.Module](), defaultdict(list)
     parents, words = parents_in(model), vocabulary_of(model, names)
     for edit in edits:  # This checks every site before a factory runs.
-        prepared([replace(edit, kind="replace", new=first_input)], words)
+        checked_rules(edit, words)
     for edit in edits:
         is_wrap = edit.kind == "wrap"  # It goes around what earlier edits have made of the module.
         ((rules, _),) = prepared(

@@ -1,30 +1,51 @@
 """The edits that a user asks `apply` or `rewrite` for."""
 
+import dis
+import inspect
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
+from graphsurgeon._edits.layers import first_input
+from graphsurgeon._edits.rules import Rule
 from graphsurgeon._errors import GraphSurgeonError, require_callable
+from graphsurgeon._tape.grammar import Site
 
 
 @dataclass(frozen=True)
 class Edit:
-    """What is to be done where. It belongs to no model yet."""
+    """What is to be done where. It belongs to no model yet.
 
-    kind: str
-    site: Any
-    new: Any = None
+    | `kind` | What `new` does |
+    |---|---|
+    | replace | It takes the arguments of the module or op, and runs in its place |
+    | insert_after | It takes the site's value, and gives the one that the call goes on with |
+    | wrap | It takes each module, and makes what replaces that |
+    | each | It takes nothing, and makes what is inserted after each match |
+    | extract | Nothing: the call returns the values at the sites |
+    """
+
+    kind: Literal["replace", "insert_after", "wrap", "each", "extract"]
+    site: Site
+    new: Callable[..., Any] = first_input
+    check: Callable[[Rule], None] | None = None  # Raises for a match that the edit does not suit.
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        """Those that `extract` was given."""
+        return self.site if isinstance(self.site, tuple) else (self.site,)
 
 
-def replace(site: Any, new: Callable[..., Any]) -> Edit:
+def replace(site: Site, new: Callable[..., Any]) -> Edit:
     """An edit: call `new`, with the same arguments, in place of each module or op at `site`."""
     require_callable("gs.replace", new)
     return Edit("replace", site, new)
 
 
-def insert_after(site: Any, new: Callable[..., Any] | None = None, *, each: Callable[[], Any] | None = None) -> Edit:
+def insert_after(site: Site, new: Callable[..., Any] | None = None, *, each: Callable[[], Any] | None = None) -> Edit:
     """An edit: pass each value that `site` matches through `new`, or through a module that `each()` makes for it."""
     if (new is None) == (each is None) or isinstance(each, nn.Module):
         raise GraphSurgeonError("gs.insert_after takes either `new`, or a class or function that makes one as `each=`.")
@@ -32,12 +53,33 @@ def insert_after(site: Any, new: Callable[..., Any] | None = None, *, each: Call
     return Edit("insert_after", site, new) if each is None else Edit("each", site, each)
 
 
-def remove(site: Any) -> Edit:
+def remove(site: Site) -> Edit:
     """An edit: the first input of each module or op at `site` passes through, and its weights go."""
-    return Edit("remove", site)
+    return Edit("replace", site, first_input, _check_removable)
 
 
-def wrap(site: Any, factory: Callable[[nn.Module], Callable[..., Any]]) -> Edit:
+def _check_removable(rule: Rule) -> None:
+    if not rule.is_call:
+        raise GraphSurgeonError(f"gs.remove takes a module or an op, and `{rule.label}` is neither.")
+    if rule.role == "output" and _returns_tuples(rule.owner):
+        raise GraphSurgeonError(
+            f"gs.remove cannot pass one input through `{rule.label}`, which returns a tuple. Give its caller what "
+            "that expects, as in gs.replace(site, lambda x, *_, **__: (x, None))."
+        )
+
+
+def _returns_tuples(module: nn.Module) -> bool:
+    """Whether each `return` of its `forward` spells out a tuple.
+
+    A caller that unpacks a pair would take a batch of two apart without an error. Only the code can tell, since a
+    removed module never runs and `gs.apply` makes no call. The answer refuses an edit, and never changes what one does.
+    """
+    forward = inspect.unwrap(type(module).forward)
+    names = [each.opname for each in dis.get_instructions(forward)] if hasattr(forward, "__code__") else []
+    return {last for last, name in itertools.pairwise(names) if name == "RETURN_VALUE"} == {"BUILD_TUPLE"}
+
+
+def wrap(site: Site, factory: Callable[[nn.Module], Callable[..., Any]]) -> Edit:
     """An edit: call `factory(module)` in place of each module that `site` matches.
 
     `gs.apply` and `gs.rewrite` call `factory` at once, for each match. What it returns may call the module.
@@ -46,7 +88,7 @@ def wrap(site: Any, factory: Callable[[nn.Module], Callable[..., Any]]) -> Edit:
     return Edit("wrap", site, factory)
 
 
-def extract(*sites: Any) -> Edit:
+def extract(*sites: Site) -> Edit:
     """An edit for `gs.rewrite`: return a dict of the values at `sites`, by name, and run nothing past the last."""
     if not sites:
         raise GraphSurgeonError('gs.extract needs one or more sites, as in gs.extract("layer1", "layer2").')

@@ -1,15 +1,12 @@
 """Turn edits into rules with their actions, for `rewrite` and `apply` alike. It changes no model."""
 
-import dis
-import inspect
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import nn
 
 from graphsurgeon._edits.edits import Edit
-from graphsurgeon._edits.layers import first_input, hold
+from graphsurgeon._edits.layers import hold
 from graphsurgeon._edits.rules import Rule, as_rules, rules_for
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._tape.grammar import Vocabulary, select_modules
@@ -17,7 +14,7 @@ from graphsurgeon._tape.grammar import Vocabulary, select_modules
 
 def prepared(edits: Sequence[Edit], words: Vocabulary) -> list[tuple[list[Rule], nn.Module]]:
     """For each edit its rules, and the module that holds its parameters. Sites are checked before a factory runs."""
-    resolved = [_rules_of(edit, words) for edit in edits]
+    resolved = [checked_rules(edit, words) for edit in edits]
     found = [(rules, _act(edit, i, rules)) for i, (edit, rules) in enumerate(zip(edits, resolved, strict=True))]
     modules = words.names.modules.values()
     if modules and not any(module.training for module in modules):
@@ -26,7 +23,7 @@ def prepared(edits: Sequence[Edit], words: Vocabulary) -> list[tuple[list[Rule],
     return found
 
 
-def _rules_of(edit: Edit, words: Vocabulary) -> list[Rule]:
+def checked_rules(edit: Edit, words: Vocabulary) -> list[Rule]:
     rules = as_rules(select_modules(edit.site, words)) if edit.kind == "wrap" else rules_for(edit.site, words)
     for rule in rules:
         if (rule.call or 0) < 0:
@@ -36,6 +33,8 @@ def _rules_of(edit: Edit, words: Vocabulary) -> list[Rule]:
                 f"`each=` makes its modules before any call, and cannot know how often `{rule.label}` runs. Name one "
                 "call in each module, as in gs.op(name, within=modules, call=0)."
             )
+        if edit.check is not None:
+            edit.check(rule)
     if edit.kind != "each":
         return rules
     return [
@@ -47,27 +46,12 @@ def _rules_of(edit: Edit, words: Vocabulary) -> list[Rule]:
     ]
 
 
-def _returns_tuples(module: nn.Module) -> bool:
-    """A caller that unpacks a pair would take a batch of two apart without an error."""
-    forward = inspect.unwrap(type(module).forward)
-    names = [each.opname for each in dis.get_instructions(forward)] if hasattr(forward, "__code__") else []
-    return {last for last, name in itertools.pairwise(names) if name == "RETURN_VALUE"} == {"BUILD_TUPLE"}
-
-
 def _act(edit: Edit, number: int, rules: list[Rule]) -> nn.Module:
     is_factory = edit.kind in ("wrap", "each")
     holder = edit.new if isinstance(edit.new, nn.Module) and not is_factory else nn.Module()
     for rule in rules:
-        rule.edit, rule.action = number, first_input if edit.kind == "remove" else edit.new
-        takes_arguments = rule.role in ("output", "op", "node") and not rule.leaf
-        rule.replaces = edit.kind not in ("insert_after", "each") and takes_arguments
-        if edit.kind == "remove" and not takes_arguments:
-            raise GraphSurgeonError(f"gs.remove takes a module or an op, and `{rule.label}` is neither.")
-        if edit.kind == "remove" and rule.role == "output" and _returns_tuples(rule.owner):
-            raise GraphSurgeonError(
-                f"gs.remove cannot pass one input through `{rule.label}`, which returns a tuple. Give its caller what "
-                "that expects, as in gs.replace(site, lambda x, *_, **__: (x, None))."
-            )
+        rule.edit, rule.action = number, edit.new
+        rule.replaces = edit.kind in ("replace", "wrap") and rule.is_call
         if is_factory:
             rule.action = edit.new(rule.owner) if edit.kind == "wrap" else edit.new()
             if not callable(rule.action):

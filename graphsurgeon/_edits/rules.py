@@ -20,6 +20,11 @@ class Rule(Selector):
     replaces: bool = False  # Whether `action` takes the site's arguments rather than its value.
     edit: int = 0
 
+    @property
+    def is_call(self) -> bool:
+        """Whether its site is the whole result of a module or an op, which has arguments to hand to another."""
+        return self.role in ("output", "op", "node") and not self.leaf
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "action": portable(self.action)}
 

@@ -8,17 +8,11 @@ from graphsurgeon._errors import require_callable
 from graphsurgeon._rewrite.claims import claims_of, site_list
 from graphsurgeon._rewrite.emit import Emitter
 from graphsurgeon._rewrite.flow import DryFlow
-from graphsurgeon._rewrite.passes.constants import fold_constants
-from graphsurgeon._rewrite.passes.dead import drop_dead
-from graphsurgeon._rewrite.passes.narrow import narrow_reads
-from graphsurgeon._rewrite.passes.repeats import merge_repeats
-from graphsurgeon._rewrite.passes.splice import check_claims, splice_claims
+from graphsurgeon._rewrite.passes import PASSES, Stage
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._rewrite.runtime.engine import Engine
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
-
-PASSES = (drop_dead, merge_repeats, fold_constants, splice_claims, check_claims, narrow_reads)
 
 
 def optimize(fn: Any, *, assume_equal: Any = (), rtol: float | None = None, atol: float | None = None) -> nn.Module:
@@ -50,8 +44,8 @@ class _Optimize(Engine):
     def compile(self, dry: DryRun, report: RewriteReport) -> Code | None:
         flow = DryFlow(dry)
         flow.claims = claims_of(dry.sites, self._assumed, *self._tolerance)
-        for each in PASSES:
-            flow = each(flow)
+        for each in PASSES.at(*Stage):
+            flow = each.run(flow)
         report.refused += flow.refused
         if not (flow.saves or flow.claims):
             return None

@@ -36,7 +36,7 @@ def rewrite(fn: Any, *edits: Edit | Callable[[fx.GraphModule], fx.GraphModule]) 
     for number, (_, holder) in enumerate(found):
         new_modules.add_module(str(number), holder)
     new_modules.training = any(holder.training for _, holder in found)
-    extracted = [site for edit in edits if isinstance(edit, Edit) and edit.kind == "extract" for site in edit.site]
+    extracted = [site for edit in edits if isinstance(edit, Edit) and edit.kind == "extract" for site in edit.sites]
     passes = [edit for edit in edits if not isinstance(edit, Edit)]
     engine = _Rewrite(fn, [rule for rules, _ in found for rule in rules], extracted, passes)
     return Rewritten.like_original(engine, edits=new_modules if local else None)

@@ -1,15 +1,17 @@
 """The pass that cancels transposes, and computes on a broadcast gradient before it is expanded.
 
-Every element keeps its bits. It runs last, since it can make parallel backward passes look different.
+Every element keeps its bits. It waits for the cut, since it can make parallel backward passes look different.
 """
 
 import torch
 
 from graphsurgeon._kernels.graph import KernelGraph, Step, Value
+from graphsurgeon._kernels.passes import PASSES, Stage
 
 aten = torch.ops.aten
 
 
+@PASSES.add(Stage.HALVED)
 def trim_views(graph: KernelGraph) -> KernelGraph:
     same: dict[Value, Value] = {}
     makers: dict[Value, Step] = {}
