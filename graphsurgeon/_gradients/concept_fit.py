@@ -11,6 +11,8 @@ _PERMUTATIONS = 9999
 
 @dataclass
 class Fit:
+    """What the runs found for one concept at one site."""
+
     scores: Tensor  # Of each run.
     accuracy: float
     p_value: float

@@ -1,7 +1,7 @@
 """`tcav`: testing with concept activation vectors (Kim et al., 2018)."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +13,15 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.progress import progress_bar
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tables import Table, Tabular
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._edits.rules import Rule
 from graphsurgeon._errors import GraphSurgeonError, require_count
 from graphsurgeon._gradients.concept_fit import Draws, fit, holm
 from graphsurgeon._gradients.layers import tapping
 from graphsurgeon._gradients.taps import KeepingTap, Taps, Watched, gradients_at, one_tensor
-from graphsurgeon._tape.grammar import listed
+from graphsurgeon._tape.grammar import Site, listed
+
+Examples = Tensor | Dataset[Any] | Iterable[Any]  # The last gives batches, as a DataLoader does.
 
 _CALLER = "gs.tcav"
 _LEAST_EXAMPLES = 4
@@ -71,12 +74,12 @@ class Concepts(Tabular, Mapping[tuple[str, str], ConceptScore]):
 
 
 def tcav(
-    model: Any,
-    inputs: Any,
+    model: Callable[..., Any],
+    inputs: Examples,
     *,
-    concepts: Mapping[str, Any],
-    random: Any,
-    sites: Any,
+    concepts: Mapping[str, Examples],
+    random: Examples,
+    sites: Site,
     target: int | Callable[[Any], Tensor],
     seed: int = 0,
     runs: int = 50,
@@ -144,19 +147,21 @@ def _evaluating(taps: Taps, seed: int) -> Iterator[None]:
         yield
 
 
-def _length(data: Any) -> int | None:
+def _length(data: Examples) -> int | None:
     with contextlib.suppress(TypeError):
         return len(data.dataset) if isinstance(data, DataLoader) else None if isinstance(data, list) else len(data)  # type: ignore[arg-type]
     return None
 
 
 class _LayerReader:
+    """Feeds examples through the model in chunks, and collects activations or gradients at the sites."""
+
     def __init__(self, taps: Taps, rules: list[Rule], chunk_size: int, advance: Callable[[int], None]) -> None:
         self._taps, self._rules, self._chunk_size, self._advance = taps, rules, chunk_size, advance
         weights = (weight for module in taps.names.modules.values() for weight in module.parameters(recurse=False))
         self._device = next((weight.device for weight in weights), None)
 
-    def _chunks(self, name: str, data: Any) -> Iterator[Tensor]:
+    def _chunks(self, name: str, data: Examples) -> Iterator[Tensor]:
         batches = DataLoader(data, self._chunk_size) if isinstance(data, Dataset) else data
         for batch in [data] if isinstance(data, Tensor) or not hasattr(batches, "__iter__") else batches:
             batch = batch[0] if isinstance(batch, (list, tuple)) and batch else batch
@@ -169,7 +174,7 @@ class _LayerReader:
                 yield chunk.detach().to(self._device, copy=True)
                 self._advance(len(chunk))
 
-    def _rows(self, label: str, value: Any, chunk: Tensor, shape: tuple[int, ...] | None) -> Tensor:
+    def _rows(self, label: str, value: Tree, chunk: Tensor, shape: tuple[int, ...] | None) -> Tensor:
         tensor = one_tensor(_CALLER, label, value)
         if tensor.shape[:1] != chunk.shape[:1] or shape not in (None, tensor.shape[1:]):
             raise GraphSurgeonError(
@@ -196,7 +201,7 @@ class _LayerReader:
         joined = [torch.cat(parts.pop(0)) for _ in self._rules]
         return [each.sub_(each.mean(0)).view(*each.shape, *[1][each.ndim - 1 :]) for each in joined], sizes
 
-    def slopes(self, inputs: Any, target: Any, examples: list[Tensor]) -> list[Tensor]:
+    def slopes(self, inputs: Examples, target: int | Callable[[Tree], Tensor], examples: list[Tensor]) -> list[Tensor]:
         """For each site, the inner product of each input's unit gradient with each example."""
         parts: list[list[Tensor]] = [[] for _ in self._rules]
         for chunk in self._chunks("inputs", inputs):
@@ -211,10 +216,10 @@ class _LayerReader:
             raise GraphSurgeonError("`inputs` has no examples.")
         return [torch.cat(part).cpu().double() for part in parts]
 
-    def _gradients(self, chunk: Tensor, target: Any) -> list[Any]:
+    def _gradients(self, chunk: Tensor, target: int | Callable[[Tree], Tensor]) -> list[Any]:
         watched, outputs = [Watched(_CALLER, rule.label) for rule in self._rules], []
 
-        def keep(output: Any) -> Any:
+        def keep(output: Tree) -> Any:
             outputs.append(output)
             return output
 
@@ -222,7 +227,7 @@ class _LayerReader:
         return gradients_at(_logit(outputs.pop(), target).sum(), "output", watched)
 
 
-def _logit(output: Any, target: Any) -> Tensor:
+def _logit(output: Tree, target: int | Callable[[Tree], Tensor]) -> Tensor:
     if callable(target):
         return target(output)
     tensors = tree.flatten(getattr(output, "logits", output))[1]

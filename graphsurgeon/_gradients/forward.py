@@ -50,6 +50,8 @@ def _outline(value: Any) -> Any:
 
 
 class _ForwardWatcher(TorchFunctionMode):
+    """Outlines each torch call, so that two forward passes can be told to have one plan."""
+
     def __init__(self, lowering: AutogradLowering | None) -> None:
         self.calls: list[Any] = []
         self.reads_integers = False
@@ -73,6 +75,8 @@ class _ForwardWatcher(TorchFunctionMode):
 
 
 class _Undo:
+    """Puts back the buffers and random state from before a forward pass."""
+
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._random, self._modules = RandomState(), [ModuleState(module) for module in modules]
         buffers = [b for state in self._modules for b in state.buffers.values() if b is not None]
@@ -89,6 +93,8 @@ class _Undo:
 
 @dataclass
 class _KnownPlans:
+    """The plans of earlier calls of one function on one set of shapes, each with the outline that it serves."""
+
     plans: list[tuple[Any, GradientPlan]] = field(default_factory=list)
     is_steady: bool = False  # Whether the next call will most likely match one of them.
     misses: int = 0
@@ -102,7 +108,7 @@ class Forward:
 
     def __init__(
         self,
-        fn: Any,
+        fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         names: ModuleNames,

@@ -1,6 +1,6 @@
 """`grad` and `maximize_activation`."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +10,16 @@ from torch import Tensor
 
 from graphsurgeon._base.progress import progress_bar
 from graphsurgeon._base.tracing import outside_any_trace
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._edits.rules import Rule
 from graphsurgeon._errors import GraphSurgeonError, require_call, require_count
 from graphsurgeon._gradients.taps import KeepingTap, Taps, Watched, gradients_at, leaving_buffers
+from graphsurgeon._tape.grammar import Site
 from graphsurgeon._tape.names import names_in
 
 
 @contextmanager
-def tapping(caller: str, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Taps]:
+def tapping(caller: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Taps]:
     names = names_in(fn, args, kwargs)
     with outside_any_trace(f"calls {caller}"), torch.inference_mode(False), torch.enable_grad(), leaving_buffers(names):
         yield Taps(caller, fn, names, kwargs)
@@ -36,8 +38,8 @@ def _selected(kept: KeepingTap, index: Any) -> Tensor:
 def _differentiate(
     taps: Taps,
     caller: str,
-    args: Any,
-    kwargs: Any,
+    args: Tree,
+    kwargs: Mapping[str, Any],
     of: Rule,
     index: Any,
     wrt: list[Rule],
@@ -52,13 +54,13 @@ def _differentiate(
 
 
 def grad(
-    fn: Any,
-    args: Any,
+    fn: Callable[..., Any],
+    args: Tree,
     kwargs: Mapping[str, Any] | None = None,
     *,
-    of: Any = "output",
+    of: Site = "output",
     index: Any = None,
-    wrt: Any = 0,
+    wrt: Site = 0,
     create_graph: bool = False,
 ) -> Any:
     """The gradient of `of[index].sum()` with respect to `wrt`, both of them sites.
@@ -81,9 +83,9 @@ def grad(
         tensor([0., 6.])
     """
     args, kwargs = require_call("gs.grad", fn, args, kwargs)
-    is_list = isinstance(wrt, (list, tuple))
+    is_list, sites = (True, wrt) if isinstance(wrt, (list, tuple)) else (False, [wrt])
     with tapping("gs.grad", fn, args, kwargs) as taps:
-        rule, groups = taps.rule(of), [taps.rules(site) for site in (wrt if is_list else [wrt])]
+        rule, groups = taps.rule(of), [taps.rules(site) for site in sites]
         sources = [source for group in groups for source in group]
         # A pattern also fits modules that are never called, such as a ModuleList.
         optional = {source for group in groups if len(group) > 1 for source in group}
@@ -109,10 +111,10 @@ class Maximized:
 
 
 def maximize_activation(
-    fn: Any,
+    fn: Callable[..., Any],
     start: Tensor,
     *,
-    of: Any,
+    of: Site,
     index: Any,
     steps: int = 100,
     step_size: float = 0.05,

@@ -25,6 +25,8 @@ Owners = NDArray[np.intp]  # The sample of each element, or NOBODY. It broadcast
 
 
 class Caller(NamedTuple):
+    """The user's layer and line that ran a kernel."""
+
     module: nn.Module | None
     source: Source
 
@@ -68,6 +70,8 @@ class AutogradLowering(WeakLowering):
 
 
 class Ownership:
+    """Which sample owns each element of a call's values: the one whose loss it reaches."""
+
     def __init__(self, lowering: AutogradLowering, losses: Value, batch: list[Value], names: ModuleNames) -> None:
         """Raises if samples are known to mix."""
         self._names, self._seeds = names, {losses: bit_sets(losses.shape[0])}

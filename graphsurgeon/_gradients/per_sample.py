@@ -1,7 +1,7 @@
 """`per_sample_grads`: its arguments, and the backward pass that gives the pieces."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._base.tracing import outside_any_trace
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, require_call, require_count, warn_fallback
 from graphsurgeon._gradients.forward import Forward
 from graphsurgeon._gradients.pieces import Outer, Piece, Routed, Stacked, merged
@@ -21,15 +22,19 @@ from graphsurgeon._gradients.sample_grads import ByName, PerSampleGrads
 from graphsurgeon._gradients.taps import saveable
 from graphsurgeon._tape.grammar import fits, is_pattern, unknown
 from graphsurgeon._tape.names import ModuleNames, names_in, parameter_name
+from graphsurgeon._torch import AutogradNode
+
+Params = nn.Module | Mapping[str, Tensor] | Iterable[Tensor | str | tuple[str, Tensor]] | Tensor | str
+BatchDim = int | Sequence[int | None] | dict[Any, int | None] | None
 
 
 def per_sample_grads(
-    fn: Any,
-    args: Any,
+    fn: Callable[..., Any],
+    args: Tree,
     kwargs: Mapping[str, Any] | None = None,
     *,
-    params: Any = None,
-    batch_dim: Any = 0,
+    params: Params | None = None,
+    batch_dim: BatchDim = 0,
     chunk_size: int | None = None,
 ) -> PerSampleGrads:
     """The gradient of each sample's loss, from one batched forward and one backward. `.grad` is left alone.
@@ -71,8 +76,10 @@ def per_sample_grads(
             raise
 
 
-def _batched(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], batch_dim: Any) -> list[tuple[Tensor, int]]:
-    dims = dict(enumerate(batch_dim)) if isinstance(batch_dim, (tuple, list)) else batch_dim
+def _batched(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], batch_dim: BatchDim
+) -> list[tuple[Tensor, int]]:
+    dims: Any = dict(enumerate(batch_dim)) if isinstance(batch_dim, (tuple, list)) else batch_dim
     given = [(i, parameter_name(fn, i) if isinstance(dims, dict) else "", value) for i, value in enumerate(args)]
     found = []
     for position, name, value in (*given, *((None, name, value) for name, value in kwargs.items())):
@@ -92,7 +99,7 @@ def _all_parameters(names: ModuleNames) -> dict[str, Tensor]:
     return {names.tensors[id(tensor)]: tensor for tensor in tensors}
 
 
-def _named(params: Any, names: ModuleNames) -> dict[str, Tensor]:
+def _named(params: Params, names: ModuleNames) -> dict[str, Tensor]:
     if isinstance(params, nn.Module):
         params = {name: p for name, p in params.named_parameters() if p.requires_grad}
     if not isinstance(params, (Iterable, Tensor)):
@@ -115,7 +122,9 @@ def _named(params: Any, names: ModuleNames) -> dict[str, Tensor]:
     return found
 
 
-def _parameters(names: ModuleNames, chosen: Any, arguments: list[Tensor], walk: Walk) -> dict[str, Tensor]:
+def _parameters(
+    names: ModuleNames, chosen: dict[str, Tensor] | None, arguments: list[Tensor], walk: Walk
+) -> dict[str, Tensor]:
     if chosen is None:
         chosen = {name: tensor for name, tensor in _all_parameters(names).items() if tensor.requires_grad}
         known = set(map(id, chosen.values())) | {id(t) for t in arguments if not isinstance(t, nn.Parameter)}
@@ -152,7 +161,7 @@ def _pieces(forward: Forward) -> dict[tuple[Any, int], list[Piece]]:
         return {edge: merged(each) for edge, each in pieces.items()}
 
 
-def _swaps_last_two(node: Any) -> bool:
+def _swaps_last_two(node: AutogradNode) -> bool:
     """Of three dimensions. A negative one is saved without its sign."""
     dims = (_torch.unpack_saved(node, name) for name in ("dim0", "dim1"))
     return {dim - 2**64 + 3 if dim >= 2**63 else dim % 3 for dim in dims} == {1, 2}

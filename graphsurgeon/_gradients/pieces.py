@@ -1,6 +1,6 @@
 """The forms in which one use of a shared tensor holds its per-sample gradients, mostly without building them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -8,12 +8,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from graphsurgeon._gradients.owners import NOBODY
+from graphsurgeon._torch import AutogradNode
 
 CHUNK_ELEMENTS = 2**23
 NORM_ERROR = 2e-5  # The most that cancellation may add, relative to a squared norm.
 
 
 class Piece(Protocol):
+    """One term of a shared tensor's per-sample gradients."""
+
     def samples(self, rows: slice) -> Tensor:
         """The gradients of these samples, stacked, in memory of their own unless the piece is `Stacked`."""
 
@@ -30,6 +33,8 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 class Stacked:
+    """Gradients that are already built, with the samples along the first dimension."""
+
     def __init__(self, gradients: Tensor) -> None:
         self.gradients = gradients
 
@@ -166,13 +171,15 @@ class Convolved:
 class AnyNode:
     """The general path: an autograd node is called once for each sample, on that sample's part of the gradient."""
 
-    def __init__(self, node: Any, position: int, grads: list[Any], owners: list[Any], shape: Any, count: int) -> None:
+    def __init__(
+        self, node: AutogradNode, position: int, grads: list[Any], owners: list[Any], shape: tuple[int, ...], count: int
+    ) -> None:
         self._node, self._position, self._grads, self._shape, self._count = node, position, grads, shape, count
         self._owners = [
             None if g is None else torch.from_numpy(o).to(g.device) for g, o in zip(grads, owners, strict=True)
         ]
 
-    def _call(self, part: Any) -> Tensor:
+    def _call(self, part: Callable[..., Tensor]) -> Tensor:
         grads = [
             None if grad is None else part(grad, owners) for grad, owners in zip(self._grads, self._owners, strict=True)
         ]
@@ -188,7 +195,7 @@ class AnyNode:
         return self._call(lambda grad, owners: (grad * weights[owners].to(grad.dtype)).where(owners != NOBODY, 0))
 
 
-def call_node(node: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
+def call_node(node: AutogradNode, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
     """The gradients that a native node passes on, before the engine sums them over broadcast dimensions."""
     found = node(*grads)
     return found if isinstance(found, tuple) else (found,)

@@ -12,6 +12,7 @@ from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._gradients.owners import Ownership
 from graphsurgeon._gradients.uses import Use
 from graphsurgeon._kernels.graph import Value
+from graphsurgeon._torch import AutogradNode
 
 # Under a dispatch mode, `reshape` makes the first kind of node where it would otherwise make the second.
 _SAME = dict.fromkeys(("ViewBackward0", "ReshapeAliasBackward0"), "view")
@@ -20,7 +21,7 @@ _SAME = dict.fromkeys(("ViewBackward0", "ReshapeAliasBackward0"), "view")
 class Walk:
     """The nodes from `root` down, each after all that it passes gradients to. The same code gives the same order."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: AutogradNode) -> None:
         self.nodes: list[Any] = []
         self.edges: list[Any] = []
         self.places: dict[Any, int | None] = {None: None}

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
@@ -25,7 +25,7 @@ _BLOCK = 2**25  # Elements. `gram` builds a block of gradients again for each bl
 class ByName(dict[str, Any]):
     """A name may leave out its start, such as the variable that holds the model, if that leaves one match."""
 
-    def __missing__(self, name: Any) -> Any:
+    def __missing__(self, name: str) -> Any:
         matches = [key for key in self if key.endswith(f".{name}") and key.count(".") == str(name).count(".") + 1]
         return self[matches[0]] if len(matches) == 1 else unknown(str(name), self, "parameter")
 
@@ -150,7 +150,7 @@ class PerSampleGrads(Mapping[str, Tensor]):
                 self._add_built(total, other, pulled)
         return (total + total.mH) / 2 if other is self else total
 
-    def _paired(self, other: Any) -> list[tuple[Tensor, Tensor]]:
+    def _paired(self, other: "PerSampleGrads") -> list[tuple[Tensor, Tensor]]:
         if not isinstance(other, PerSampleGrads):
             raise GraphSurgeonError(f"`gram` takes a result of gs.per_sample_grads, and got a {type(other).__name__}.")
         ours, theirs = ({id(p): p for p in each._parameters.values()} for each in (self, other))
@@ -189,7 +189,7 @@ class PerSampleGrads(Mapping[str, Tensor]):
         parameters = list(self._parameters.values())
         with self._computing():
             edges = self._edges_above(parameters)
-            grads = [sum(piece.weighted(weights) for piece in self._inner[edge]) for edge in edges]
+            grads: list[Any] = [sum(piece.weighted(weights) for piece in self._inner[edge]) for edge in edges]
             pulled = self._pull(edges, parameters, grads) if edges else [None] * len(parameters)
             result = ByName()
             for (name, parameter), extra in zip(self._parameters.items(), pulled, strict=True):
@@ -217,7 +217,7 @@ class PerSampleGrads(Mapping[str, Tensor]):
     def _edges_above(self, parameters: list[Tensor]) -> list[GradientEdge]:
         return [edge for edge, below in self._below.items() if not below.isdisjoint(map(id, parameters))]
 
-    def _pull(self, edges: list[GradientEdge], parameters: list[Tensor], grads: Any) -> tuple[Any, ...]:
+    def _pull(self, edges: list[GradientEdge], parameters: list[Tensor], grads: Sequence[Tensor]) -> tuple[Any, ...]:
         return torch.autograd.grad(edges, parameters, grads, retain_graph=True, allow_unused=True)
 
     def _fill(self, parameters: list[Tensor], outs: list[Tensor], rows: slice) -> None:

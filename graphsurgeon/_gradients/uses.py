@@ -13,6 +13,7 @@ from graphsurgeon import _torch
 from graphsurgeon._gradients.owners import Grouping, Owners
 from graphsurgeon._gradients.pieces import AnyNode, Convolved, Outer, Piece, Routed, Stacked, call_node
 from graphsurgeon._kernels.strides import exact_copy
+from graphsurgeon._torch import AutogradNode
 
 
 @dataclass(eq=False)
@@ -54,7 +55,7 @@ class Use:
         )
         return (rows[:, 0] if rows.shape[1] == 1 else rows.sum(1)).view(self.count, *shape)
 
-    def piece(self, node: Any, position: int, grads: list[Any]) -> Piece:
+    def piece(self, node: AutogradNode, position: int, grads: list[Any]) -> Piece:
         rule = _pointwise if self.is_pointwise else _RULES.get(type(node).__name__)
         is_plain = rule is not None and grads[0] is not None and not grads[0].is_complex()
         found = rule(self, node, position, grads) if rule is not None and is_plain else None
@@ -78,29 +79,29 @@ def _rule(names: str) -> Callable[[ClosedForm], ClosedForm]:
 _saved = _torch.unpack_saved
 
 
-def _kept(node: Any, name: str) -> Tensor:
+def _kept(node: AutogradNode, name: str) -> Tensor:
     """A saved tensor that stays as it is when the user refills the batch."""
     tensor = _saved(node, name)
     base = _torch.view_base(tensor)
     return exact_copy(tensor) if _torch.is_leaf(tensor if base is None else base) else tensor
 
 
-def _times(tensor: Tensor, factor: Any) -> Tensor:
+def _times(tensor: Tensor, factor: complex) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
 
-def _pointwise(use: Use, node: Any, position: int, grads: list[Any]) -> Tensor | None:
+def _pointwise(use: Use, node: AutogradNode, position: int, grads: list[Any]) -> Tensor | None:
     full = call_node(node, grads)[position]
     return None if full is None or full.shape != grads[0].shape else use.summed(full, use.shapes[position])
 
 
 @_rule("Expand")
-def _expand(use: Use, node: Any, position: int, grads: list[Any]) -> Tensor | None:
+def _expand(use: Use, node: AutogradNode, position: int, grads: list[Any]) -> Tensor | None:
     return use.summed(grads[0], use.shapes[position])
 
 
 @_rule("Mm Addmm")
-def _product(use: Use, node: Any, position: int, grads: list[Any]) -> Piece | Tensor | None:
+def _product(use: Use, node: AutogradNode, position: int, grads: list[Any]) -> Piece | Tensor | None:
     grad, has_bias = grads[0], type(node).__name__.startswith("Add")
     if has_bias and position == 0:
         return use.summed(_times(grad, _saved(node, "beta")), use.shapes[0])
@@ -115,7 +116,7 @@ def _product(use: Use, node: Any, position: int, grads: list[Any]) -> Piece | Te
 
 
 @_rule("GroupedMm")
-def _grouped_product(use: Use, node: Any, position: int, grads: list[Any]) -> Piece | None:
+def _grouped_product(use: Use, node: AutogradNode, position: int, grads: list[Any]) -> Piece | None:
     """Runs of rows, each times its own matrix of a shared stack."""
     grad, owners = grads[0], use.owners[0]
     if position != 1 or grad.ndim != 2 or len(use.shapes[1]) != 3 or owners is None or owners.shape[1] != 1:
@@ -128,7 +129,7 @@ def _grouped_product(use: Use, node: Any, position: int, grads: list[Any]) -> Pi
 
 
 @_rule("Embedding")
-def _embedding(use: Use, node: Any, position: int, grads: list[Any]) -> Piece | None:
+def _embedding(use: Use, node: AutogradNode, position: int, grads: list[Any]) -> Piece | None:
     grad, ids, size = grads[0], _saved(node, "indices"), use.shapes[0][0]
     grouping = use.grouping(tuple(grad.shape), tuple(range(grad.ndim - 1)))
     if grouping is None:
@@ -147,7 +148,7 @@ def _by_channel(use: Use, full: Tensor) -> Tensor | None:
 
 
 @_rule("Convolution")
-def _convolution(use: Use, node: Any, position: int, grads: list[Any]) -> Piece | Tensor | None:
+def _convolution(use: Use, node: AutogradNode, position: int, grads: list[Any]) -> Piece | Tensor | None:
     grad = grads[0]
     if position == 2:
         return _by_channel(use, grad)
@@ -158,7 +159,7 @@ def _convolution(use: Use, node: Any, position: int, grads: list[Any]) -> Piece 
 
 
 @_rule("NativeLayerNorm")
-def _layer_norm(use: Use, node: Any, position: int, grads: list[Any]) -> Tensor | None:
+def _layer_norm(use: Use, node: AutogradNode, position: int, grads: list[Any]) -> Tensor | None:
     full = grads[0]
     if position == 1:
         full = (_saved(node, "input") - _saved(node, "result1")).mul_(_saved(node, "result2")).mul_(full)
@@ -166,7 +167,7 @@ def _layer_norm(use: Use, node: Any, position: int, grads: list[Any]) -> Tensor 
 
 
 @_rule("NativeGroupNorm")
-def _group_norm(use: Use, node: Any, position: int, grads: list[Any]) -> Tensor | None:
+def _group_norm(use: Use, node: AutogradNode, position: int, grads: list[Any]) -> Tensor | None:
     full = grads[0]
     if position == 1:
         mean, scale = (_saved(node, name)[..., None] for name in ("result1", "result2"))
@@ -175,7 +176,7 @@ def _group_norm(use: Use, node: Any, position: int, grads: list[Any]) -> Tensor 
 
 
 @_rule("NativeBatchNorm CudnnBatchNorm")
-def _batch_norm(use: Use, node: Any, position: int, grads: list[Any]) -> Tensor | None:
+def _batch_norm(use: Use, node: AutogradNode, position: int, grads: list[Any]) -> Tensor | None:
     if not position or _saved(node, "training"):
         return None
     full = grads[0]

@@ -2,26 +2,29 @@
 
 import itertools
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from graphsurgeon._sparse.reach import Indices
+from graphsurgeon._elements.relations import Mask
+from graphsurgeon._sparse.reach import Csr, Indices
 
 Mode = Literal["reverse", "forward", "symmetric"]
 _FEW = 8  # So few passes are cheap, whatever they save.
 
 
 class Coloring(NamedTuple):
+    """Which rows or columns share a product, and where in the products each entry is then found."""
+
     mode: Mode
     size: int  # The number of colours.
     colors: Tensor  # Of each row, or in forward mode of each column.
     places: Tensor  # Of each entry, among the flattened products.
 
 
-def greedy(matrix: Any) -> Indices:
+def greedy(matrix: Csr) -> Indices:
     """Colours for the rows, which differ for any two that share a column. It looks at each entry twice."""
     taken = [0] * matrix.shape[1]  # For each column, a bit for each colour that has an entry there.
     colors = []
@@ -39,7 +42,7 @@ def greedy(matrix: Any) -> Indices:
 class Colorings:
     """The ways to compute one pattern's entries. Each is worked out when it is first needed."""
 
-    def __init__(self, matrix: Any, is_hessian: bool) -> None:
+    def __init__(self, matrix: Csr, is_hessian: bool) -> None:
         self._matrix, self._is_hessian = matrix, is_hessian
         self.shape: tuple[int, int] = matrix.shape
         self._in_row, self._in_column = np.diff(matrix.indptr), np.bincount(matrix.indices, minlength=self.shape[1])
@@ -50,14 +53,14 @@ class Colorings:
         """Whether so many colours are worth having, beside a pass for each row or column."""
         return count <= max(_FEW, 0.75 * min(self.shape))
 
-    def _coloring(self, mode: Mode, colors: Indices, mirrored: Any) -> Coloring:
+    def _coloring(self, mode: Mode, colors: Indices, mirrored: Mask | bool) -> Coloring:
         """The entries that are `mirrored` are read from their column's product, and the others from their row's."""
         rows, columns = self._rows, self._columns
         width = self.shape[mode != "forward"]
         places = colors[np.where(mirrored, columns, rows)] * width + np.where(mirrored, rows, columns)
         return Coloring(mode, int(colors.max(initial=0)) + 1, torch.from_numpy(colors), torch.from_numpy(places))
 
-    def _one_way(self, mode: Mode, matrix: Any, least: int) -> Coloring:
+    def _one_way(self, mode: Mode, matrix: Csr, least: int) -> Coloring:
         colors = greedy(matrix) if least <= max(_FEW, 0.75 * matrix.shape[0]) else np.arange(matrix.shape[0])
         return self._coloring(mode, colors, mode == "forward")
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._errors import GraphSurgeonError, require_callable, require_count, user_line, warn_fallback
+from graphsurgeon._gradients.taps import saveable
 from graphsurgeon._sparse.coloring import Coloring, Colorings
 from graphsurgeon._sparse.pattern import Premise, Pullback, detect
 from graphsurgeon._sparse.products import Products, is_real, pulled
@@ -47,7 +48,7 @@ class _ColoredPattern(NamedTuple):
     """A coloured pattern, and what it rests on."""
 
     key: Any
-    answers: list[Premise]
+    premises: list[Premise]
     bounds: list[str]
     colorings: Colorings
 
@@ -84,8 +85,8 @@ class SparseDerivative:
             raise self._error("cannot run under torch.func or forward-mode AD. Use torch.autograd on its result.")
 
         def compute(point: Tensor, source: Tensor) -> Tensor:
-            given = [point if i == wrt else _savable(each) for i, each in enumerate(args)]
-            output = self._checked(self._fn(*given, **{name: _savable(each) for name, each in kwargs.items()}))
+            given, named = saveable(((*args[:wrt], point, *args[wrt + 1 :]), kwargs))
+            output = self._checked(self._fn(*given, **named))
             return pulled(output, source, torch.ones_like(output), True) if self._is_hessian else output
 
         with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
@@ -109,7 +110,7 @@ class SparseDerivative:
             "Leave out the terms that tie all elements together, or use torch.func.jvp or vjp for products with it."
         )
 
-    def _checked(self, output: Any) -> Tensor:
+    def _checked(self, output: object) -> Tensor:
         if not is_real(output):
             raise self._error(
                 f"needs a function that returns one dense floating-point tensor, and got {_described(output)}. Join "
@@ -120,11 +121,11 @@ class SparseDerivative:
         return output
 
     def _plan(self, pullback: Pullback) -> _ColoredPattern:
-        plan = next((plan for plan in self._plans if plan.key == pullback.key and pullback.gives(plan.answers)), None)
+        plan = next((plan for plan in self._plans if plan.key == pullback.key and pullback.gives(plan.premises)), None)
         if plan is None:
-            matrix, answers, bounds = detect(pullback)
+            matrix, premises, bounds = detect(pullback)
             plan = _ColoredPattern(
-                pullback.key, answers, bounds, Colorings(matrix, self._is_hessian and matrix.nnz > 0)
+                pullback.key, premises, bounds, Colorings(matrix, self._is_hessian and matrix.nnz > 0)
             )
         self._plans = [plan, *(other for other in self._plans if other is not plan)][:_MAX_PLANS]
         return plan
@@ -184,10 +185,6 @@ def _attempts(products: Products, colorings: Colorings) -> Iterator[tuple[Colori
                 yield chosen, entries, coloring is not None or not batched
 
 
-def _savable(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
-
-
 def _sparse(indices: Tensor, entries: Tensor, shape: tuple[int, int]) -> Tensor:
     own = indices.to(entries.device, copy=True)
     return torch.sparse_coo_tensor(
@@ -195,7 +192,7 @@ def _sparse(indices: Tensor, entries: Tensor, shape: tuple[int, int]) -> Tensor:
     )
 
 
-def _described(value: Any) -> str:
+def _described(value: object) -> str:
     if not isinstance(value, Tensor):
         return f"a {type(value).__name__}"
     return f"a tensor of {value.dtype}" if _torch.is_dense(value) else "a sparse or nested tensor"

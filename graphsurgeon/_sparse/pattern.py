@@ -16,7 +16,7 @@ from graphsurgeon._elements.relations import Mask, Pairs
 from graphsurgeon._elements.rules.pointwise import is_elementwise_op
 from graphsurgeon._elements.rules.table import Known, Link, is_nonzero, is_zero
 from graphsurgeon._kernels.graph import KernelGraph, Step, Value
-from graphsurgeon._sparse.reach import Reach, TooLarge, boolean_matrix, carried
+from graphsurgeon._sparse.reach import Csr, Reach, TooLarge, boolean_matrix, carried
 from graphsurgeon._sparse.varying import is_arbitrary, reads_values
 
 Test = Callable[[Tensor], Tensor]
@@ -36,7 +36,7 @@ def _contents(value: Value) -> Tensor:
 
 
 class Pullback:
-    """The steps that lead from the seed to the result. The pattern follows from `key` and the rules' answers alone."""
+    """The steps that lead from the seed to the result. The pattern follows from `key` and its premises alone."""
 
     def __init__(self, graph: KernelGraph, free: Iterable[Value], seed: Value, result: Value) -> None:
         self.seed, self.result = seed, result
@@ -71,10 +71,10 @@ class Pullback:
             return number, argument.shape, argument.strides, argument.offset, argument.dtype, argument in self.free
         return tuple(map(self._spelled, argument)) if type(argument) is list else repr(argument)
 
-    def gives(self, answers: list[Premise]) -> bool:
+    def gives(self, premises: list[Premise]) -> bool:
         """Whether its constants answer as those of an earlier pass with the same key did."""
         values, known = list(self.numbers), Known()
-        for number, test, found in answers:
+        for number, test, found in premises:
             if test is None:
                 is_same = torch.equal(_contents(values[number]).cpu(), found)
             else:
@@ -92,14 +92,14 @@ class _Asked(Known):
         super().__init__()
         self.free.update({value: everything(value) for value in pullback.numbers if value in pullback.free})
         self._numbers = pullback.numbers
-        self.answers: dict[tuple[Value, Test | None], Premise] = {}
+        self.premises: dict[tuple[Value, Test | None], Premise] = {}
 
     def constant(self, value: Value) -> Tensor | None:
         return None if value in self.free else self.contents(value)
 
     def contents(self, value: Value) -> Tensor:
         found = _contents(value)
-        self.answers[value, None] = Premise(self._numbers[value], None, found.to("cpu", copy=True))
+        self.premises[value, None] = Premise(self._numbers[value], None, found.to("cpu", copy=True))
         return found
 
     def where(self, value: Any, test: Test) -> Mask | None:
@@ -107,13 +107,15 @@ class _Asked(Known):
         if not isinstance(value, Value) or value in self.free or test not in (is_zero, is_nonzero):
             return None
         found = super().where(value, test)
-        self.answers[value, test] = Premise(self._numbers[value], test, found)
+        self.premises[value, test] = Premise(self._numbers[value], test, found)
         return found
 
 
 class Pattern(NamedTuple):
-    matrix: Any  # SciPy's CSR, (outputs, inputs), with sorted indices.
-    answers: list[Premise]
+    """The entries that may be other than zero, and what was assumed in finding them."""
+
+    matrix: Csr  # SciPy's CSR, (outputs, inputs), with sorted indices.
+    premises: list[Premise]
     bounds: list[str]  # The kernels without an exact rule, which may have marked too much.
 
 
@@ -138,7 +140,7 @@ def detect(pullback: Pullback) -> Pattern:
         matrix.sort_indices()
     else:
         matrix = boolean_matrix(nothing, nothing, (seed.size, result.size))
-    return Pattern(matrix, list(known.answers.values()), sorted({step.name for step in known.bounds}))
+    return Pattern(matrix, list(known.premises.values()), sorted({step.name for step in known.bounds}))
 
 
 def _links(step: Step, known: _Asked, reaches: dict[Value, Reach]) -> Iterable[Link]:

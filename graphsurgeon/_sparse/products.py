@@ -1,13 +1,14 @@
 """Make the user's call once, and multiply by its Jacobian through the autograd graph that it leaves."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.lowering import Lowering
 from graphsurgeon._sparse.coloring import Coloring
 from graphsurgeon._sparse.pattern import Pullback
@@ -29,7 +30,7 @@ def pulled(output: Tensor, source: Tensor, seed: Tensor, create_graph: bool) -> 
 class Products:
     """`compute` makes the call, given a copy of `point` and the tensor to differentiate by. Grad mode must be on."""
 
-    def __init__(self, compute: Callable[[Tensor, Tensor], Tensor], point: Tensor, others: Any, tracks: bool) -> None:
+    def __init__(self, compute: Callable[[Tensor, Tensor], Tensor], point: Tensor, others: Tree, tracks: bool) -> None:
         is_tracked = tracks and point.requires_grad
         # A tensor of its own, since the call may also reach `point` by another name.
         self.source = point.clone() if is_tracked else point.detach().clone().requires_grad_()
@@ -97,5 +98,5 @@ class Products:
             return bool((is_close | ~expected.isfinite()).all())
 
 
-def is_real(value: Any) -> bool:
+def is_real(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.is_floating_point() and _torch.is_dense(value)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ from graphsurgeon._elements.relations import (
 )
 from graphsurgeon._elements.rules.windows import _SparseConvolution
 
+Csr: TypeAlias = Any  # SciPy's CSR, of Booleans. SciPy is imported only when it is needed.
 Indices = NDArray[Any]
 BYTES_PER_ENTRY = 64  # Indices, values, where to read each, and the copies made on the way.
 
@@ -69,7 +70,7 @@ class Reach(NamedTuple):
     """
 
     shape: Shape
-    matrix: Any  # SciPy's CSR, of Booleans.
+    matrix: Csr
 
     def taken(self, rows: Indices) -> "Reach":
         require_room(int(np.diff(self.matrix.indptr)[rows].sum(dtype=np.int64)))
