@@ -18,7 +18,7 @@ import graphsurgeon as gs
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"```python\n(?P<code>.*?)```(\s*```text\n(?P<output>.*?)```)?", re.DOTALL)
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def _launched(code):
@@ -38,7 +38,11 @@ def _launched(code):
     return "".join(line for line in result.stdout.splitlines(keepends=True) if not line.startswith("[Gloo]"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def _cited_lines(picture):
+    return set(re.findall(r"\w+\.md:\d+", picture.read_text()))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_a_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     if "torchvision" in page.read_text():
@@ -51,6 +55,9 @@ def test_a_page(page, tmp_path, monkeypatch, capsys):
         lines_above = "\n" * text.count("\n", 0, block.start("code"))
         exec(compile(lines_above + block["code"], str(page), "exec"), namespace)
         assert capsys.readouterr().out == (block["output"] or "")
+    for drawn in tmp_path.glob("*.svg"):
+        if f"{drawn.name})" in text:
+            assert _cited_lines(ROOT / "docs" / drawn.name) == _cited_lines(drawn), f"Draw docs/{drawn.name} again."
 
 
 def test_docstring_examples():
@@ -76,10 +83,15 @@ def test_the_reference_has_every_name_with_its_signature():
     assert [each for each in spelled if f"`{each}`" not in text] == []
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w./]+\.(?:md|svg))(?:#([\w-]+))?\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)
+    for file, anchor in re.findall(r"\]\(([\w./]+\.(?:md|svg))?(?:#([\w-]+))?\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
         ]
+
+
+def test_the_readme_leads_to_every_page():
+    readme, *others = PAGES
+    assert [page.name for page in others if f"](docs/{page.name})" not in readme.read_text()] == []
