@@ -1,14 +1,21 @@
 """Models that no test uses, against eager PyTorch: `python -m benchmarks.architectures [names] [--device cuda]`.
 
 Each is traced, rerun on another input and optimized, in training and in eval mode. Outputs, gradients and buffers are
-compared. In eval mode a sweep is compared too. It prints a Markdown table, and fails if any result is wrong.
+compared. In eval mode a sweep is compared too. Then features are combined, each against a model that was changed by
+hand, and each combination is drawn and profiled. It prints a Markdown table and its counts, and fails if any result is
+wrong or crashes. A warning or a refusal that gives its reason is counted apart.
 """
 
 import argparse
 import copy
 import sys
+import tempfile
+import traceback
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -173,52 +180,252 @@ def _buffers(model: nn.Module) -> list[Tensor]:
     return [buffer.double().nan_to_num() for buffer in model.buffers()]
 
 
-def compare(feature: str, model: nn.Module, x: Tensor, kwargs: dict[str, Any]) -> None:
-    ours, eager, other = copy.deepcopy(model), copy.deepcopy(model), x.clone()
-    other[0, ..., -2:] = other[1, ..., :2]
-    torch.manual_seed(1)
-    if feature == "sweep":
+class Idle(Exception):
+    """The model gives the feature nothing to do."""
+
+
+@dataclass
+class Case:
+    """Two copies of a model. What a feature does to `ours` is done to `eager` by hand."""
+
+    ours: nn.Module
+    eager: nn.Module
+    x: Tensor
+    kwargs: dict[str, Any]
+
+    @property
+    def other(self) -> Tensor:
+        other = self.x.clone()
+        other[0, ..., -2:] = other[1, ..., :2]
+        return other
+
+    def seeded(self, call: Callable[..., Any]) -> Any:
+        torch.manual_seed(1)
+        return call(self.x, **self.kwargs)
+
+    def traced(self, module: nn.Module | None = None) -> gs.Run:
+        torch.manual_seed(1)
+        return gs.trace(self.ours if module is None else module, self.x, self.kwargs)
+
+    def check(self, found: Any, plain: Callable[..., Any] | None = None) -> None:
+        """`found` comes from the latest call, which was seeded."""
+        random = torch.get_rng_state()
+        expected = self.seeded(self.eager if plain is None else plain)
+        if not torch.equal(random, torch.get_rng_state()):
+            raise AssertionError("The random state differs")
+        assert_agree(_observed(self.ours, found), _observed(self.eager, expected), 1e-4)
+        assert_agree(_buffers(self.ours), _buffers(self.eager), 1e-4)
+
+    def layers(self) -> list[str]:
+        """The convolutions and linear layers that run, from the middle one on."""
+        paths = {module: path for path, module in self.eager.named_modules() if isinstance(module, (nn.Conv2d, nn.Linear))}
+        called: dict[str, None] = {}
+        hooks = [each.register_forward_hook(lambda m, *_: called.setdefault(paths[m])) for each in paths]
         with torch.no_grad():
-            (found,) = gs.trace(ours, x, kwargs).sweep([{0: other}])
-            torch.manual_seed(1)
-            assert_agree(_first(found), _first(eager(other, **kwargs)), 1e-4)
-        return
-    found = gs.optimize(ours)(x, **kwargs) if feature == "optimize" else gs.trace(ours, x, kwargs)
-    found = found.rerun({0: other}).output if feature == "rerun" else found.output if feature == "trace" else found
+            self.seeded(self.eager)
+        for hook in hooks:
+            hook.remove()
+        return list(called)[len(called) // 2 :]
+
+    def edit(self) -> None:
+        """One layer gets a successor, and the op inside an earlier one gets another."""
+        first, second = self.layers()[:2]
+        op = "linear" if isinstance(self.ours.get_submodule(first), nn.Linear) else "conv2d"
+        gs.apply(self.ours, gs.insert_after(second, nn.Softsign()), gs.insert_after(gs.op(op, within=first), torch.sin))
+        self.eager.get_submodule(second).register_forward_hook(lambda _, __, h: nn.functional.softsign(h))
+        self.eager.get_submodule(first).register_forward_hook(lambda _, __, h: h.sin())
+
+    def prune(self) -> None:
+        """Two channels of the first of four layers that allows it. `gs.prune` checks the result itself."""
+        refusals = []
+        for layer in self.layers()[:4]:
+            try:
+                gs.prune(self.ours, self.x, self.kwargs, channels={layer: [0, 1]})
+            except gs.GraphSurgeonError as refusal:
+                refusals.append(refusal)
+                continue
+            if _size(self.ours) >= _size(self.eager):
+                raise AssertionError("The pruned model is no smaller")
+            self.eager = copy.deepcopy(self.ours)
+            return
+        raise refusals[0]
+
+    def modes(self) -> Iterator[None]:
+        for training in (False, True):
+            self.ours.train(training)
+            self.eager.train(training)
+            yield
+
+
+def _size(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _trace(case: Case) -> None:
+    for _ in case.modes():
+        case.check(case.traced().output)
+
+
+def _rerun(case: Case) -> None:
+    for _ in case.modes():
+        found = case.traced().rerun({0: case.other}).output
+        torch.manual_seed(1)
+        assert_agree(_observed(case.ours, found), _observed(case.eager, case.eager(case.other, **case.kwargs)), 1e-4)
+
+
+def _optimize(case: Case) -> None:
+    for _ in case.modes():
+        case.check(case.seeded(gs.optimize(case.ours)))
+
+
+@torch.no_grad()
+def _sweep(case: Case) -> None:
+    (found,) = case.traced().sweep([{0: case.other}])
     torch.manual_seed(1)
-    expected = eager(other if feature == "rerun" else x, **kwargs)
-    assert_agree(_observed(ours, found), _observed(eager, expected), 1e-4)
-    if feature != "rerun":
-        assert_agree(_buffers(ours), _buffers(eager), 1e-4)
+    assert_agree(_first(found), _first(case.eager(case.other, **case.kwargs)), 1e-4)
 
 
-def verdict(feature: str, model: nn.Module, x: Tensor, kwargs: dict[str, Any]) -> str:
+def _compile(case: Case) -> nn.Module:
+    """Two calls on one input, as in R-Drop. With one, `gs.compile` would find nothing to gain and step aside."""
+
+    def twice(model: nn.Module) -> Callable[..., Tensor]:
+        return lambda x, **kwargs: _first(model(x, **kwargs)) + _first(model(x, **kwargs)).sin()
+
+    step, plain = gs.compile(twice(case.ours)), twice(case.eager)
+    for _ in case.modes():
+        case.check(case.seeded(step), plain)
+        if not (step.gs_report.changed or step.gs_report.fallback or case.ours.training):
+            raise Idle(step.gs_report.refused[0])
+    return step
+
+
+def _compile_pruned(case: Case) -> None:
+    case.prune()
+    _look_at(case, _compile(case), case.ours)
+
+
+def _checkpoint_edited(case: Case) -> None:
+    """The budget is halfway to the lowest peak. Gradients exist already, or they would be most of that."""
+    case.edit()
+    for parameter in case.ours.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    case.ours.train()
+    case.eager.train()
+    with warnings.catch_warnings(action="ignore", category=gs.FallbackWarning):
+        case.check(case.seeded(lowest := gs.checkpoint(case.ours, budget=0.01, strict=False)))
+    small = gs.checkpoint(case.ours, budget=(lowest.gs_report.peak_bytes + lowest.gs_report.plain_bytes) // 2)
+    for _ in range(2):  # The first call plans, and the second follows the plan.
+        case.check(case.seeded(small))
+    if not small.gs_report.recomputed:
+        raise Idle("no plan lowers the peak")
+    _look_at(case, small, small)
+
+
+def _fold(case: Case) -> None:
+    """A new norm is all but the identity, so each first gets the statistics of the example."""
+    norms = [module for module in case.ours.modules() if isinstance(module, nn.BatchNorm2d)]
+    if not norms:
+        raise Idle("no batch norm")
+    for norm in norms:
+        norm.momentum = 1.0
+    with torch.no_grad():
+        case.seeded(case.ours.train())
+    case.eager.load_state_dict(case.ours.eval().state_dict())
+    for model in (case.ours, case.eager):  # In float32 the rounding grows from norm to norm.
+        model.double()
+    case.x = case.x.double()
+    gs.fold_batch_norm(case.ours, case.x, case.kwargs)
+    found, expected = (_first(model(case.other, **case.kwargs)) for model in (case.ours, case.eager))
+    assert_agree(found, expected, 1e-6)
+    if set(norms) <= set(case.ours.modules()):
+        raise Idle("no norm follows a layer")
+    _look_at(case, None, case.ours)
+
+
+def _sweep_edited(case: Case) -> None:
+    case.edit()
+    _sweep(case)
+    _look_at(case, None, case.ours)
+
+
+def _look_at(case: Case, rewritten: nn.Module | None, module: nn.Module) -> None:
+    """A picture of what a rewrite did, and a picture, a page and a profile of a run."""
+    run = case.traced(module)
+    state = [torch.get_rng_state(), *_buffers(module)]
+    for thing in (run,) if rewritten is None or rewritten.gs_report.fallback else (run, rewritten):
+        if b"<svg" not in gs.draw(thing).pipe("svg"):
+            raise AssertionError("The picture is no SVG")
+    with tempfile.TemporaryDirectory() as folder:
+        gs.draw(run, Path(folder, "run.html"))
+    if gs.profile(run, repeats=1).total["flops"] != run.report.flops:
+        raise AssertionError("The profile has other FLOPs than the run")
+    assert_agree([torch.get_rng_state(), *_buffers(module)], state, 0)
+
+
+CHECKS: dict[str, Callable[[Case], Any]] = {
+    "trace": _trace,
+    "rerun": _rerun,
+    "optimize": _optimize,
+    "sweep": _sweep,
+    "compile": _compile,
+    "compile, pruned": _compile_pruned,
+    "checkpoint, edited": _checkpoint_edited,
+    "fold": _fold,
+    "sweep, edited": _sweep_edited,
+}
+
+
+def verdict(check: Callable[[Case], Any], case: Case) -> str:
+    """Its words before the colon are what is counted."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", gs.FallbackWarning)
-        for training in (False,) if feature == "sweep" else (False, True):
-            try:
-                compare(feature, model.train(training), x, kwargs)
-            except Exception as error:
-                return f"{'WRONG' if isinstance(error, AssertionError) else 'RAISES'}: {first_line(error)}"
-    return f"falls back: {str(caught[0].message).partition(': ')[2]}" if caught else "exact"
+        try:
+            check(case)
+        except Idle as reason:
+            return f"idle: {reason}"
+        except gs.GraphSurgeonError as error:
+            return f"refuses: {str(error).splitlines()[0]}"
+        except Exception as error:
+            traceback.print_exc()
+            return f"{'WRONG' if isinstance(error, AssertionError) else 'RAISES'}: {first_line(error)}"
+    return f"warns: {str(caught[0].message).splitlines()[0]}" if caught else "exact"
+
+
+def _print_row(*cells: str, is_heading: bool = False) -> None:
+    print(f"| {' | '.join(cells)} |" + f"\n{'|---' * len(cells)}|" * is_heading, flush=True)
+
+
+def _print_counts(rows: dict[str, list[str]], columns: list[str]) -> None:
+    _print_row("Library", *columns, is_heading=True)
+    for library in (*dict.fromkeys(name.split()[0] for name in rows), ""):
+        cells = zip(*(row for name, row in rows.items() if name.startswith(library)), strict=True)
+        counts = (Counter(cell.partition(":")[0] for cell in column).most_common() for column in cells)
+        _print_row(library or "all", *(", ".join(f"{count} {word}" for word, count in each) for each in counts))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.architectures", description=__doc__)
     parser.add_argument("names", nargs="*", help="only the models whose names contain one of these")
     parser.add_argument("--device", default="cpu")
-    options, features, rows = parser.parse_args(), ("trace", "rerun", "optimize", "sweep"), []
-    print(f"| Model | {' | '.join(features)} |\n{'|---' * (len(features) + 1)}|")
+    parser.add_argument("--check", action="append", choices=CHECKS, help="only this column; may be repeated")
+    options, rows = parser.parse_args(), {}
+    columns = options.check or list(CHECKS)
+    _print_row("Model", *columns, is_heading=True)
     for name, build in MODELS.items():
         if not options.names or any(part in name for part in options.names):
             torch.manual_seed(0)
             model, x, kwargs = build()
+            model, x = model.eval().to(options.device), x.to(options.device)
             kwargs = {key: v.to(options.device) if isinstance(v, Tensor) else v for key, v in kwargs.items()}
-            rows.append([verdict(each, model.to(options.device), x.to(options.device), kwargs) for each in features])
-            print(f"| {name} | {' | '.join(rows[-1])} |", flush=True)
-    print(f"\n{sum(set(row) == {'exact'} for row in rows)} of {len(rows)} are exact throughout, without a fallback.")
-    return any(cell.startswith(("WRONG", "RAISES")) for row in rows for cell in row)
+            rows[name] = [
+                verdict(CHECKS[column], Case(copy.deepcopy(model), copy.deepcopy(model), x, kwargs))
+                for column in columns
+            ]
+            _print_row(name, *rows[name])
+    print()
+    _print_counts(rows, columns)
+    return any(cell.startswith(("WRONG", "RAISES")) for row in rows.values() for cell in row)
 
 
 if __name__ == "__main__":
