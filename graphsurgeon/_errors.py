@@ -20,7 +20,24 @@ class GraphSurgeonError(RuntimeError):
 
 
 class FallbackWarning(UserWarning):
-    """Work could not be reused exactly, so the whole call ran instead. The result is still right."""
+    """A call went on without doing all that was asked of it. The message says what was left out, and why.
+
+    These lose only time or memory, and the result is still eager PyTorch's:
+
+    - `rerun`, `sweep` or `run[site]` made a full call, as the recording did not cover the case.
+    - A module made by `optimize`, `partial`, `compile` or `checkpoint` called the original instead.
+    - `compile(fuse=True)` ran part of the step unfused, as Inductor failed on it.
+    - `checkpoint` missed its budget under `strict=False`, or the budget does not cover all that the call saves.
+    - A sparse Jacobian or Hessian used the dense method, or gained nothing over it.
+    - `fold_batch_norm` left some norms in place.
+
+    These qualify the result, so read the message:
+
+    - `per_sample_grads` took a backward pass for each sample, and could not check that samples are not mixed there.
+    - `dependencies`, `influence` or an assertion took a number that the code read from a tensor as a constant.
+    - `profile` gave only FLOPs and output bytes, and may have missed some.
+    - `prune(exact=False)` went on although the model's output changes, or left a size for you to update.
+    """
 
     __module__ = "graphsurgeon"
 
@@ -87,6 +104,8 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 class _UserFiles(dict[str, bool]):
+    """By file name: whether it is the user's code rather than Python's, PyTorch's or ours. Filled on demand."""
+
     def __missing__(self, file: str) -> bool:
         is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
         return self.setdefault(file, file.startswith(_EXAMPLES) or not (is_standard or file.startswith(_LIBRARIES)))

@@ -27,6 +27,8 @@ def _holds_state(value: Any) -> bool:
 
 
 class _Function:
+    """Stands in for a function, and is pickled as its code and the values that it refers to."""
+
     def __init__(self, function: types.FunctionType, memo: dict[int, Any]) -> None:
         self._function, self._memo = function, memo
 
@@ -52,6 +54,8 @@ def _carried(value: Any, memo: dict[int, Any]) -> Any:
 
 
 class _Import:
+    """Stands in for a Python module, and is pickled as an import of it."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 

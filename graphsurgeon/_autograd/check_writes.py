@@ -36,6 +36,8 @@ class _Region:
 
 
 class _ActiveChecks(threading.local):
+    """The `check_writes` blocks and the checkpointed blocks that this thread is in."""
+
     def __init__(self) -> None:
         self.depth = 0
         self.regions: list[_Region] = []
@@ -74,6 +76,8 @@ def _whole(tensor: Tensor) -> Saved:
 
 
 class _Packed(NamedTuple):
+    """What autograd holds in place of a saved tensor inside `check_writes`."""
+
     saved: Saved
     inner: Any  # What the user's own hooks made of it.
 

@@ -82,6 +82,8 @@ def watch_write(tensor: Tensor) -> None:
 
 
 class _Save(torch.autograd.Function):
+    """Saves its input and computes nothing, so that autograd unpacks a second tensor for `twin`."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         ctx.save_for_backward(tensor)

@@ -46,6 +46,8 @@ class _Route(NamedTuple):
 
 
 class RewiredGradient(torch.autograd.Function):
+    """Ties the gradients found on a route's private leaves to the real tensors, for the next order."""
+
     @staticmethod
     def forward(ctx: Any, route: _Route, *reals: Tensor) -> tuple[Tensor, ...]:
         ctx.route = route
@@ -62,10 +64,14 @@ class RewiredGradient(torch.autograd.Function):
 
 
 class _Switch:
+    """Where `rewire` leaves the new route for a node that already exists. None until then."""
+
     route: _Route | None = None
 
 
 class Rewirable(torch.autograd.Function):
+    """Copies a value. Its gradient goes back to that value, or along the switch's route once there is one."""
+
     @staticmethod
     def forward(ctx: Any, switch: _Switch, value: Tensor, *wrt: Tensor) -> Tensor:
         ctx.switch = switch

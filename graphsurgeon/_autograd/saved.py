@@ -31,6 +31,8 @@ def note_write(tensor: Tensor) -> None:
 
 
 class Saved:
+    """A tensor that backward will need, with its version and a copy of its contents to show a later write."""
+
     def __init__(self, tensor: Tensor, in_checkpoint: bool = False) -> None:
         self._use = "was used in a checkpointed block" if in_checkpoint else "was saved for backward"
         self.source = user_line()

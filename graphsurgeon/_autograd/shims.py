@@ -15,6 +15,8 @@ from graphsurgeon._errors import GraphSurgeonError, Source
 
 
 class CompiledGraft(torch.autograd.Function):
+    """Copies `value` and sends the gradient to `source`, in the form that `torch.compile` accepts."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -31,6 +33,8 @@ class CompiledGraft(torch.autograd.Function):
 
 
 class Graft(CompiledGraft):
+    """The eager form of `gs.graft`, which also has a forward-mode derivative."""
+
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
         ctx.set_materialize_grads(False)
@@ -66,6 +70,8 @@ def graft(value: Tensor, source: Tensor) -> Tensor:
 
 
 class CompiledCustomGradient(torch.autograd.Function):
+    """Copies `x` and passes its gradient through `fn`, in the form that `torch.compile` accepts."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -82,6 +88,8 @@ class CompiledCustomGradient(torch.autograd.Function):
 
 
 class CustomGradient(CompiledCustomGradient):
+    """The eager form of `gs.with_backward`, which also refuses endless recursion and forward mode."""
+
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Any], output: Tensor) -> None:
         ctx.fn, ctx.running = inputs[1], set()

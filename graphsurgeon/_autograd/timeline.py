@@ -35,6 +35,8 @@ class Scope(NamedTuple):
 
 
 class Timeline(list[tuple[int, Scope | None]]):
+    """Each switch to another module call, with the number that autograd would give its next node then."""
+
     def enter(self, scope: Scope | None) -> None:
         self.append((_torch.next_sequence_number(), scope))
 

@@ -7,6 +7,8 @@ import torch
 
 
 class Clock:
+    """Marks moments in one device's work, and gives the seconds between them."""
+
     def __init__(self, device: torch.device) -> None:
         accelerator = torch.accelerator.current_accelerator()
         self.device = device if accelerator is not None and device.type == accelerator.type else None

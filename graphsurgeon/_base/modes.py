@@ -14,6 +14,8 @@ _ANY_AUTOCAST_SEES_ALL = set(_DEVICES) <= {"cpu", "cuda", "xpu"}
 
 
 class Modes(NamedTuple):
+    """The settings that an op ran under, such as grad mode and autocast, which can be entered again."""
+
     grad: bool
     inference: bool
     dtype: torch.dtype

@@ -15,6 +15,8 @@ _NONE = object()
 
 
 class MonkeyPatches:
+    """Process-wide changes that `install` makes when a first block needs them, undone when the last one ends."""
+
     def __init__(self, install: Callable[[], None]) -> None:
         self.lock = threading.RLock()
         self.undo: list[Callable[[], Any]] = []  # After an interrupt, one may be called twice.

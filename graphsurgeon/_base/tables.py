@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 
 class Table(NamedTuple):
+    """A title, rows of text and a caption, not yet laid out for a terminal or a notebook."""
+
     title: str
     headings: Sequence[str]  # There may be none. One that starts with ">" is of numbers, set to the right.
     rows: Sequence[Sequence[str]]
@@ -14,6 +16,8 @@ class Table(NamedTuple):
 
 
 class Tabular:
+    """Base of the results that print as the tables which their `_tables` gives."""
+
     def _tables(self) -> list[Table]:
         raise NotImplementedError
 

@@ -6,6 +6,8 @@ from typing import Any
 
 
 class _ThisThread(threading.local):
+    """The recording, the dry run and the edits that are in progress in the current thread."""
+
     recorder: Any = None
     reach: Any = None  # What the dry run in progress can read.
     editors: tuple[Any, ...] = ()  # Those of the rewritten modules whose original code is running, outermost first.

@@ -59,6 +59,8 @@ def _view(real: Tensor) -> Tensor:
 
 
 class Boundaries:
+    """Records tensors as they enter or leave a module, a mark or the call, and applies the changes made there."""
+
     def __init__(self, builder: Builder, changes: Changes, caller_random: RandomState | None) -> None:
         self.builder = builder
         self.changes = changes

@@ -33,6 +33,8 @@ def _max_ops() -> int:
 
 
 class Builder(Audit):
+    """The tape of a call in progress, with the tensor in each slot and the effects of the kernels so far."""
+
     def __init__(self, stand_ins: dict[int, Tensor]) -> None:
         super().__init__()
         self.is_dry = False  # A dry run stops at its first escape, before that can do anything irreversible.

@@ -10,6 +10,8 @@ from graphsurgeon import _torch
 
 
 class Role(enum.Enum):
+    """The kinds of torch function that the recorder treats differently."""
+
     ORDINARY = enum.auto()
     CONSTANT = enum.auto()  # Reads what no change can alter, such as the dtype.
     LAYOUT = enum.auto()  # Reads a shape, a stride or a flag.
@@ -21,6 +23,8 @@ class Role(enum.Enum):
 
 
 class Described(NamedTuple):
+    """A torch function's name on the tape, its role and, if the tape cannot repeat it, the reason."""
+
     name: str
     role: Role
     escape: str = ""

@@ -26,6 +26,8 @@ from graphsurgeon._tape.tape import FUNCTION, Place, Tape
 
 @dataclass(eq=False)
 class Recording:
+    """All that one recorded call left: its tape, its output and values, and the state to undo it with."""
+
     tape: Tape
     output: Any
     values: list[Tensor | None]  # By slot. None where the recorded tensor may yet be written behind our back.

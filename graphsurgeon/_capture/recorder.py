@@ -31,6 +31,8 @@ _TAGGED = frozenset("dropout dropout1d dropout2d dropout3d alpha_dropout feature
 
 
 class Recorder(TorchFunctionMode):
+    """The function mode that runs each outermost torch call or custom Function, and adds it to the tape as a node."""
+
     def __init__(self, builder: Builder, boundaries: Boundaries) -> None:
         self.builder, self.boundaries = builder, boundaries
         self.starting: tuple[Any, Node] | None = None  # A custom Function whose `forward` is about to be called.

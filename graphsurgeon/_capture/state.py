@@ -61,6 +61,8 @@ def on_storage(storage: torch.UntypedStorage, like: Tensor, geometry: tuple[Any,
 
 
 class SavedState:
+    """The modules, generators and outside tensors as a call found them, to undo the call or make it again."""
+
     def __init__(self) -> None:
         self.random = RandomState()
         self.draws: list[Draw] = []

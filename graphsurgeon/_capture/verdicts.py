@@ -29,6 +29,8 @@ class _Operand(int):
 
 
 class Verdict(NamedTuple):
+    """The kernels that a torch function ran for one signature, and will run whenever it meets that again."""
+
     kernels: list[tuple[Facts, tuple[Any, ...], dict[str, Any]]]  # All but one are views.
     shape: torch.Size  # Of that one's result.
     costs: Sequence[Cost]

@@ -16,6 +16,8 @@ _ALL_AT_ONCE = frozenset("vars dir __dict__ __getattribute__ attrgetter asdict a
 
 
 class Author(enum.Enum):
+    """Who wrote a piece of code, which decides how closely guards follow what it reads."""
+
     USER = enum.auto()
     LIBRARY = enum.auto()  # Any other installed package.
     PYTHON = enum.auto()
@@ -45,6 +47,8 @@ def owner_of_module(name: object) -> Author:
 
 
 class Mentions(NamedTuple):
+    """The names in one function's bytecode, through which it can reach Python state."""
+
     attributes: frozenset[str]  # With its strings, which `getattr` may be given.
     strings: frozenset[str]
     globals: frozenset[str]

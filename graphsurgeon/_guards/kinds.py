@@ -32,7 +32,7 @@ MAX_ITEMS, MAX_BYTES = 50_000, 2**20
 
 
 class Unguardable(Exception):
-    """Its message says what the value is."""
+    """Raised for a value whose state no guard can check. Its message says what the value is."""
 
 
 # It takes the snapshot, the value and its name. It adds the value's own state, and returns what the value holds.

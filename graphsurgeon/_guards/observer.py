@@ -29,7 +29,10 @@ _WRITES_CODE = frozenset("namedtuple dataclass".split())
 
 
 class Observer:
-    """It looks only between nodes. Code inside a node runs again when the graph does."""
+    """A profiler hook that reports each function of a dry run, and stops the run at what no guard can follow.
+
+    It looks only between nodes. Code inside a node runs again when the graph does.
+    """
 
     def __init__(self, reach: StateFinder, builder: Builder) -> None:
         self._reach, self._builder = reach, builder

@@ -48,6 +48,8 @@ def is_machinery(module: Any) -> bool:
 
 
 class StateFinder:
+    """Walks the objects that a call's functions can reach by name, and adds each to a snapshot."""
+
     def __init__(self) -> None:
         self.state = PythonState()
         self.problem: str | None = None  # The first thing that can be read and cannot be guarded.

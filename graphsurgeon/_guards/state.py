@@ -77,7 +77,10 @@ def _copy(owner: Any) -> dict[Any, Any]:
 
 
 class PythonState:
-    """Each part is kept, by reference, as it was when it was added. `accept` makes the whole ready for checks."""
+    """A snapshot of the dicts, sequences and attributes that a call can read, to check them or put them back.
+
+    Each part is kept, by reference, as it was when it was added. `accept` makes the whole ready for checks.
+    """
 
     def __init__(self) -> None:
         self.objects: dict[int, Any] = {}  # Everything that was met, by id.

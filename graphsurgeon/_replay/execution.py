@@ -17,6 +17,8 @@ Around = Callable[[Node, list[Tensor], Callable[[], Any]], Any]
 
 
 class Execution(Replay):
+    """A replay that computes every node afresh, each inside `around`, and leaves the run as it was."""
+
     def __init__(self, held: Held, around: Around = lambda node, tensors, call: call()) -> None:
         tape = held.tape
         tape.check_covers_call()

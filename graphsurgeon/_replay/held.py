@@ -20,6 +20,8 @@ from graphsurgeon._tape.tape import Meta, Tape
 
 @dataclass(eq=False)
 class Held:
+    """The tensors of one run, by slot, with what tells whether each can still be reused."""
+
     tape: Tape
     state: SavedState
     values: list[Tensor | None]  # By slot. A missing value is made again when it is needed.

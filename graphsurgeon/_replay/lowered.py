@@ -30,7 +30,7 @@ _READS_TO_CHECK = frozenset({"one_hot"})
 
 @dataclass(eq=False)
 class Lowered:
-    """The steps' origins are the tape's nodes."""
+    """A run as a graph of kernels, with the value of each slot. The steps' origins are the tape's nodes."""
 
     graph: KernelGraph
     values: dict[int, Value]  # By slot, as the slot's node gave it.
@@ -73,6 +73,8 @@ class _Leaks(TorchFunctionMode):
 
 
 class _Lowerer(Execution):
+    """Plays a run back node by node, and writes down the kernels as one graph."""
+
     def __init__(self, held: Held) -> None:
         super().__init__(held)
         self.held.results = held.results.copy()

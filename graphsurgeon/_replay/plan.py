@@ -28,6 +28,8 @@ class Goal(NamedTuple):
 
 
 class Visit(NamedTuple):
+    """One step of a plan: a node that may have to run, or a boundary that passes new tensors on."""
+
     node: Node
     forced: bool
     pairs: list[tuple[int, int]]  # At a boundary: the unchanged slots to pass on.
@@ -36,6 +38,8 @@ class Visit(NamedTuple):
 
 @dataclass(eq=False)
 class Plan:
+    """The nodes that a replay visits to reach a goal, in order, and the slots that it reads, fills and drops."""
+
     goal: Goal
     history: HistoryCheck | None
     steps: list[Visit] = field(default_factory=list)
@@ -58,6 +62,8 @@ def make_plan(held: Held, goal: Goal) -> Plan:
 
 
 class _Planner:
+    """Goes forward from the changes and back from the wanted values, until no more nodes are forced to run."""
+
     def __init__(self, held: Held, goal: Goal) -> None:
         self.held, self.goal, self.tape = held, goal, held.tape
         self.aliases = held.tape.aliases

@@ -22,7 +22,9 @@ _STRANGER = object()
 
 
 class Playback(_torch.KernelMode):
-    """A kernel is handed back if it is the same op on the counterparts of the recorded tensors.
+    """A dispatch mode that hands back a node's recorded kernel results in place of running the kernels.
+
+    A kernel is handed back if it is the same op on the counterparts of the recorded tensors.
 
     Position alone would not do: autocast's cache, strides and `requires_grad` all change the sequence.
     """

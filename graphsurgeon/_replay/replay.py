@@ -50,6 +50,8 @@ class _StrictAudit(Audit):
 
 
 class Replay:
+    """One walk through a plan, which fills a fork of the parent's values and computes only what differs."""
+
     def __init__(
         self,
         parent: Held,

@@ -22,6 +22,8 @@ NewValues = dict[Value, Tensor]  # The new tensors, of the recorded shapes.
 
 
 class Evaluator:
+    """Runs a kernel graph for a chunk of variants, on only the rows that changed and that its results need."""
+
     def __init__(self, analysis: Analysis, uncut: Analysis, results: list[Value], end: int) -> None:
         """It looks at no step of a node after `end`."""
         self._analysis, self._results = analysis, results

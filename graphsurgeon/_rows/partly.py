@@ -69,6 +69,8 @@ def new_tensors(held: Held, changes: Parsed) -> dict[int, Tensor]:
 
 
 class Partly:
+    """A run prepared for computing in rows: it turns changes into variants, and those into whole results."""
+
     def __init__(self, held: Held, keeps_all: bool, of: Target | None = None) -> None:
         """Its results are those of the call, or the site `of`. Raises `Inexact` if the variants need reruns."""
         self._held, self._tape, self._keeps_all = held, held.tape, keeps_all

@@ -16,7 +16,7 @@ Flat = NDArray[np.intp]
 
 
 class Rows(NamedTuple):
-    """A row is a variant with a position along each of `dims`. It spans all other dimensions."""
+    """A selection of rows. Each is a variant with a position along each of `dims`, and spans all other dimensions."""
 
     dims: Dims  # Ascending, and none of size one.
     sizes: Dims
@@ -47,6 +47,8 @@ class Rows(NamedTuple):
 
 
 class Patch(NamedTuple):
+    """The rows of one value that differ from the recording, and what they hold instead."""
+
     rows: Rows
     values: Tensor  # Of shape `rows.shape_of(...)`. Nothing writes to it.
 
@@ -71,6 +73,8 @@ def table_of(batch: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 class Patches(dict[Value, Patch]):
+    """The changed rows of each value, for a chunk of variants. Every other row is read from the recording."""
+
     def __init__(self, count: int, tables: dict[Any, Tensor]) -> None:
         """`tables` keeps rearranged recorded values from one chunk of variants to the next."""
         self.count, self.tables = count, tables

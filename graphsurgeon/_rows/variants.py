@@ -13,7 +13,10 @@ from graphsurgeon._rows.patches import Flat, Patch, Patches, Rows
 
 
 class Variants(Patches):
-    """An element that is not both dirty and needed may hold its recorded value, or anything computed from such."""
+    """A chunk of changed calls that are computed together: their patches, their masks, and those that failed.
+
+    An element that is not both dirty and needed may hold its recorded value, or anything computed from such.
+    """
 
     def __init__(self, count: int, needed: Masks, tables: dict[Any, Any]) -> None:
         super().__init__(count, tables)

@@ -11,6 +11,8 @@ from graphsurgeon._tape.sites import Sites, Target
 
 
 class Kept:
+    """The sites given as `keep=`, and the values and kernel results that a run must hold for them."""
+
     def __init__(self, held: Held, sites: Sites, keep: Site, strict: bool) -> None:
         """Without `strict`, skip sites that this tape lacks: a fallback may have taken another branch."""
         tape = held.tape

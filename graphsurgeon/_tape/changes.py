@@ -16,6 +16,8 @@ from graphsurgeon._tape.tape import Meta, Node, Place, Tape, meta_of
 
 
 class Change:
+    """What the user gave for one target, a value or a function. Called on the old value, it gives the new one."""
+
     def __init__(self, target: Target, new: Tree, tape: Tape) -> None:
         self.path, self.label = target.path, target.label
         self.function = new if callable(new) and not callable(target.template) else None

@@ -25,7 +25,9 @@ _OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
 
 
 class FxBuilder:
-    """Nodes that carry tensors get `op`, `module`, `source`, `shape`, `dtype`, `flops`, `bytes` and `status` in `meta`.
+    """Writes a tape as a `torch.fx` graph.
+
+    Nodes that carry tensors get `op`, `module`, `source`, `shape`, `dtype`, `flops`, `bytes` and `status` in `meta`.
 
     The others are helpers: guards, and steps into or out of containers.
     """

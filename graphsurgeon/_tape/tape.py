@@ -24,6 +24,8 @@ from graphsurgeon._tape.names import ModuleNames
 
 
 class Kind(enum.Enum):
+    """What a node stands for, which decides how a rerun treats it."""
+
     OP = enum.auto()  # A torch function.
     FUNCTION = enum.auto()  # A custom autograd.Function.
     GRAD = enum.auto()  # An inner `autograd.grad`, which reads history as well as values.
@@ -50,6 +52,8 @@ class Place(NamedTuple):
 
 
 class CallCounter(dict[tuple[str, Any], int]):
+    """Numbers the calls of each module, mark or op as they happen, to give each its `Place`."""
+
     def next(self, role: str, owner: Any) -> Place:
         call = self.get((role, owner), 0)
         self[role, owner] = call + 1
@@ -98,6 +102,8 @@ _Ref, _Box, _build = tree.Ref, tree.Box, tree.build
 
 
 class Meta(NamedTuple):
+    """What is known of a slot's tensor without holding it."""
+
     shape: tuple[int, ...] | None  # None for a nested tensor.
     dtype: torch.dtype
     device: torch.device
