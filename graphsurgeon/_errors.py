@@ -46,7 +46,7 @@ class Inexact(GraphSurgeonError):
     """The recording does not cover this case. Its message is the reason for a fallback."""
 
 
-def require_call(caller: str, fn: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def require_call(caller: str, fn: object, args: object, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(args, torch.Tensor):
         args = (args,)
     if not callable(fn):
@@ -59,12 +59,12 @@ def require_call(caller: str, fn: Any, args: Any, kwargs: Any) -> tuple[tuple[An
     return args, dict(kwargs or {})
 
 
-def require_callable(caller: str, fn: Any) -> None:
+def require_callable(caller: str, fn: object) -> None:
     if not callable(fn):
         raise GraphSurgeonError(f"{caller} needs a module or a function, and got a {type(fn).__name__}.")
 
 
-def require_count(least: int = 1, **options: Any) -> None:
+def require_count(least: int = 1, **options: object) -> None:
     for name, value in options.items():
         if not isinstance(value, int) or value < least:
             raise GraphSurgeonError(f"`{name}` must be a whole number from {least} up, and is {value!r}.")
@@ -73,7 +73,7 @@ def require_count(least: int = 1, **options: Any) -> None:
 _SIZE = re.compile(r"(?P<number>\d[\d_]*\.?\d*(?:e\d+)?|\.\d+)\s*(?P<prefix>[kmgt]?)(?P<binary>i?)b?", re.IGNORECASE)
 
 
-def bytes_of(name: str, value: Any) -> int:
+def bytes_of(name: str, value: object) -> int:
     """A count of bytes, from a number or a text such as "2GB" or "512 MiB"."""
     count = value
     if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip())):

@@ -7,6 +7,7 @@ import importlib
 import marshal
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 from graphsurgeon._tape.names import global_names, reachable
@@ -22,7 +23,7 @@ def portable(value: Any, memo: dict[int, Any] | None = None) -> Any:
     return memo.setdefault(id(value), _Function(value, memo))
 
 
-def _holds_state(value: Any) -> bool:
+def _holds_state(value: object) -> bool:
     return next(reachable([("", value)]), None) is not None
 
 
@@ -32,7 +33,7 @@ class _Function:
     def __init__(self, function: types.FunctionType, memo: dict[int, Any]) -> None:
         self._function, self._memo = function, memo
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         function, memo = self._function, self._memo
         module = function.__globals__.get("__name__")
         is_importable = module in sys.modules
@@ -49,7 +50,7 @@ class _Function:
         return _make, (marshal.dumps(function.__code__), module if is_importable else None, *state)
 
 
-def _carried(value: Any, memo: dict[int, Any]) -> Any:
+def _carried(value: object, memo: dict[int, Any]) -> object:
     return _Import(value.__name__) if isinstance(value, types.ModuleType) else portable(value, memo)
 
 
@@ -59,11 +60,18 @@ class _Import:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return importlib.import_module, (self._name,)
 
 
-def _make(code: bytes, module: str | None, own: Any, cells: Any, defaults: Any, keyword_defaults: Any) -> Any:
+def _make(
+    code: bytes,
+    module: str | None,
+    own: dict[str, object],
+    cells: list[object],
+    defaults: tuple[object, ...] | None,
+    keyword_defaults: dict[str, object] | None,
+) -> types.FunctionType:
     namespace = {} if module is None else vars(importlib.import_module(module))
     closure = tuple(map(types.CellType, cells))
     function = types.FunctionType(

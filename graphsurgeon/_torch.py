@@ -5,8 +5,8 @@ import functools
 import operator
 import types
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from torch.autograd import profiler_legacy
 from torch.autograd.function import BackwardCFunction as BackwardCFunction
 from torch.fx.graph import _Namespace
 from torch.fx.node import _get_qualified_name
-from torch.nn.attention import _cur_sdpa_kernel_backends
+from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends
+from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import _CheckpointFrame
@@ -56,7 +57,7 @@ class KernelMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # The default imports dynamo, which takes a second, and wraps every kernel call.
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Self:
         _C._push_on_torch_dispatch_stack(self)
         return self
 
@@ -129,7 +130,7 @@ def set_lazy_bits(tensor: Tensor, is_conj: bool, is_neg: bool) -> None:
     _C._set_neg(tensor, is_neg)
 
 
-def alias(tensor: Tensor, shape: Any = None) -> Tensor:
+def alias(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """A tensor without history that shares memory and the count of writes, also inside a dispatch mode."""
     with no_dispatch_modes(), _C._SetExcludeDispatchKeyGuard(_IN_PLACE_OR_VIEW, False):
         return tensor.detach() if shape is None or shape == tensor.shape else tensor.detach().view(shape).detach()
@@ -140,7 +141,7 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def versions(tensors: list[Any]) -> list[int]:
+def versions(tensors: Sequence[Tensor | None]) -> list[int]:
     """`version` of each, and zero for None."""
     try:
         return [0 if tensor is None else tensor._version for tensor in tensors]
@@ -153,7 +154,7 @@ def set_version(tensor: Tensor, count: int) -> None:
         _C._autograd._unsafe_set_version_counter((tensor,), (count,))
 
 
-def history_of(tensor: Tensor) -> Any:
+def history_of(tensor: Tensor) -> AutogradNode:
     """`grad_fn`. Like `is_leaf`, that raises for a view from a `no_grad` block once its base has been written."""
     try:
         return tensor.grad_fn
@@ -184,14 +185,14 @@ def saved_tensor_hooks() -> tuple[Any, Any] | None:
     return _top_saved_hooks(False)
 
 
-def attention_backends() -> tuple[Any, ...]:
+def attention_backends() -> tuple[SDPBackend, ...]:
     """The enabled attention backends, in order of priority."""
     flags = [getattr(_C, f"_get_{name}_sdp_enabled")() for name in ("cudnn", "flash", "mem_efficient", "math")]
     return _attention_backends(*flags, *_C._get_sdp_priority_order())
 
 
 @functools.cache
-def _attention_backends(*_: int) -> tuple[Any, ...]:
+def _attention_backends(*_: int) -> tuple[SDPBackend, ...]:
     return tuple(_cur_sdpa_kernel_backends(with_priority=True))
 
 
@@ -313,7 +314,7 @@ def bare_op(op: Any) -> Any:
     return op._op if type(op) is OpOverload else op
 
 
-def schema_arguments(op: OpOverload) -> list[Any]:
+def schema_arguments(op: OpOverload) -> list[torch.Argument]:
     return op._schema.arguments
 
 
@@ -323,34 +324,34 @@ def signature(op: OpOverload) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in schema_arguments(op)]
 
 
-def function_of(ctx: Any) -> Any:
+def function_of(ctx: AutogradNode) -> Any:
     """The custom Function that an autograd node belongs to."""
     return ctx._forward_cls
 
 
-def saved_slots(node: Any) -> list[str]:
+def saved_slots(node: AutogradNode) -> list[str]:
     """The names under which an autograd node keeps tensors for backward."""
     return [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
 
 
-def has_saved(node: Any, name: str) -> bool:
+def has_saved(node: AutogradNode, name: str) -> bool:
     """Whether a tensor is saved under `name`. Once backward has freed it, this is false or raises."""
     handles = getattr(node, "_raw_saved_" + name)  # Raw pointers, which dangle after a backward: never keep them.
     return any(h is not None and h.data is not None for h in (handles if isinstance(handles, tuple) else (handles,)))
 
 
-def held_values(node: Any, name: str) -> list[Any]:
+def held_values(node: AutogradNode, name: str) -> list[Any]:
     """The tensors saved under `name`, or what hooks made of them. No unpack hook runs."""
     handles = getattr(node, "_raw_saved_" + name)
     return [h.data for h in (handles if isinstance(handles, tuple) else (handles,)) if h is not None]
 
 
-def sequence_number(node: Any) -> int:
+def sequence_number(node: AutogradNode) -> int:
     """What `next_sequence_number` gave just before the node was made."""
     return node._sequence_nr()
 
 
-def output_metas(node: Any) -> tuple[list[tuple[int, ...] | None], list[torch.dtype | None]]:
+def output_metas(node: AutogradNode) -> tuple[list[tuple[int, ...] | None], list[torch.dtype | None]]:
     """The shapes and dtypes of the forward results that an autograd node belongs to."""
     shapes: list[tuple[int, ...] | None] = []
     dtypes: list[torch.dtype | None] = []
@@ -361,20 +362,20 @@ def output_metas(node: Any) -> tuple[list[tuple[int, ...] | None], list[torch.dt
     return shapes, dtypes
 
 
-def output_shape(node: Any, number: int) -> tuple[int, ...]:
+def output_shape(node: AutogradNode, number: int) -> tuple[int, ...]:
     return tuple(node._input_metadata[number].shape)
 
 
-def output_dtype(node: Any, number: int) -> torch.dtype:
+def output_dtype(node: AutogradNode, number: int) -> torch.dtype:
     return node._input_metadata[number].dtype
 
 
-def count_outputs(node: Any) -> int:
+def count_outputs(node: AutogradNode) -> int:
     """Of the forward op."""
     return len(node._input_metadata)
 
 
-def cpu_allocations(work: Callable[[], Any]) -> list[int] | None:
+def cpu_allocations(work: Callable[[], object]) -> list[int] | None:
     """The bytes of each allocation, and negated of each release, that `work` makes. None under another profiler.
 
     The newer profiler logs to stderr, and takes a second to start.
@@ -392,23 +393,23 @@ def cpu_allocations(work: Callable[[], Any]) -> list[int] | None:
     return [event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"]
 
 
-def unpack_saved(node: Any, name: str) -> Any:
+def unpack_saved(node: AutogradNode, name: str) -> Any:
     return (
         node.saved_tensors if name == "tensors" and hasattr(node, "_forward_cls") else getattr(node, "_saved_" + name)
     )
 
 
-def packed_value(node: Any, name: str) -> Any:
+def packed_value(node: AutogradNode, name: str) -> Any:
     """What saved-tensor hooks made of the tensor saved under `name`."""
     handle = getattr(node, "_raw_saved_" + name, None)
     return None if handle is None else handle.data
 
 
-def saved_flag(node: Any, *names: str, default: bool) -> bool:
+def saved_flag(node: AutogradNode, *names: str, default: bool) -> bool:
     return next((getattr(node, "_saved_" + name) for name in names if hasattr(node, "_saved_" + name)), default)
 
 
-def kind_of_saved_hooks(pack: Any) -> str:
+def kind_of_saved_hooks(pack: object) -> str:
     """Whose pack hook this is: "checkpoint" for a checkpointed block, "internal" for PyTorch's other machinery."""
     name = getattr(pack, "__qualname__", "")
     if name.startswith("_checkpoint_hook."):
@@ -437,7 +438,7 @@ def global_hooks() -> list[Any]:
     return [hook for hook in hooks if not _is_tracker(hook)] if hooks else hooks
 
 
-def _is_tracker(hook: Any) -> bool:
+def _is_tracker(hook: object) -> bool:
     return type(hook) is types.MethodType and type(hook.__self__).__module__ == "torch.utils.module_tracker"
 
 
@@ -470,7 +471,7 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return has_own_dispatch_type(type(tensor))
 
 
-def has_own_dispatch_type(cls: Any) -> bool:
+def has_own_dispatch_type(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -521,17 +522,17 @@ def default_device() -> torch.device | None:
     return next((mode.device for mode in reversed(mode_stacks()[0]) if type(mode) is DeviceContext), None)
 
 
-def is_custom_op(func: Any) -> bool:
+def is_custom_op(func: object) -> bool:
     name = func.name() if isinstance(func, OpOverload) else getattr(func, "_qualified_op_name", "aten::")
     return not name.startswith("aten::")
 
 
-def is_higher_order(func: Any) -> bool:
+def is_higher_order(func: object) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator)
 
 
 @contextlib.contextmanager
-def without_function_mode(mode: Any) -> Iterator[None]:
+def without_function_mode(mode: TorchFunctionMode) -> Iterator[None]:
     """Take `mode` off the stack for a block, if it is on top."""
     count = _C._len_torch_function_stack()
     on_top = count > 0 and _C._get_function_stack_at(count - 1) is mode

@@ -15,6 +15,7 @@ from graphsurgeon._autograd.saved import Saved, note_write
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
 from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, Source, user_line
 from graphsurgeon._kernels.facts import FACTS, tensors_at, updates_statistics
 
@@ -49,7 +50,9 @@ _local = _ActiveChecks()
 class _WriteWatcher(_torch.KernelMode):
     """Notes the line of each write, and what checkpointed blocks read."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         facts, kwargs = FACTS.of(op), kwargs or {}
         written = tensors_at(facts.writes, args, kwargs)
         if updates_statistics(facts, args):
@@ -146,12 +149,12 @@ def _install() -> None:
             _local.regions.append(region)
         return enter(saved_tensors_hooks(*_checking((hooks.pack_hook, hooks.unpack_hook), region)))
 
-    def leave_checked(hooks: Any, *error: Any) -> None:
+    def leave_checked(hooks: saved_tensors_hooks, *error: object) -> None:
         if (region := vars(hooks).pop("checked_region", None)) is not None:
             _local.regions.remove(region)
         leave(hooks, *error)
 
-    def forward_checked(ctx: Any, *args: Any) -> Any:
+    def forward_checked(ctx: _torch.AutogradNode, *args: Tree) -> Tree:
         if not _local.depth or not any(ctx.needs_input_grad):
             return forward(ctx, *args)
         _local.regions.append(region := _Region())
@@ -173,11 +176,11 @@ def _install() -> None:
     _patches.set(CheckpointFunction, "forward", staticmethod(forward_checked))
 
 
-def _checked_again(region: _Region, function: Callable[..., Any], first: Any) -> Callable[..., Any]:
+def _checked_again(region: _Region, function: Callable[..., Tree], first: Tree) -> Callable[..., Tree]:
     """A reentrant checkpoint saves nothing inside its block, so compare the block's results instead."""
     source, copies = user_line(), [tensor.detach().clone() for tensor in tree.flatten(first)[1]]
 
-    def checked(*args: Any) -> Any:
+    def checked(*args: Tree) -> Tree:
         region.check()
         result = function(*args)
         for tensor, copy in zip(tree.flatten(result)[1], copies, strict=False):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from graphsurgeon import _torch
 
@@ -15,9 +16,9 @@ _slots_by_type: dict[type, list[str]] = {}
 class HistoryCheck:
     """Tells whether a backward pass could still go through a tensor's history, without running one."""
 
-    def __init__(self, stop_at: Iterable[Any]) -> None:
-        self._intact: dict[Any, bool] = dict.fromkeys((None, *stop_at), True)
-        self._witnesses: list[tuple[Any, str]] = []  # A node, and one thing that it had saved.
+    def __init__(self, stop_at: Iterable[_torch.AutogradNode]) -> None:
+        self._intact: dict[_torch.AutogradNode, bool] = dict.fromkeys((None, *stop_at), True)
+        self._witnesses: list[tuple[_torch.AutogradNode, str]] = []  # A node, and one thing that it had saved.
         self._notes: list[dict[str, Any]] = []
 
     def intact(self, tensor: Tensor) -> bool:
@@ -45,7 +46,7 @@ class HistoryCheck:
             return False
         return holds and not any(notes[_FREED] for notes in self._notes)
 
-    def _holds_its_tensors(self, node: Any) -> bool:
+    def _holds_its_tensors(self, node: _torch.AutogradNode) -> bool:
         kind = type(node)
         if kind.__name__ in ("CopySlices", "CppFunction"):  # These hide what they saved.
             if node.metadata.get(_FREED, True):
@@ -69,7 +70,7 @@ class HistoryCheck:
 def watch_write(tensor: Tensor) -> None:
     """After a write through a view, let `HistoryCheck` see when backward frees the node that it left."""
     base = _torch.view_base(tensor)
-    node: Any = None if base is None else base.grad_fn
+    node: _torch.AutogradNode = None if base is None else base.grad_fn
     if node is None or type(node).__name__ != "CopySlices" or _FREED in node.metadata:
         return
     notes = node.metadata
@@ -85,7 +86,7 @@ class _Save(torch.autograd.Function):
     """Saves its input and computes nothing, so that autograd unpacks a second tensor for `twin`."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, tensor: Tensor) -> Tensor:
         ctx.save_for_backward(tensor)
         return tensor.new_empty(0)
 

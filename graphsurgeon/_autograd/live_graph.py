@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
@@ -13,13 +13,16 @@ from torch.autograd.graph import get_gradient_edge
 from graphsurgeon import _torch
 from graphsurgeon._autograd.timeline import attached_to
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
 
 if TYPE_CHECKING:
     import networkx
 
+LeafNames: TypeAlias = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None
 
-def autograd_graph(tensors: Any, *, params: Any = None) -> networkx.DiGraph:
+
+def autograd_graph(tensors: Tree, *, params: LeafNames = None) -> networkx.DiGraph:
     """The live autograd graph behind any nest of tensors, with edges in the forward direction. Nothing is traced.
 
     Nodes have `op`, `name`, `module`, `shape`, `dtype`, `saved` and `saved_bytes`. Edges have `kind`.
@@ -48,7 +51,7 @@ def autograd_graph(tensors: Any, *, params: Any = None) -> networkx.DiGraph:
     timelines = attached_to(nodes)
     graph, keys, counts, counted = networkx.DiGraph(), {}, dict[str, int](), set[int]()
 
-    def add(stem: str, **attributes: Any) -> str:
+    def add(stem: str, **attributes: object) -> str:
         key = stem
         while key in graph:
             counts[stem] = counts.get(stem, 0) + 1
@@ -89,7 +92,7 @@ def autograd_graph(tensors: Any, *, params: Any = None) -> networkx.DiGraph:
     return graph
 
 
-def _names(params: Any) -> dict[int, str]:
+def _names(params: LeafNames) -> dict[int, str]:
     if isinstance(params, nn.Module):
         params = params.named_parameters()
     try:
@@ -104,7 +107,7 @@ def _names(params: Any) -> dict[int, str]:
     return {id(tensor): name for name, tensor in reversed(pairs)}
 
 
-def _ancestors(ends: list[Any]) -> list[Any]:
+def _ancestors(ends: list[_torch.AutogradNode]) -> list[_torch.AutogradNode]:
     """In the order that the forward pass made them, each leaf just before its first user."""
     seen, stack = {None}, list(ends)
     while stack:
@@ -119,7 +122,7 @@ def _ancestors(ends: list[Any]) -> list[Any]:
     return list(dict.fromkeys([*ordered, *(end for end in ends if end is not None)]))
 
 
-def saved_tensors(node: Any) -> Iterator[tuple[str, Tensor]]:
+def saved_tensors(node: _torch.AutogradNode) -> Iterator[tuple[str, Tensor]]:
     """What the node holds for backward. This runs no unpack hook, so a checkpoint is not recomputed."""
     for name in _torch.saved_slots(node):
         with contextlib.suppress(RuntimeError):  # Backward has freed it.
@@ -145,7 +148,7 @@ def _shape(tensor: Tensor) -> tuple[int, ...] | None:
     return None if tensor.is_nested else tuple(tensor.shape)
 
 
-def _edge_kind(node: Any, position: int) -> str:
+def _edge_kind(node: _torch.AutogradNode, position: int) -> str:
     """A shim keeps edges along which it sends no gradient."""
     name = node.name()
     if name == "RewirableBackward":

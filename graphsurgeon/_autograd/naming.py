@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ def describe_tensor(tensor: Tensor, origin: str = "") -> str:
     return f"`{name}`" if name else f"{origin or 'a tensor'} of shape {tuple(tensor.shape)}"
 
 
-def _attribute_name(matches: Any) -> str | None:
+def _attribute_name(matches: Callable[[object], bool]) -> str | None:
     modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and hasattr(item, "_modules")]
     for module in modules:
         parameters, buffers, _ = _torch.tables(module)
@@ -37,7 +38,7 @@ def _attribute_name(matches: Any) -> str | None:
     return None
 
 
-def _variable_name(matches: Any) -> str | None:
+def _variable_name(matches: Callable[[object], bool]) -> str | None:
     frame: Any = sys._getframe()
     while frame is not None:
         if is_user_code(frame.f_code):

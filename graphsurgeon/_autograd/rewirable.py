@@ -21,6 +21,7 @@ from graphsurgeon._base.compare import difference
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.tracing import escape_any_trace
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, user_line
 
 
@@ -49,14 +50,14 @@ class RewiredGradient(torch.autograd.Function):
     """Ties the gradients found on a route's private leaves to the real tensors, for the next order."""
 
     @staticmethod
-    def forward(ctx: Any, route: _Route, *reals: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: _torch.AutogradNode, route: _Route, *reals: Tensor) -> tuple[Tensor, ...]:
         ctx.route = route
         ctx.save_for_backward(*reals)
         ctx.set_materialize_grads(False)
         return tuple(result.clone() for result in route.results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.AutogradNode, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         reals, route = ctx.saved_tensors, ctx.route
         if not _torch.backward_keeps_graph():
             del ctx.route
@@ -73,14 +74,14 @@ class Rewirable(torch.autograd.Function):
     """Copies a value. Its gradient goes back to that value, or along the switch's route once there is one."""
 
     @staticmethod
-    def forward(ctx: Any, switch: _Switch, value: Tensor, *wrt: Tensor) -> Tensor:
+    def forward(ctx: _torch.AutogradNode, switch: _Switch, value: Tensor, *wrt: Tensor) -> Tensor:
         ctx.switch = switch
         ctx.save_for_backward(*wrt)
         ctx.set_materialize_grads(False)
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.AutogradNode, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         route = ctx.switch.route
         if route is None:
             return None, grad, *[None] * (len(ctx.needs_input_grad) - 2)
@@ -93,7 +94,9 @@ class _Substitute(TorchFunctionMode):
     def __init__(self, leaves: dict[int, Tensor]) -> None:
         self._leaves = leaves
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Tree], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         template, tensors = tree.flatten((args, kwargs or {}))
         if any(id(tensor) in self._leaves for tensor in tensors):
             args, kwargs = tree.build(template, [self._leaves.get(id(tensor), tensor) for tensor in tensors])

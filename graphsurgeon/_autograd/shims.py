@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from graphsurgeon import _torch
 from graphsurgeon._errors import GraphSurgeonError, Source
@@ -24,11 +24,11 @@ class CompiledGraft(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    def setup_context(ctx: FunctionCtx, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
         pass
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[None, Tensor]:
         return None, grad
 
 
@@ -36,11 +36,11 @@ class Graft(CompiledGraft):
     """The eager form of `gs.graft`, which also has a forward-mode derivative."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    def setup_context(ctx: FunctionCtx, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def jvp(ctx: Any, _: Tensor | None, tangent: Tensor) -> Tensor:
+    def jvp(ctx: FunctionCtx, _: Tensor | None, tangent: Tensor) -> Tensor:
         with _torch.forward_ad_enabled(True):  # Otherwise the tangent loses its own tangent, for a second derivative.
             return tangent.clone()
 
@@ -79,11 +79,13 @@ class CompiledCustomGradient(torch.autograd.Function):
         return x.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Any], output: Tensor) -> None:
+    def setup_context(
+        ctx: _torch.AutogradNode, inputs: tuple[Tensor, Callable[[Tensor], Tensor]], output: Tensor
+    ) -> None:
         ctx.fn = inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _torch.AutogradNode, grad: Tensor) -> tuple[Tensor, None]:
         return _apply(ctx.fn, grad), None
 
 
@@ -91,12 +93,14 @@ class CustomGradient(CompiledCustomGradient):
     """The eager form of `gs.with_backward`, which also refuses endless recursion and forward mode."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Any], output: Tensor) -> None:
+    def setup_context(
+        ctx: _torch.AutogradNode, inputs: tuple[Tensor, Callable[[Tensor], Tensor]], output: Tensor
+    ) -> None:
         ctx.fn, ctx.running = inputs[1], set()
         ctx.set_materialize_grads(False)  # Where no gradient arrives, `fn` must not make one up.
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _torch.AutogradNode, grad: Tensor) -> tuple[Tensor, None]:
         if grad is None:
             return None, None
         if (thread := threading.get_ident()) in ctx.running:
@@ -111,7 +115,7 @@ class CustomGradient(CompiledCustomGradient):
             ctx.running.discard(thread)
 
     @staticmethod
-    def jvp(ctx: Any, *_: Any) -> Tensor:
+    def jvp(ctx: _torch.AutogradNode, *_: Tensor | None) -> Tensor:
         raise GraphSurgeonError(
             f"gs.with_backward ({_where(ctx.fn)}) defines a gradient, and no forward-mode derivative. "
             "Use `jacrev` in place of `jacfwd`, and `jacrev(jacrev(f))` in place of `hessian`."
@@ -129,7 +133,7 @@ def _apply(fn: Callable[[Tensor], Tensor], grad: Tensor) -> Tensor:
     return new
 
 
-def _where(fn: Any) -> str:
+def _where(fn: Callable[[Tensor], Tensor]) -> str:
     code = getattr(fn, "__code__", None)
     return repr(fn) if code is None else str(Source(code.co_filename, code.co_firstlineno))
 
@@ -150,7 +154,7 @@ def with_backward(x: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     return _shim(CustomGradient, CompiledCustomGradient, x, fn)
 
 
-def _shim(eager: Any, compiled: Any, *args: Any) -> Tensor:
+def _shim(eager: type[torch.autograd.Function], compiled: type[torch.autograd.Function], *args: object) -> Tensor:
     if not torch.compiler.is_compiling():
         return eager.apply(*args)
     if _torch.in_func_transform():  # There, dynamo drops a Function's backward without a word.
@@ -158,11 +162,11 @@ def _shim(eager: Any, compiled: Any, *args: Any) -> Tensor:
     return compiled.apply(*args)
 
 
-def _call(function: Any, *args: Any) -> Tensor:
+def _call(function: type[torch.autograd.Function], *args: object) -> Tensor:
     return function.apply(*args)
 
 
-def require_differentiable(caller: str, name: str, value: Any) -> None:
+def require_differentiable(caller: str, name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise GraphSurgeonError(f"{caller} needs a tensor for `{name}`, and got a {type(value).__name__}.")
     if not (value.is_floating_point() or value.is_complex()):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
@@ -13,7 +14,7 @@ from graphsurgeon._base.tree import own_attributes
 from graphsurgeon._errors import GraphSurgeonError
 
 
-def update_buffer(module: Any, name: str, value: Any) -> None:
+def update_buffer(module: object, name: str, value: Tensor | ArrayLike) -> None:
     """Set a module's buffer, tensor attribute or parameter to a detached copy of `value`.
 
     A buffer or attribute is replaced by a new tensor, so a pending backward still sees the old value. A parameter is
@@ -73,7 +74,7 @@ def _find(module: Any, name: str) -> tuple[Any, str, Tensor | None]:
     raise GraphSurgeonError(f"{type(module).__name__} has no tensor `{name}`. {advice}")
 
 
-def _converted(value: Any, old: Tensor | None, name: str) -> Tensor:
+def _converted(value: Tensor | ArrayLike, old: Tensor | None, name: str) -> Tensor:
     if not isinstance(value, Tensor):
         try:
             # Through NumPy a Python float keeps all its digits. Only a new buffer takes the default dtype.

@@ -6,7 +6,7 @@ changes. The notes hang on the output's own node and hold only text: they outliv
 
 import bisect
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -40,7 +40,7 @@ class Timeline(list[tuple[int, Scope | None]]):
     def enter(self, scope: Scope | None) -> None:
         self.append((_torch.next_sequence_number(), scope))
 
-    def scope_of(self, node: Any) -> Scope | None:
+    def scope_of(self, node: _torch.AutogradNode) -> Scope | None:
         position = bisect.bisect_right(self, _torch.sequence_number(node), key=lambda entry: entry[0])
         return self[position - 1][1] if position else None
 
@@ -51,5 +51,5 @@ def attach(timelines: tuple[Timeline, ...], tensors: Iterable[Tensor]) -> None:
             node.metadata.setdefault(_KEY, timelines)
 
 
-def attached_to(nodes: Iterable[Any]) -> list[Timeline]:
+def attached_to(nodes: Iterable[_torch.AutogradNode]) -> list[Timeline]:
     return list({id(timeline): timeline for node in nodes for timeline in node.metadata.get(_KEY, ())}.values())

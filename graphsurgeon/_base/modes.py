@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from graphsurgeon import _torch
 
@@ -22,7 +23,7 @@ class Modes(NamedTuple):
     autocast: tuple[tuple[str, torch.dtype, bool], ...]  # Device, dtype and caching, where it is on.
     saved_hooks: tuple[Any, Any] | None
     backends: tuple[Any, ...]  # As `_torch.backend_flags` gives them.
-    attention: tuple[Any, ...] | None = None  # Noted only for the nodes that may use it.
+    attention: tuple[SDPBackend, ...] | None = None  # Noted only for the nodes that may use it.
     region: int | None = None  # Which checkpointed block this is in. Only rewritten modules act on it.
 
     @contextmanager

@@ -51,14 +51,14 @@ class MonkeyPatches:
                 self._install()
                 self._is_installed = True
 
-    def set(self, owner: Any, name: str, replacement: Any) -> None:
+    def set(self, owner: object, name: str, replacement: object) -> None:
         own = vars(owner)
         self.undo.append(partial(setattr, owner, name, own[name]) if name in own else partial(_remove, owner, name))
         self.spots.append((owner, name, own.get(name, _NONE)))
         setattr(owner, name, replacement)
 
 
-def _remove(owner: Any, name: str) -> None:
+def _remove(owner: object, name: str) -> None:
     with suppress(AttributeError):
         delattr(owner, name)
 
@@ -67,11 +67,11 @@ def any_patched() -> bool:
     return any([patches.spots for patches in _every])
 
 
-def patched_names(owner: Any) -> set[str]:
+def patched_names(owner: object) -> set[str]:
     return {name for patches in _every for other, name, _ in patches.spots if other is owner}
 
 
-def unpatched(owner: Any, table: dict[str, Any]) -> dict[str, Any]:
+def unpatched(owner: object, table: dict[str, Any]) -> dict[str, Any]:
     """`table`, which has the attributes of `owner`, as it is without our patches."""
     old = {name: value for patches in _every for other, name, value in patches.spots if other is owner}
     return {name: value for name, value in (table | old).items() if value is not _NONE} if old else table

@@ -137,12 +137,12 @@ class Flattener:
 _SLICE_KEYS = (Attr("start"), Attr("stop"), Attr("step"))
 
 
-def is_a(value: Any, classes: type | tuple[type, ...]) -> bool:
+def is_a(value: object, classes: type | tuple[type, ...]) -> bool:
     """`isinstance` would ask the value for its `__class__`, which may run the user's code."""
     return issubclass(type(value), classes)
 
 
-def own_attributes(value: Any) -> dict[str, Any]:
+def own_attributes(value: object) -> dict[str, Any]:
     """Its `__dict__`, past any `__getattr__` or `__getattribute__`."""
     try:
         return object.__getattribute__(value, "__dict__")
@@ -150,7 +150,7 @@ def own_attributes(value: Any) -> dict[str, Any]:
         return {}
 
 
-def is_plain_object(value: Any) -> bool:
+def is_plain_object(value: object) -> bool:
     cls: Any = type(value)
     if isinstance(value, _OPAQUE):
         return False
@@ -158,7 +158,7 @@ def is_plain_object(value: Any) -> bool:
     return made_in_python and not hasattr(cls, "__del__") and bool(_attributes(value))
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: object) -> dict[str, Any]:
     found = own_attributes(value)
     if hasattr(type(value), "__slots__"):
         found = dict(found)
@@ -298,7 +298,7 @@ def unswap(undo: Undo) -> None:
             _set(container, key, old)
 
 
-def containers(value: Tree, template: Template, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def containers(value: Tree, template: Template, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
     """Each mutable container of a value, with its path."""
     if type(template) is Box and template.cls is not slice:
         if not isinstance(value, tuple):

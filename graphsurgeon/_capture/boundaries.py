@@ -9,7 +9,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +19,7 @@ from graphsurgeon._autograd.timeline import Scope
 from graphsurgeon._base import tree
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tracing import local
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.builder import Builder, LazyTensor
 from graphsurgeon._errors import Source, user_frame, user_line
 from graphsurgeon._kernels.strides import exact_copy
@@ -30,7 +30,7 @@ from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, CallCounter, Node, Place
 _ONE_ARGUMENT = tree.flatten(((torch.empty(0),), {}))[0]  # The template of most module calls.
 
 
-def mark(value: Any, name: str) -> Any:
+def mark(value: Tree, name: str) -> Tree:
     """Give `value` a name that can be used as a site, and return it. Outside a trace this does nothing.
 
     Use the returned value: `p = gs.mark(p, "p")`. Code that goes on using the old one does not see a change.
@@ -100,7 +100,7 @@ class Boundaries:
                 if not _torch.become(tag, _view(real)):
                     self.builder.escape("changes the flags or shape of a tensor that a custom Function has saved")
 
-    def cross(self, value: Any, place: Place | None, undo: tree.Undo, source: Source | None = None) -> Any:
+    def cross(self, value: Tree, place: Place | None, undo: tree.Undo, source: Source | None = None) -> Tree:
         """Record `value` at a boundary, and return it with its changes and with tags for its tensors."""
         builder = self.builder
         role = "" if place is None else place.role
@@ -152,7 +152,7 @@ class Boundaries:
         self.builder.set_apart(storage := _torch.storage_id(result))
         return exact_copy(result) if result.is_inference() and storage in self.builder.born else result
 
-    def _change(self, node: Node, value: Any, changes: tuple[Change, ...]) -> tuple[Any, list[Tensor]]:
+    def _change(self, node: Node, value: Tree, changes: tuple[Change, ...]) -> tuple[Tree, list[Tensor]]:
         old = node.result
         for change in changes:
             value = tree.edit_at(value, change.path, partial(self.apply, change))
@@ -165,7 +165,7 @@ class Boundaries:
         values, slot_of = self.builder.values, self.builder.slot_of
         return [values[slot_of[id(tensor)]] if id(tensor) in slot_of else tensor for tensor in tensors]
 
-    def apply(self, change: Change, old: Any) -> Any:
+    def apply(self, change: Change, old: Tree) -> Tree:
         """What `change` makes of `old`, in tensors that the call is free to write to."""
         with self.builder.paused():
             template, leaves = tree.flatten(old)
@@ -179,7 +179,9 @@ class Boundaries:
             with torch.enable_grad():
                 return tree.map_tensors(lambda leaf: leaf.clone(), new)
 
-    def module_call(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def module_call(
+        self, call: Callable[..., Tree], module: nn.Module, args: tuple[Tree, ...], kwargs: dict[str, Tree]
+    ) -> Tree:
         builder = self.builder
         if module not in builder.tape.names:
             builder.state.add_modules(builder.tape.names.add(_variable_holding(module), module))
@@ -225,7 +227,7 @@ class Boundaries:
                 tree.unswap(undo)
         return result
 
-    def _call_without_tags(self, call: Callable[..., Any], module: nn.Module, tensor: Tensor, place: Place) -> Any:
+    def _call_without_tags(self, call: Callable[..., Tree], module: nn.Module, tensor: Tensor, place: Place) -> Tree:
         """Most calls are of layers that keep no tensor. No other holder can appear, so renaming is enough."""
         builder, slot_of = self.builder, self.builder.slot_of
         outside = slot_of.get(id(tensor))
@@ -246,8 +248,14 @@ class Boundaries:
             slot_of[id(tensor)] = outside
 
     def _call_with_hooks(
-        self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, place: Place | None, undo: tree.Undo
-    ) -> Any:
+        self,
+        call: Callable[..., Tree],
+        module: nn.Module,
+        args: tuple[Tree, ...],
+        kwargs: dict[str, Tree],
+        place: Place | None,
+        undo: tree.Undo,
+    ) -> Tree:
         """Put the input boundary after the user's pre-hooks, and hand all hooks tags, to see which they keep."""
         recorder, outer = local.recorder, self.hook
         where = f"`{self.builder.tape.names.path(module) or type(module).__name__}`"
@@ -255,14 +263,14 @@ class Boundaries:
         def is_this_call() -> bool:  # Other threads and recursive calls meet these hooks too.
             return local.recorder is recorder and self.calls["input", module] == expected
 
-        def before(_: nn.Module, args: Any, kwargs: Any = None) -> Any:
+        def before(_: nn.Module, args: Tree, kwargs: Tree = None) -> Tree:
             if not is_this_call():
                 return None
             crossed = self.cross((args, kwargs), place, undo)
             self.hook = outer
             return crossed
 
-        def after(_: nn.Module, __: Any, result: Any) -> Any:
+        def after(_: nn.Module, __: object, result: Tree) -> Tree:
             if local.recorder is not recorder:
                 return None
             self.hook = where

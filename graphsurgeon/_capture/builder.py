@@ -14,6 +14,7 @@ from graphsurgeon._autograd.timeline import Scope, Timeline
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes, is_checkpoints
 from graphsurgeon._base.randomness import Draw
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._capture.state import SavedState
 from graphsurgeon._errors import GraphSurgeonError, Source, is_user_file, user_line
 from graphsurgeon._kernels.audit import Audit, Kernels
@@ -151,7 +152,7 @@ class Builder(Audit):
             tape.metas.append(tape.metas[slot])
             tape.storages.append(tape.storages[slot])
 
-    def add_renaming(self, place: Place, modes: Modes, template: Any, slot: int) -> int:
+    def add_renaming(self, place: Place, modes: Modes, template: Template, slot: int) -> int:
         """Add a boundary for one tensor, and return its new slot."""
         node = Node(BOUNDARY, place.role, modes, self.module, self.scope, self.source)
         node.place, node.result, node.inputs = place, template, (slot,)
@@ -191,7 +192,7 @@ class Builder(Audit):
         slot = self.slot_of[id(met)] = self.slot_of[id(tensor)]
         return slot
 
-    def is_held_by(self, thing: Any) -> bool:
+    def is_held_by(self, thing: object) -> bool:
         """Whether it leads to a value that this call made."""
         slots = (self.slot_of.get(id(found)) for _, found in reachable([("", thing)]))
         return any(slot is not None and self.tape.producers[slot] >= 0 for slot in slots)
@@ -249,7 +250,7 @@ class Builder(Audit):
         self.state.random.states.setdefault(draw.generator, draw.before)
         self.state.draws.append(draw)
 
-    def stray(self, facts: Facts, result: Any) -> None:
+    def stray(self, facts: Facts, result: Tree) -> None:
         if facts.op in _LITERALS:  # `torch.from_numpy` and `torch.Tensor(...)` make constants.
             self.born.discard(_torch.storage_id(result))
             self.private.add(_torch.storage_id(result))

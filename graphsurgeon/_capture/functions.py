@@ -2,11 +2,13 @@
 
 import enum
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tree import Tree
 
 
 class Role(enum.Enum):
@@ -76,7 +78,7 @@ def _name(func: Any) -> str:
 
 
 @functools.lru_cache(maxsize=8192)
-def describe(func: Any) -> Described:
+def describe(func: Callable[..., Tree]) -> Described:
     name = _name(func)
     if func is torch.autograd.grad:
         return Described("autograd_grad", Role.GRAD)

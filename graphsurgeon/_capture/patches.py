@@ -6,10 +6,9 @@ They are in place only while some thread records or edits, and do nothing in the
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
@@ -17,13 +16,15 @@ from torch import nn
 from graphsurgeon import _torch
 from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
 from graphsurgeon._base.tracing import escape_any_trace, local
+from graphsurgeon._base.tree import Tree
+from graphsurgeon._capture.recorder import Recorder
 from graphsurgeon._errors import user_line
 
 _wrapped_functions: set[type] = set()
 
 
 @contextmanager
-def recording_with(recorder: Any) -> Iterator[None]:
+def recording_with(recorder: Recorder) -> Iterator[None]:
     outer = local.recorder
     # Optimized TorchScript would run fused kernels, which no mode sees.
     with _modules.installed(), _patches.installed(), compiler_paused(), torch.jit.optimized_execution(False):
@@ -38,7 +39,7 @@ def _install() -> None:
     call_module = getattr(nn.Module, _torch.MODULE_CALL)
     has_torch_function = torch.overrides.has_torch_function
 
-    def module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def module_call(module: nn.Module, /, *args: Tree, **kwargs: Tree) -> Tree:
         recorder = local.recorder
         call = call_module
         for editor in reversed(local.editors):
@@ -51,7 +52,7 @@ def _install() -> None:
             editor.returned(module, result)
         return result
 
-    def has_other_torch_function(tensors: Any) -> bool:
+    def has_other_torch_function(tensors: Iterable[object]) -> bool:
         # Attention layers leave their fast path under any function mode, and its padded positions differ.
         recorder, is_layer = local.recorder, sys._getframe(1).f_globals["__name__"].startswith("torch.nn.modules.")
         if is_layer and any([editor.needs_children for editor in local.editors]):
@@ -68,7 +69,7 @@ def _install() -> None:
     _modules.set(_torch.CheckpointFrame, "__init__", _resuming_edits(_torch.CheckpointFrame.__init__))
 
 
-def _keep_compiled(module: nn.Module, call: Any) -> None:
+def _keep_compiled(module: nn.Module, call: Callable[..., Tree] | None) -> None:
     vars(module)[_torch.COMPILED_CALL] = call
 
 
@@ -86,15 +87,15 @@ _modules, _patches = MonkeyPatches(_install), MonkeyPatches(_install_for_recordi
 seeing_module_calls = _modules.installed
 
 
-def _escaping(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def noted(*args: Any, **kwargs: Any) -> Any:
+def _escaping(function: Callable[..., object], name: str) -> Callable[..., object]:
+    def noted(*args: object, **kwargs: object) -> object:
         escape_any_trace(f"controls a device's streams or graphs with `{name}`, which passes by the dispatcher")
         return function(*args, **kwargs)
 
     return noted
 
 
-def _function_starts(ctx: Any) -> None:
+def _function_starts(ctx: _torch.AutogradNode) -> None:
     """`Function.apply` makes its context first, while the caller's grad mode still shows, and then looks up `forward`.
 
     `apply` itself cannot be patched: users keep it under other names, and from torch 2.14 it is native.
@@ -112,9 +113,9 @@ def _function_starts(ctx: Any) -> None:
     recorder.function_starts(ctx)
 
 
-def _recorded(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _recorded(forward: Callable[..., Tree]) -> Callable[..., Tree]:
     @functools.wraps(forward)
-    def recorded(*args: Any, **kwargs: Any) -> Any:
+    def recorded(*args: Tree, **kwargs: Tree) -> Tree:
         recorder = local.recorder
         if recorder is None or recorder.starting is None:
             return forward(*args, **kwargs)
@@ -126,7 +127,7 @@ def _recorded(forward: Callable[..., Any]) -> Callable[..., Any]:
 def _resuming_edits(start: Callable[..., None]) -> Callable[..., None]:
     """Backward runs a checkpointed block again, and has to find the edits that were in force."""
 
-    def resumed(frame: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def resumed(frame: _torch.CheckpointFrame, recompute: Callable[..., Tree], *args: object, **kwargs: object) -> None:
         for editor in reversed(local.editors):
             recompute = editor.resumed(recompute, is_outermost=editor is local.editors[0])
         start(frame, recompute, *args, **kwargs)
@@ -134,9 +135,9 @@ def _resuming_edits(start: Callable[..., None]) -> Callable[..., None]:
     return resumed
 
 
-def _noting_seeds(manual_seed: Callable[[int], Any]) -> Callable[[int], Any]:
+def _noting_seeds(manual_seed: Callable[[int], object]) -> Callable[[int], object]:
     @functools.wraps(manual_seed)
-    def noted(seed: int) -> Any:
+    def noted(seed: int) -> object:
         if local.recorder is not None:
             local.recorder.builder.tape.seeded_at = user_line()
         return manual_seed(seed)
@@ -144,9 +145,9 @@ def _noting_seeds(manual_seed: Callable[[int], Any]) -> Callable[[int], Any]:
     return noted
 
 
-def _noting_threads(start: Callable[..., Any]) -> Callable[..., Any]:
+def _noting_threads(start: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(start)
-    def noted(*args: Any, **kwargs: Any) -> Any:
+    def noted(*args: object, **kwargs: object) -> object:
         if local.recorder is not None:
             local.recorder.builder.uses_threads = True
         return start(*args, **kwargs)

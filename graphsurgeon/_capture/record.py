@@ -14,6 +14,7 @@ from graphsurgeon._base.compare import same_contents
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.randomness import RandomState, same_state
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.boundaries import Boundaries
 from graphsurgeon._capture.builder import Builder, Escaped
 from graphsurgeon._capture.patches import recording_with
@@ -29,7 +30,7 @@ class Recording:
     """All that one recorded call left: its tape, its output and values, and the state to undo it with."""
 
     tape: Tape
-    output: Any
+    output: Tree
     values: list[Tensor | None]  # By slot. None where the recorded tensor may yet be written behind our back.
     results: dict[int, Kernels]  # By node.
     state: SavedState
@@ -50,13 +51,13 @@ class Recording:
 
 
 def record(
-    fn: Callable[..., Any],
+    fn: Callable[..., Tree],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     changes: Changes | None = None,
     stand_ins: dict[int, Tensor] | None = None,
     caller_random: RandomState | None = None,
-    dry: Callable[..., Any] | None = None,
+    dry: Callable[..., Tree] | None = None,
 ) -> Recording:
     """Call `fn`, with `changes` applied as hooks and with `stand_ins` for some externals. An error undoes the call.
 
@@ -80,7 +81,7 @@ def record(
         raise
 
 
-def _finished(builder: Builder, boundaries: Boundaries, output: Any) -> Recording:
+def _finished(builder: Builder, boundaries: Boundaries, output: Tree) -> Recording:
     _check_shared_memory(builder)
     _check_seeding(builder)
     return Recording(
@@ -99,7 +100,13 @@ def _finished(builder: Builder, boundaries: Boundaries, output: Any) -> Recordin
 
 
 @interruptible
-def _call(recorder: Recorder, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dry: Any) -> Any:
+def _call(
+    recorder: Recorder,
+    fn: Callable[..., Tree],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dry: Callable[..., Tree] | None,
+) -> Tree:
     builder, boundaries = recorder.builder, recorder.boundaries
     with collector_paused(), recording_with(recorder), builder, recorder:
         builder.is_dry, builder.serves_reruns = dry is not None, dry is None
@@ -134,7 +141,7 @@ def _check_seeding(builder: Builder) -> None:
             states[draw.generator] = draw.after
 
 
-def _check_python_code(recorder: Recorder, output: Any) -> None:
+def _check_python_code(recorder: Recorder, output: Tree) -> None:
     """Code that runs later, with a value of this call in its closure, would go on using the old value."""
     builder = recorder.builder
     tape = builder.tape

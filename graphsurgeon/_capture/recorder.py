@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import watch_write
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._capture.boundaries import Boundaries
 from graphsurgeon._capture.builder import Builder, LazyTensor
 from graphsurgeon._capture.functions import Described, Role, describe
@@ -35,13 +36,17 @@ class Recorder(TorchFunctionMode):
 
     def __init__(self, builder: Builder, boundaries: Boundaries) -> None:
         self.builder, self.boundaries = builder, boundaries
-        self.starting: tuple[Any, Node] | None = None  # A custom Function whose `forward` is about to be called.
+        self.starting: tuple[_torch.AutogradNode, Node] | None = (
+            None  # A custom Function whose `forward` is about to be called.
+        )
         self.callbacks: dict[Any, Node] = {}  # Python code that backward will call.
         self._kernels = Kernels((), [])  # Of the latest node.
         self._may_be_tracked = _torch.has_global_forward_hooks()
         self._changes_ops = any(place.role == "op" for place in boundaries.changes)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Tree], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         builder = self.builder
         described = describe(func)
         role = described.role
@@ -103,7 +108,7 @@ class Recorder(TorchFunctionMode):
                 builder.note_if_borrowed(result)
         return self._finish(node, role, result, flatten.leaves, reals)
 
-    def _by_verdict(self, node: Node, reals: list[Tensor]) -> Any:
+    def _by_verdict(self, node: Node, reals: list[Tensor]) -> Tree:
         builder = self.builder
         signature = signature_of(node, reals) if _torch.count_dispatch_modes() == 1 else None
         if (verdict := verdicts.get(signature)) is None:
@@ -117,7 +122,7 @@ class Recorder(TorchFunctionMode):
         self._kernels = Unwatched(reals, verdict, result, builder.snapshot(result))
         return result
 
-    def _unwatched(self, node: Node, reals: list[Tensor]) -> Any:
+    def _unwatched(self, node: Node, reals: list[Tensor]) -> Tree:
         self.builder.depth = 1
         try:
             with _torch.no_dispatch_modes():
@@ -148,7 +153,7 @@ class Recorder(TorchFunctionMode):
                 builder.before_write(reals[0])
                 node.writes = node.inputs[:1]
 
-    def _audited(self, node: Node, call: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
+    def _audited(self, node: Node, call: Callable[[list[Tensor]], Tree], tensors: list[Tensor]) -> Tree:
         builder = self.builder
         self._kernels = Kernels(tensors, [])
         builder.kernels = None if node.kind is GRAD else self._kernels.kernels  # That is never played back.
@@ -164,7 +169,7 @@ class Recorder(TorchFunctionMode):
             builder.depth, builder.current, builder.active = 0, None, False
             builder.finish_node(node)
 
-    def _finish(self, node: Node, role: Role, result: Any, passed: list[Tensor], reals: list[Tensor]) -> Any:
+    def _finish(self, node: Node, role: Role, result: Tree, passed: list[Tensor], reals: list[Tensor]) -> Tree:
         builder = self.builder
         if node.name == "register_hook":
             outputs: list[Tensor] = []
@@ -241,7 +246,7 @@ class Recorder(TorchFunctionMode):
             builder.replace(slot, tensor)
         return changed
 
-    def function_starts(self, ctx: Any) -> None:
+    def function_starts(self, ctx: _torch.AutogradNode) -> None:
         builder = self.builder
         if _torch.in_func_transform():
             builder.escape("uses a `torch.func` transform")
@@ -253,7 +258,7 @@ class Recorder(TorchFunctionMode):
         self.callbacks.setdefault(function.backward, node)
         self.starting = ctx, node
 
-    def function_call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def function_call(self, forward: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         """Run a custom Function's `forward`. Once it returns, autograd puts the history on these very tensors."""
         assert self.starting is not None
         (ctx, node), self.starting = self.starting, None
@@ -271,10 +276,10 @@ class Recorder(TorchFunctionMode):
                 return self._finish(node, _ORDINARY, result, passed, passed)
 
 
-def _own_outputs(result: Any, inputs: list[Tensor], ctx: Any) -> Any:
+def _own_outputs(result: Tree, inputs: list[Tensor], ctx: _torch.AutogradNode) -> Tree:
     """Autograd would return a view of an input that `forward` hands back unmarked. Do it now, where it is seen."""
 
-    def own(output: Any) -> Any:
+    def own(output: Tree) -> Tree:
         is_input = isinstance(output, Tensor) and _index(inputs, output) >= 0
         if is_input and _index(list(ctx.dirty_tensors or ()), output) < 0:
             return output.view_as(output)
@@ -295,7 +300,7 @@ def _asks_for_grad(node: Node) -> bool:
 def _copy_arrays(node: Node) -> None:
     """A NumPy argument is a constant of the node, so it must not follow later writes."""
 
-    def frozen(value: Any) -> Any:
+    def frozen(value: Template) -> Template:
         if type(value) is tree.Box:
             value.items = [frozen(item) for item in value.items]
         return value.copy() if isinstance(value, np.ndarray) else value

@@ -4,7 +4,7 @@ Watching kernels takes most of a recording's time. So what an op did is remember
 unwatched, and their kernels are written out only if someone asks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.audit import Kernel, Kernels
 from graphsurgeon._kernels.cost import Cost
 from graphsurgeon._kernels.facts import Facts
@@ -36,10 +37,10 @@ class Verdict(NamedTuple):
     costs: Sequence[Cost]
 
 
-verdicts: dict[Any, Verdict | None] = {}
+verdicts: dict[Hashable, Verdict | None] = {}
 
 
-def signature_of(node: Node, tensors: list[Tensor]) -> Any:
+def signature_of(node: Node, tensors: list[Tensor]) -> Hashable:
     """None for a call that is never remembered."""
     modes, key = node.modes, [node.func, *map(tree.frozen, node.args)]
     if modes.autocast:
@@ -53,13 +54,13 @@ def signature_of(node: Node, tensors: list[Tensor]) -> Any:
     return *key, modes.grad, modes.inference, modes.dtype, modes.backends
 
 
-def remember(signature: Any, node: Node, watched: Kernels, result: Any) -> None:
+def remember(signature: Hashable, node: Node, watched: Kernels, result: Tree) -> None:
     if len(verdicts) >= _MAX_VERDICTS:
         verdicts.clear()
     verdicts[signature] = _verdict(node, watched, result)
 
 
-def _verdict(node: Node, watched: Kernels, result: Any) -> Verdict | None:
+def _verdict(node: Node, watched: Kernels, result: Tree) -> Verdict | None:
     working = [kernel for kernel in watched.kernels if not kernel.facts.view]
     if type(result) is not Tensor or not _torch.is_dense(result):
         return None
@@ -87,17 +88,17 @@ def _verdict(node: Node, watched: Kernels, result: Any) -> Verdict | None:
     return None if has_tensors else Verdict(kernels, made.shape, node.costs)
 
 
-def _flat(values: Any) -> list[Any]:
+def _flat(values: Iterable[Tree]) -> list[Tree]:
     return [part for value in values for part in (value if type(value) in (list, tuple) else (value,))]
 
 
-def _with_places(value: Any, places: dict[int, _Operand]) -> Any:
+def _with_places(value: Tree, places: dict[int, _Operand]) -> Tree:
     if type(value) in (list, tuple):
         return [_with_places(item, places) for item in value]
     return places[id(value)] if isinstance(value, Tensor) else value
 
 
-def _with_tensors(value: Any, tensors: list[Any]) -> Any:
+def _with_tensors(value: Tree, tensors: list[Tensor]) -> Tree:
     if type(value) is list:
         return [_with_tensors(item, tensors) for item in value]
     return tensors[value] if type(value) is _Operand else value

@@ -26,7 +26,7 @@ import torch
 from graphsurgeon import _torch
 from graphsurgeon._base.tree import is_a
 from graphsurgeon._guards.code import Author, owner_of
-from graphsurgeon._guards.state import MISSING, Probe, PythonState, same_items
+from graphsurgeon._guards.state import MISSING, Probe, PythonState, base_of, same_items
 
 MAX_ITEMS, MAX_BYTES = 50_000, 2**20
 
@@ -53,13 +53,13 @@ def _opens(*classes: type) -> Callable[[Opener], Opener]:
 @_opens(datetime.date, datetime.time, datetime.timedelta, type(threading.Lock()), type(threading.RLock()))
 @_opens(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType)
 @_opens(types.ClassMethodDescriptorType, type(Probe.label), type(np.sum), torch.Tensor, torch.Generator, BaseException)
-def _nothing(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _nothing(state: PythonState, value: object, label: str) -> Iterable[object]:
     return ()
 
 
 @_opens(slice, property, staticmethod, classmethod, functools.partial, types.MethodType, types.MethodWrapperType)
 @_opens(types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), operator.itemgetter)
-def _fixed_parts(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _fixed_parts(state: PythonState, value: object, label: str) -> Iterable[object]:
     return gc.get_referents(value)
 
 
@@ -69,20 +69,20 @@ def _limited(count: int) -> None:
 
 
 @_opens(tuple, frozenset)
-def _fixed_items(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _fixed_items(state: PythonState, value: object, label: str) -> Iterable[object]:
     base: Any = tuple if is_a(value, tuple) else frozenset
     _limited(base.__len__(value))
     return base.__iter__(value)
 
 
 @_opens(list, deque, set)
-def _sequence(state: PythonState, value: Any, label: str) -> Iterable[Any]:
-    _limited(next(base.__len__(value) for base in (list, deque, set) if is_a(value, base)))
+def _sequence(state: PythonState, value: object, label: str) -> Iterable[object]:
+    _limited(base_of(value).__len__(value))
     return state.add_sequence(value)
 
 
 @_opens(dict, OrderedDict, defaultdict)
-def _dict(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _dict(state: PythonState, value: Any, label: str) -> Iterable[object]:
     _limited(dict.__len__(value))
     copy = state.add_table(value)
     if len(copy) > 1 and is_a(value, OrderedDict):  # It keeps an order of its own.
@@ -91,12 +91,12 @@ def _dict(state: PythonState, value: Any, label: str) -> Iterable[Any]:
     return *copy, *copy.values(), factory
 
 
-def _same_order(now: list[Any], old: list[Any]) -> bool:
+def _same_order(now: list[object], old: list[object]) -> bool:
     return same_items(now, old) or set(map(id, now)) != set(map(id, old))  # Its table shows other keys.
 
 
 @_opens(types.FunctionType)
-def _function(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _function(state: PythonState, value: types.FunctionType, label: str) -> Iterable[object]:
     held = [state.add_spot(cell, None) for cell in value.__closure__ or ()]
     if owner_of(value.__code__.co_filename) is Author.USER:  # A notebook that reloads a function replaces these.
         for name in ("__code__", "__defaults__"):
@@ -105,19 +105,19 @@ def _function(state: PythonState, value: Any, label: str) -> Iterable[Any]:
 
 
 @_opens(_torch.InstanceMethod)
-def _native_method(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _native_method(state: PythonState, value: types.MethodType, label: str) -> Iterable[object]:
     return (value.__func__,)
 
 
 @_opens(types.BuiltinFunctionType)
-def _native_function(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _native_function(state: PythonState, value: types.BuiltinFunctionType, label: str) -> Iterable[object]:
     owner = value.__self__
     is_plain = is_a(owner, (types.ModuleType, type)) or type(owner).__module__.startswith(("builtins", "pybind11"))
     return () if is_plain and not is_a(owner, (dict, list, set, tuple)) else (owner,)
 
 
 @_opens(type(functools.cache(len)))
-def _cached_function(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _cached_function(state: PythonState, value: Any, label: str) -> Iterable[object]:
     """A library's cache is taken to hold what its function would give."""
     function = vars(value).get("__wrapped__")
     if not is_a(function, types.FunctionType) or owner_of(function.__code__.co_filename) is not Author.USER:
@@ -132,7 +132,7 @@ CACHE = "a cached function's results"  # A call that fills it is recorded again,
 
 
 @_opens(np.ndarray, bytearray, array.array)
-def _buffer(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _buffer(state: PythonState, value: Any, label: str) -> Iterable[object]:
     view = np.ndarray.view(value, np.ndarray) if is_a(value, np.ndarray) else None
 
     def elements() -> np.ndarray:
@@ -149,20 +149,20 @@ def _buffer(state: PythonState, value: Any, label: str) -> Iterable[Any]:
 
 
 @_opens(torch.ScriptObject)
-def _packed_weights(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _packed_weights(state: PythonState, value: object, label: str) -> Iterable[object]:
     if not _torch.is_packed_weights(value):
         raise Unguardable("a TorchScript object")
     return ()
 
 
 @_opens(weakref.ref)
-def _reference(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _reference(state: PythonState, value: weakref.ref[object], label: str) -> Iterable[object]:
     return (weakref.ref.__call__(value),)
 
 
 @_opens(contextvars.ContextVar)
-def _context_variable(state: PythonState, value: Any, label: str) -> Iterable[Any]:
-    def read() -> Any:
+def _context_variable(state: PythonState, value: contextvars.ContextVar[object], label: str) -> Iterable[object]:
+    def read() -> object:
         try:
             return value.get()
         except LookupError:
@@ -172,18 +172,18 @@ def _context_variable(state: PythonState, value: Any, label: str) -> Iterable[An
 
 
 @_opens(threading.local)
-def _thread_local(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _thread_local(state: PythonState, value: threading.local, label: str) -> Iterable[object]:
     read = functools.partial(threading.local.__getattribute__, value, "__dict__")
     return (state.add_probe(Probe(label, read, None, operator.is_)),)
 
 
 @_opens(_random.Random)
-def _python_generator(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _python_generator(state: PythonState, value: object, label: str) -> Iterable[object]:
     return ()  # Its methods are native calls, at which a recording stops.
 
 
 @_opens(np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-def _numpy_generator(state: PythonState, value: Any, label: str) -> Iterable[Any]:
+def _numpy_generator(state: PythonState, value: Any, label: str) -> Iterable[object]:
     read: Callable[[], Any]
     write: Callable[[Any], Any]
     if is_a(value, np.random.RandomState):

@@ -123,7 +123,7 @@ def _home_of_method(bound: Any, name: str) -> str:
     return next(natives, bases[0]).__module__
 
 
-def _called_by_us(frame: Any) -> bool:
+def _called_by_us(frame: types.FrameType | None) -> bool:
     while frame is not None and owner_of(frame.f_code.co_filename) in (Author.PYTHON, Author.TORCH):
         frame = frame.f_back
     return frame is None or (owner_of(frame.f_code.co_filename) is Author.US and frame.f_code.co_name not in _PASSES_ON)

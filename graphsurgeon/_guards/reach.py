@@ -43,7 +43,7 @@ class Private:
         return ()
 
 
-def is_machinery(module: Any) -> bool:
+def is_machinery(module: object) -> bool:
     return type(module) is str and f"{module}.".startswith(_MACHINERY)
 
 
@@ -65,7 +65,7 @@ class StateFinder:
         hooks = self.state.add_probe(Probe("a global module hook", _torch.global_hooks, None, same_items))
         self.add(hooks, "a global module hook")
 
-    def add(self, values: Iterable[Any], label: str) -> None:
+    def add(self, values: Iterable[object], label: str) -> None:
         self._stack += [(value, label) for value in values]
         self._walk()
 

@@ -4,7 +4,7 @@ import gc
 import operator
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ def peek(owner: Any, key: Any) -> Any:
     return dict.get(owner if is_a(owner, dict) else class_table(owner), key, MISSING)
 
 
-def poke(owner: Any, key: Any, value: Any) -> None:
+def poke(owner: Any, key: Any, value: object) -> None:
     base: Any
     if type(key) in (types.MemberDescriptorType, types.GetSetDescriptorType):
         key.__delete__(owner) if value is MISSING else key.__set__(owner, value)
@@ -58,7 +58,7 @@ def poke(owner: Any, key: Any, value: Any) -> None:
         base.__delattr__(owner, key) if value is MISSING else base.__setattr__(owner, key, value)
 
 
-def base_of(sequence: Any) -> Any:
+def base_of(sequence: object) -> Any:
     return next(base for base in SEQUENCES if is_a(sequence, base))
 
 
@@ -66,7 +66,7 @@ def items_of(sequence: Any) -> list[Any]:
     return list(sequence if type(sequence) in SEQUENCES else base_of(sequence).__iter__(sequence))
 
 
-def fill(sequence: Any, items: Iterable[Any]) -> None:
+def fill(sequence: Any, items: Iterable[object]) -> None:
     base = base_of(sequence)
     base.clear(sequence)
     (base.update if base is set else base.extend)(sequence, items)
@@ -90,15 +90,15 @@ class PythonState:
         self._spots: dict[tuple[int, Any], tuple[Spot, Any]] = {}
         self._probes: list[tuple[Probe, Any]] = []
 
-    def add_table(self, owner: Any) -> dict[Any, Any]:
+    def add_table(self, owner: object) -> dict[Any, Any]:
         self._tables.append((owner, copy := _copy(owner)))
         return copy
 
-    def add_sequence(self, sequence: Any) -> list[Any]:
+    def add_sequence(self, sequence: object) -> list[Any]:
         self._sequences.append((sequence, items := items_of(sequence)))
         return items
 
-    def add_spot(self, owner: Any, key: Any) -> Any:
+    def add_spot(self, owner: object, key: Hashable) -> Any:
         return self._spots.setdefault((id(owner), key), ((owner, key), peek(owner, key)))[1]
 
     def add_probe(self, probe: Probe) -> Any:
@@ -183,5 +183,5 @@ class PythonState:
         return next((probe.label for probe in self.moved_probes()), "a hook, a container or a closed-over variable")
 
 
-def same_items(a: list[Any], b: list[Any]) -> bool:
+def same_items(a: Sequence[object], b: Sequence[object]) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a, b))

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.plan import Goal, make_plan
 from graphsurgeon._replay.replay import Replay
@@ -13,7 +13,7 @@ from graphsurgeon._tape.changes import touched_by
 from graphsurgeon._tape.tape import Node
 
 # Takes a node, its input tensors and a function that calls it. Returns what that function gave.
-Around = Callable[[Node, list[Tensor], Callable[[], Any]], Any]
+Around = Callable[[Node, list[Tensor], Callable[[], Tree]], Tree]
 
 
 class Execution(Replay):
@@ -30,5 +30,5 @@ class Execution(Replay):
         super().__init__(bare, make_plan(bare, goal), held.changes)
         self._around = around
 
-    def _call(self, node: Node, tensors: list[Tensor], level: int) -> Any:
+    def _call(self, node: Node, tensors: list[Tensor], level: int) -> Tree:
         return self._around(node, tensors, partial(self._protected, node, tensors))

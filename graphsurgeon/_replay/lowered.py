@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.functions import Role, describe
 from graphsurgeon._elements.analysis import Analysis
 from graphsurgeon._elements.rules.table import Cuts
@@ -66,7 +67,9 @@ class _Leaks(TorchFunctionMode):
 
     found = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Tree], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         described = describe(func)
         self.found = self.found or described.role is Role.ESCAPE or described.name == "tolist"
         return func(*args, **(kwargs or {}))
@@ -115,7 +118,7 @@ class _Lowerer(Execution):
                 self._guards.append((node, [self._now(slot) for slot in node.inputs]))
         self._passed = max(self._passed, index)
 
-    def _call(self, node: Node, tensors: list[Tensor], level: int) -> Any:
+    def _call(self, node: Node, tensors: list[Tensor], level: int) -> Tree:
         self._pass_to(node.index)
         self._passed = node.index + 1
         if len(set(map(id, tensors))) < len(set(node.inputs)):
@@ -132,7 +135,7 @@ class _Lowerer(Execution):
         with _torch.without_vendor_kernels():
             return Replay._call(self, node, tensors, level)
 
-    def _protected(self, node: Node, tensors: list[Tensor]) -> Any:
+    def _protected(self, node: Node, tensors: list[Tensor]) -> Tree:
         call = super()._protected
         inputs = [self._now(slot) for slot in node.inputs]
         result, outputs = self._lowered(node, tensors, inputs, lambda: call(node, tensors), node.kind is FUNCTION)
@@ -159,8 +162,8 @@ class _Lowerer(Execution):
             self._name(slot, lowering.renamed(made[id(tensor)]))
 
     def _lowered(
-        self, node: Node, tensors: list[Tensor], inputs: list[Value], call: Callable[[], Any], is_python: bool
-    ) -> tuple[Any, list[Value]]:
+        self, node: Node, tensors: list[Tensor], inputs: list[Value], call: Callable[[], Tree], is_python: bool
+    ) -> tuple[Tree, list[Value]]:
         """Make a call, and give the values of its results."""
         lowering, leaks = self._lowering, _Leaks()
         lowering.origin, lowering.may_draw = node, bool(node.draws) or node.kind is BOUNDARY

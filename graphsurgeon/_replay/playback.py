@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import Inexact
 from graphsurgeon._kernels.audit import Kernel, Kernels
 from graphsurgeon._kernels.cost import Cost, cost_of
@@ -41,7 +42,9 @@ class Playback(_torch.KernelMode):
         self._shared: set[int] = set()  # The storages that were handed back, and are still the recording's.
         self.missed = False
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         facts = FACTS.get(id(op)) or FACTS.of(op)
         kwargs = kwargs or {}
         if facts.composite and decomposes(facts, args):
@@ -110,7 +113,7 @@ class Playback(_torch.KernelMode):
                 return False
         return True
 
-    def _stranger_matches(self, new: Any, old: Tensor) -> bool:
+    def _stranger_matches(self, new: object, old: Tensor) -> bool:
         """A torch function meets other tensors only as literals and cached casts; a custom Function, from anywhere."""
         if self._node.kind is FUNCTION or not isinstance(new, Tensor) or new.is_nested or old.is_nested:
             return new is old

@@ -15,6 +15,7 @@ from graphsurgeon._base.compare import same_bits
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import Modes
 from graphsurgeon._base.randomness import Generator, same_state
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import Inexact
 from graphsurgeon._kernels.audit import Audit, Kernels
 from graphsurgeon._kernels.cost import Cost, count_flops
@@ -218,7 +219,7 @@ class Replay:
             was, now = (_brief(value) for value in (tree.build(node.result, ()), found))
             raise Inexact(f"{self.tape.locate(node)} reads `{node.name}` of a tensor, which was {was} and is now {now}")
 
-    def _protected(self, node: Node, tensors: list[Tensor]) -> Any:
+    def _protected(self, node: Node, tensors: list[Tensor]) -> Tree:
         """The user's code may have caught or avoided this error. The full call will show."""
         try:
             if node.kind is GRAD:  # It may pass through the parent's history, which must survive it.
@@ -231,7 +232,7 @@ class Replay:
             first_line = (str(error).splitlines() or [repr(error)])[0].rstrip(".")
             raise Inexact(f"{self.tape.locate(node)} raised in `{node.name}`: {first_line}") from error
 
-    def _draw(self, node: Node, tensors: list[Tensor], level: int) -> Any:
+    def _draw(self, node: Node, tensors: list[Tensor], level: int) -> Tree:
         if level == NEW_VALUE and any(draw.is_private for draw in node.draws):
             raise Inexact(f"{self.tape.locate(node)} has dropout inside cuDNN, whose masks cannot be drawn again")
         starts: dict[Generator, Tensor] = {draw.generator: draw.before for draw in reversed(node.draws)}
@@ -249,7 +250,7 @@ class Replay:
             for generator, state in present.items():
                 generator.set_state(state)
 
-    def _call(self, node: Node, tensors: list[Tensor], level: int) -> Any:
+    def _call(self, node: Node, tensors: list[Tensor], level: int) -> Tree:
         index, held = node.index, self.held
         custom, kernels = node.kind is FUNCTION, held.results.get(index)
         if level < NEW_VALUE and kernels is not None and not kernels.kernels and not custom:
@@ -294,7 +295,7 @@ class Replay:
         inputs = zip(tensors, node.inputs, strict=True)
         return node.kind is GRAD or any(t.is_nested or t.shape != metas[slot].shape for t, slot in inputs)
 
-    def _outputs(self, node: Node, result: Any) -> list[Tensor]:
+    def _outputs(self, node: Node, result: Tree) -> list[Tensor]:
         if node.result is tree.FIRST and isinstance(result, Tensor):
             return [result]
         if node.name == "register_hook":
@@ -361,6 +362,6 @@ class Replay:
                 self._levels[slot] = self._level_of_equal(slot, tensor)
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     text = repr(tuple(value) if isinstance(value, tuple) else value)
     return text if len(text) <= 40 else text[:37] + "..."

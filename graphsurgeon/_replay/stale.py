@@ -21,7 +21,7 @@ _listening = False
 _Place = tuple[str, dict[str, Any], str, Any]  # A module's path, one of its tables, a key and its value.
 
 
-def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Fused optimizers write weights without a new `_version`."""
     if _watches:
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}

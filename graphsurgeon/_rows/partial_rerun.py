@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import Inexact
 from graphsurgeon._kernels.cost import count_flops
 from graphsurgeon._kernels.strides import exact_copy
@@ -27,7 +27,7 @@ def partial_rerun(
     plan: Plan,
     changes: NodeChanges,
     new: Parsed,
-    read: Callable[[Target], Any],
+    read: Callable[[Target], Tree],
     insists: bool,
 ) -> tuple[Held, list[Tensor], Report] | None:
     """The child's values, its result's tensors and its report. None where whole nodes should be computed."""

@@ -1,6 +1,6 @@
 """Changes to a run as variants of its graph, so that only the elements that they touch are computed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._elements.rules.table import Cuts
 from graphsurgeon._errors import Inexact
 from graphsurgeon._kernels.fused import RECURRENT
@@ -26,7 +27,7 @@ _READS_FLAGS = frozenset("requires_grad is_leaf".split())
 
 
 def as_values(
-    new: Parsed, tape: Tape, read: Callable[[Target], Any], read_after: Callable[[Target, Parsed], Any] | None = None
+    new: Parsed, tape: Tape, read: Callable[[Target], Tree], read_after: Callable[[Target, Parsed], Tree] | None = None
 ) -> Parsed:
     """The changes with their functions applied, in the order of the call.
 
@@ -112,7 +113,7 @@ class Partly:
             self._separable[value] = all(old.descends_from(value) == new.descends_from(value) for old, new in joins)
         return self._separable[value]
 
-    def evaluator(self, sites: Any) -> Evaluator:
+    def evaluator(self, sites: Iterable[Value]) -> Evaluator:
         """Only sites that hold constants need an analysis of their own."""
         free = self.lowered.analysis(frozenset(), cuts=Cuts.SAME_BITS).known.free
         given = frozenset(site for site in sites if site not in free or free[site].size > 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
 from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._capture.state import SavedState
 from graphsurgeon._errors import GraphSurgeonError
@@ -22,7 +22,7 @@ from graphsurgeon._tape.tape import Tape
 class FirstCall:
     """A call as the user first made it."""
 
-    fn: Callable[..., Any]
+    fn: Callable[..., Tree]
     tape: Tape
     state: SavedState
 
@@ -55,7 +55,7 @@ class FirstCall:
         return recording
 
 
-def verify_output(output: Any, expected: Any, tape: Tape, rtol: float | None, atol: float | None) -> None:
+def verify_output(output: Tree, expected: Tree, tape: Tape, rtol: float | None, atol: float | None) -> None:
     (template, tensors), (expected_template, expected_tensors) = tree.flatten(output), tree.flatten(expected)
     for where, found, wanted in pairs(template, expected_template, "output"):
         if type(found) is tree.Ref and type(wanted) is tree.Ref:

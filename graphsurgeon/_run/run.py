@@ -27,7 +27,7 @@ from graphsurgeon._tape.sites import Sites, Target
 
 @interruptible
 def trace(
-    fn: Callable[..., Any],
+    fn: Callable[..., Tree],
     args: tuple[Any, ...] | Tensor,
     kwargs: Mapping[str, Any] | None = None,
     *,

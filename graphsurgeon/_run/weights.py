@@ -10,6 +10,7 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import HistoryCheck
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.state import SavedState
 from graphsurgeon._errors import GraphSurgeonError, Inexact, user_line
 from graphsurgeon._replay.held import Held
@@ -79,7 +80,9 @@ class _Unreplaced(_torch.KernelMode):
     def __init__(self, names: dict[int, str]) -> None:
         self._names = names
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         for tensor in tree.flatten((args, kwargs))[1]:
             if id(tensor) in self._names:
                 raise GraphSurgeonError(

@@ -1,11 +1,10 @@
 """Whether the shapes of a node's results may depend on its inputs' values. When in doubt, they may."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.audit import Kernel, Kernels
 from graphsurgeon._kernels.facts import Facts
 from graphsurgeon._tape.tape import FUNCTION, OP, Node, Tape
@@ -50,7 +49,7 @@ def _is_dynamic(kernel: Kernel) -> bool:
     return may_count_elements(kernel.facts, (kernel.args, kernel.kwargs))
 
 
-def may_count_elements(facts: Facts, arguments: Any) -> bool:
+def may_count_elements(facts: Facts, arguments: Tree) -> bool:
     """Whether an ATen kernel may take sizes from an integer tensor, without a tag that says so."""
     if facts.view or _WELL_KNOWN.intersection(facts.op.tags) or facts.op.overloadpacket.__name__ in _ALSO_STATIC:
         return False

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._tape import fx_runtime
 from graphsurgeon._tape.changes import NodeChanges, Touched
 from graphsurgeon._tape.report import Report
@@ -83,7 +84,7 @@ class FxBuilder:
                 setattr(owner, name, value)
         return fx.GraphModule(root, self.graph)
 
-    def _create(self, op: str, target: Any, name: str, args: Sequence[Any] = ()) -> fx.Node:
+    def _create(self, op: str, target: fx.node.Target, name: str, args: Sequence[Any] = ()) -> fx.Node:
         made = self.graph.create_node(op, target, tuple(args), None, self._names.create_name(name, None))
         made.meta["helper"] = True
         return made
@@ -91,7 +92,7 @@ class FxBuilder:
     def _helper(self, function: Callable[..., Any], *args: Any) -> fx.Node:
         return self._create("call_function", function, function.__name__, args)
 
-    def _attribute(self, path: str, value: Any) -> fx.Node:
+    def _attribute(self, path: str, value: Tensor) -> fx.Node:
         parts = [re.sub(r"\W", "_", part) or "_" for part in path.split(".")]
         path = ".".join(part + "_" if hasattr(fx.GraphModule, part) or part in _TAKEN else part for part in parts)
         while path in self._attributes:
@@ -109,7 +110,7 @@ class FxBuilder:
             node.meta["module"] = (label or "").rpartition(".")[0]
         return self._nodes[slot]
 
-    def _value(self, template: Any, slots: Sequence[int]) -> Any:
+    def _value(self, template: Template, slots: Sequence[int]) -> Any:
         """An fx argument for a template."""
         if type(template) is tree.Ref:
             return self._slot(slots[template])
@@ -162,7 +163,7 @@ class FxBuilder:
             self._describe(self._nodes[slot], "input", None, [slot])
             self._nodes[slot].meta.update(status="changed" if ref in changed else None, name=sites.argument_leaves[ref])
 
-    def _unpack(self, made: fx.Node, template: Any, node: Node, name: str) -> None:
+    def _unpack(self, made: fx.Node, template: Template, node: Node, name: str) -> None:
         """Give each tensor in a result a node, and guard the rest of it."""
         if type(template) is tree.Ref:
             first = self._nodes.setdefault(node.outputs[template], made)
@@ -249,14 +250,14 @@ def _keep_alive(made: fx.Node) -> None:
     made.is_impure = _always  # type: ignore[method-assign]
 
 
-def _always(*_: Any, **__: Any) -> bool:
+def _always(*_: object, **__: object) -> bool:
     return True
 
 
 _TAKEN = ("training", "meta", "graph", "code")
 
 
-def _are_literals(keys: Sequence[Any]) -> bool:
+def _are_literals(keys: Sequence[object]) -> bool:
     return all(type(key) in (str, int) for key in keys)
 
 
@@ -278,7 +279,7 @@ def _target(node: Node, args: list[Any]) -> tuple[str, Any, list[Any]]:
     return "call_function", func if _is_importable(func) else fx_runtime.named(node.name, func), args
 
 
-def _is_importable(func: Any) -> bool:
+def _is_importable(func: object) -> bool:
     """Whether the name that fx prints for `func` leads back to it. Many of PyTorch's wrappers bear another's name."""
     if isinstance(func, _torch.OpOverload):
         return True
@@ -291,8 +292,8 @@ def _is_importable(func: Any) -> bool:
         return False
 
 
-def _under(modes: Modes, entry: Modes, node: Node) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def _under(modes: Modes, entry: Modes, node: Node) -> Callable[..., Tree]:
+    def call(*args: Tree, **kwargs: Tree) -> Tree:
         with modes.entered():
             return node.func(*args, **kwargs)
 

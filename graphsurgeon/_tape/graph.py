@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -49,7 +49,7 @@ class Graph:
         import networkx
 
         graph = networkx.DiGraph()
-        origins: dict[Any, list[str]] = {}  # Helper nodes are left out, and pass their inputs on.
+        origins: dict[torch.fx.Node, list[str]] = {}  # Helper nodes are left out, and pass their inputs on.
         for node in self._builder().graph.nodes:
             inputs = [name for source in node.all_input_nodes for name in origins[source]]
             if "op" not in node.meta:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
-from graphsurgeon._base.tree import is_a, own_attributes
+from graphsurgeon._base.tree import Tree, is_a, own_attributes
 from graphsurgeon._errors import is_user_code
 
 EDITS = "gs_edits"  # The child under which a rewritten module keeps its new modules.
@@ -71,7 +71,7 @@ def reachable(roots: list[tuple[str, Any]]) -> Iterator[tuple[str, Tensor | nn.M
         roots = following[: 2 * _MAX_ITEMS]
 
 
-def parameter_names(fn: Callable[..., Any]) -> list[str]:
+def parameter_names(fn: Callable[..., Tree]) -> list[str]:
     try:
         parameters = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters.values()
     except (TypeError, ValueError):
@@ -79,7 +79,7 @@ def parameter_names(fn: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def parameter_name(fn: Callable[..., Any], position: int) -> str:
+def parameter_name(fn: Callable[..., Tree], position: int) -> str:
     names = parameter_names(fn)
     return names[position] if position < len(names) else f"arg{position}"
 
@@ -127,7 +127,7 @@ class ModuleNames:
                 stack += reversed(below)
         return new
 
-    def add_reached(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[nn.Module]:
+    def add_reached(self, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[nn.Module]:
         """Name what a call can reach besides its tensor arguments, and return the modules that are new."""
         given = [(parameter_name(fn, i), value) for i, value in enumerate(args) if isinstance(value, nn.Module)]
         given += [(name, value) for name, value in kwargs.items() if isinstance(value, nn.Module)]
@@ -141,7 +141,7 @@ class ModuleNames:
 
 
 def names_in(
-    fn: Callable[..., Any], args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    fn: Callable[..., Tree], args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
 ) -> ModuleNames:
     names = ModuleNames()
     names.add_reached(fn, args, kwargs or {})

@@ -68,7 +68,7 @@ class Target(NamedTuple):
 Argument = tuple[int | None, str, tree.Path]  # Its position, if it has one, its name, and its path at the boundary.
 
 
-def arguments_of(node: Node, fn: Callable[..., Any]) -> list[Argument]:
+def arguments_of(node: Node, fn: Callable[..., Tree]) -> list[Argument]:
     """Each argument that crosses an input boundary."""
     names = parameter_names(fn)
     args, kwargs = node.result.items
@@ -80,7 +80,7 @@ def arguments_of(node: Node, fn: Callable[..., Any]) -> list[Argument]:
 class Sites:
     """Finds the targets of sites on one tape."""
 
-    def __init__(self, tape: Tape, fn: Callable[..., Any]) -> None:
+    def __init__(self, tape: Tape, fn: Callable[..., Tree]) -> None:
         self.tape, self._fn = tape, fn
         self._found: dict[Hashable, list[Target]] = {}
         self._calls: dict[tuple[str, Any], list[Node]] = defaultdict(list)

@@ -2,7 +2,7 @@
 
 import enum
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.timeline import Scope
@@ -17,6 +18,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.compare import rounding_of
 from graphsurgeon._base.modes import Modes
 from graphsurgeon._base.randomness import Draw
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._errors import Inexact, Source
 from graphsurgeon._kernels.cost import Cost, kind_of
 from graphsurgeon._tape.aliases import Aliases
@@ -54,7 +56,7 @@ class Place(NamedTuple):
 class CallCounter(dict[tuple[str, Any], int]):
     """Numbers the calls of each module, mark or op as they happen, to give each its `Place`."""
 
-    def next(self, role: str, owner: Any) -> Place:
+    def next(self, role: str, owner: Hashable) -> Place:
         call = self.get((role, owner), 0)
         self[role, owner] = call + 1
         return tuple.__new__(Place, (role, owner, call))
@@ -66,9 +68,9 @@ class Node:
     # Most nodes keep most of these defaults, and not setting them makes recording faster.
     index = -1
     func: Any = None
-    args: Sequence[Any] = ()
-    kwargs: Mapping[str, Any] = MappingProxyType({})
-    result: Any = None
+    args: Sequence[Template] = ()
+    kwargs: Mapping[str, Template] = MappingProxyType({})
+    result: Template = None
     inputs: Sequence[int] = ()
     outputs: Any = range(0)  # A range, except in a node that a pass made.
     writes: Sequence[int] = ()  # The input slots that it changes in place.
@@ -91,7 +93,7 @@ class Node:
     def is_op_site(self) -> bool:
         return self.kind is not BOUNDARY and bool(self.outputs)
 
-    def call(self, tensors: Sequence[Any]) -> Any:
+    def call(self, tensors: Sequence[Any]) -> Tree:
         args = [tensors[a] if type(a) is _Ref else _build(a, tensors) if type(a) is _Box else a for a in self.args]
         if self.kwargs:
             return self.func(*args, **{k: _build(v, tensors) for k, v in self.kwargs.items()})
@@ -119,7 +121,7 @@ class Tape:
 
     names: ModuleNames
     modes: Modes
-    attention: tuple[Any, ...]  # The attention backends that the caller had enabled.
+    attention: tuple[SDPBackend, ...]  # The attention backends that the caller had enabled.
     nodes: list[Node] = field(default_factory=list)
     producers: list[int] = field(default_factory=list)  # By slot: a node's index, or -1 for an external.
     metas: list[Meta] = field(default_factory=list)
