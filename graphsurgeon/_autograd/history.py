@@ -1,6 +1,6 @@
 """Questions about the autograd history behind a tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,17 @@ from graphsurgeon import _torch
 
 _FREED = "graphsurgeon.freed"
 _slots_by_type: dict[type, list[str]] = {}
+
+
+def nodes_behind(ends: Iterable[_torch.AutogradNode]) -> Iterator[_torch.AutogradNode]:
+    """Each node that a backward pass from `ends` could reach, once, depth first. An end may be None."""
+    seen, stack = {None}, list(ends)
+    while stack:
+        node = stack.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            stack += [parent for parent, _ in node.next_functions]
 
 
 class HistoryCheck:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from graphsurgeon import _torch
+from graphsurgeon._autograd.history import nodes_behind
 from graphsurgeon._autograd.timeline import attached_to
 from graphsurgeon._base import tree
 from graphsurgeon._base.tree import Tree
@@ -109,13 +110,7 @@ def _names(params: LeafNames) -> dict[int, str]:
 
 def _ancestors(ends: list[_torch.AutogradNode]) -> list[_torch.AutogradNode]:
     """In the order that the forward pass made them, each leaf just before its first user."""
-    seen, stack = {None}, list(ends)
-    while stack:
-        node = stack.pop()
-        if node not in seen:
-            seen.add(node)
-            stack += [parent for parent, _ in node.next_functions]
-    inner = sorted((n for n in seen if n is not None and not hasattr(n, "variable")), key=_torch.sequence_number)
+    inner = sorted((n for n in nodes_behind(ends) if not hasattr(n, "variable")), key=_torch.sequence_number)
     ordered = [
         each for node in inner for each in (*(p for p, _ in node.next_functions if hasattr(p, "variable")), node)
     ]

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from graphsurgeon import _torch
+from graphsurgeon._autograd.history import nodes_behind
 from graphsurgeon._autograd.naming import describe_tensor
 from graphsurgeon._autograd.shims import require_differentiable
 from graphsurgeon._base import tree
@@ -179,12 +180,7 @@ def _error(problem: str) -> GraphSurgeonError:
 def _check_route(new: Tensor, switch: _Switch, leaves: list[Tensor], wrt: list[Tensor]) -> None:
     """The route may end only in its private leaves. A gradient for anything else would have no edge to leave by."""
     strays = [new] if new.requires_grad and new.grad_fn is None else []
-    seen, stack = {None}, [new.grad_fn]
-    while stack:
-        node: Any = stack.pop()
-        if node in seen:
-            continue
-        seen.add(node)
+    for node in nodes_behind([new.grad_fn]):
         if getattr(node, "switch", None) is switch:
             raise _error(
                 "the function uses a tensor that was computed from the rewired one, so the history would be a cycle. "
@@ -192,7 +188,6 @@ def _check_route(new: Tensor, switch: _Switch, leaves: list[Tensor], wrt: list[T
             )
         if hasattr(node, "variable"):
             strays.append(node.variable)
-        stack += [parent for parent, _ in node.next_functions]
     private = set(map(id, leaves))
     strays = [tensor for tensor in strays if id(tensor) not in private]
     listed = {id(tensor): position for position, tensor in enumerate(wrt)}

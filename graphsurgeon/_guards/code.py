@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
+from graphsurgeon._base.tree import own_attributes
 from graphsurgeon._errors import OUR_FOLDER, TORCH_FOLDER, is_user_file
 
 _BY_NAME = frozenset("getattr hasattr".split())
@@ -39,7 +40,7 @@ def owner_of(file: str | None) -> Author:
 def owner_of_module(name: object) -> Author:
     """A module without a file is a notebook's or a script's, unless it is built in."""
     module = sys.modules.get(name) if type(name) is str else None
-    file = None if module is None else object.__getattribute__(module, "__dict__").get("__file__")
+    file = None if module is None else own_attributes(module).get("__file__")
     if type(file) is str:
         return owner_of(file)
     package = name.partition(".")[0] if type(name) is str else ""

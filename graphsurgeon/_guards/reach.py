@@ -18,14 +18,13 @@ from torch import Tensor, nn
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.patching import patched_names
-from graphsurgeon._base.tree import is_a
+from graphsurgeon._base.tree import is_a, own_attributes
 from graphsurgeon._guards.code import Author, mentions_of, owner_of, owner_of_module
 from graphsurgeon._guards.kinds import OPENERS, Unguardable
-from graphsurgeon._guards.state import MISSING, Probe, PythonState, class_table, same_items
+from graphsurgeon._guards.state import DESCRIPTORS, MISSING, Probe, PythonState, class_table, same_items
 
 _MAX_OBJECTS = 500_000
 _HEAP_TYPE = 1 << 9
-_DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _mro, _flags, _name = (type.__dict__[name].__get__ for name in ("__mro__", "__flags__", "__name__"))
 # What these hold is the interpreter's or PyTorch's own bookkeeping, and decides no result.
 _MACHINERY = tuple(
@@ -143,7 +142,7 @@ class StateFinder:
             self._stack += [(base, label) for base in (*_mro(cls)[1:], type(cls))]
 
     def _open_module(self, module: types.ModuleType) -> None:
-        table = object.__getattribute__(module, "__dict__")
+        table = own_attributes(module)
         name = table.get("__name__")
         if name != "__main__" and owner_of_module(name) is Author.USER:
             self.state.objects[id(table)], self.state.labels[id(table)] = table, str(name)
@@ -153,7 +152,7 @@ class StateFinder:
             self._read_module(module, self._names)
 
     def _read_module(self, module: types.ModuleType, names: set[str]) -> None:
-        table = object.__getattribute__(module, "__dict__")
+        table = own_attributes(module)
         for name in (names & table.keys()) - patched_names(module):
             if not name.startswith("__"):
                 self._stack.append((self.state.add_spot(table, name), f"`{name}`"))
@@ -217,7 +216,9 @@ def _layout_of(cls: type) -> tuple[bool, Any, Any, list[Any]]:
     is_fixed = opener is None and (_torch.is_constant_type(compiled) or "cython_function" in _name(native))
     is_ours = owner_of_module(home) is Author.US and not issubclass(cls, nn.Module)
     tables = [class_table(base) for base in bases]
-    attributes = next((t["__dict__"] for t in tables if type(t.get("__dict__")) in _DESCRIPTORS), None)
-    slots = [slot for t in tables if "__slots__" in t for slot in t.values() if type(slot) is _DESCRIPTORS[0]]
+    attributes = next((t["__dict__"] for t in tables if type(t.get("__dict__")) in DESCRIPTORS), None)
+    slots = [
+        slot for t in tables if "__slots__" in t for slot in t.values() if type(slot) is types.MemberDescriptorType
+    ]
     is_skipped = is_fixed or is_ours or (opener is not None and is_machinery(home) and not issubclass(cls, nn.Module))
     return is_skipped, opener, attributes, slots

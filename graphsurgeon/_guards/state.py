@@ -16,6 +16,7 @@ from graphsurgeon._base.tree import is_a
 
 MISSING = object()
 SEQUENCES = (list, deque, set)
+DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 Spot = tuple[Any, Any]  # A dict or class and a key, a closure's cell and None, or an object and a native descriptor.
 _class_proxy = type.__dict__["__dict__"].__get__
 
@@ -39,7 +40,7 @@ def peek(owner: Any, key: Any) -> Any:
     try:
         if type(owner) is types.CellType:
             return owner.cell_contents
-        if type(key) in (types.MemberDescriptorType, types.GetSetDescriptorType):
+        if type(key) in DESCRIPTORS:
             return key.__get__(owner)
     except (ValueError, AttributeError):
         return MISSING
@@ -48,7 +49,7 @@ def peek(owner: Any, key: Any) -> Any:
 
 def poke(owner: Any, key: Any, value: object) -> None:
     base: Any
-    if type(key) in (types.MemberDescriptorType, types.GetSetDescriptorType):
+    if type(key) in DESCRIPTORS:
         key.__delete__(owner) if value is MISSING else key.__set__(owner, value)
     elif is_a(owner, dict):
         base = OrderedDict if is_a(owner, OrderedDict) else dict
