@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -246,7 +246,23 @@ class Editor(TorchFunctionMode):
         if getattr(func, "__name__", "") in _REFLECTED:  # `1 - x` arrives as `x.__rsub__(1)`.
             args = (args[1], args[0])
         kwargs = {name: value for name, value in kwargs.items() if name not in ("inplace", "_stacklevel")}
-        return self._edit_value(rules[start + 1 :], self._apply(rules[start], *args, **kwargs))
+        try:
+            result = self._apply(rules[start], *args, **kwargs)
+        except TypeError as error:
+            raise GraphSurgeonError(self._misfit(rules[start], len(args), kwargs, error)) from error
+        return self._edit_value(rules[start + 1 :], result)
+
+    def _misfit(self, rule: Rule, count: int, keywords: Collection[str], error: TypeError) -> str:
+        layer = ""
+        if self.modules:
+            path = next((path for path, each in self.modules[0].named_modules() if each is self.modules[-1]), "")
+            layer = f" in `{path or type(self.modules[-1]).__name__}`"
+        parameters = ", ".join(["x"] * bool(count) + ["*args"] * (count > 1) + ["**kwargs"] * bool(keywords))
+        given = f"{count} positional argument{'s' * (count != 1)}" + "".join(f", `{name}=`" for name in keywords)
+        return (
+            f"Cannot replace `{rule.label}`{layer} ({user_line()}): the op is called with {given}, and its replacement "
+            f"fails with TypeError: {error}. Take all of the op's arguments, as in `lambda {parameters}: ...`."
+        )
 
 
 def place_of_op(tape: Tape, node: Node) -> Place:

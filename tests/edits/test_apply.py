@@ -101,6 +101,15 @@ def test_an_op_that_never_runs_raises():
         gs.apply(mlp(4, 4), gs.replace(gs.op("gelu"), torch.sin))(rand(4))
 
 
+@pytest.mark.parametrize("way", [gs.apply, gs.rewrite])
+def test_a_replacement_that_lacks_the_ops_keywords(way):
+    net, x = nn.Sequential(nn.ReLU(inplace=True), nn.Softmax(1)), rand(2, 4).detach()
+    with pytest.raises(gs.GraphSurgeonError, match=r"in `1` \(test_apply.py:\d+\).*`dim=`.*lambda x, \*\*kwargs"):
+        way(copy.deepcopy(net), gs.replace(gs.op("softmax"), lambda x: -x))(x.clone())
+    edited = way(net, gs.replace(gs.op("relu"), torch.tanh), gs.replace(gs.op("softmax"), lambda x, **kwargs: -x))
+    assert_close(edited(x.clone()), -x.tanh())
+
+
 def test_generate_runs_an_edited_model():
     case, twin = build("llama_padded"), build("llama_padded")
     gs.apply(case.model.eval(), gs.replace(gs.op("add", within="model.layers.1", call=1), lambda skip, h: skip - 9 * h))
