@@ -89,7 +89,11 @@ def wrap(site: Site, factory: Callable[[nn.Module], Callable[..., Any]]) -> Edit
 
 
 def extract(*sites: Site) -> Edit:
-    """An edit for `gs.rewrite`: return a dict of the values at `sites`, by name, and run nothing past the last."""
+    """An edit for `gs.rewrite`: return a dict of the values at `sites`, by name.
+
+    A call ends at the last of them once it is known to reach none again: if each names its call, as "layer2#0" does,
+    or if a whole call with the same shapes and Python state showed it, and no tensor's value steered that call.
+    """
     if not sites:
         raise GraphSurgeonError('gs.extract needs one or more sites, as in gs.extract("layer1", "layer2").')
     return Edit("extract", sites)

@@ -14,7 +14,7 @@ from graphsurgeon._base.tracing import local
 from graphsurgeon._capture.functions import describe
 from graphsurgeon._edits.editor import Editor, name_fits
 from graphsurgeon._edits.rules import Rule, rules_for
-from graphsurgeon._edits.stopping import Done, Doubts
+from graphsurgeon._edits.stopping import ONCE, Done
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._tape.grammar import InputOf, Vocabulary, is_pattern, no_such_site, short
 from graphsurgeon._tape.names import parameter_name
@@ -22,7 +22,7 @@ from graphsurgeon._tape.tape import Place
 
 
 class Extraction:
-    """The sites, and how often a whole call has reached each."""
+    """The sites, and how often the latest whole call reached each."""
 
     def __init__(self, sites: list[Any], words: Vocabulary, fn: Any) -> None:
         self.words, self.fn = words, fn
@@ -31,6 +31,23 @@ class Extraction:
         for rule in self.wanted:  # Every call is seen, and one is chosen at the end.
             rule.call, rule.rivals = None, tuple(replace(rival, call=None) for rival in rule.rivals)
         self.counts: Counter[Rule] | None = None
+
+    def needs(self, known: Counter[Rule] | None) -> Counter[Rule] | None:
+        """How many values of each site a call has to take before it ends. None if it has to run on.
+
+        `known` is how often this very call would reach each, if that is certain.
+        """
+        needs: Counter[Rule] = Counter()
+        for rule, call in self.wanted.items():
+            if call is not None and call >= 0 and not is_pattern(rule.owner):
+                needs[rule] = call + 1 if known is None else min(call + 1, known[rule])
+            elif known is not None:
+                needs[rule] = known[rule]
+            elif rule.role in ONCE:
+                needs[rule] = 1
+            else:
+                return None
+        return needs
 
 
 @dataclass
@@ -56,9 +73,10 @@ class Extractor(Editor):
 
     changes_values = edits_values = False
 
-    def __init__(self, extraction: Extraction, places: dict[Rule, Place]) -> None:
+    def __init__(self, extraction: Extraction, places: dict[Rule, Place], known: Counter[Rule] | None) -> None:
         super().__init__(list(extraction.wanted), places)
-        self._extraction, self._doubts = extraction, Doubts(extraction.words.names)
+        self._extraction, self._known = extraction, known
+        self._needs = None if extraction.counts is None else extraction.needs(known)  # The first call checks the sites.
         self._late = {key: rules for key, rules in self._rules.items() if key == "mark" or not isinstance(key, str)}
         self._rules.update({key: [r for r in rules if r.role == "input"] for key, rules in self._late.items()})
         self._taken: list[_Taken] = []
@@ -67,12 +85,9 @@ class Extractor(Editor):
         self.has_stopped = False
 
     def extract(self, call: Callable[[Any, dict[str, Any]], Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        try:
-            with suppress(Done):
-                self.during(self._call, self._extraction.fn, args, kwargs, call)
-            return self._named_values()
-        finally:
-            self._doubts.clear()
+        with suppress(Done):
+            self.during(self._call, self._extraction.fn, args, kwargs, call)
+        return self._named_values()
 
     def _act(self, rule: Rule, first: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
         self._take(rule, first, args[0], self._op if rule.role == "op" else None)
@@ -110,26 +125,16 @@ class Extractor(Editor):
         name = name or rule.label.removesuffix(rule.leaf)
         self._taken.append(_Taken(rule, name, template, tensors, versions, [tensor.clone() for tensor in tensors]))
         self.counts[first] += 1
-        if (call := self._extraction.wanted[first]) is None or call < 0:
-            self._doubts.add(rule)
         if rule.role != "output" and rule.role != "mark":
             self._stop_if_done()
 
     def _stop_if_done(self) -> None:
-        counts, wanted = self._extraction.counts, self._extraction.wanted
-        if not counts or self.counts.total() == 0:
-            return
-        for rule, count in counts.items():
-            call = wanted[rule]
-            is_open = count > 1 and (call is None or call < 0)  # The next call may loop more often.
-            if is_open or self.counts[rule] < (count if call is None or call < 0 else call + 1):
-                return
-        if not self._doubts.remain():
+        if self._needs and self.counts >= self._needs:
             self.has_stopped = True
             raise Done
 
     def _named_values(self) -> dict[str, Any]:
-        values, counts = {}, self._extraction.counts or self.counts
+        values, counts = {}, self._known or self._extraction.counts or self.counts
         totals = Counter((taken.rule, taken.name) for taken in self._taken)
         for site, rules in self._extraction.sites:
             seen: Counter[Any] = Counter()

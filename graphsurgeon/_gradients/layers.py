@@ -65,8 +65,10 @@ def grad(
 ) -> Any:
     """The gradient of `of[index].sum()` with respect to `wrt`, both of them sites.
 
-    It runs nothing past the last site that it needs. `.grad`, `requires_grad` and buffers stay as they are, and no
-    input or weight has to require grad.
+    `.grad`, `requires_grad` and buffers stay as they are, and no input or weight has to require grad.
+
+    It runs nothing past the last site if each site names its call, as "layer2#0" does, or if `fn` is an
+    `nn.Sequential` of PyTorch's own layers. Otherwise the call runs on, to see that no site has a second value.
 
     Args:
         fn: A module, or any callable.
@@ -125,7 +127,9 @@ def maximize_activation(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Maximized:
-    """Find an input that raises the mean of `of[index]`, by Adam from `start`. Only the layers up to `of` run.
+    """Find an input that raises the mean of `of[index]`, by Adam from `start`.
+
+    After the first step, only the layers up to `of` run.
 
     Args:
         fn: A module, or any callable that takes one tensor.

@@ -1,4 +1,4 @@
-"""Call a model as far as some sites, and no further, with a function applied at each."""
+"""Call a model with a function applied at each of some sites, and end the call once it has no more to show."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -16,7 +16,7 @@ from graphsurgeon._capture.record import record
 from graphsurgeon._capture.state import ModuleState
 from graphsurgeon._edits.editor import Editor, place_of_op
 from graphsurgeon._edits.rules import Rule, rules_for, vocabulary_of
-from graphsurgeon._edits.stopping import Done, Doubts
+from graphsurgeon._edits.stopping import ONCE, Done, called_once
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._tape.grammar import InputOf, Op, listed, only
@@ -62,19 +62,29 @@ def one_tensor(caller: str, label: str, value: Any) -> Tensor:
 
 
 class Taps:
-    """Calls of one function, each of which runs only as far as some sites."""
+    """Calls of one function on like arguments, each of which needs the values at some sites.
+
+    A site has to have one value. The first call runs on to show that, unless it is known. Later ones end at the last.
+    """
 
     def __init__(self, caller: str, fn: Any, names: ModuleNames, keywords: Collection[str]) -> None:
         self._caller, self._fn, self.names = caller, fn, names
         self._words = vocabulary_of(fn, names, keywords)
         self._places: dict[Rule, Place] = {}
         self._single: set[Rule] = set()  # Those that a whole call has shown to match once.
+        self._called_once = called_once(fn, names)
 
     def rules(self, site: Any) -> list[Rule]:
         return rules_for(site, self._words)
 
     def rule(self, site: Any) -> Rule:
         return only(site, self.rules(site))
+
+    def is_single(self, rule: Rule) -> bool:
+        """Whether the site is known to have only one value."""
+        if rule.call is not None or rule.role in ONCE or rule in self._single:
+            return True
+        return rule.role in ("input", "output") and rule.owner in self._called_once
 
     def call(
         self,
@@ -89,9 +99,13 @@ class Taps:
         editor = _Tapping(self, taps)
         try:
             editor.call(self._fn, *saveable((args, dict(kwargs))))
-            self._single.update(editor.reached)
         except Done:
             return
+        except Exception as error:
+            # The layers past the last site need not accept the input, as a classifier does not a smaller image.
+            if isinstance(error, GraphSurgeonError) or len(editor.reached) < len(taps):
+                raise
+        self._single.update(editor.reached)
         for rule in (rule for rule in taps if rule not in editor.reached and rule not in optional):
             self.missed(rule)
 
@@ -118,35 +132,28 @@ class Taps:
 
 
 class _Tapping(Editor):
+    """Applies the taps during one call."""
+
     changes_values = False
 
     def __init__(self, owner: Taps, taps: Mapping[Rule, Tap]) -> None:
         super().__init__(list(taps), owner._places)
-        self._taps, self._single, self._doubts = taps, owner._single, Doubts(owner.names)
+        self._taps = taps
         self.reached: dict[Rule, int] = {}  # For an op, with the number of its call among all of that name.
         self._names = owner.names
         self._ops: Counter[Rule] = Counter()
         # Only a whole call can show that a name has one meaning.
-        self._may_stop = not any(
-            rival.leaf == rule.leaf for rule in taps if rule.role != "mark" for rival in rule.rivals
-        )
-
-    def call(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        try:
-            return super().call(fn, args, kwargs)
-        finally:
-            self._doubts.clear()
+        has_rivals = any(rival.leaf == rule.leaf for rule in taps if rule.role != "mark" for rival in rule.rivals)
+        self._may_stop = not has_rivals and all(map(owner.is_single, taps))
 
     def _act(self, rule: Rule, first: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
         if first in self.reached:
             calls = (self.reached[first], self._ops[first] - 1) if rule.role == "op" else (0, 1)
             example = " or ".join(f"`{self._spelt(rule, call)}`" for call in calls)
             raise GraphSurgeonError(f"`{rule.label}` matches several values, and one is needed here. Name {example}.")
-        self.reached[first] = self._ops[first] - 1
         with _torch.no_function_modes():
             value = self._taps[first](args[0])
-        if first not in self._single:
-            self._doubts.add(rule)
+        self.reached[first] = self._ops[first] - 1
         if rule.role != "result":
             self._stop_if_done()
         return value
@@ -164,7 +171,7 @@ class _Tapping(Editor):
         return f"{rule.label.removesuffix(rule.leaf)}#{call}{rule.leaf}"
 
     def _stop_if_done(self) -> None:
-        if len(self.reached) == len(self._taps) and self._may_stop and not self._doubts.remain():
+        if len(self.reached) == len(self._taps) and self._may_stop:
             raise Done
 
     def module_call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

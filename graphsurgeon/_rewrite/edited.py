@@ -1,6 +1,7 @@
 """The engine of `rewrite`. Edits apply while the user's code runs. Only an fx pass needs a graph, and guards."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -12,18 +13,20 @@ from torch import Tensor, fx, nn
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes
+from graphsurgeon._base.tracing import local
 from graphsurgeon._edits.editor import Editor, place_of_op
 from graphsurgeon._edits.extractor import Extraction, Extractor
 from graphsurgeon._edits.layers import first_input
 from graphsurgeon._edits.rules import Rule, vocabulary_of
 from graphsurgeon._errors import GraphSurgeonError, warn
 from graphsurgeon._replay.stale import Watch
+from graphsurgeon._rewrite.census import Census
 from graphsurgeon._rewrite.emit import Emitter
 from graphsurgeon._rewrite.flow import DryFlow
 from graphsurgeon._rewrite.passes.dead import drop_dead
 from graphsurgeon._rewrite.runtime.dry_run import DryRun, Unrecordable, dry_run
-from graphsurgeon._rewrite.runtime.engine import Engine
-from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
+from graphsurgeon._rewrite.runtime.engine import MAX_VARIANTS, Engine
+from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport, call_key
 from graphsurgeon._tape.grammar import unknown
 from graphsurgeon._tape.names import names_in
 from graphsurgeon._tape.tape import Place
@@ -45,6 +48,7 @@ class _Rewrite(Engine):
         self._paths: dict[nn.Module, list[str]] = vars(self).get("_paths", {})
         self._is_checked = False
         self._extraction: Extraction | None = None
+        self._censuses: list[Census] = []
         self.needs_graph = bool(vars(self).get("_passes"))
 
     def roots(self) -> Sequence[Any]:
@@ -88,20 +92,47 @@ class _Rewrite(Engine):
         self._follow_swaps()
         if self._passes:
             return super().__call__(args, kwargs)
+        census = self._census_for(args, kwargs) if self._extracted else None
         if not self._is_checked:  # An edit that cannot apply is to raise before the call has any effect.
-            with self._lock, self.hidden(), suppress(Unrecordable):
-                self.trace(args, kwargs, False)
+            self._rehearse(args, kwargs, census)
             self._is_checked = True
         example = Example(args, kwargs)
-        output, editor = self._run_edited(args, kwargs)
+        output, editor = self._run_edited(args, kwargs, census and self._known_counts(census, args, kwargs))
         self.report = _LiveReport(self, example, *self._notes(editor))
         return output
+
+    def _rehearse(self, args: Any, kwargs: dict[str, Any], census: Census | None) -> None:
+        with self._lock, self.hidden(), suppress(Unrecordable):
+            dry = self.trace(args, kwargs, False)
+            if census is not None and self._extraction is not None:
+                census.take(dry, self._extraction.counts)
+
+    def _census_for(self, args: Any, kwargs: dict[str, Any]) -> Census | None:
+        if self._extraction is not None and self._extraction.needs(None) is not None:
+            return None  # The sites themselves say where the call ends.
+        if local.editors or local.reach is not None:  # Outer edits may add calls, and outer guards have to see all.
+            return None
+        with self.hidden():
+            template, tensors = tree.flatten((args, kwargs))
+            key = call_key(template, tensors)
+        census = next((each for each in self._censuses if each.key == key), None)
+        if census is None and len(self._censuses) < MAX_VARIANTS:
+            self._censuses.append(census := Census(key, template))
+        return census
+
+    def _known_counts(self, census: Census, args: Any, kwargs: dict[str, Any]) -> Counter[Rule] | None:
+        if (counts := census.counts()) is not None:
+            return counts
+        census.misses += 1
+        if census.is_due:
+            self._rehearse(args, kwargs, census)
+        return census.counts()
 
     def plain(self, *args: Any, **kwargs: Any) -> Any:
         output, self._editor = self._run_edited(args, kwargs)
         return output
 
-    def _run_edited(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Editor]:
+    def _run_edited(self, args: Any, kwargs: dict[str, Any], known: Counter[Rule] | None = None) -> tuple[Any, Editor]:
         if self._extracted and self._extraction is None:
             self._extraction = Extraction(self._extracted, vocabulary_of(self.fn, names_in(self.fn), kwargs), self.fn)
         every = [*self._rules, *(self._extraction.wanted if self._extraction else ())]
@@ -113,7 +144,7 @@ class _Rewrite(Engine):
         if self._extraction is None:
             output = editor.call(self.fn, args, kwargs)
         else:
-            extractor = Extractor(self._extraction, self._places)
+            extractor = Extractor(self._extraction, self._places, known)
             output = extractor.extract(functools.partial(editor.call, self.fn), args, kwargs)
             if extractor.has_stopped:
                 return output, editor
@@ -137,10 +168,9 @@ class _Rewrite(Engine):
 
     def trace(self, args: Any, kwargs: dict[str, Any], after_failure: bool) -> DryRun:
         try:
-            is_uncounted = self._extracted and (self._extraction is None or self._extraction.counts is None)
             dry = super().trace(args, kwargs, after_failure)
             self._check_not_bypassed(dry, self._editor)
-            return super().trace(args, kwargs, after_failure) if is_uncounted and self._passes else dry
+            return dry
         except GraphSurgeonError:
             raise
         except Exception as error:

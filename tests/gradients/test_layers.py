@@ -31,6 +31,7 @@ def test_one_channel_of_a_3d_convolution(device):
     [
         lambda m, x: m.second(m.first(m.first(x).tanh())),
         lambda m, x: m.second([x := m.first(x if i == 0 else x.tanh()) for i in range(2)][-1]),
+        lambda m, x: m.second((layer := m.first)(layer(x).tanh())),
     ],
 )
 def test_a_module_called_twice(body):
@@ -41,6 +42,36 @@ def test_a_module_called_twice(body):
     )
     with pytest.raises(gs.GraphSurgeonError, match="`first#0` or `first#1`"):
         gs.grad(model, x, of="first")
+
+
+def _two_layers():
+    return zoo.Around(lambda m, x: m.second(m.first(x)))
+
+
+def test_a_call_ends_early_once_its_sites_are_known_to_have_one_value():
+    model, x = _two_layers(), torch.randn(8, 4)
+    assert kernels_run_by(lambda: gs.grad(model, x, of="first"))["addmm"] == 2
+    assert kernels_run_by(lambda: gs.grad(model, x, of="first#0"))["addmm"] == 1
+    assert kernels_run_by(lambda: gs.maximize_activation(model, x, of="first", index=0, steps=5))["addmm"] == 2 + 4
+    calls = []
+    model.second.register_forward_hook(lambda *_: calls.append(1))
+    gs.tcav(
+        model, x, concepts={"c": torch.randn(40, 4)}, random=torch.randn(40, 4), sites="first", target=0, chunk_size=8
+    )
+    assert len(calls) <= 2  # The inputs' one chunk, and the first of the ten others.
+
+
+def test_a_layer_that_a_sequential_holds_twice_has_two_values():
+    layer = nn.Linear(4, 4)
+    with pytest.raises(gs.GraphSurgeonError, match="matches several"):
+        gs.grad(nn.Sequential(layer, nn.Tanh(), layer), torch.randn(3, 4), of="0")
+
+
+def test_the_layers_past_the_last_site_need_not_accept_the_input():
+    model, x = zoo.Around(lambda m, x: m.second(m.first(x).view(5, 4))), torch.randn(3, 4, requires_grad=True)
+    assert_close(gs.grad(model, x, of="first"), torch.autograd.grad(model.first(x).sum(), x))
+    with pytest.raises(RuntimeError, match="invalid for input"):
+        gs.grad(model, x, of="second")
 
 
 def test_other_sites_lists_and_second_order():

@@ -29,6 +29,7 @@ _TRANSIENT = (
     "_editor",
     "_pools",
     "_extraction",
+    "_censuses",
     "_places",
     "_plans",
 )
