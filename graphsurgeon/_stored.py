@@ -1,6 +1,6 @@
 """The private paths that pickles of earlier releases name, and where those things are now.
 
-When something that a rewritten module pickles moves, add its old path here.
+When something that a rewritten module pickles moves, add its old path here. "Old=New" is for one that was renamed.
 """
 
 import importlib
@@ -17,6 +17,7 @@ _MOVED = {
         "_rewrite.edited": "_Rewrite",
     },
     "_rewrite.module": {"_rewrite.runtime.module": "Rewritten _drop_repeats _forgive_repeats"},
+    "_rewrite.partial": {"_rewrite.partial": "_Partial=_Bind"},
     "_rewrite.portable": {"_portable": "_make"},
     "_rewrite.rules": {"_edits.rules": "Rule"},
 }
@@ -30,5 +31,6 @@ def _module(path: str) -> types.ModuleType:
 for _old, _homes in _MOVED.items():
     for _home, _names in _homes.items():
         _now = importlib.import_module(f"graphsurgeon.{_home}")
-        vars(_module(_old)).update({name: getattr(_now, name) for name in _names.split()})
+        for _name in _names.split():
+            setattr(_module(_old), _name.partition("=")[0], getattr(_now, _name.rpartition("=")[2]))
     _module(_old.partition(".")[0])

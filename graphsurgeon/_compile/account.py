@@ -21,6 +21,8 @@ SCALED = "replaced {count} of the {phase} at {source} by scaling rows of an inne
 
 @dataclass
 class Work:
+    """What some kernels cost together."""
+
     kernels: int = 0
     products: int = 0  # The kernels that have FLOPs.
     flops: int = 0
@@ -49,6 +51,8 @@ def total(works: Iterable[Work]) -> Work:
 
 
 class Account:
+    """A step's work before and after the passes, with a line of the report for each saving."""
+
     def __init__(self, steps: Sequence[Step]) -> None:
         self.before = self.after = steps
         self.lines: list[str] = []

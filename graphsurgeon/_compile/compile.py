@@ -58,6 +58,8 @@ def compile(
 
 
 class _Compile(Engine):
+    """The engine of `gs.compile`: it makes a `TrainingStep` of each dry run."""
+
     name = "gs.compile"
     repayment = 0.002  # Getting ready costs as much as hundreds of calls save.
 

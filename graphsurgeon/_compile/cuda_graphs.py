@@ -19,21 +19,23 @@ from graphsurgeon._kernels.strides import exact_copy, unexpanded
 
 MAX_POOLS = 4  # For each module.
 _CALLS_BEFORE = 2  # Only a shape that comes back is worth a pool.
-Work = Callable[[], list[Tensor]]
+Launches = Callable[[], list[Tensor]]
 
 
 class Pool(Protocol):
     """The memory of some graphs, of which one runs at a time."""
 
-    def capture(self, work: Work) -> tuple[Callable[[], None], list[Tensor]]:
+    def capture(self, work: Launches) -> tuple[Callable[[], None], list[Tensor]]:
         """A function that does `work` again, and the tensors that it then fills. Generators are left as they were."""
 
 
 class CudaPool:
+    """Captures CUDA graphs on one device, all of which allocate from the same memory."""
+
     def __init__(self, device: torch.device) -> None:
         self._device, self._handle = device, torch.cuda.graph_pool_handle()
 
-    def capture(self, work: Work) -> tuple[Callable[[], None], list[Tensor]]:
+    def capture(self, work: Launches) -> tuple[Callable[[], None], list[Tensor]]:
         graph, state = torch.cuda.CUDAGraph(), torch.cuda.get_rng_state(self._device)
         with torch.cuda.device(self._device):
             side, main = torch.cuda.Stream(), torch.cuda.current_stream()

@@ -47,6 +47,8 @@ def _is_plain(value: Any) -> bool:
 
 
 class _BackwardReader:
+    """Follows what a custom Function's code names, and collects the plain values that it depends on."""
+
     def __init__(self) -> None:
         self.settings: Settings = []
         self._seen: set[Any] = set()

@@ -19,6 +19,8 @@ from graphsurgeon._kernels.to_fx import to_fx
 
 
 class Fused(Runner):
+    """Runs a graph in parts: Inductor takes those that it may fuse, and the other kernels stay as they are."""
+
     @cached_property
     def _parts(self) -> list[tuple[Runner, set[Value]]]:
         """Each with the values that no later part reads."""
@@ -68,6 +70,8 @@ def _stages(graph: KernelGraph) -> list[list[Step]]:
 
 
 class _Inductor(Runner):
+    """Runs one part as code that Inductor compiles at the first call."""
+
     _compiled: Any = None
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:

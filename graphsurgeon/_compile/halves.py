@@ -9,7 +9,7 @@ from graphsurgeon._compile.account import DEAD, LINEAR, REPEATS, SCALED, Account
 from graphsurgeon._compile.joint import Joint
 from graphsurgeon._kernels.buffers import Buffers
 from graphsurgeon._kernels.graph import KernelGraph, Step, Value
-from graphsurgeon._kernels.passes import PASSES, Stage
+from graphsurgeon._kernels.passes import PASSES, KernelStage
 from graphsurgeon._kernels.passes.dead import drop_dead
 from graphsurgeon._kernels.passes.linear import merge_linear
 from graphsurgeon._kernels.passes.repeats import merge_repeats
@@ -18,12 +18,16 @@ from graphsurgeon._kernels.passes.simplify import fills_in
 
 
 class Backward(NamedTuple):
+    """The kernels that compute one set of gradients, and the saved values that they need."""
+
     graph: KernelGraph  # From some saved values and then the results' gradients, to the gradients of `targets`.
     reads: list[int]  # Those saved values.
     targets: list[int]
 
 
 class Halves:
+    """A step's kernels after the passes, cut into one forward graph and the backward graphs that are asked for."""
+
     def __init__(self, joint: Joint) -> None:
         self.joint, count = joint, len(joint.forward.outputs)
         self.account = account = Account([*joint.forward.steps, *joint.backward.steps])
@@ -46,7 +50,7 @@ class Halves:
         forward = drop_dead(merge_linear(KernelGraph(forward.steps, forward.inputs, given + self.saved)))
         account.note(LINEAR, [*forward.steps, *self._merged.steps])
         account.note(SCALED, [*forward.steps, *scaled.steps])
-        for each in PASSES.at(Stage.HALVED):
+        for each in PASSES.at(KernelStage.HALVED):
             forward, scaled = drop_dead(each.run(forward)), drop_dead(each.run(scaled))
             account.note(each.says, [*forward.steps, *scaled.steps])
         self.forward = _separated(forward, joint.memories)
@@ -75,7 +79,7 @@ class Halves:
         chosen = {i: value for i, value in zip(joint.targets, graph.outputs, strict=True) if i in wanted}
         graph = merge_linear(merge_repeats(drop_dead(KernelGraph(graph.steps, graph.inputs, list(chosen.values())))))
         graph = reuse_scaled(graph, self._earlier, set(self.saved))
-        for each in PASSES.at(Stage.HALVED):
+        for each in PASSES.at(KernelStage.HALVED):
             graph = drop_dead(each.run(graph))
         return self._finished(graph, list(chosen))
 

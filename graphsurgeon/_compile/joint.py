@@ -18,7 +18,7 @@ from graphsurgeon._compile.watcher import Phase, StepWatcher
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.graph import ASSUMED, KernelGraph, Value
-from graphsurgeon._kernels.passes import PASSES, Stage
+from graphsurgeon._kernels.passes import PASSES, KernelStage
 from graphsurgeon._kernels.passes.dead import drop_dead
 from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._tape.tape import GRAD, Node
@@ -60,6 +60,8 @@ def record(script: Script, tensors: Sequence[Tensor], tracked: Sequence[bool], p
 
 
 class _JointRecorder:
+    """Runs a script forward and backward once, and writes the kernels of both into a `Joint`."""
+
     def __init__(self, script: Script, tensors: Sequence[Tensor], tracked: Sequence[bool], is_first: bool) -> None:
         self._script, self._tracked, self._joint = script, tracked, Joint()
         self._originals = tensors if is_first else ()
@@ -100,7 +102,7 @@ class _JointRecorder:
         if watcher.problem is not None:
             raise Declined(f"{script.tape.locate(watcher.problem[0])} {watcher.problem[1]}")
         whole = KernelGraph(watcher.graph.steps, self._sources, [*given, *gradients])
-        for each in PASSES.at(Stage.RECORDED):
+        for each in PASSES.at(KernelStage.RECORDED):
             whole = each.run(whole)
         early = [step for step in whole.steps if step.origin.phase is not Phase.BACKWARD]
         joint.layouts = [value.strides or () for value in given[: len(results)]]

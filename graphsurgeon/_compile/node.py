@@ -29,6 +29,8 @@ class Runnable(Protocol):
 
 
 class StepOwner(Protocol):
+    """What a call's backward needs of the `TrainingStep` that made the call."""
+
     script: Script
     halves: Halves
     tracked: list[bool]
@@ -195,6 +197,8 @@ class _UnlessNone:
 
 
 class CompiledStep(torch.autograd.Function):
+    """The one autograd node between a compiled call's inputs and its results."""
+
     @staticmethod
     def forward(ctx: Any, call: StepCall, results: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)

@@ -37,6 +37,8 @@ class RunsOriginal(Exception):
 
 
 class TrainingStep:
+    """The code of one variant of `gs.compile`: it runs the forward half, and gives the results their history."""
+
     def __init__(
         self,
         script: Script,
@@ -165,6 +167,8 @@ class TrainingStep:
 
 
 class _Ready:
+    """A backward half with the runner that executes it."""
+
     def __init__(self, half: Backward, runner: Runner, watched: set[int]) -> None:
         self.reads, self.targets, self.runner, self.watched = half.reads, half.targets, runner, watched
         self._cotangents = list(enumerate(half.graph.inputs))[len(half.reads) :]

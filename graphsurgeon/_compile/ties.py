@@ -15,6 +15,8 @@ from graphsurgeon._errors import GraphSurgeonError
 
 
 class _Like(NamedTuple):
+    """A tensor's shape, dtype and device, without its memory."""
+
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
@@ -55,6 +57,8 @@ def outside_part(gradient: Tensor | None) -> Tensor | None:
 
 
 class CompiledResult(torch.autograd.Function):
+    """Gives a result an autograd edge to each of the results that it was computed from."""
+
     @staticmethod
     def forward(ctx: Any, result: Tensor, *parents: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)

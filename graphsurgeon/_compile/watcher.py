@@ -24,6 +24,8 @@ _READS_LAYOUTS = frozenset("is_same_size _fused_sdp_choice _has_same_storage_num
 
 
 class Phase(enum.Enum):
+    """The part of a training step that a kernel belongs to."""
+
     FORWARD = "forward"
     INNER = "inner gradient"
     BACKWARD = "backward"
@@ -37,6 +39,8 @@ class Origin(NamedTuple):
 
 
 class StepWatcher(WeakLowering):
+    """Writes down a step's kernels, each with the tape's node and the phase that it came from."""
+
     opens: dict[str, Any] = {}  # noqa: RUF012
     holds = False
 

@@ -28,7 +28,7 @@ _MEANINGS = {"arguments": "an argument (write its position)", "mark": "a mark (r
 
 
 class Editor(TorchFunctionMode):
-    """For one call."""
+    """Applies rules at their sites during one call, as it sees modules, torch functions and marks go by."""
 
     changes_values = True  # Otherwise a checkpointed block may run again without it.
     edits_values = True  # Otherwise it only looks at them.

@@ -33,6 +33,9 @@ class Edit:
     new: Callable[..., Any] = first_input
     check: Callable[[Rule], None] | None = None  # Raises for a match that the edit does not suit.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, new=first_input if state["new"] is None else state["new"])  # As older pickles have it.
+
     @property
     def sites(self) -> tuple[Site, ...]:
         """Those that `extract` was given."""
@@ -47,10 +50,11 @@ def replace(site: Site, new: Callable[..., Any]) -> Edit:
 
 def insert_after(site: Site, new: Callable[..., Any] | None = None, *, each: Callable[[], Any] | None = None) -> Edit:
     """An edit: pass each value that `site` matches through `new`, or through a module that `each()` makes for it."""
-    if (new is None) == (each is None) or isinstance(each, nn.Module):
+    given = each if new is None else new
+    if given is None or (new is not None and each is not None) or isinstance(each, nn.Module):
         raise GraphSurgeonError("gs.insert_after takes either `new`, or a class or function that makes one as `each=`.")
-    require_callable("gs.insert_after", new if each is None else each)
-    return Edit("insert_after", site, new) if each is None else Edit("each", site, each)
+    require_callable("gs.insert_after", given)
+    return Edit("each" if new is None else "insert_after", site, given)
 
 
 def remove(site: Site) -> Edit:

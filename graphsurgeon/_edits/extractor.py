@@ -69,7 +69,7 @@ class _Taken:
 
 
 class Extractor(Editor):
-    """For one call. It sees the results of any edits, and the changes of a rerun around it."""
+    """Takes the sites' values during one call, after any edits and the changes of a rerun around it."""
 
     changes_values = edits_values = False
 

@@ -104,7 +104,7 @@ _seen: OrderedDict[Any, _KnownPlans] = OrderedDict()
 
 
 class Forward:
-    """Attributes: `losses`, their `walk`, the `plan`, and the `parameters` by name."""
+    """One forward pass: its `losses`, their `walk`, the `plan` for their gradients, and the `parameters` by name."""
 
     def __init__(
         self,

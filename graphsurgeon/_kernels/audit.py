@@ -22,6 +22,8 @@ from graphsurgeon._kernels.snapshots import Snapshot
 
 
 class Kernel(NamedTuple):
+    """One ATen call that a node made, with what is needed to play it back."""
+
     facts: Facts
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -6,6 +6,8 @@ _WHOLE_VIEWS = RESHAPES | {"t", "transpose", "permute"}
 
 
 class Buffers:
+    """Groups a graph's values by the memory that they share, and knows the last step to read each group."""
+
     def __init__(self, graph: KernelGraph) -> None:
         self._roots: dict[Value, Value] = {}
         self._whole: set[Value] = set()  # The values that show each element of a step's own buffer once.

@@ -7,6 +7,8 @@ from graphsurgeon._kernels.graph import Step, Value, values_in
 
 
 class Linear(NamedTuple):
+    """One argument in which a kernel is linear, and what has to hold for that."""
+
     position: int  # Of a tensor, or of a list of tensors that count as one.
     unless: tuple[str, ...] = ()  # Arguments that have to be absent or zero.
 

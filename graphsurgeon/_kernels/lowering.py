@@ -21,6 +21,8 @@ _READS_NO_VALUES = frozenset("to type_as view_as expand_as reshape_as broadcast_
 
 
 class _AliasSet:
+    """The values that lie in one storage, and the writes to it so far."""
+
     def __init__(self, root: Value) -> None:
         self.root = root
         self.writes: list[Value] = []
@@ -28,6 +30,8 @@ class _AliasSet:
 
 
 class Lowering(_torch.KernelMode):
+    """Writes each kernel that runs under it into `graph`, as a step from values to new values."""
+
     opens = OPENED  # The fused kernels that it writes down as the plain ops that they stand for.
     holds = True  # Whether values keep their tensors.
 

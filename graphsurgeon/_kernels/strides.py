@@ -10,6 +10,8 @@ from graphsurgeon import _torch
 
 
 class Placement(NamedTuple):
+    """Where a tensor's elements lie in its storage, as `as_strided` takes it."""
+
     shape: Sequence[int]
     strides: Sequence[int]
     offset: int

@@ -42,6 +42,8 @@ def to_fx(graph: KernelGraph, *, tuned: bool = False) -> fx.GraphModule:
 
 
 class _Writer:
+    """Turns the steps of one kernel graph into the nodes of a `GraphModule`."""
+
     def __init__(self, graph: KernelGraph, tuned: bool) -> None:
         self._graph, self._fx, self._root = graph, fx.Graph(), nn.Module()
         self._buffers = Buffers(graph) if tuned else None

@@ -21,7 +21,7 @@ from graphsurgeon._memory.log import Log
 from graphsurgeon._memory.planner import DropPlanner
 from graphsurgeon._memory.rehearsal import rehearse
 from graphsurgeon._memory.report import MemoryReport, report_of
-from graphsurgeon._memory.simulator import Outcome
+from graphsurgeon._memory.simulator import Forecast
 from graphsurgeon._memory.stash import Decisions, Stash
 from graphsurgeon._memory.survey import Survey
 from graphsurgeon._rewrite.runtime.engine import MAX_VARIANTS, Engine
@@ -167,7 +167,7 @@ class _Checkpoint(Engine):
         self._plans = [plan, *self._plans[: MAX_VARIANTS - 1]]
         return output
 
-    def _miss(self, log: Log, lowest: Outcome, report: MemoryReport) -> None:
+    def _miss(self, log: Log, lowest: Forecast, report: MemoryReport) -> None:
         moment, least = int(lowest.levels.argmax()), lowest.peak / (1 - _MARGIN)
         kernel, share = log.kernels[lowest.kernels[moment]], -(-100 * least // report.plain_bytes)
         layer = f"`{kernel.module}`" if kernel.module else "the call"
@@ -185,7 +185,7 @@ class _Checkpoint(Engine):
         warn_fallback(f"{problem}.")
 
 
-def _decisions(log: Log, chosen: Outcome) -> Decisions:
+def _decisions(log: Log, chosen: Forecast) -> Decisions:
     decisions: Decisions = defaultdict(list)
     for kernel in log.kernels:
         states = tuple(chosen.states[number] for number in kernel.outputs)

@@ -13,7 +13,7 @@ import numpy as np
 
 from graphsurgeon._memory.log import EXIT, FREE, RELEASE, RUN, SAVE, Log
 from graphsurgeon._memory.recipes import HOLD, KEEP, TEMP
-from graphsurgeon._memory.simulator import Outcome, Simulator, costs_of
+from graphsurgeon._memory.simulator import Forecast, Simulator, costs_of
 
 _UNCUT = 2**30
 _PRICES = np.geomspace(0.03, 10, 11)  # Of work in bytes, relative to the step's own ratio of the two.
@@ -21,12 +21,12 @@ _TRIALS = 110  # The greedy search's simulations.
 _KERNELS_A_MOVE = 700  # In a larger step, each trial makes several moves.
 
 
-def _front(outcomes: Iterable[Outcome]) -> list[Outcome]:
+def _front(forecasts: Iterable[Forecast]) -> list[Forecast]:
     """Those that no other beats in both peak and cost, the lowest peak first."""
-    front: list[Outcome] = []
-    for outcome in sorted(outcomes, key=lambda each: each[:2]):
-        if not front or outcome.cost < front[-1].cost:
-            front.append(outcome)
+    front: list[Forecast] = []
+    for forecast in sorted(forecasts, key=lambda each: each[:2]):
+        if not front or forecast.cost < front[-1].cost:
+            front.append(forecast)
     return front
 
 
@@ -61,22 +61,22 @@ class DropPlanner:
         self._saved[list(slots.values())] = True
         self._pinned |= self._saved & (self._death == len(log.kernels))  # The user holds those anyway.
 
-    def plan(self, budget: float) -> Outcome:
+    def plan(self, budget: float) -> Forecast:
         """The cheapest plan within the budget, or else the one with the lowest peak."""
         if budget >= self.plain.peak or not (self._saved & ~self._pinned).any():
             return self.plain
         front = _front([self.plain, *map(self._simulator.run, self._cuts())])
         # Gaps of some width give the greedy search room to beat their lower ends.
         marks = [front[0]]
-        for outcome in front:
-            if outcome.peak > 1.25 * marks[-1].peak or (outcome is front[-1] and outcome is not marks[-1]):
-                marks.append(outcome)
-        gap = bisect.bisect([outcome.peak for outcome in marks], budget)
+        for forecast in front:
+            if forecast.peak > 1.25 * marks[-1].peak or (forecast is front[-1] and forecast is not marks[-1]):
+                marks.append(forecast)
+        gap = bisect.bisect([forecast.peak for forecast in marks], budget)
         low, high = marks[gap - 1].peak if gap else 0, marks[min(gap, len(marks) - 1)]
         found = [*front, *self._greedy(high, low or 0.7 * high.peak)]
         self.curve = _front(found)
-        choices = _front(outcome for outcome in found if outcome.peak >= low)
-        return next((outcome for outcome in reversed(choices) if outcome.peak <= budget), choices[0])
+        choices = _front(forecast for forecast in found if forecast.peak >= low)
+        return next((forecast for forecast in reversed(choices) if forecast.peak <= budget), choices[0])
 
     def _cuts(self) -> Iterator[list[int]]:
         """Plans that keep what crosses some evenly spaced narrow places, and between them what is dear to make."""
@@ -131,7 +131,7 @@ class DropPlanner:
                     stack.append(other)
         return changes, cost
 
-    def _greedy(self, now: Outcome, target: float) -> Iterator[Outcome]:
+    def _greedy(self, now: Forecast, target: float) -> Iterator[Forecast]:
         """Each round tries the move that promises the most memory over the target for its cost."""
         trust: dict[tuple[int, int], float] = defaultdict(lambda: 1.0)
         offers: list[tuple[float, tuple[int, int], dict[int, int]]] | None = None
@@ -150,7 +150,7 @@ class DropPlanner:
             if gain > 0 and gain >= 0.6 * max([p * trust[key] for p, key, _ in offers[len(chosen) :]], default=0):
                 now, offers = new, None
 
-    def _offers(self, now: Outcome, target: float) -> list[tuple[float, tuple[int, int], dict[int, int]]]:
+    def _offers(self, now: Forecast, target: float) -> list[tuple[float, tuple[int, int], dict[int, int]]]:
         over = np.concatenate([[0], np.cumsum(np.maximum(0, now.levels - target))])
         gains: dict[int, float] = defaultdict(float)
         for number, start, end in list(now.spans):
@@ -162,8 +162,8 @@ class DropPlanner:
         return [(gains[n] / cost, (n, now.states[n]), changes) for n, (changes, cost) in moves.items()]
 
 
-def _excess(outcome: Outcome, target: float) -> float:
-    return float(np.square(np.maximum(0.0, outcome.levels - target)).sum())
+def _excess(forecast: Forecast, target: float) -> float:
+    return float(np.square(np.maximum(0.0, forecast.levels - target)).sum())
 
 
 class _Cutter:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from graphsurgeon._base.tables import Table, Tabular, percent, scaled
 from graphsurgeon._memory.log import Log
 from graphsurgeon._memory.planner import DropPlanner
-from graphsurgeon._memory.simulator import Outcome
+from graphsurgeon._memory.simulator import Forecast
 from graphsurgeon._rewrite.runtime.variant import RewriteReport
 
 _MAX_ROWS = 12
@@ -36,7 +36,7 @@ class MemoryReport(Tabular, RewriteReport):
         return tables + [Table("Recomputed", ("Module", ">Kernels", ">FLOPs"), rows, more)] * bool(rows)
 
 
-def report_of(log: Log, planner: DropPlanner, chosen: Outcome, budget: float) -> MemoryReport:
+def report_of(log: Log, planner: DropPlanner, chosen: Forecast, budget: float) -> MemoryReport:
     total = max(1, log.backward_flops + sum(kernel.flops for kernel in log.kernels))
     recomputed: dict[str, dict[str, int]] = defaultdict(lambda: {"kernels": 0, "flops": 0})
     for kernel in map(log.kernels.__getitem__, chosen.repeats):
@@ -49,14 +49,14 @@ def report_of(log: Log, planner: DropPlanner, chosen: Outcome, budget: float) ->
         budget_bytes=int(budget),
         extra_flops=chosen.flops / total,
         recomputed=dict(recomputed),
-        curve=[(outcome.peak, outcome.flops / total) for outcome in planner.curve],
+        curve=[(forecast.peak, forecast.flops / total) for forecast in planner.curve],
         timeline={"plain": _timeline(planner.plain), "planned": _timeline(chosen)},
     )
 
 
-def _timeline(outcome: Outcome) -> list[tuple[float, int]]:
-    forward, backward = max(1, outcome.exit), max(1, len(outcome.levels) - outcome.exit - 1)
+def _timeline(forecast: Forecast) -> list[tuple[float, int]]:
+    forward, backward = max(1, forecast.exit), max(1, len(forecast.levels) - forecast.exit - 1)
     return [
         (i / forward if i < forward else 1 + (i - forward) / backward, int(level))
-        for i, level in enumerate(outcome.levels)
+        for i, level in enumerate(forecast.levels)
     ]

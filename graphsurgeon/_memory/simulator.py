@@ -17,7 +17,7 @@ def costs_of(log: Log) -> list[int]:
     return [kernel.flops + _PER_BYTE * kernel.moved + _PER_KERNEL for kernel in log.kernels]
 
 
-class Outcome(NamedTuple):
+class Forecast(NamedTuple):
     """A plan, and what a step takes under it."""
 
     peak: int
@@ -88,13 +88,13 @@ class Simulator:
     def __init__(self, log: Log) -> None:
         self._log, self._costs = log, costs_of(log)
 
-    def run(self, states: list[int]) -> Outcome:
+    def run(self, states: list[int]) -> Forecast:
         step = _Simulation(self._log, states)
         step.play()
         meter, kernels = step.meter, self._log.kernels
         levels = np.array(meter.levels or [0])
         cost, flops = sum([self._costs[i] for i in meter.repeats]), sum([kernels[i].flops for i in meter.repeats])
-        return Outcome(
+        return Forecast(
             int(levels.max()), cost, flops, states, levels, meter.kernels, meter.repeats, meter.spans, step.exit
         )
 

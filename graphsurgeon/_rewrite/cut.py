@@ -14,6 +14,8 @@ from graphsurgeon._tape.tape import BOUNDARY, GUARD, LAYOUT_GUARD, Node
 
 
 class Cut:
+    """A dry run's nodes, parted into those before some sites and those after, with the tensors that cross."""
+
     def __init__(self, dry: DryRun, at: Any) -> None:
         self._flow = flow = DryFlow(dry)
         tape = self._tape = dry.tape

@@ -33,6 +33,8 @@ from graphsurgeon._tape.tape import Place
 
 
 class _Rewrite(Engine):
+    """The engine of `gs.rewrite`: it calls the original with the edits in force, or a graph after fx passes."""
+
     name = "gs.rewrite"
 
     def __init__(self, fn: Any, rules: list[Rule], extracted: list[Any], passes: list[Any]) -> None:

@@ -16,6 +16,8 @@ from graphsurgeon._tape.tape import GRAD, GUARD, LAYOUT_GUARD, Node
 
 
 class Emitter(FxBuilder):
+    """Builds a `GraphModule` that runs the nodes of a flow that are added to it."""
+
     def __init__(self, flow: DryFlow, inputs: Sequence[int]) -> None:
         """The module takes the tensors of `inputs`."""
         tape = flow.tape

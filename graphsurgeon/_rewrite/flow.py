@@ -179,6 +179,8 @@ AnyFlow = TypeVar("AnyFlow", bound=Flow)
 
 
 class DryFlow(Flow):
+    """The flow of a dry run, which also knows what the call assigns to Python state."""
+
     def __init__(self, dry: DryRun) -> None:
         super().__init__(dry.tape, dry.recording.values, dry.recording.results)
         self.dry = dry

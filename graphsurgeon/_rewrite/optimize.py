@@ -8,7 +8,7 @@ from graphsurgeon._errors import require_callable
 from graphsurgeon._rewrite.claims import claims_of, site_list
 from graphsurgeon._rewrite.emit import Emitter
 from graphsurgeon._rewrite.flow import DryFlow
-from graphsurgeon._rewrite.passes import PASSES, Stage
+from graphsurgeon._rewrite.passes import PASSES, TapeStage
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._rewrite.runtime.engine import Engine
 from graphsurgeon._rewrite.runtime.module import Rewritten
@@ -35,6 +35,8 @@ def optimize(fn: Any, *, assume_equal: Any = (), rtol: float | None = None, atol
 
 
 class _Optimize(Engine):
+    """The engine of `gs.optimize`: it runs the tape passes on each dry run, and generates code from the last."""
+
     name = "gs.optimize"
 
     def __init__(self, fn: Any, assumed: list[Any], rtol: float | None, atol: float | None) -> None:
@@ -44,7 +46,7 @@ class _Optimize(Engine):
     def compile(self, dry: DryRun, report: RewriteReport) -> Code | None:
         flow = DryFlow(dry)
         flow.claims = claims_of(dry.sites, self._assumed, *self._tolerance)
-        for each in PASSES.at(*Stage):
+        for each in PASSES.at(*TapeStage):
             flow = each.run(flow)
         report.refused += flow.refused
         if not (flow.saves or flow.claims):

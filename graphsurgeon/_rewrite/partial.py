@@ -35,16 +35,20 @@ def partial(fn: Any, /, *args: Any, **kwargs: Any) -> nn.Module:
     require_callable("gs.partial", fn)
     bound = functools.partial(fn.forward if isinstance(fn, nn.Module) else fn, *args, **kwargs)
     named = [*((parameter_name(fn, i), value) for i, value in enumerate(args)), *kwargs.items()]
-    return Partial(_Partial(fn, args, kwargs), signature_of(bound), named)
+    return Partial(_Bind(fn, args, kwargs), signature_of(bound), named)
 
 
 class Partial(Rewritten):
+    """What `gs.partial` gives: a module that takes the arguments that were not bound."""
+
     def reset(self) -> None:
         """Forget the kept values, so that the next call computes them again."""
         self._gs_engine.reset()
 
 
-class _Partial(Engine):
+class _Bind(Engine):
+    """The engine of `gs.partial`: it adds the bound arguments, and parts their work from that of each call."""
+
     name = "gs.partial"
 
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -137,6 +141,8 @@ def _fixed_nodes(flow: DryFlow, bound: list[int], report: RewriteReport) -> dict
 
 
 class _Cache:
+    """Runs the graph `once` only when its kept results no longer hold, and the graph `each` at every call."""
+
     def __init__(
         self, once: fx.GraphModule, each: fx.GraphModule, positions: list[int], norms: list[nn.Module]
     ) -> None:

@@ -86,6 +86,8 @@ def _resized(tensor: Tensor, dims: Any, sizes: dict[int, int]) -> Tensor:
 
 
 class _Half(Engine):
+    """What the two engines of `gs.split` share: the sites of the cut, and example calls to trace."""
+
     name = "gs.split"
     needs_graph = True
 
@@ -112,6 +114,8 @@ class _Half(Engine):
 
 
 class _Front(_Half):
+    """The engine that computes the tensors that cross the cut, from the call's arguments."""
+
     def compile(self, dry: DryRun, report: RewriteReport) -> Code:
         cut = Cut(dry, self._at)
         args, kwargs = tree.build(dry.tape.arguments.result, dry.arguments)
@@ -131,6 +135,8 @@ class _Front(_Half):
 
 
 class _Back(_Half):
+    """The engine that computes the call's result, from the tensors that cross the cut."""
+
     def arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
         (features,) = given if len(given := (*args, *kwargs.values())) == 1 else (None,)
         if not isinstance(features, Mapping) or not all(isinstance(value, Tensor) for value in features.values()):

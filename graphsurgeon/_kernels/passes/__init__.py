@@ -10,7 +10,7 @@ from graphsurgeon._kernels.graph import KernelGraph
 from graphsurgeon._kernels.pipeline import Pipeline
 
 
-class Stage(IntEnum):
+class KernelStage(IntEnum):
     """When a kernel pass runs, in order."""
 
     RECORDED = auto()  # On the whole step, before the cut. Forward's steps must stay first, and no saving is counted.

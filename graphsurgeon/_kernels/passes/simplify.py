@@ -6,7 +6,7 @@ import torch
 
 from graphsurgeon import _torch
 from graphsurgeon._kernels.graph import OVERLAY, RENAME, RESHAPES, SUM, KernelGraph, Step, Value
-from graphsurgeon._kernels.passes import PASSES, Stage
+from graphsurgeon._kernels.passes import PASSES, KernelStage
 from graphsurgeon._kernels.strides import overlaps
 
 aten = torch.ops.aten
@@ -17,7 +17,7 @@ _FILLS = dict.fromkeys("zeros zeros_like new_zeros zero _efficientzerotensor".sp
 _FILL_ARGUMENTS = {"full": 1, "full_like": 1, "new_full": 2, "fill": 1, "scalar_tensor": 0}
 
 
-@PASSES.add(Stage.RECORDED)
+@PASSES.add(KernelStage.RECORDED)
 def simplify(graph: KernelGraph) -> KernelGraph:
     """Renamings go, `ones_like` and its kin stop reading their argument, and gradients that are added become sums."""
     same: dict[Value, Value] = {}

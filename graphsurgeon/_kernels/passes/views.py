@@ -6,12 +6,12 @@ Every element keeps its bits. It waits for the cut, since it can make parallel b
 import torch
 
 from graphsurgeon._kernels.graph import KernelGraph, Step, Value
-from graphsurgeon._kernels.passes import PASSES, Stage
+from graphsurgeon._kernels.passes import PASSES, KernelStage
 
 aten = torch.ops.aten
 
 
-@PASSES.add(Stage.HALVED)
+@PASSES.add(KernelStage.HALVED)
 def trim_views(graph: KernelGraph) -> KernelGraph:
     same: dict[Value, Value] = {}
     makers: dict[Value, Step] = {}

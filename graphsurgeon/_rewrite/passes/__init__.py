@@ -9,7 +9,7 @@ from graphsurgeon._kernels.pipeline import Pipeline
 from graphsurgeon._rewrite.flow import DryFlow
 
 
-class Stage(IntEnum):
+class TapeStage(IntEnum):
     """When a tape pass runs, in order."""
 
     DROP = auto()  # What nothing uses goes. The nodes are still the tape's own.

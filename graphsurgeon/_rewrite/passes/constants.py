@@ -1,11 +1,11 @@
 """The pass that keeps the recorded values of nodes that depend on no input, weight or buffer."""
 
 from graphsurgeon._rewrite.flow import KEPT, AnyFlow
-from graphsurgeon._rewrite.passes import PASSES, Stage
+from graphsurgeon._rewrite.passes import PASSES, TapeStage
 from graphsurgeon._tape.tape import OP
 
 
-@PASSES.add(Stage.SIMPLIFY)
+@PASSES.add(TapeStage.SIMPLIFY)
 def fold_constants(flow: AnyFlow) -> AnyFlow:
     flow = flow.fork()
     nodes, flow.nodes = flow.nodes, []

@@ -1,10 +1,10 @@
 """The pass that drops what nothing uses."""
 
 from graphsurgeon._rewrite.flow import AnyFlow
-from graphsurgeon._rewrite.passes import PASSES, Stage
+from graphsurgeon._rewrite.passes import PASSES, TapeStage
 
 
-@PASSES.add(Stage.DROP)
+@PASSES.add(TapeStage.DROP)
 def drop_dead(flow: AnyFlow) -> AnyFlow:
     """Writes and random draws stay even if their results are unused."""
     wanted = [*flow.outputs, *flow.assigned, *(slot for claim in flow.claims for slot in (claim.slot, claim.first))]

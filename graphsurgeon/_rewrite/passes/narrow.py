@@ -9,7 +9,7 @@ from torch import Tensor
 from graphsurgeon._base import tree
 from graphsurgeon._elements.rules.pointwise import is_elementwise_op
 from graphsurgeon._rewrite.flow import AnyFlow, Flow, Helper, changed
-from graphsurgeon._rewrite.passes import PASSES, Stage
+from graphsurgeon._rewrite.passes import PASSES, TapeStage
 from graphsurgeon._tape.tape import OP, Node
 
 Positions = tuple[int, ...] | None  # None for all.
@@ -61,7 +61,7 @@ def shaped(tensor: Tensor, *shape: int) -> Tensor:
     return tensor.reshape(shape).contiguous()
 
 
-@PASSES.add(Stage.NARROW)
+@PASSES.add(TapeStage.NARROW)
 def narrow_reads(flow: AnyFlow) -> AnyFlow:
     if flow.claims or any(node.name == "as_strided" for node in flow.nodes):
         return flow

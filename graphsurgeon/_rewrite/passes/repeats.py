@@ -9,12 +9,12 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._kernels.numbering import Numbering
 from graphsurgeon._rewrite.flow import KEPT, AnyFlow, Flow, Helper, changed, tracked_copy
-from graphsurgeon._rewrite.passes import PASSES, Stage
+from graphsurgeon._rewrite.passes import PASSES, TapeStage
 from graphsurgeon._rewrite.passes.keys import call_key, kernels_key
 from graphsurgeon._tape.tape import FUNCTION, GRAD, OP, Node
 
 
-@PASSES.add(Stage.MERGE)
+@PASSES.add(TapeStage.MERGE)
 def merge_repeats(flow: AnyFlow) -> AnyFlow:
     """A value without a history also merges with its twin that has one. The twin then runs where the first was."""
     flow = flow.fork()

@@ -12,13 +12,13 @@ from graphsurgeon._kernels.numbering import Numbering
 from graphsurgeon._replay.playback import Playback
 from graphsurgeon._rewrite.claims import Claim, Unverified
 from graphsurgeon._rewrite.flow import AnyFlow, Flow, Helper, tracked_copy
-from graphsurgeon._rewrite.passes import PASSES, Stage
+from graphsurgeon._rewrite.passes import PASSES, TapeStage
 from graphsurgeon._rewrite.passes.keys import call_key
 from graphsurgeon._tape.fx_runtime import named
 from graphsurgeon._tape.tape import FUNCTION, GRAD, HELPER, Node
 
 
-@PASSES.add(Stage.ASSUME)
+@PASSES.add(TapeStage.ASSUME)
 def splice_claims(flow: AnyFlow) -> AnyFlow:
     """The first of each set of repeats records its kernels, and the others play them back."""
     repeats, flow = find_repeats(flow), flow.fork()
@@ -108,7 +108,7 @@ def _play(node: Node, kernels: Kernels, *tensors: Tensor) -> Any:
         return node.call(tensors)
 
 
-@PASSES.add(Stage.ASSUME)
+@PASSES.add(TapeStage.ASSUME)
 def check_claims(flow: AnyFlow) -> AnyFlow:
     """All claims are checked where the last one's target is, so that they take one read of the device."""
     flow, slots = flow.fork(), []

@@ -69,6 +69,8 @@ def containers_of(args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 @dataclass(eq=False)
 class DryRun:
+    """A call that was recorded and then undone, with the Python state that it could read and what it assigned."""
+
     fn: Any
     recording: Recording
     state: PythonState

@@ -45,7 +45,7 @@ _DIFFERS = "does not do the same in two recordings, so it reads something that n
 
 
 class Engine(Private):
-    """Subclasses say what to make of a dry run."""
+    """Serves the calls of a rewritten module from its variants. Subclasses say what to make of a dry run."""
 
     name = ""
     needs_graph = False  # Otherwise `plain` gives the same result.

@@ -13,6 +13,8 @@ from graphsurgeon._tape.tape import GUARD, LAYOUT_GUARD
 
 
 class _Line(NamedTuple):
+    """One node of a recording, in a form that compares equal to the same node of another."""
+
     where: str
     call: Any
     result: Any
