@@ -1,11 +1,13 @@
 """`compile`: speed up a whole training step."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from graphsurgeon._base.tracing import local
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._compile.cuda_graphs import Captures
 from graphsurgeon._compile.fuse import Fused
 from graphsurgeon._compile.halves import Halves
@@ -20,13 +22,14 @@ from graphsurgeon._rewrite.flow import DryFlow
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._rewrite.runtime.engine import Engine
 from graphsurgeon._rewrite.runtime.module import Rewritten
-from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport, Variant
+from graphsurgeon._rewrite.runtime.variant import Code, Key, RewriteReport, Variant
+from graphsurgeon._tape.grammar import Site
 
 
 def compile(
-    fn: Any,
+    fn: Callable[..., Tree],
     *,
-    assume_equal: Any = (),
+    assume_equal: Site = (),
     rtol: float | None = None,
     atol: float | None = None,
     fuse: bool = False,
@@ -63,7 +66,14 @@ class _Compile(Engine):
     name = "gs.compile"
     repayment = 0.002  # Getting ready costs as much as hundreds of calls save.
 
-    def __init__(self, fn: Any, assumed: list[Any], tolerance: tuple[Any, Any], fuse: bool, cuda_graphs: bool) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Tree],
+        assumed: list[Site],
+        tolerance: tuple[float | None, float | None],
+        fuse: bool,
+        cuda_graphs: bool,
+    ) -> None:
         super().__init__(fn)
         self._assumed, self._tolerance, self._fuse, self._cuda_graphs = assumed, tolerance, fuse, cuda_graphs
 
@@ -71,7 +81,7 @@ class _Compile(Engine):
         super()._start()
         self._pools: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if local.recorder is None and (problem := ambient_problem()) is not None:
             return self._fall_back(problem, args, kwargs)
         return super().__call__(args, kwargs)
@@ -106,7 +116,9 @@ class _Compile(Engine):
         )
         return Code(step, flow, (), externals=script.externals)
 
-    def _run(self, key: Any, variant: Variant, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(
+        self, key: Key, variant: Variant, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tree:
         try:
             return super()._run(key, variant, tensors, args, kwargs)
         except Declined as reason:

@@ -4,7 +4,7 @@ import builtins
 import dis
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -51,14 +51,14 @@ class _BackwardReader:
 
     def __init__(self) -> None:
         self.settings: Settings = []
-        self._seen: set[Any] = set()
+        self._seen: set[Hashable] = set()
 
     def read_class(self, cls: type, names: tuple[str, ...]) -> None:
         for owner in cls.__mro__[: cls.__mro__.index(torch.autograd.Function)]:
             for name in vars(owner).keys() & {"forward", "setup_context", "backward", "vjp", *names}:
                 self._read_spot(owner, name, name, ())
 
-    def _read_spot(self, owner: Any, key: Any, name: str, names: tuple[str, ...]) -> None:
+    def _read_spot(self, owner: object, key: object, name: str, names: tuple[str, ...]) -> None:
         """`names` are the attributes that the code may take of it."""
         value = peek(owner, key)
         self.settings.append(((owner, key), value))
@@ -124,7 +124,7 @@ def _package(module: str | None) -> str:
     return (module or "").partition(".")[0]
 
 
-def _home(value: Any) -> str:
+def _home(value: object) -> str:
     """The package of a module, a class or a compiled function. An instance may hold state, and has none."""
     if isinstance(value, types.ModuleType):
         return "" if "distributed" in value.__name__ else _package(value.__name__)

@@ -1,6 +1,6 @@
 """Record a step's forward, inner gradients and backward as one kernel graph."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from graphsurgeon._autograd.history import HistoryCheck
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import without_autocast
 from graphsurgeon._base.randomness import same_state, take_back
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._compile.limits import check_wrt
 from graphsurgeon._compile.script import SETS_FLAG, Declined, Script
 from graphsurgeon._compile.watcher import Phase, StepWatcher
@@ -67,7 +68,7 @@ class _JointRecorder:
         self._originals = tensors if is_first else ()
         self._watcher = StepWatcher(script.tape.arguments)
         written = {script.tape.storages[slot] for node in script.tape.nodes for slot in node.writes}
-        seen: set[Any] = set()
+        seen: set[Hashable] = set()
         self._inputs: list[Tensor] = []
         for slot, tensor, is_tracked in zip(script.inputs, tensors, tracked, strict=True):
             place = _torch.storage_id(tensor), tensor.storage_offset()  # An RNN's weights lie in one buffer.
@@ -110,7 +111,7 @@ class _JointRecorder:
         joint.backward = drop_dead(KernelGraph(whole.steps[len(early) :], cotangents, whole.outputs[len(given) :]))
         return joint
 
-    def _call(self, node: Node, tensors: list[Tensor]) -> Any:
+    def _call(self, node: Node, tensors: list[Tensor]) -> Tree:
         where = self._script.tape.locate(node)
         if node.kind is GRAD:
             positions = (self._positions.get(id(tensors[ref])) for ref in tree.refs(node.args[1]))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base.modes import without_autocast
+from graphsurgeon._compile.cuda_graphs import Lease
 from graphsurgeon._compile.halves import Halves
 from graphsurgeon._compile.joint import Pattern
 from graphsurgeon._compile.script import Script, call_unless_guard
@@ -25,7 +26,7 @@ class Runnable(Protocol):
     targets: list[int]
     watched: set[int]  # The inputs, and then the results, whose memory it reads.
 
-    def run(self, tensors: list[Tensor], lease: Any) -> list[Tensor]: ...
+    def run(self, tensors: list[Tensor], lease: Lease | None) -> list[Tensor]: ...
 
 
 class StepOwner(Protocol):
@@ -49,7 +50,7 @@ class StepCall:
         self._versions = _torch.versions([*inputs, *results])
         self._spent: set[int] = set()
         self.saved: list[Any] = []
-        self.lease: Any = None  # On the memory of `saved`, if that is a CUDA graph's.
+        self.lease: Lease | None = None  # On the memory of `saved`, if that is a CUDA graph's.
         self.verify: Callable[[], None] = lambda: None  # Raises if `assume_equal` did not hold.
         self._given: list[tuple[weakref.ref[Tensor], int]] = []
 
@@ -66,7 +67,7 @@ class StepCall:
         self._given = [(weakref.ref(tensor), _torch.version(tensor)) for tensor in given]
         return given
 
-    def backward(self, cotangents: list[Tensor | None], nodes: list[Any]) -> list[Tensor | None]:
+    def backward(self, cotangents: list[Tensor | None], nodes: list[_torch.AutogradNode]) -> list[Tensor | None]:
         joint = self._owner.halves.joint
         pattern = tuple([i for i, cotangent in enumerate(cotangents) if cotangent is not None])
         found: Gradients | None = {}
@@ -162,7 +163,7 @@ def _twin(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
-def _wanted(reached: Sequence[int], nodes: list[Any], inputs: list[Tensor]) -> tuple[int, ...]:
+def _wanted(reached: Sequence[int], nodes: list[_torch.AutogradNode], inputs: list[Tensor]) -> tuple[int, ...]:
     """The inputs whose gradients this backward pass uses."""
     wanted, takes_weights = [], False
     for position, node in zip(reached, nodes, strict=False):
@@ -208,6 +209,6 @@ class CompiledStep(torch.autograd.Function):
         return tuple([r.view_as(r) if storages.count(storages[i]) > 1 else r for i, r in enumerate(results)])
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         nodes = [node for node, _ in ctx.next_functions]
         return None, None, *(ctx.call.backward(list(map(outside_part, cotangents)), nodes) or [None])

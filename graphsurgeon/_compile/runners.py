@@ -11,7 +11,7 @@ from graphsurgeon._kernels.to_fx import to_fx
 
 
 class Runner:
-    """Takes the inputs in a list, and empties it."""
+    """Runs a kernel graph as generated Python. A call takes the inputs in a list, and empties it."""
 
     def __init__(self, graph: KernelGraph) -> None:
         self.graph = graph

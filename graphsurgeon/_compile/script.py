@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._rewrite.claims import Claim
 from graphsurgeon._rewrite.flow import Flow
 from graphsurgeon._tape.tape import BOUNDARY, GUARD, LAYOUT_GUARD, Node
 
 SETS_FLAG = frozenset("requires_grad_ set_requires_grad detach_".split())
-Around = Callable[[Node, list[Tensor]], Any]
+Around = Callable[[Node, list[Tensor]], Tree]
 
 
 class Declined(GraphSurgeonError):
@@ -98,7 +98,7 @@ class Script:
             generator.set_state(state)
 
 
-def call_unless_guard(node: Node, tensors: list[Tensor]) -> Any:
+def call_unless_guard(node: Node, tensors: list[Tensor]) -> Tree:
     return None if node.kind in (GUARD, BOUNDARY) else node.call(tensors)
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._base.patching import collector_paused
-from graphsurgeon._compile.cuda_graphs import Captures
+from graphsurgeon._base.tree import Tree
+from graphsurgeon._compile.cuda_graphs import Captures, Lease
 from graphsurgeon._compile.functions import Settings, have_changed
 from graphsurgeon._compile.halves import Backward, Halves
 from graphsurgeon._compile.joint import Joint, Pattern, record
@@ -64,7 +65,7 @@ class TrainingStep:
         if halves.whole is not None and halves.whole.targets:
             self._backwards[halves.joint.pattern, tuple(halves.joint.reached)] = self._ready(halves.whole)
 
-    def __call__(self, *given: Tensor) -> Any:
+    def __call__(self, *given: Tensor) -> Tree:
         tensors, joint = list(given), self.halves.joint
         self._before(tensors)
         random = self.script.random_state()
@@ -173,7 +174,7 @@ class _Ready:
         self.reads, self.targets, self.runner, self.watched = half.reads, half.targets, runner, watched
         self._cotangents = list(enumerate(half.graph.inputs))[len(half.reads) :]
 
-    def run(self, tensors: list[Tensor], lease: Any) -> list[Tensor]:
+    def run(self, tensors: list[Tensor], lease: Lease | None) -> list[Tensor]:
         for i, value in self._cotangents:
             tensors[i] = laid_out(tensors[i].resolve_conj().resolve_neg(), value.strides or ())
         found = self.runner(tensors) if lease is None else lease.backward(self.runner, tensors, len(self.reads))

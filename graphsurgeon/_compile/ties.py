@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
 
 
@@ -28,7 +29,7 @@ class Unformed(Tensor):
     parts: list[Tensor]
     __torch_function__ = _torch.no_torch_function
 
-    def __new__(cls, like: Any, parts: list[Tensor]) -> "Unformed":
+    def __new__(cls, like: Tensor | _Like, parts: list[Tensor]) -> "Unformed":
         made = _torch.placeholder_like(cls, like)
         made.parts = parts
         return made
@@ -37,7 +38,9 @@ class Unformed(Tensor):
         return f"<{_MESSAGE}>"
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         if op is not torch.ops.aten.add.Tensor or kwargs:
             raise GraphSurgeonError(_MESSAGE)
         like = next(term for term in args if type(term) is cls)
@@ -66,7 +69,7 @@ class CompiledResult(torch.autograd.Function):
         return result.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         return gradient, *[None if gradient is None else Unformed(parent, []) for parent in ctx.parents]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import same_contents
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import Inexact
 from graphsurgeon._kernels.facts import Facts, written_by
 from graphsurgeon._kernels.graph import CHECK, OVERLAY, Step, Value, outputs_of, substituted
@@ -56,7 +57,7 @@ class StepWatcher(WeakLowering):
     def refuse(self, what: str) -> None:
         self.problem = self.problem or (self.origin.node, what)
 
-    def call(self, node: Node, tensors: list[Tensor]) -> Any:
+    def call(self, node: Node, tensors: list[Tensor]) -> Tree:
         self.origin = Origin(node, Phase.INNER if node.kind is GRAD else Phase.FORWARD)
         self.may_draw = bool(node.draws)
         self._starts.append(_torch.next_sequence_number())
@@ -111,7 +112,7 @@ class StepWatcher(WeakLowering):
 
         self._check(check_shapes, step.outputs)
 
-    def _read(self, step: Step, result: Any) -> None:
+    def _read(self, step: Step, result: Tree) -> None:
         node, facts, values = self.origin.node, step.facts, list(step.inputs)
         assert facts is not None
         if not values or step.name in _READS_LAYOUTS or step.name.startswith("sym_") or _only_validates(node):
@@ -144,7 +145,7 @@ class StepWatcher(WeakLowering):
             self.refuse("reaches memory outside of the tensors that it is given")
         return value
 
-    def _kernel(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _kernel(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if self.origin.phase is Phase.BACKWARD and (running := _torch.running_node()) is not None:
             at = bisect.bisect_right(self._starts, _torch.sequence_number(running)) - 1
             self.origin = Origin(self._nodes[max(at, 0)], Phase.BACKWARD)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._edits.editor import Editor
 from graphsurgeon._edits.edits import Edit
 from graphsurgeon._edits.layers import Followed, Removed, as_module, first_input, hold, identity_for
@@ -65,7 +67,7 @@ def apply(model: Model, *edits: Edit) -> Model:
     return model
 
 
-def require_model(caller: str, model: Any) -> None:
+def require_model(caller: str, model: object) -> None:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule) or "_gs_engine" in vars(model):
         what = "rewritten module" if "_gs_engine" in getattr(model, "__dict__", ()) else type(model).__name__
         raise GraphSurgeonError(f"{caller} changes an ordinary nn.Module in place, and got a {what}. Pass the model.")
@@ -152,7 +154,7 @@ class EditedForward(Private):
         self._entries, self._has_run = entries, False
 
     @property
-    def __wrapped__(self) -> Any:
+    def __wrapped__(self) -> Callable[..., Tree]:
         return self._inner or type(self._module).forward.__get__(self._module)
 
     @property
@@ -162,11 +164,11 @@ class EditedForward(Private):
     def reaches(self) -> list[Any]:
         return [self._module, self._inner, *(rule.action for rule, _ in self._entries)]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Tree:
         run = torch.compiler.disable(EditedForward._run) if torch.compiler.is_dynamo_compiling() else EditedForward._run
         return run(self, args, kwargs)
 
-    def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         editor = Editor([rule for rule, _ in self._entries], {})
         editor.modules.append(self._module)
         output = editor.call(self.__wrapped__, args, kwargs)

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.tracing import local
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.functions import describe
 from graphsurgeon._capture.patches import seeing_module_calls
 from graphsurgeon._edits.rules import Rule
@@ -34,7 +35,9 @@ class Editor(TorchFunctionMode):
     edits_values = True  # Otherwise it only looks at them.
     needs_children = True  # Whether fused attention layers have to take the path on which they call their children.
 
-    def __init__(self, rules: Sequence[Rule], places: dict[Rule, Place], root: Any = None, owner: Any = None) -> None:
+    def __init__(
+        self, rules: Sequence[Rule], places: dict[Rule, Place], root: object = None, owner: object = None
+    ) -> None:
         """`places` has those of the rules for fx names. With `root`, only what runs inside modules is edited.
 
         Such an editor rests while another of the same `owner` works: a trainer's hooks call one another.
@@ -59,7 +62,7 @@ class Editor(TorchFunctionMode):
         self._op_calls, self._caller = CallCounter(), user_line() if places else None
 
     @interruptible
-    def during(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def during(self, fn: Callable[..., Tree], /, *args: Any, **kwargs: Any) -> Tree:
         outer = local.editors
         with seeing_module_calls(), compiler_paused(), self if "op" in self._rules else nullcontext():
             try:
@@ -68,20 +71,26 @@ class Editor(TorchFunctionMode):
             finally:
                 local.editors = outer
 
-    def call(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         return self.during(self._call, fn, args, kwargs)
 
-    def _call(self, fn: Any, args: Any, kwargs: dict[str, Any], call: Any = None) -> Any:
+    def _call(
+        self,
+        fn: Callable[..., Tree],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        call: Callable[[tuple[Any, ...], dict[str, Any]], Tree] | None = None,
+    ) -> Tree:
         """`call(args, kwargs)` may stand for `fn`."""
         for rule in self._rules.get("arguments", ()):
             args, kwargs = self._edit_argument(rule, fn, args, kwargs)
         return self._edit_value(self._rules.get("result", ()), call(args, kwargs) if call else fn(*args, **kwargs))
 
-    def resumed(self, block: Callable[..., Any], is_outermost: bool) -> Callable[..., Any]:
+    def resumed(self, block: Callable[..., Tree], is_outermost: bool) -> Callable[..., Tree]:
         """`block`, to be run again later under the edits as they stand now."""
         start = self._fork() if self.changes_values else None
 
-        def again(*args: Any, **kwargs: Any) -> Any:
+        def again(*args: Any, **kwargs: Any) -> Tree:
             outer, local.editors = local.editors, () if is_outermost else local.editors
             try:
                 return block(*args, **kwargs) if start is None else start._fork().during(block, *args, **kwargs)
@@ -97,17 +106,17 @@ class Editor(TorchFunctionMode):
         )
         return fork
 
-    def mark(self, value: Any, name: str) -> Any:
+    def mark(self, value: Tree, name: str) -> Tree:
         rules = [rule for rule in self._rules.get("mark", ()) if name_fits(name, rule.owner)]
         return self._edit_value(self._due(("mark", name), rules), value)
 
-    def marked(self, value: Any, name: str) -> None:
+    def marked(self, value: Tree, name: str) -> None:
         """A mark gave this value, with the changes of a rerun around this call."""
 
-    def returned(self, module: nn.Module, value: Any) -> None:
+    def returned(self, module: nn.Module, value: Tree) -> None:
         """Likewise a module."""
 
-    def _due(self, key: Any, rules: Sequence[Rule]) -> list[Rule]:
+    def _due(self, key: Hashable, rules: Sequence[Rule]) -> list[Rule]:
         call = self._calls[key]
         self._calls[key] += 1
         return [rule for rule in rules if rule.call in (None, call)]
@@ -119,7 +128,7 @@ class Editor(TorchFunctionMode):
             ambiguous(first.label, [_MEANINGS.get(r.role, "a module (pass the module itself)") for r in (meant, rule)])
         return first
 
-    def _apply(self, rule: Rule, /, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, rule: Rule, /, *args: Any, **kwargs: Any) -> Tree:
         first = self._first_reading(rule)
         if _torch.in_custom_function():
             raise GraphSurgeonError(
@@ -134,10 +143,10 @@ class Editor(TorchFunctionMode):
             self.applied[first] = tuple(result.shape) if isinstance(result, Tensor) and not result.is_nested else None
         return result
 
-    def _act(self, rule: Rule, first: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _act(self, rule: Rule, first: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         return rule.action(*args, **kwargs)
 
-    def _path(self, rule: Rule, value: Any) -> tree.Path | None:
+    def _path(self, rule: Rule, value: Tree) -> tree.Path | None:
         """Where the rule's part is in a value. None if it has no such part, and the site may mean something else."""
         try:
             return path_to(tree.flatten(value)[0], rule.leaf, rule.label.removesuffix(rule.leaf)) if rule.leaf else ()
@@ -147,13 +156,15 @@ class Editor(TorchFunctionMode):
             reason = f"There is no `{rule.label}`: it is neither a module nor a part of one's value."
             raise GraphSurgeonError(str(error) or reason) from None
 
-    def _edit_value(self, rules: Sequence[Rule], value: Any) -> Any:
+    def _edit_value(self, rules: Sequence[Rule], value: Tree) -> Tree:
         for rule in rules:
             if (path := self._path(rule, value)) is not None:
                 value = tree.edit_at(value, path, functools.partial(self._apply, rule))
         return value
 
-    def _edit_argument(self, rule: Rule, fn: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _edit_argument(
+        self, rule: Rule, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         names, wanted = parameter_names(fn), rule.arg
         position = wanted if isinstance(wanted, int) else names.index(wanted) if wanted in names else len(args)
         name = str(names[wanted] if isinstance(wanted, int) and 0 <= wanted < len(names) else wanted)
@@ -172,7 +183,7 @@ class Editor(TorchFunctionMode):
             return any(rule.replaces for rule in self.pending[module])
         return any(rule.replaces and rule.call in (None, self._calls[module]) for rule in self._rules.get(module, ()))
 
-    def module_call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def module_call(self, call: Callable[..., Tree], module: nn.Module, /, *args: Any, **kwargs: Any) -> Tree:
         if module is self._root and not self.modules:
             self._calls.clear()
         self.called.add(module)
@@ -193,7 +204,14 @@ class Editor(TorchFunctionMode):
                 self._calls.pop((rule, len(self.modules)), None)
             self.modules.pop()
 
-    def _call_under(self, rules: list[Rule], call: Any, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call_under(
+        self,
+        rules: list[Rule],
+        call: Callable[..., Tree],
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Tree:
         """Later rules go around earlier ones."""
         if not rules:
             return call(module, *args, **kwargs)
@@ -209,7 +227,9 @@ class Editor(TorchFunctionMode):
         finally:
             self.pending = outer
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Tree], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         name, kwargs = describe(func).name, kwargs or {}
         if self._root is not None and not (self.modules and self in local.editors):
             return func(*args, **kwargs)
@@ -239,7 +259,9 @@ class Editor(TorchFunctionMode):
         self._calls[key] += 1
         return rule.owner.call in (None, self._calls[key] - 1)
 
-    def _op_under(self, rules: list[Rule], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _op_under(
+        self, rules: list[Rule], func: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tree:
         start = max((position for position, rule in enumerate(rules) if rule.replaces), default=-1)
         if start < 0:
             return self._edit_value(rules, func(*args, **kwargs))

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from torch import nn
 
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._edits.layers import first_input
 from graphsurgeon._edits.rules import Rule
 from graphsurgeon._errors import GraphSurgeonError, require_callable
@@ -30,7 +31,7 @@ class Edit:
 
     kind: Literal["replace", "insert_after", "wrap", "each", "extract"]
     site: Site
-    new: Callable[..., Any] = first_input
+    new: Callable[..., Tree] = first_input
     check: Callable[[Rule], None] | None = None  # Raises for a match that the edit does not suit.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -42,13 +43,13 @@ class Edit:
         return self.site if isinstance(self.site, tuple) else (self.site,)
 
 
-def replace(site: Site, new: Callable[..., Any]) -> Edit:
+def replace(site: Site, new: Callable[..., Tree]) -> Edit:
     """An edit: call `new`, with the same arguments, in place of each module or op at `site`."""
     require_callable("gs.replace", new)
     return Edit("replace", site, new)
 
 
-def insert_after(site: Site, new: Callable[..., Any] | None = None, *, each: Callable[[], Any] | None = None) -> Edit:
+def insert_after(site: Site, new: Callable[..., Tree] | None = None, *, each: Callable[[], Any] | None = None) -> Edit:
     """An edit: pass each value that `site` matches through `new`, or through a module that `each()` makes for it."""
     given = each if new is None else new
     if given is None or (new is not None and each is not None) or isinstance(each, nn.Module):
@@ -83,7 +84,7 @@ def _returns_tuples(module: nn.Module) -> bool:
     return {last for last, name in itertools.pairwise(names) if name == "RETURN_VALUE"} == {"BUILD_TUPLE"}
 
 
-def wrap(site: Site, factory: Callable[[nn.Module], Callable[..., Any]]) -> Edit:
+def wrap(site: Site, factory: Callable[[nn.Module], Callable[..., Tree]]) -> Edit:
     """An edit: call `factory(module)` in place of each module that `site` matches.
 
     `gs.apply` and `gs.rewrite` call `factory` at once, for each match. What it returns may call the module.

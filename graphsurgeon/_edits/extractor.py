@@ -1,7 +1,7 @@
 """`extract`: take the values at some sites while the original code runs, and end the call after the last."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.tracing import local
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._capture.functions import describe
 from graphsurgeon._edits.editor import Editor, name_fits
 from graphsurgeon._edits.rules import Rule, rules_for
 from graphsurgeon._edits.stopping import ONCE, Done
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._tape.grammar import InputOf, Vocabulary, is_pattern, no_such_site, short
+from graphsurgeon._tape.grammar import InputOf, Site, Vocabulary, is_pattern, no_such_site, short
 from graphsurgeon._tape.names import parameter_name
 from graphsurgeon._tape.tape import Place
 
@@ -24,7 +25,7 @@ from graphsurgeon._tape.tape import Place
 class Extraction:
     """The sites, and how often the latest whole call reached each."""
 
-    def __init__(self, sites: list[Any], words: Vocabulary, fn: Any) -> None:
+    def __init__(self, sites: list[Site], words: Vocabulary, fn: Callable[..., Tree]) -> None:
         self.words, self.fn = words, fn
         self.sites = [(site, rules_for(site, words)) for site in sites]
         self.wanted = {rule: rule.call for _, rules in self.sites for rule in rules}
@@ -56,12 +57,12 @@ class _Taken:
 
     rule: Rule
     name: str  # Without the number of the call.
-    template: Any
+    template: Template
     tensors: list[Tensor]
     versions: list[int]
     copies: list[Tensor]
 
-    def value(self) -> Any:
+    def value(self) -> Tree:
         with _torch.no_function_modes():
             now = [-1 if tensor.is_inference() else _torch.version(tensor) for tensor in self.tensors]
         pairs = zip(self.tensors, self.copies, now, self.versions, strict=True)
@@ -84,37 +85,41 @@ class Extractor(Editor):
         self.counts: Counter[Rule] = Counter()
         self.has_stopped = False
 
-    def extract(self, call: Callable[[Any, dict[str, Any]], Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def extract(
+        self, call: Callable[[tuple[Any, ...], dict[str, Any]], Tree], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> dict[str, Any]:
         with suppress(Done):
             self.during(self._call, self._extraction.fn, args, kwargs, call)
         return self._named_values()
 
-    def _act(self, rule: Rule, first: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _act(self, rule: Rule, first: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         self._take(rule, first, args[0], self._op if rule.role == "op" else None)
         return args[0]
 
-    def returned(self, module: nn.Module, value: Any) -> None:
+    def returned(self, module: nn.Module, value: Tree) -> None:
         if module in self._late and not any(module in editor.pending for editor in local.editors):
             self._take_parts([rule for rule in self._late[module] if rule.role == "output"], value, None)
         self._stop_if_done()
 
-    def marked(self, value: Any, name: str) -> None:
+    def marked(self, value: Tree, name: str) -> None:
         self._take_parts([rule for rule in self._late.get("mark", ()) if name_fits(name, rule.owner)], value, name)
         self._stop_if_done()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Tree], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         name = describe(func).name
         if any([rule.role == "op" and rule.owner.matches(name) for rule in self._rules["op"]]):
             self._op = "%" + self._names.create_name(name, None)
         return super().__torch_function__(func, types, args, kwargs)
 
-    def _take_parts(self, rules: list[Rule], value: Any, name: str | None) -> None:
+    def _take_parts(self, rules: list[Rule], value: Tree, name: str | None) -> None:
         for rule in rules:
             if (path := self._path(rule, value)) is not None:
                 template, tensors = tree.flatten(value)
                 self._take(rule, self._first_reading(rule), tree.build(tree.template_at(template, path), tensors), name)
 
-    def _take(self, rule: Rule, first: Rule, value: Any, name: str | None) -> None:
+    def _take(self, rule: Rule, first: Rule, value: Tree, name: str | None) -> None:
         if rule.role in ("input", "output"):
             name = self._extraction.words.names.path(rule.owner) or type(rule.owner).__name__
         elif rule.role == "arguments" and isinstance(rule.arg, int):
@@ -137,7 +142,7 @@ class Extractor(Editor):
         values, counts = {}, self._known or self._extraction.counts or self.counts
         totals = Counter((taken.rule, taken.name) for taken in self._taken)
         for site, rules in self._extraction.sites:
-            seen: Counter[Any] = Counter()
+            seen: Counter[Hashable] = Counter()
             found = {}
             for taken in self._taken:
                 rule, key = taken.rule, (taken.rule, taken.name)
@@ -152,6 +157,7 @@ class Extractor(Editor):
                 if isinstance(site, str) and rules[0].role == "mark":
                     no_such_site(site, self._extraction.words)
                 raise GraphSurgeonError(f"Cannot extract `{short(site)}`: this call never reaches it. Check the site.")
-            is_exact = isinstance(site, str) and len(found) == 1 and not is_pattern(site)
-            values.update({site if is_exact else label: taken.value() for label, taken in found.items()})
+            if isinstance(site, str) and len(found) == 1 and not is_pattern(site):
+                found = {site: found.popitem()[1]}
+            values.update({label: taken.value() for label, taken in found.items()})
         return values

@@ -22,7 +22,7 @@ _LAYERS = frozenset("linear conv1d conv2d conv3d conv_transpose1d conv_transpose
 _NORM_ARGUMENTS = "input running_mean running_var weight bias training momentum eps".split()
 
 
-def fold_batch_norm(model: Model, args: Any, kwargs: Mapping[str, Any] | None = None) -> Model:
+def fold_batch_norm(model: Model, args: tuple[Any, ...] | Tensor, kwargs: Mapping[str, Any] | None = None) -> Model:
     """Fold each batch norm in eval mode into the layer before it, in place, and return the model.
 
     The example call shows which norms can go: those whose input nothing else reads. A `FallbackWarning` lists the

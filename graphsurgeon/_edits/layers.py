@@ -6,18 +6,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._portable import portable
 from graphsurgeon._tape.names import reachable
 
 
-def first_input(*args: Any, **kwargs: Any) -> Any:
+def first_input(*args: Any, **kwargs: Any) -> Tree:
     return next(iter((*args, *kwargs.values())))
 
 
 class Removed(nn.Identity):
     """Passes on the first of any arguments."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Tree:
         return first_input(*args, **kwargs)
 
 
@@ -30,7 +31,7 @@ def identity_for(module: nn.Module) -> nn.Module:
 class Followed(nn.Sequential):
     """A module and what comes after it. The first takes any arguments, and its settings still show."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Tree:
         return self[1](self[0](*args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
@@ -47,23 +48,23 @@ class Followed(nn.Sequential):
 class FunctionLayer(nn.Module):
     """A function as a module, with the modules and parameters that it closes over as its own."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Tree]) -> None:
         super().__init__()
         self.function = function
         hold(self, "", function)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Tree:
         return self.function(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "function": portable(self.function)}
 
 
-def as_module(action: Callable[..., Any]) -> nn.Module:
+def as_module(action: Callable[..., Tree]) -> nn.Module:
     return action if isinstance(action, nn.Module) else FunctionLayer(action)
 
 
-def hold(holder: nn.Module, label: str, action: Any) -> None:
+def hold(holder: nn.Module, label: str, action: Callable[..., Tree]) -> None:
     """Register the modules and parameters that `action` is or closes over."""
     for name, value in reachable([(label, action)]):
         if isinstance(value, (nn.Module, nn.Parameter)):

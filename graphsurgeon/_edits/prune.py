@@ -19,14 +19,19 @@ from graphsurgeon._elements.relations import Mask
 from graphsurgeon._errors import GraphSurgeonError, Source, is_user_file, require_call, warn_fallback
 from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.lowered import lower
-from graphsurgeon._tape.grammar import short
+from graphsurgeon._tape.grammar import Site, short
 from graphsurgeon._tape.sites import Sites
 
 _CALLER = "gs.prune"
 
 
 def prune(
-    model: Model, args: Any, kwargs: Mapping[str, Any] | None = None, *, channels: Mapping[Any, Any], exact: bool = True
+    model: Model,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    channels: Mapping[Any, Any],
+    exact: bool = True,
 ) -> Model:
     """Remove some output channels of some layers, in place, with all that is coupled to them. Returns the model.
 
@@ -100,7 +105,7 @@ class _Pruning:
         self._lowered, sites = lower(Held.of(recording)), Sites(recording.tape, model)
         self._chosen = [each for site, positions in channels.items() for each in self._slices(sites, site, positions)]
 
-    def _slices(self, sites: Sites, site: Any, positions: Any) -> Iterator[tuple[Axis, Mask]]:
+    def _slices(self, sites: Sites, site: Site, positions: Any) -> Iterator[tuple[Axis, Mask]]:
         for target in sites.all(site):
             if len(target.slots) != 1 or not (value := self._lowered.values[target.slots[0]]).ndim:
                 raise GraphSurgeonError(f"`{target.label}` is not one tensor with channels. Name a layer.")
@@ -117,7 +122,7 @@ class _Pruning:
             slices[index.cpu().numpy() if index.numel() else []] = True
             yield (value, dim), slices
 
-    def attempt(self, args: Any, kwargs: dict[str, Any], choice: int, exact: bool) -> None:
+    def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any], choice: int, exact: bool) -> None:
         self.coupling = coupling = Coupling(self._lowered.graph, choice)
         coupling.remove(self._chosen)
         self.choices = max(self.choices, coupling.choices)
@@ -166,7 +171,7 @@ class _Pruning:
                 return int(slices.reshape(count, -1).all(1).sum())
         return 0
 
-    def _verify(self, args: Any, kwargs: dict[str, Any], expected: list[torch.Tensor] | None) -> None:
+    def _verify(self, args: tuple[Any, ...], kwargs: dict[str, Any], expected: list[torch.Tensor] | None) -> None:
         try:
             recording = rehearse(_CALLER, self._model, args, kwargs)
         except (RuntimeError, ValueError, AssertionError) as error:

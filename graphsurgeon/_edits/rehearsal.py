@@ -15,7 +15,7 @@ from graphsurgeon._capture.record import Recording, record
 from graphsurgeon._errors import GraphSurgeonError
 
 
-def rehearse(caller: str, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Recording:
+def rehearse(caller: str, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
     template, tensors = tree.flatten((args, kwargs))
     with outside_any_trace(f"calls {caller}"), torch.enable_grad():  # Attention layers then call their children.
         recording = record(model, *tree.build(template, [tensor.detach().clone() for tensor in tensors]))

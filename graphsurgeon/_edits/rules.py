@@ -1,14 +1,15 @@
 """A site with what is to be done there, resolved against the model before any call is made."""
 
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._guards.code import Author, mentions_of, owner_of
 from graphsurgeon._portable import portable
-from graphsurgeon._tape.grammar import Selector, Vocabulary, select
+from graphsurgeon._tape.grammar import Selector, Site, Vocabulary, select
 from graphsurgeon._tape.names import ModuleNames, parameter_names, variables
 
 
@@ -33,11 +34,11 @@ def as_rules(selectors: list[Selector]) -> list[Rule]:
     return [Rule(**vars(selector)) for selector in selectors]
 
 
-def rules_for(site: Any, words: Vocabulary) -> list[Rule]:
+def rules_for(site: Site, words: Vocabulary) -> list[Rule]:
     return as_rules(select(site, words))
 
 
-def vocabulary_of(fn: Any, names: ModuleNames, keywords: Collection[str] = ()) -> Vocabulary:
+def vocabulary_of(fn: Callable[..., Tree], names: ModuleNames, keywords: Collection[str] = ()) -> Vocabulary:
     """Its marks are the strings of those functions that call `gs.mark`."""
     arguments = dict.fromkeys(keywords) | {name: i for i, name in enumerate(parameter_names(fn))}
     classes = dict.fromkeys(map(type, names.modules.values()))

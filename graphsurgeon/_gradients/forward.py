@@ -20,6 +20,7 @@ from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.functions import describe
 from graphsurgeon._capture.state import ModuleState
 from graphsurgeon._errors import GraphSurgeonError
@@ -35,7 +36,7 @@ _READINGS = {int, float, bool, str, torch.Size, torch.dtype, torch.device}  # Wh
 _INTEGERS = (torch.int64, torch.int32)
 
 
-def _outline(value: Any) -> Any:
+def _outline(value: Tree) -> object:
     """All of an argument that can decide which elements touch which."""
     kind = type(value)
     if kind in _PLAIN:
@@ -57,7 +58,9 @@ class _ForwardWatcher(TorchFunctionMode):
         self.reads_integers = False
         self._lowering = lowering
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Tree], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         kwargs = kwargs or {}
         lowering = self._lowering
         first, read = (0, 0) if lowering is None else (len(lowering.graph.steps), len(lowering.reads))
@@ -108,7 +111,7 @@ class Forward:
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., Tree],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         names: ModuleNames,

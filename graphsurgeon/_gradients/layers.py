@@ -19,7 +19,7 @@ from graphsurgeon._tape.names import names_in
 
 
 @contextmanager
-def tapping(caller: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Taps]:
+def tapping(caller: str, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Taps]:
     names = names_in(fn, args, kwargs)
     with outside_any_trace(f"calls {caller}"), torch.inference_mode(False), torch.enable_grad(), leaving_buffers(names):
         yield Taps(caller, fn, names, kwargs)
@@ -54,7 +54,7 @@ def _differentiate(
 
 
 def grad(
-    fn: Callable[..., Any],
+    fn: Callable[..., Tree],
     args: Tree,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -62,7 +62,7 @@ def grad(
     index: Any = None,
     wrt: Site = 0,
     create_graph: bool = False,
-) -> Any:
+) -> Tree:
     """The gradient of `of[index].sum()` with respect to `wrt`, both of them sites.
 
     `.grad`, `requires_grad` and buffers stay as they are, and no input or weight has to require grad.
@@ -113,7 +113,7 @@ class Maximized:
 
 
 def maximize_activation(
-    fn: Callable[..., Any],
+    fn: Callable[..., Tree],
     start: Tensor,
     *,
     of: Site,

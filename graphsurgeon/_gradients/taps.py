@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._capture.record import record
 from graphsurgeon._capture.state import ModuleState
 from graphsurgeon._edits.editor import Editor, place_of_op
@@ -19,12 +20,12 @@ from graphsurgeon._edits.rules import Rule, rules_for, vocabulary_of
 from graphsurgeon._edits.stopping import ONCE, Done, called_once
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.strides import exact_copy
-from graphsurgeon._tape.grammar import InputOf, Op, listed, only
+from graphsurgeon._tape.grammar import InputOf, Op, Site, listed, only
 from graphsurgeon._tape.names import ModuleNames
 from graphsurgeon._tape.sites import Sites
 from graphsurgeon._tape.tape import Place
 
-Tap = Callable[[Any], Any]  # Takes the site's value, and gives what the call goes on with.
+Tap = Callable[[Tree], Tree]  # Takes the site's value, and gives what the call goes on with.
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def leaving_buffers(names: ModuleNames) -> Iterator[None]:
             state.restore()
 
 
-def saveable(value: Any) -> Any:
+def saveable(value: Tree) -> Tree:
     """With copies of its inference tensors, which autograd cannot save."""
     template, tensors = tree.flatten(value)
     if not any(tensor.is_inference() for tensor in tensors):
@@ -52,7 +53,7 @@ def saveable(value: Any) -> Any:
     return tree.build(template, [tensor.clone() if tensor.is_inference() else tensor for tensor in tensors])
 
 
-def one_tensor(caller: str, label: str, value: Any) -> Tensor:
+def one_tensor(caller: str, label: str, value: Tree) -> Tensor:
     template, tensors = tree.flatten(value)
     if len(tensors) != 1:
         leaves = [name for name, part in tree.walk(template, label) if type(part) is tree.Ref]
@@ -67,17 +68,17 @@ class Taps:
     A site has to have one value. The first call runs on to show that, unless it is known. Later ones end at the last.
     """
 
-    def __init__(self, caller: str, fn: Any, names: ModuleNames, keywords: Collection[str]) -> None:
+    def __init__(self, caller: str, fn: Callable[..., Tree], names: ModuleNames, keywords: Collection[str]) -> None:
         self._caller, self._fn, self.names = caller, fn, names
         self._words = vocabulary_of(fn, names, keywords)
         self._places: dict[Rule, Place] = {}
         self._single: set[Rule] = set()  # Those that a whole call has shown to match once.
         self._called_once = called_once(fn, names)
 
-    def rules(self, site: Any) -> list[Rule]:
+    def rules(self, site: Site) -> list[Rule]:
         return rules_for(site, self._words)
 
-    def rule(self, site: Any) -> Rule:
+    def rule(self, site: Site) -> Rule:
         return only(site, self.rules(site))
 
     def is_single(self, rule: Rule) -> bool:
@@ -146,7 +147,7 @@ class _Tapping(Editor):
         has_rivals = any(rival.leaf == rule.leaf for rule in taps if rule.role != "mark" for rival in rule.rivals)
         self._may_stop = not has_rivals and all(map(owner.is_single, taps))
 
-    def _act(self, rule: Rule, first: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _act(self, rule: Rule, first: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if first in self.reached:
             calls = (self.reached[first], self._ops[first] - 1) if rule.role == "op" else (0, 1)
             example = " or ".join(f"`{self._spelt(rule, call)}`" for call in calls)
@@ -174,7 +175,7 @@ class _Tapping(Editor):
         if len(self.reached) == len(self._taps) and self._may_stop:
             raise Done
 
-    def module_call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def module_call(self, call: Callable[..., Tree], module: nn.Module, /, *args: Any, **kwargs: Any) -> Tree:
         self._stop_if_done()
         return super().module_call(call, module, *args, **kwargs)
 
@@ -184,10 +185,10 @@ class Watched:
 
     def __init__(self, caller: str, label: str) -> None:
         self._caller, self.label = caller, label
-        self.template: Any = None
+        self.template: Template = None
         self.edges: list[Any] = []  # For each tensor, or None if it has no gradient.
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Tree) -> Tree:
         self.template, tensors = tree.flatten(value)
         passed = []
         for tensor in tensors:
@@ -213,7 +214,7 @@ class KeepingTap:
     def __init__(self, caller: str, label: str) -> None:
         self._caller, self.label = caller, label
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Tree) -> Tree:
         self.tensor = one_tensor(self._caller, self.label, value).clone()
         return value
 

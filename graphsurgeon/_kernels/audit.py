@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._base.randomness import Draw, Generator, default_generator, same_state
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.cost import Cost, cost_of
 from graphsurgeon._kernels.facts import (
     FACTS,
@@ -27,7 +28,7 @@ class Kernel(NamedTuple):
     facts: Facts
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    result: Any  # Kept for its identity, by which later kernels refer to it. It may have been written since.
+    result: Tree  # Kept for its identity, by which later kernels refer to it. It may have been written since.
     snapshot: (
         Any  # The result with a `Snapshot` for each tensor. None for a kernel that is cheaper to run, or has to run.
     )
@@ -66,10 +67,12 @@ class Audit(_torch.KernelMode):
     def after_draw(self, draw: Draw) -> None:
         """A kernel has used a generator."""
 
-    def stray(self, facts: Facts, result: Any) -> None:
+    def stray(self, facts: Facts, result: Tree) -> None:
         """A kernel ran outside of any node."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         facts = FACTS.get(id(op)) or FACTS.of(op)
         kwargs = kwargs or {}
         if facts.composite and decomposes(facts, args):
@@ -99,7 +102,7 @@ class Audit(_torch.KernelMode):
             self.kernels.append(tuple.__new__(Kernel, (facts, args, kwargs, result, kept, draw)))
         return result
 
-    def snapshot(self, result: Any) -> Any:
+    def snapshot(self, result: Tree) -> Tree:
         if not isinstance(result, Tensor):
             return type(result)(map(self.snapshot, result)) if type(result) in (tuple, list) else result
         snapshot = Snapshot(result)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.cost import is_costly
 
 aten = torch.ops.aten
@@ -21,7 +22,7 @@ Argument = tuple[int, str]  # An argument's position and name.
 class Facts:
     """What an op's schema says, and what it leaves out."""
 
-    def __init__(self, op: Any) -> None:
+    def __init__(self, op: _torch.OpOverload) -> None:
         self.op, self.call = op, _torch.bare_op(op)
         is_op = isinstance(op, _torch.OpOverload)
         arguments = _torch.schema_arguments(op) if is_op else []
@@ -53,7 +54,7 @@ class Facts:
 class _FactTable(dict[int, Facts]):
     """By the op's id, which is far quicker to hash than the op."""
 
-    def of(self, op: Any) -> Facts:
+    def of(self, op: _torch.OpOverload) -> Facts:
         return self.get(id(op)) or self.setdefault(id(op), Facts(op))
 
 
@@ -78,7 +79,7 @@ def updates_statistics(facts: Facts, args: Sequence[Any]) -> bool:
     return bool(facts.statistics) and (training if isinstance(training, bool) else args[training[0]])
 
 
-def decomposed(mode: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def decomposed(mode: _torch.KernelMode, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Show `mode` the kernels of a composite op, as it would see them outside `inference_mode`."""
     with mode:
         return _torch.call_composite(op, args, kwargs)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from graphsurgeon._base.tree import Tree
+
 # Under `_torch.without_vendor_kernels`, these functions run their time steps as plain ops.
 RECURRENT = frozenset("lstm gru rnn_tanh rnn_relu".split())
 
@@ -62,7 +64,11 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _lstm_cell(
-    from_input: Tensor, from_state: Tensor, cell: Tensor, input_bias: Any = None, state_bias: Any = None
+    from_input: Tensor,
+    from_state: Tensor,
+    cell: Tensor,
+    input_bias: Tensor | None = None,
+    state_bias: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     i, f, g, o = (_biased(from_input, input_bias) + _biased(from_state, state_bias)).chunk(4, 1)
     i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
@@ -71,7 +77,11 @@ def _lstm_cell(
 
 
 def _gru_cell(
-    from_input: Tensor, from_state: Tensor, state: Tensor, input_bias: Any = None, state_bias: Any = None
+    from_input: Tensor,
+    from_state: Tensor,
+    state: Tensor,
+    input_bias: Tensor | None = None,
+    state_bias: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     (ir, iz, in_), (hr, hz, hn) = (
         _biased(from_input, input_bias).chunk(3, 1),
@@ -82,7 +92,7 @@ def _gru_cell(
     return (new + keep * (state - new),)
 
 
-OPENED: dict[str, Callable[..., Any]] = {
+OPENED: dict[str, Callable[..., Tree]] = {
     "_native_multi_head_attention": _attention,
     "_transformer_encoder_layer_fwd": _encoder_layer,
     "_thnn_fused_lstm_cell": _lstm_cell,

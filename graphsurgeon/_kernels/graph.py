@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.cost import Cost, count_flops
 from graphsurgeon._kernels.facts import FACTS, Facts, written_by
 from graphsurgeon._kernels.strides import Placement, overlay
@@ -97,8 +98,8 @@ class Step:
 
     # Most steps keep these defaults.
     facts: Facts | None = None
-    function: Callable[..., Any] | None = None  # What a step that is no kernel calls, unless it passes a value on.
-    result: Any = None  # What the kernel returns, with values for its tensors.
+    function: Callable[..., Tree] | None = None  # What a step that is no kernel calls, unless it passes a value on.
+    result: Tree = None  # What the kernel returns, with values for its tensors.
     written: Sequence[Value] = ()  # The new states of the arguments that it writes.
     strides: Sequence[Any] = ()  # Those that its inputs had when it was recorded. The kernel may rely on them.
     draws = False
@@ -139,7 +140,7 @@ class Step:
         if others.keys().isdisjoint(self.inputs):
             return self
 
-        def swap(argument: Any) -> Any:
+        def swap(argument: Tree) -> Tree:
             if type(argument) is list:
                 return list(map(swap, argument))
             return others.get(argument, argument) if type(argument) is Value else argument
@@ -211,7 +212,7 @@ class Step:
         return outputs_of(facts.call(*args, **kwargs), written_by(facts, args, kwargs))
 
     def text(self, name_of: Callable[[Value], str]) -> str:
-        def spelled(argument: Any) -> str:
+        def spelled(argument: Tree) -> str:
             if type(argument) is list:
                 return f"[{', '.join(map(spelled, argument))}]"
             return name_of(argument) if type(argument) is Value else str(argument)
@@ -230,7 +231,7 @@ def _shape(value: Value) -> torch.Size:
     return torch.Size(value.shape)
 
 
-def _put(args: list[Any], kwargs: dict[str, Any], position: int, name: str, value: Any) -> None:
+def _put(args: list[Any], kwargs: dict[str, Any], position: int, name: str, value: object) -> None:
     if position < len(args):
         args[position] = value
     else:
@@ -247,13 +248,13 @@ def places_of(facts: Facts) -> dict[str, tuple[int, Any]]:
     return {argument.name: (i, argument.default_value) for i, argument in enumerate(arguments)}
 
 
-def outputs_of(result: Any, written: Sequence[Tensor]) -> list[Tensor]:
+def outputs_of(result: Tree, written: Sequence[Tensor]) -> list[Tensor]:
     parts = result if type(result) in (tuple, list) else (result,)
     tensors = [t for part in parts for t in (part if type(part) is list else (part,)) if isinstance(t, Tensor)]
     return tensors + [tensor for tensor in written if not any(tensor is other for other in tensors)]
 
 
-def substituted(argument: Any, tensor_of: Callable[[Value], Any]) -> Any:
+def substituted(argument: Tree, tensor_of: Callable[[Value], Any]) -> Tree:
     if type(argument) is Value:
         return tensor_of(argument)
     return [substituted(item, tensor_of) for item in argument] if type(argument) is list else argument

@@ -1,7 +1,7 @@
 """The arguments in which a kernel is linear while the others stay fixed. Every entry is checked numerically."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graphsurgeon._kernels.graph import Step, Value, values_in
 
@@ -80,5 +80,5 @@ def _is_real(value: Value) -> bool:
     return value.dtype.is_floating_point
 
 
-def _is_zero(argument: Any, fills: Mapping[Value, float]) -> bool:
+def _is_zero(argument: object, fills: Mapping[Value, float]) -> bool:
     return fills.get(argument) == 0 if type(argument) is Value else not argument

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.facts import FACTS, Facts, decomposed, decomposes, written_by
 from graphsurgeon._kernels.fused import OPENED
 from graphsurgeon._kernels.graph import HIDDEN, OVERLAY, RENAME, KernelGraph, Step, Value, outputs_of, values_in
@@ -139,13 +140,15 @@ class Lowering(_torch.KernelMode):
                 value.held = None if is_derived or value.held is None else exact_copy(value.held)
         memory.live.clear()
 
-    def _convert(self, argument: Any, found: list[Value]) -> Any:
+    def _convert(self, argument: Tree, found: list[Value]) -> Tree:
         if isinstance(argument, Tensor):
             found.append(self.value_of(argument))
             return found[-1]
         return [self._convert(item, found) for item in argument] if type(argument) in (list, tuple) else argument
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         with _torch.no_function_modes():
             facts, kwargs = FACTS.get(id(op)) or FACTS.of(op), kwargs or {}
             if facts.composite and decomposes(facts, args):
@@ -157,7 +160,7 @@ class Lowering(_torch.KernelMode):
                 return (*result, facts.call(*args, **kwargs)[-1]) if is_cell else result
             return self._kernel(facts, args, kwargs)
 
-    def _kernel(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _kernel(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         inputs: list[Value] = []
         step = Step(facts.name, [self._convert(value, inputs) for value in args], inputs, self.origin)
         step.facts, step.draws = facts, facts.random and self.may_draw
@@ -189,7 +192,7 @@ class Lowering(_torch.KernelMode):
             step.result, step.written = _with_values(result, made), [made[id(tensor)] for tensor in written]
         return result
 
-    def _read(self, step: Step, result: Any) -> None:
+    def _read(self, step: Step, result: Tree) -> None:
         """A kernel gave no tensor, but a Python number or nothing."""
         self.reads += step.inputs
 
@@ -217,7 +220,7 @@ class Lowering(_torch.KernelMode):
         return False
 
 
-def _with_values(result: Any, made: dict[int, Value]) -> Any:
+def _with_values(result: Tree, made: dict[int, Value]) -> Tree:
     if type(result) in (tuple, list):
         return [_with_values(item, made) for item in result]
     return made[id(result)] if isinstance(result, Tensor) else result

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.graph import SUM, Value
 
 _COMMUTATIVE = frozenset(("add", "mul", SUM))
@@ -19,7 +20,7 @@ class Numbering(dict[Hashable, int]):
         return self.setdefault(key, len(self))
 
 
-def argument_key(argument: Any, number_of: Callable[[Any], Hashable]) -> Hashable:
+def argument_key(argument: Tree, number_of: Callable[[Any], Hashable]) -> Hashable:
     if isinstance(argument, _TENSORS):
         return number_of(argument)
     if type(argument) in (list, tuple):

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.strides import exact_copy
 
 
@@ -40,11 +41,11 @@ class Snapshot:
             return exact_copy(self.tensor if self.shape is None else self.tensor.view(self.shape))
 
 
-def snapshots_in(kept: Any) -> Iterator[Snapshot]:
+def snapshots_in(kept: Tree) -> Iterator[Snapshot]:
     return (part for part in (kept if type(kept) in (tuple, list) else (kept,)) if type(part) is Snapshot)
 
 
-def handed_out(kept: Any) -> Any:
+def handed_out(kept: Tree) -> Tree:
     if type(kept) is Snapshot:
         return kept.handed_out()
     return type(kept)(map(handed_out, kept)) if type(kept) in (tuple, list) else kept

@@ -2,12 +2,14 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.buffers import Buffers
 from graphsurgeon._kernels.facts import Facts, updates_statistics
 from graphsurgeon._kernels.graph import OVERLAY, RESHAPES, KernelGraph, Step, Value, substituted, values_in
@@ -66,10 +68,10 @@ class _Writer:
         code.output(list(map(self._node, graph.outputs)))
         return fx.GraphModule(self._root, code)
 
-    def _call(self, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    def _call(self, function: Callable[..., Tree], *args: Any, **kwargs: Any) -> fx.Node:
         return self._fx.call_function(function, args, kwargs)
 
-    def _constant(self, value: Any) -> fx.Node:
+    def _constant(self, value: object) -> fx.Node:
         name, self._constants = f"constant_{self._constants}", self._constants + 1
         setattr(self._root, name, value)
         return self._fx.create_node("get_attr", name)
@@ -134,7 +136,7 @@ class _Writer:
         inputs = step.inputs if step.name != "addmm" else [v for v in step.inputs[:1] if step.inputs.count(v) == 1]
         return next((value for value in inputs if value.kind == step.out.kind and self._is_spare(value, step)), None)
 
-    def _unpack(self, made: fx.Node, result: Any) -> None:
+    def _unpack(self, made: fx.Node, result: Tree) -> None:
         if type(result) is Value:
             self._nodes[result] = made
         elif type(result) is list:
@@ -143,7 +145,7 @@ class _Writer:
                     self._unpack(self._call(operator.getitem, made, i), item)
 
 
-def _overlay(old: Any, new: torch.Tensor, at: Any, out: Any, in_place: bool) -> torch.Tensor:
+def _overlay(old: Any, new: torch.Tensor, at: Placement, out: Any, in_place: bool) -> torch.Tensor:
     return overlay(old, new, Placement(*at), Placement(*out), in_place)
 
 

@@ -1,7 +1,7 @@
 """A kernel's call without its tensors, which can be made again on other memory with the same bits."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from graphsurgeon import _torch
 from graphsurgeon._base.randomness import Generator, default_generator
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.facts import FACTS, Facts, draws_privately, updates_statistics
 
 
@@ -25,7 +26,7 @@ class MemoryUse(enum.Enum):
 KINDS: dict[int, tuple[Facts, MemoryUse]] = {}
 
 
-def classify(op: Any) -> tuple[Facts, MemoryUse]:
+def classify(op: _torch.OpOverload) -> tuple[Facts, MemoryUse]:
     facts = FACTS.of(op)
     if getattr(op, "namespace", None) != "aten" or facts.name in ("resize", "resize_as", "set"):
         kind = MemoryUse.OPAQUE
@@ -62,7 +63,7 @@ class _Several(list[Any]):
     """A list with tensors in it."""
 
 
-def _without_tensors(values: Any, tensors: list[Tensor]) -> list[Any]:
+def _without_tensors(values: Sequence[Any], tensors: list[Tensor]) -> list[Any]:
     found = list(values)
     for i, value in enumerate(found):
         if isinstance(value, Tensor):
@@ -81,11 +82,14 @@ def _filled(values: list[Any], storages: Iterator[UntypedStorage]) -> list[Any]:
 
 
 class KernelCall:
-    """`tensors` gets those that it reads."""
+    """A kernel's call without its tensors, which can be made again on other storages."""
 
     __slots__ = ("args", "draw", "facts", "fresh", "names", "own_bytes", "settings", "writes")
 
-    def __init__(self, facts: Facts, kind: MemoryUse, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
+    def __init__(
+        self, facts: Facts, kind: MemoryUse, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> None:
+        """The tensors that it reads are added to `tensors`."""
         own: dict[int, Tensor] = {}
         if kind is MemoryUse.SHAPED and _torch.has_plain_memory(like := args[0]):
             own[0] = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
@@ -111,7 +115,7 @@ class KernelCall:
             self.own_bytes += self.draw[1].nbytes
 
     @staticmethod
-    def can_repeat(facts: Facts, kind: MemoryUse, args: Any) -> bool:
+    def can_repeat(facts: Facts, kind: MemoryUse, args: tuple[Any, ...]) -> bool:
         """A custom Function may hand memory to code that no mode sees."""
         return not (kind is MemoryUse.OPAQUE or _torch.in_custom_function() or draws_privately(facts, args))
 
@@ -152,11 +156,11 @@ class KernelCall:
         return stack
 
 
-def flat(result: Any) -> Any:
+def flat(result: Tree) -> Any:
     return result if isinstance(result, (tuple, list)) else (result,)
 
 
-def fresh_among(result: Any, old: list[UntypedStorage]) -> dict[int, UntypedStorage]:
+def fresh_among(result: Tree, old: list[UntypedStorage]) -> dict[int, UntypedStorage]:
     """By position, the new memory among a kernel's results."""
     found, known = {}, set(map(id, old))
     for i, tensor in enumerate(flat(result)):

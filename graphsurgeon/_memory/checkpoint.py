@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tables import scaled
 from graphsurgeon._base.tracing import local
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, bytes_of, require_callable, warn_fallback
 from graphsurgeon._memory.log import Log
 from graphsurgeon._memory.planner import DropPlanner
@@ -32,7 +34,7 @@ _EXACT_SHAPES = 4  # After this many plans, a call takes the plan of a larger on
 _MARGIN = 0.002  # Of the budget, for scalars and other small things that the log does not have.
 
 
-def checkpoint(fn: Any, *, budget: float | str, strict: bool = True) -> nn.Module:
+def checkpoint(fn: Callable[..., Tree], *, budget: float | str, strict: bool = True) -> nn.Module:
     """A module that computes what `fn` does, and recomputes in backward just enough to stay within a memory budget.
 
     Results, gradients of every order, buffers and random state are eager's, bit for bit. `fn` runs once at each call.
@@ -57,7 +59,7 @@ def checkpoint(fn: Any, *, budget: float | str, strict: bool = True) -> nn.Modul
     return Rewritten.like_original(_Checkpoint(fn, _share_or_bytes(budget), strict))
 
 
-def _share_or_bytes(budget: Any) -> float:
+def _share_or_bytes(budget: object) -> float:
     """Up to 1 it is a share."""
     number = budget
     if isinstance(budget, str):
@@ -74,7 +76,7 @@ def _share_or_bytes(budget: Any) -> float:
 class _DropPlan:
     """What to drop in one kind of call."""
 
-    setting: Any
+    setting: object
     shapes: list[int]
     decisions: Decisions
     course: tuple[int, int]  # The kernels that the call ran, and the elements that they gave.
@@ -92,7 +94,7 @@ class _Checkpoint(Engine):
 
     name = "gs.checkpoint"
 
-    def __init__(self, fn: Any, budget: float, strict: bool) -> None:
+    def __init__(self, fn: Callable[..., Tree], budget: float, strict: bool) -> None:
         super().__init__(fn)
         self._budget, self._strict = budget, strict
 
@@ -101,10 +103,10 @@ class _Checkpoint(Engine):
         self._plans: list[_DropPlan] = []
         self._patience = 1  # How many calls a stale plan serves. It doubles, since some models never repeat a course.
 
-    def graph_for(self, args: Any, kwargs: dict[str, Any]) -> None:
+    def graph_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         return None
 
-    def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if local.recorder is not None or not torch.is_grad_enabled():
             return self.fn(*args, **kwargs)
         if _torch.saved_tensor_hooks() is not None or _torch.in_func_transform() or _torch.in_forward_ad():
@@ -129,7 +131,7 @@ class _Checkpoint(Engine):
                 self._patience *= 2
         return output
 
-    def _plan_for(self, setting: Any, shapes: list[int]) -> _DropPlan | None:
+    def _plan_for(self, setting: object, shapes: list[int]) -> _DropPlan | None:
         alike = [plan for plan in self._plans if plan.setting == setting and plan.had_gradients == plan.has_gradients()]
         larger = [plan for plan in alike if all(map(int.__ge__, plan.shapes, shapes))]
         best = min(larger, key=lambda plan: plan.course[1], default=None)
@@ -138,7 +140,9 @@ class _Checkpoint(Engine):
     def _budget_for(self, plain: int) -> float:
         return self._budget * plain if self._budget <= 1 else self._budget
 
-    def _survey(self, setting: Any, shapes: list[int], tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _survey(
+        self, setting: object, shapes: list[int], tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tree:
         paths = {module: path for path, module in reversed(names_in(self.fn).modules.items())}
         survey, state = Survey(paths, self._budget_for), RandomState()
         try:

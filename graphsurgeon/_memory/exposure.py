@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor, UntypedStorage
 
 from graphsurgeon import _torch
 from graphsurgeon._base.patching import MonkeyPatches
+from graphsurgeon._base.tree import Tree
 
 _watcher = threading.local()
 
 
-def _exposing(method: Any) -> Any:
+def _exposing(method: Callable[..., Tree]) -> Callable[..., Tree]:
     @functools.wraps(method)
     def exposing(self: Any, *args: Any, **kwargs: Any) -> Any:
         stash = getattr(_watcher, "stash", None)

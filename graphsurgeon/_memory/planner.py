@@ -31,7 +31,7 @@ def _front(forecasts: Iterable[Forecast]) -> list[Forecast]:
 
 
 class DropPlanner:
-    """For one log."""
+    """Searches one step's log for the cheapest tensors to drop, so that its peak fits a budget."""
 
     def __init__(self, log: Log) -> None:
         self._log, self._simulator, self._costs = log, Simulator(log), costs_of(log)

@@ -80,7 +80,13 @@ def _needed(targets: Sequence[Contents]) -> tuple[dict[Contents, Any], dict[Cont
     return have, uses, todo
 
 
-def _follow(recipe: Recipe, have: dict[Contents, Any], uses: dict[Contents, int], private: set[int], made: Any) -> None:
+def _follow(
+    recipe: Recipe,
+    have: dict[Contents, Any],
+    uses: dict[Contents, int],
+    private: set[int],
+    made: Callable[[Contents, Any], None] | None,
+) -> None:
     inputs = recipe.inputs
     given = [have[contents] for contents in inputs]
     for contents in inputs:

@@ -7,6 +7,7 @@ import bisect
 import contextlib
 import heapq
 from collections import Counter
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -95,11 +96,11 @@ class _BackwardOnZeros:
                 if child is not None and not waiting[child]:
                     heapq.heappush(ready, (-_torch.sequence_number(child), id(child), child))
 
-    def _edges(self, node: Any) -> Any:
+    def _edges(self, node: _torch.AutogradNode) -> Any:
         return () if node is None or node in self._borders else node.next_functions
 
     def _count_edges(self) -> Counter[Any]:
-        waiting: Counter[Any] = Counter()
+        waiting: Counter[Hashable] = Counter()
         stack, roots = list(self._grads), set(self._grads)
         while stack:
             for child, _ in self._edges(stack.pop()):
@@ -114,7 +115,7 @@ class _BackwardOnZeros:
             self._bytes += change * allocated_size(grad.untyped_storage())
         self._holders[key] += change
 
-    def _give(self, node: Any, number: int, grad: Tensor) -> int:
+    def _give(self, node: _torch.AutogradNode, number: int, grad: Tensor) -> int:
         """Gives the bytes that adding it to an earlier gradient takes for a moment."""
         given = self._grads.setdefault(node, {})
         old = given.get(number)
@@ -126,7 +127,7 @@ class _BackwardOnZeros:
         self._count(old, -1)
         return 0 if in_place or not _torch.is_dense(new) else new.nbytes
 
-    def _visit(self, node: Any) -> None:
+    def _visit(self, node: _torch.AutogradNode) -> None:
         given, survey = self._grads.pop(node, {}), self._survey
         if not given or node in self._borders:
             self._grads[node] = given
@@ -155,7 +156,7 @@ class _BackwardOnZeros:
         for *_, grad in edges:
             self._count(grad, -1)
 
-    def _call(self, node: Any, given: dict[int, Tensor], is_costly: bool) -> list[Tensor | None]:
+    def _call(self, node: _torch.AutogradNode, given: dict[int, Tensor], is_costly: bool) -> list[Tensor | None]:
         """FLOPs are counted only where there are some: under a mode, formulas take paths with other temporaries."""
         audit = Audit()
         device, grads, saved = next(iter(given.values())).device, None, list[Tensor]()
@@ -174,7 +175,7 @@ class _BackwardOnZeros:
             for i, (child, number) in enumerate(node.next_functions)
         ]
 
-    def _has_other_hooks(self, node: Any) -> bool:
+    def _has_other_hooks(self, node: _torch.AutogradNode) -> bool:
         """Unpacking might run a checkpointed block again."""
         if self._survey.uncovered is None:
             return False
@@ -182,7 +183,9 @@ class _BackwardOnZeros:
         return "CopySlices" in node.name() or not all(isinstance(value, (Slot, Tensor, type(None))) for value in held)
 
 
-def _fitted(grad: Tensor | None, is_unknown: bool, node: Any, number: int, device: torch.device) -> Tensor | None:
+def _fitted(
+    grad: Tensor | None, is_unknown: bool, node: _torch.AutogradNode, number: int, device: torch.device
+) -> Tensor | None:
     """As the engine fits a gradient to the tensor that it is for."""
     with contextlib.suppress(RuntimeError):  # That tensor is nested or not differentiable.
         shape, dtype = _torch.output_shape(node, number), _torch.output_dtype(node, number)

@@ -6,7 +6,7 @@ Any plan gives eager's bits. What may not be dropped is decided here, as the ker
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage, nn
 from graphsurgeon import _torch
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import compiler_paused
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.facts import Facts, tensors_at, written_by
 from graphsurgeon._memory.calls import KINDS, KernelCall, MemoryUse, classify, fresh_among, layout_of, view
@@ -52,7 +53,7 @@ class Stash(_torch.KernelMode):
         self._is_open, self._is_busy = True, False
 
     @interruptible
-    def during(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def during(self, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         with (
             compiler_paused(),
             watching_exposure(self),
@@ -61,7 +62,13 @@ class Stash(_torch.KernelMode):
         ):
             return fn(*args, **kwargs)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: _torch.OpOverload,
+        types: Sequence[type[Tensor]],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Tree:
         facts, kind = KINDS.get(id(op)) or classify(op)
         kwargs = kwargs or {}
         if kind is MemoryUse.VIEW or self._is_busy:
@@ -78,7 +85,14 @@ class Stash(_torch.KernelMode):
             self.bytes += result.numel()
         return result
 
-    def _run(self, facts: Facts, kind: MemoryUse, states: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(
+        self,
+        facts: Facts,
+        kind: MemoryUse,
+        states: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Tree:
         written = (
             [t for t in written_by(facts, args, kwargs) if _torch.has_plain_memory(t)] if facts.has_effects else []
         )
@@ -137,7 +151,7 @@ class Stash(_torch.KernelMode):
             contents = self._kept[id(storage)] = Contents(storage)
         return contents
 
-    def _drop_results(self, recipe: Recipe, tensors: list[Tensor], result: Any, states: tuple[int, ...]) -> None:
+    def _drop_results(self, recipe: Recipe, tensors: list[Tensor], result: Tree, states: tuple[int, ...]) -> None:
         call, storages = recipe.call, [tensor.untyped_storage() for tensor in tensors]
         fresh = fresh_among(result, storages)
         call.fresh = list(fresh)

@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import user_line
 from graphsurgeon._kernels.cost import cost_of, count_flops
 from graphsurgeon._kernels.facts import Facts, written_by
@@ -31,7 +32,7 @@ _CACHED_SHARE = (
 class _DropAll:
     """Decisions for every op."""
 
-    def get(self, *_: Any) -> Any:
+    def get(self, *_: object) -> Any:
         return itertools.repeat((TEMP,))
 
 
@@ -65,11 +66,18 @@ class Survey(Stash):
             self._node = 0
             self.log.events.append((DONE,))
 
-    def _drop_results(self, recipe: Recipe, tensors: list[Tensor], result: Any, states: tuple[int, ...]) -> None:
+    def _drop_results(self, recipe: Recipe, tensors: list[Tensor], result: Tree, states: tuple[int, ...]) -> None:
         super()._drop_results(recipe, tensors, result, states)
         self._latest = recipe  # type: ignore[assignment]
 
-    def _run(self, facts: Facts, kind: MemoryUse, states: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(
+        self,
+        facts: Facts,
+        kind: MemoryUse,
+        states: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Tree:
         self._end_node()
         self._notice_other_hooks()
         tensors: list[Tensor] = []
@@ -134,7 +142,7 @@ class Survey(Stash):
                 self._live += log.sizes[number]
 
     def _freeing(self, key: int) -> Callable[[Any], None]:
-        def free(_: Any) -> None:
+        def free(_: object) -> None:
             number = self._numbers.pop(key)[0]
             self._live -= self.log.sizes[number]
             self.log.events.append((FREE, number))
@@ -253,5 +261,5 @@ class Survey(Stash):
                 storage.copy_(old)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     return isinstance(value, Tensor) and _torch.has_plain_memory(value)

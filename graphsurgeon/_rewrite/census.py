@@ -8,6 +8,7 @@ from graphsurgeon._edits.rules import Rule
 from graphsurgeon._guards.state import PythonState
 from graphsurgeon._rewrite.flow import DryFlow
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
+from graphsurgeon._rewrite.runtime.variant import Key
 from graphsurgeon._tape.tape import GUARD
 
 
@@ -15,7 +16,7 @@ from graphsurgeon._tape.tape import GUARD
 class Census:
     """The counts for one kind of call, and the guard under which they hold."""
 
-    key: object
+    key: Key
     template: Template  # The key holds the ids of its constants.
     misses: int = 0  # The calls of this kind that had no counts.
     _state: PythonState | None = None

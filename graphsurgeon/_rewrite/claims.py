@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._base.compare import difference, differs
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._tape.grammar import short
+from graphsurgeon._tape.grammar import Site, short
 from graphsurgeon._tape.sites import Sites, Target
 
 
@@ -65,7 +65,7 @@ class Claim(NamedTuple):
 
 
 def claims_of(
-    sites: Sites, assumed: Sequence[Any], rtol: float | None = None, atol: float | None = None
+    sites: Sites, assumed: Sequence[Site], rtol: float | None = None, atol: float | None = None
 ) -> list[Claim]:
     found = []
     for site in assumed:
@@ -82,5 +82,5 @@ def claims_of(
     return found
 
 
-def site_list(assume_equal: Any) -> list[Any]:
+def site_list(assume_equal: Site) -> list[Site]:
     return list(assume_equal) if isinstance(assume_equal, (list, tuple, set)) else [assume_equal]

@@ -1,22 +1,22 @@
 """Where a cut goes: which nodes come before it, and which tensors cross it."""
 
-from typing import Any
-
 from torch import Tensor
 
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Template
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._rewrite.emit import Emitter
 from graphsurgeon._rewrite.flow import DryFlow
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
+from graphsurgeon._tape.grammar import Site
 from graphsurgeon._tape.tape import BOUNDARY, GUARD, LAYOUT_GUARD, Node
 
 
 class Cut:
     """A dry run's nodes, parted into those before some sites and those after, with the tensors that cross."""
 
-    def __init__(self, dry: DryRun, at: Any) -> None:
+    def __init__(self, dry: DryRun, at: Site) -> None:
         self._flow = flow = DryFlow(dry)
         tape = self._tape = dry.tape
         self._targets = dry.sites.all(at)
@@ -95,7 +95,7 @@ class Cut:
             crossing[name] = slot
         return crossing
 
-    def _leaves(self, node: Node, template: Any, label: str) -> dict[int, str]:
+    def _leaves(self, node: Node, template: Template, label: str) -> dict[int, str]:
         leaves = reversed(list(tree.walk(template, label)))
         return {self._flow.real[node.outputs[ref]]: name for name, ref in leaves if type(ref) is tree.Ref}
 

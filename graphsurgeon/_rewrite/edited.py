@@ -14,6 +14,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.tracing import local
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._edits.editor import Editor, place_of_op
 from graphsurgeon._edits.extractor import Extraction, Extractor
 from graphsurgeon._edits.layers import first_input
@@ -27,7 +28,7 @@ from graphsurgeon._rewrite.passes.dead import drop_dead
 from graphsurgeon._rewrite.runtime.dry_run import DryRun, Unrecordable, dry_run
 from graphsurgeon._rewrite.runtime.engine import MAX_VARIANTS, Engine
 from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport, call_key
-from graphsurgeon._tape.grammar import unknown
+from graphsurgeon._tape.grammar import Site, unknown
 from graphsurgeon._tape.names import names_in
 from graphsurgeon._tape.tape import Place
 
@@ -37,7 +38,13 @@ class _Rewrite(Engine):
 
     name = "gs.rewrite"
 
-    def __init__(self, fn: Any, rules: list[Rule], extracted: list[Any], passes: list[Any]) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Tree],
+        rules: list[Rule],
+        extracted: list[Site],
+        passes: Sequence[Callable[[fx.GraphModule], object]],
+    ) -> None:
         super().__init__(fn)
         self._rules, self._extracted, self._passes = rules, extracted, passes
         self._start()
@@ -53,10 +60,10 @@ class _Rewrite(Engine):
         self._censuses: list[Census] = []
         self.needs_graph = bool(vars(self).get("_passes"))
 
-    def roots(self) -> Sequence[Any]:
+    def roots(self) -> Sequence[object]:
         return [rule.action for rule in self._rules]
 
-    def removed(self) -> Collection[Any]:
+    def removed(self) -> Collection[nn.Module]:
         whole = (rule for rule in self._rules if rule.action is first_input and rule.role == "output")
         gone = {module for rule in whole if rule.call is None for module in rule.owner.modules()}
         kept = [self.fn] if gone and isinstance(self.fn, nn.Module) else []
@@ -66,7 +73,7 @@ class _Rewrite(Engine):
             kept += [child for child in module.children() if child not in owners]
         return gone
 
-    def handed_out(self, value: Any, by: str) -> Any:
+    def handed_out(self, value: Tree, by: str) -> Tree:
         parts = set(value.modules()) if isinstance(value, nn.Module) else set()
         for rule in self._rules if parts else ():
             owners = rule.within or ([rule.owner] if rule.role in ("input", "output") else parts - {value})
@@ -77,20 +84,22 @@ class _Rewrite(Engine):
 
     def _follow_swaps(self) -> None:
         """An edit belongs to the place of its module, which may hold another by now."""
-        for rule in self._rules if isinstance(self.fn, nn.Module) else ():
+        if not isinstance(root := self.fn, nn.Module):
+            return
+        for rule in self._rules:
             if rule.role in ("input", "output"):
-                rule.owner = self._now_at(rule.owner)
-            rule.within = rule.within and [self._now_at(module) for module in rule.within]
+                rule.owner = self._now_at(root, rule.owner)
+            rule.within = rule.within and [self._now_at(root, module) for module in rule.within]
 
-    def _now_at(self, module: nn.Module) -> nn.Module:
+    def _now_at(self, root: nn.Module, module: nn.Module) -> nn.Module:
         if module not in self._paths:
-            self._paths.update((each, path.split(".") if path else []) for path, each in self.fn.named_modules())
-        found = self.fn
+            self._paths.update((each, path.split(".") if path else []) for path, each in root.named_modules())
+        found: nn.Module | None = root
         for name in self._paths.get(module) or ():
             found = None if found is None else _torch.tables(found)[2].get(name)
         return found if module in self._paths and found is not None else module
 
-    def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         self._follow_swaps()
         if self._passes:
             return super().__call__(args, kwargs)
@@ -98,18 +107,18 @@ class _Rewrite(Engine):
         if not self._is_checked:  # An edit that cannot apply is to raise before the call has any effect.
             self._rehearse(args, kwargs, census)
             self._is_checked = True
-        example = Example(args, kwargs)
-        output, editor = self._run_edited(args, kwargs, census and self._known_counts(census, args, kwargs))
+        example, known = Example(args, kwargs), None if census is None else self._known_counts(census, args, kwargs)
+        output, editor = self._run_edited(args, kwargs, known)
         self.report = _LiveReport(self, example, *self._notes(editor))
         return output
 
-    def _rehearse(self, args: Any, kwargs: dict[str, Any], census: Census | None) -> None:
+    def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any], census: Census | None) -> None:
         with self._lock, self.hidden(), suppress(Unrecordable):
             dry = self.trace(args, kwargs, False)
             if census is not None and self._extraction is not None:
                 census.take(dry, self._extraction.counts)
 
-    def _census_for(self, args: Any, kwargs: dict[str, Any]) -> Census | None:
+    def _census_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Census | None:
         if self._extraction is not None and self._extraction.needs(None) is not None:
             return None  # The sites themselves say where the call ends.
         if local.editors or local.reach is not None:  # Outer edits may add calls, and outer guards have to see all.
@@ -122,7 +131,7 @@ class _Rewrite(Engine):
             self._censuses.append(census := Census(key, template))
         return census
 
-    def _known_counts(self, census: Census, args: Any, kwargs: dict[str, Any]) -> Counter[Rule] | None:
+    def _known_counts(self, census: Census, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Counter[Rule] | None:
         if (counts := census.counts()) is not None:
             return counts
         census.misses += 1
@@ -130,11 +139,13 @@ class _Rewrite(Engine):
             self._rehearse(args, kwargs, census)
         return census.counts()
 
-    def plain(self, *args: Any, **kwargs: Any) -> Any:
+    def plain(self, *args: Any, **kwargs: Any) -> Tree:
         output, self._editor = self._run_edited(args, kwargs)
         return output
 
-    def _run_edited(self, args: Any, kwargs: dict[str, Any], known: Counter[Rule] | None = None) -> tuple[Any, Editor]:
+    def _run_edited(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], known: Counter[Rule] | None = None
+    ) -> tuple[Tree, Editor]:
         if self._extracted and self._extraction is None:
             self._extraction = Extraction(self._extracted, vocabulary_of(self.fn, names_in(self.fn), kwargs), self.fn)
         every = [*self._rules, *(self._extraction.wanted if self._extraction else ())]
@@ -168,7 +179,7 @@ class _Rewrite(Engine):
             [f"left `{rule.label}`: it is not called" for rule in self._rules if rule not in editor.applied],
         )
 
-    def trace(self, args: Any, kwargs: dict[str, Any], after_failure: bool) -> DryRun:
+    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], after_failure: bool) -> DryRun:
         try:
             dry = super().trace(args, kwargs, after_failure)
             self._check_not_bypassed(dry, self._editor)
@@ -232,7 +243,7 @@ class _Rewrite(Engine):
                     "site, or edit the parent."
                 )
 
-    def method(self, bound: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self, bound: Callable[..., Tree]) -> Callable[..., Tree]:
         """Methods such as `generate` call the original's modules, so they run with the edits in force."""
         rules = [rule for rule in self._rules if rule.role in ("input", "output", "op", "mark")]
 
@@ -258,7 +269,9 @@ class _Reads(_torch.KernelMode):
     def __init__(self) -> None:
         self.storages: set[int] = set()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
         self.storages.update(_torch.storage_ids(tree.flatten((args, kwargs))[1]))
         return op(*args, **(kwargs or {}))
 
@@ -269,7 +282,7 @@ class Example:
     Ids and masks steer the call, so they are kept. Any numbers will do for the rest.
     """
 
-    def __init__(self, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.modes = Modes(*current_modes())._replace(saved_hooks=None)
         self._template, tensors = tree.flatten((args, kwargs))
         with _torch.no_function_modes():
@@ -278,7 +291,7 @@ class Example:
                 for t in tensors
             ]
 
-    def arguments(self) -> tuple[Any, dict[str, Any]]:
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         tensors = [
             t if isinstance(t, Tensor) else torch.ones(t[0], dtype=t[1], device=t[2], requires_grad=t[3])
             for t in self._kept
@@ -309,7 +322,7 @@ class _LiveReport(RewriteReport):
     _original = property(lambda self: self._recorded._original)
 
 
-def _run_pass(fx_pass: Callable[..., Any], module: fx.GraphModule) -> fx.GraphModule:
+def _run_pass(fx_pass: Callable[..., Tree], module: fx.GraphModule) -> fx.GraphModule:
     name, before = getattr(fx_pass, "__name__", repr(fx_pass)), {id(p) for p in module.parameters()}
     result = fx_pass(module)
     result = module if result is None else getattr(result, "graph_module", result)  # In place, or a `PassResult`.

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._rewrite.flow import KEPT, DryFlow, Helper, tracked_copy
 from graphsurgeon._tape import fx_runtime
 from graphsurgeon._tape.fx_view import FxBuilder
@@ -42,7 +43,7 @@ class Emitter(FxBuilder):
     def put(self, slot: int, made: fx.Node) -> None:
         self._nodes[self._flow.real[slot]] = made
 
-    def call(self, function: Callable[..., Any], *args: Any) -> fx.Node:
+    def call(self, function: Callable[..., Tree], *args: Any) -> fx.Node:
         return self._helper(function, *args)
 
     def copy(self, made: fx.Node) -> fx.Node:
@@ -93,7 +94,7 @@ class Emitter(FxBuilder):
         written = {flow.storages[slot] for node in flow.nodes for slot in node.writes}
         is_state = [flow.storages[slot] in written for slot in taken]
 
-        def run(*tensors: Tensor) -> Any:
+        def run(*tensors: Tensor) -> Tree:
             # `checkpoint` saves its arguments, and would object to state that the block itself updates.
             saved = [tensor for tensor, skip in zip(tensors, is_state, strict=True) if not skip]
             return checkpoint(lambda *_: block(*tensors), *saved, use_reentrant=False)
@@ -102,7 +103,7 @@ class Emitter(FxBuilder):
         for position, slot in enumerate(given):
             self._nodes[slot] = self._helper(operator.getitem, results, position)
 
-    def result(self) -> Any:
+    def result(self) -> Tree:
         """The call's result, with the tensors that it assigns if there are any.
 
         What was distinct and now shares memory gets a copy.
@@ -120,14 +121,14 @@ class Emitter(FxBuilder):
         output = self.value(self._tape.result.result, [given[slot] for slot in flow.outputs])
         return output if flow.dry.effects is None else (output, tuple(given[slot] for slot in flow.assigned))
 
-    def value(self, template: Any, leaves: Sequence[fx.Node]) -> Any:
+    def value(self, template: Template, leaves: Sequence[fx.Node]) -> Tree:
         """An fx argument for a template over nodes that stand for no slot."""
         first = len(self._flow.real)
         self._flow.real += range(first, first + len(leaves))
         self._nodes.update(enumerate(leaves, first))
         return self._value(template, range(first, first + len(leaves)))
 
-    def finish(self, output: Any) -> fx.GraphModule:
+    def finish(self, output: Tree) -> fx.GraphModule:
         self.graph.output(output).meta.update(op="output")
         module = self.module()
         module.meta["paths"] = self.paths

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.audit import Kernels
 from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._rewrite.claims import Claim
@@ -26,7 +27,7 @@ class Helper(Node):
     stands_for: Node | None = None  # The node whose result it gives. Otherwise it gives one tensor, or nothing.
     beside: int | None = None  # An input that holds recorded kernels, which it plays back.
 
-    def __init__(self, place: Node, func: Callable[..., Any], inputs: Sequence[int], *constants: Any) -> None:
+    def __init__(self, place: Node, func: Callable[..., Tree], inputs: Sequence[int], *constants: object) -> None:
         super().__init__(
             HELPER, func.__name__, place.modes._replace(region=None), place.module, place.scope, place.source
         )
@@ -38,7 +39,7 @@ class Helper(Node):
         return self
 
 
-def changed(node: Node, **fields: Any) -> Node:
+def changed(node: Node, **fields: object) -> Node:
     node = copy.copy(node)
     vars(node).update(fields)
     return node

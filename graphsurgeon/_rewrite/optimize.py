@@ -1,9 +1,10 @@
 """`optimize`: merge common subexpressions, remove dead code, fold constants, and compute only what is indexed."""
 
-from typing import Any
+from collections.abc import Callable
 
 from torch import nn
 
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import require_callable
 from graphsurgeon._rewrite.claims import claims_of, site_list
 from graphsurgeon._rewrite.emit import Emitter
@@ -13,9 +14,12 @@ from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._rewrite.runtime.engine import Engine
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
+from graphsurgeon._tape.grammar import Site
 
 
-def optimize(fn: Any, *, assume_equal: Any = (), rtol: float | None = None, atol: float | None = None) -> nn.Module:
+def optimize(
+    fn: Callable[..., Tree], *, assume_equal: Site = (), rtol: float | None = None, atol: float | None = None
+) -> nn.Module:
     """A module that computes what `fn` does, with shared subcomputations run once. It shares `fn`'s parameters.
 
     Args:
@@ -39,7 +43,7 @@ class _Optimize(Engine):
 
     name = "gs.optimize"
 
-    def __init__(self, fn: Any, assumed: list[Any], rtol: float | None, atol: float | None) -> None:
+    def __init__(self, fn: Callable[..., Tree], assumed: list[Site], rtol: float | None, atol: float | None) -> None:
         super().__init__(fn)
         self._assumed, self._tolerance = assumed, (rtol, atol)
 

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import HistoryCheck
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import require_callable
 from graphsurgeon._replay.stale import Watch
 from graphsurgeon._rewrite.emit import Emitter
@@ -21,7 +22,7 @@ from graphsurgeon._tape.names import parameter_name
 from graphsurgeon._tape.tape import FUNCTION, Node
 
 
-def partial(fn: Any, /, *args: Any, **kwargs: Any) -> nn.Module:
+def partial(fn: Callable[..., Tree], /, *args: Any, **kwargs: Any) -> nn.Module:
     """A module like `functools.partial(fn, *args, **kwargs)` that does the work on the bound arguments only once.
 
     It does that work again when a weight, a bound tensor, the grad mode or autocast changes, and when a backward pass
@@ -51,14 +52,16 @@ class _Bind(Engine):
 
     name = "gs.partial"
 
-    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(fn)
         self._args, self._kwargs = args, kwargs
 
-    def arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
+    def arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], object]:
         return (*self._args, *args), {**self._kwargs, **kwargs}, frozenset(self._kwargs.keys() - kwargs.keys())
 
-    def reaches(self) -> Sequence[Any]:
+    def reaches(self) -> Sequence[object]:
         return self.fn, self._args, self._kwargs
 
     def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
@@ -152,7 +155,7 @@ class _Cache:
     def reset(self) -> None:
         self._entry = None
 
-    def __call__(self, *tensors: Tensor) -> Any:
+    def __call__(self, *tensors: Tensor) -> Tree:
         bound, entry = [tensors[position] for position in self._positions], self._entry
         if (
             entry is None

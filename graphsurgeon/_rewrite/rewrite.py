@@ -1,10 +1,10 @@
 """`rewrite`: a module that is another with edits."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import fx, nn
 
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._edits.edits import Edit
 from graphsurgeon._edits.prepare import prepared
 from graphsurgeon._edits.rules import vocabulary_of
@@ -14,7 +14,7 @@ from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._tape.names import names_in
 
 
-def rewrite(fn: Any, *edits: Edit | Callable[[fx.GraphModule], fx.GraphModule]) -> nn.Module:
+def rewrite(fn: Callable[..., Tree], *edits: Edit | Callable[[fx.GraphModule], fx.GraphModule]) -> nn.Module:
     """A module that is `fn` with `edits`. It shares `fn`'s parameters, and `fn` itself is unchanged.
 
     An edit comes from `gs.replace`, `gs.insert_after`, `gs.wrap`, `gs.remove` or `gs.extract`, or is an fx pass of

@@ -2,13 +2,14 @@
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, require_callable
 from graphsurgeon._guards.reach import Private
 from graphsurgeon._rewrite.cut import Cut
@@ -17,13 +18,15 @@ from graphsurgeon._rewrite.runtime.engine import MAX_VARIANTS, Engine
 from graphsurgeon._rewrite.runtime.module import Rewritten, signature_of
 from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
 from graphsurgeon._tape.changes import Change
-from graphsurgeon._tape.grammar import listed
+from graphsurgeon._tape.grammar import Site, listed
 from graphsurgeon._tape.sites import Target
 
 Shapes = dict[str, tuple[int, ...]]
 
 
-def split(fn: Any, args: Any, kwargs: Mapping[str, Any] | None = None, *, at: Any) -> tuple[nn.Module, nn.Module]:
+def split(
+    fn: Callable[..., Tree], args: tuple[Any, ...] | Tensor, kwargs: Mapping[str, Any] | None = None, *, at: Site
+) -> tuple[nn.Module, nn.Module]:
     """Two modules, `front` and `back`, such that `back(front(*args))` is `fn(*args)`. Both share `fn`'s parameters.
 
     `front` computes the sites in `at` and what they depend on, and returns a dict of every tensor that crosses the cut.
@@ -55,7 +58,7 @@ class _Examples(Private):
     def __init__(self) -> None:
         self.known: OrderedDict[Any, tuple[Shapes, Any, list[Tensor]]] = OrderedDict()
 
-    def add(self, shapes: Shapes, args: Any, kwargs: dict[str, Any]) -> None:
+    def add(self, shapes: Shapes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         template, tensors = tree.flatten((args, kwargs))
         copies = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
         self.known.setdefault(frozenset(shapes.items()), (shapes, template, copies))
@@ -72,12 +75,12 @@ class _Examples(Private):
                 yield tree.build(template, [_resized(tensor, dims, sizes) for tensor in tensors])
 
 
-def _outline(arguments: Any) -> Any:
+def _outline(arguments: Tree) -> object:
     template, tensors = tree.flatten(arguments)
     return tree.frozen(template), [tensor.shape for tensor in tensors]
 
 
-def _resized(tensor: Tensor, dims: Any, sizes: dict[int, int]) -> Tensor:
+def _resized(tensor: Tensor, dims: Sequence[int], sizes: dict[int, int]) -> Tensor:
     resized = tensor.detach()
     for dim, size in enumerate(tensor.shape):
         if dim in dims and size in sizes:
@@ -91,7 +94,7 @@ class _Half(Engine):
     name = "gs.split"
     needs_graph = True
 
-    def __init__(self, fn: Any, at: Any, examples: _Examples) -> None:
+    def __init__(self, fn: Callable[..., Tree], at: Site, examples: _Examples) -> None:
         super().__init__(fn)
         self._at, self._examples = at, examples
 
@@ -137,7 +140,9 @@ class _Front(_Half):
 class _Back(_Half):
     """The engine that computes the call's result, from the tensors that cross the cut."""
 
-    def arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
+    def arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], object]:
         (features,) = given if len(given := (*args, *kwargs.values())) == 1 else (None,)
         if not isinstance(features, Mapping) or not all(isinstance(value, Tensor) for value in features.values()):
             raise GraphSurgeonError(f"`back` takes one dict of tensors, as `front` returns it, with {self._keys()}.")
@@ -152,7 +157,7 @@ class _Back(_Half):
     def _keys(self) -> str:
         return "the keys " + listed(list(next(iter(self._examples.known.values()))[0]))
 
-    def trace(self, args: Any, kwargs: dict[str, Any], after_failure: bool) -> DryRun:
+    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], after_failure: bool) -> DryRun:
         (features,) = args
         shapes = {key: tuple(value.shape) for key, value in features.items()}
         if (found := self._stand_in_run(shapes)) is None:

@@ -60,7 +60,7 @@ def _simplified(step: Step) -> Step:
     return step
 
 
-def _overload(op: Any) -> str:
+def _overload(op: _torch.OpOverload) -> str:
     return "int" if op is aten.transpose_.default else op.name().partition(".")[2] or "default"
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit, Kernels
 from graphsurgeon._kernels.numbering import Numbering
@@ -101,7 +102,7 @@ def _record(node: Node, copies: bool, *tensors: Tensor) -> tuple[Any, Kernels]:
         return node.call(tensors), Kernels(tensors, audit.kernels)
 
 
-def _play(node: Node, kernels: Kernels, *tensors: Tensor) -> Any:
+def _play(node: Node, kernels: Kernels, *tensors: Tensor) -> Tree:
     playback = Playback([])
     playback.load(node, kernels, tensors, runs_updates=True)
     with node.modes.entered(), playback:

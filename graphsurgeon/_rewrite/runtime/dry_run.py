@@ -16,6 +16,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.tracing import local
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._capture.boundaries import Boundaries
 from graphsurgeon._capture.builder import Escaped
 from graphsurgeon._capture.record import Recording, record
@@ -43,11 +44,11 @@ class Effects:
     arguments: list[int]  # The containers that it fills, by their number.
     container_count: int
     objects: list[Any]
-    template: Any
+    template: Template
     returned: list[tuple[tree.Path, int]]  # Where the result holds one of the arguments' containers.
     node: Node
 
-    def apply(self, output: Any, tensors: Sequence[Tensor], containers: list[Any]) -> Any:
+    def apply(self, output: Tree, tensors: Sequence[Tensor], containers: list[Any]) -> Tree:
         spots, sequences, arguments = tree.build(
             self.template, [*containers[: self.container_count], *self.objects, *tensors]
         )
@@ -62,7 +63,7 @@ class Effects:
         return output
 
 
-def containers_of(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def containers_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     value = (args, tuple(kwargs.values()))
     return [container for _, container in tree.containers(value, tree.flatten(value)[0])]
 
@@ -71,7 +72,7 @@ def containers_of(args: Any, kwargs: dict[str, Any]) -> list[Any]:
 class DryRun:
     """A call that was recorded and then undone, with the Python state that it could read and what it assigned."""
 
-    fn: Any
+    fn: Callable[..., Tree]
     recording: Recording
     state: PythonState
     effects: Effects | None
@@ -102,10 +103,10 @@ class Unrecordable(Inexact):
 
 
 def dry_run(
-    fn: Any,
-    call: Callable[..., Any],
-    roots: Sequence[Any],
-    args: Any,
+    fn: Callable[..., Tree],
+    call: Callable[..., Tree],
+    roots: Sequence[object],
+    args: tuple[Any, ...],
     kwargs: dict[str, Any],
     changes: Changes | None = None,
 ) -> DryRun:
@@ -124,13 +125,18 @@ def dry_run(
     return dry
 
 
-def _classes_in(template: Any) -> list[type]:
+def _classes_in(template: Template) -> list[type]:
     is_box = type(template) is tree.Box
     return [template.cls, *(cls for item in template.items for cls in _classes_in(item))] if is_box else []
 
 
 def _attempt(
-    fn: Any, call: Any, roots: list[Any], template: Any, tensors: list[Tensor], changes: Any
+    fn: Callable[..., Tree],
+    call: Callable[..., Tree],
+    roots: list[Any],
+    template: Template,
+    tensors: list[Tensor],
+    changes: Changes | None,
 ) -> tuple[DryRun, list[str]]:
     """Also gives what the call changed that no assignment can repeat."""
     # Rolling back restores a tensor's contents, but not the history that a write in place gives it.
@@ -140,7 +146,7 @@ def _attempt(
     reach.add(roots, "an argument or a closed-over value")
     state = reach.state
 
-    def run(boundaries: Boundaries, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(boundaries: Boundaries, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         containers, modes = containers_of(args, kwargs), current_modes(attention=True)
         before = [tree.children(container) for container in containers]
         with Observer(reach, boundaries.builder).watching():
@@ -186,7 +192,7 @@ def _stand_in(tensor: Tensor) -> Tensor:
 
 
 def _effects(
-    boundaries: Boundaries, state: PythonState, containers: list[Any], before: list[dict[Any, Any]], output: Any
+    boundaries: Boundaries, state: PythonState, containers: list[Any], before: list[dict[Any, Any]], output: Tree
 ) -> Effects | None:
     spots, sequences = state.changes()
     after = [tree.children(container) for container in containers]

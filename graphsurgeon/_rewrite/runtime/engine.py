@@ -6,17 +6,18 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from graphsurgeon._base import tree
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.tracing import local
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
 from graphsurgeon._guards.reach import Private
 from graphsurgeon._portable import portable
 from graphsurgeon._rewrite.runtime.dry_run import DryRun, Unrecordable, dry_run
-from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport, Variant, call_key, without_shapes
+from graphsurgeon._rewrite.runtime.variant import Code, Key, RewriteReport, Variant, call_key, without_shapes
 
 MAX_VARIANTS = 16
 _TRANSIENT = (
@@ -51,13 +52,13 @@ class Engine(Private):
     needs_graph = False  # Otherwise `plain` gives the same result.
     repayment = 0.05
 
-    def __init__(self, fn: Any) -> None:
+    def __init__(self, fn: Callable[..., Tree]) -> None:
         self.fn = fn
         self._start()
 
     def _start(self) -> None:
         self.report = RewriteReport()
-        self._variants: list[tuple[Any, Variant]] = []  # The latest first.
+        self._variants: list[tuple[Key, Variant]] = []  # The latest first.
         self._debt = 0.0
         self._sightings: Counter[int] = Counter()  # By the hash of a key that has no variant yet.
         self._warned: set[str] = set()
@@ -74,37 +75,37 @@ class Engine(Private):
         """The code for calls like this one, or None if `plain` is as good."""
         raise NotImplementedError
 
-    def plain(self, *args: Any, **kwargs: Any) -> Any:
+    def plain(self, *args: Any, **kwargs: Any) -> Tree:
         """The call without a graph."""
         return self.fn(*args, **kwargs)
 
-    def roots(self) -> Sequence[Any]:
+    def roots(self) -> Sequence[object]:
         """What `plain` can reach besides `fn`."""
         return ()
 
-    def reaches(self) -> Sequence[Any]:
+    def reaches(self) -> Sequence[object]:
         return self.fn, *self.roots()
 
-    def arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         """The arguments for `fn`, and whatever else tells variants apart."""
         return args, kwargs, None
 
-    def trace(self, args: Any, kwargs: dict[str, Any], after_failure: bool) -> DryRun:
+    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], after_failure: bool) -> DryRun:
         return dry_run(self.fn, self.plain, self.roots(), args, kwargs)
 
     def original_graph(self, dry: DryRun) -> Callable[[], tuple[fx.Graph, bool]]:
         outline = dry.outline()
         return lambda: (outline(), True)
 
-    def method(self, bound: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self, bound: Callable[..., Tree]) -> Callable[..., Tree]:
         """What a method of the original is on the rewritten module."""
         return bound
 
-    def handed_out(self, value: Any, by: str) -> Any:
+    def handed_out(self, value: Tree, by: str) -> Tree:
         """A method of the original gave `value`."""
         return value
 
-    def removed(self) -> Collection[Any]:
+    def removed(self) -> Collection[nn.Module]:
         """The original's modules that no longer run."""
         return ()
 
@@ -117,7 +118,7 @@ class Engine(Private):
             variant.reset()
 
     @interruptible
-    def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         args, kwargs, extra = self.arguments(args, kwargs)
         if local.recorder is not None or local.editors:
             if not self.needs_graph:  # Let the outer trace or edit see the modules.
@@ -156,7 +157,7 @@ class Engine(Private):
                 raise
         return self._run(key, self._add_variant(key, template, args, kwargs, extra, True), tensors, args, kwargs)
 
-    def _waits_beside(self, key: Any) -> Variant | None:
+    def _waits_beside(self, key: Key) -> Variant | None:
         """A variant for other shapes, if this one has not yet come back often enough to be worth a trace."""
         family = without_shapes(key[0]), key[1]
         kin = [entry for entry in self._variants if (without_shapes(entry[0][0]), entry[0][1]) == family]
@@ -170,7 +171,7 @@ class Engine(Private):
         patience = _FIRST_CHECK if latest.run is None else 2 ** (traced + 1 - free)
         return latest if self._sightings[shapes] < patience else None
 
-    def _wait(self, kin: Variant, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _wait(self, kin: Variant, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if kin.run is None:  # Other shapes will most likely fare the same.
             self.report = kin.report
         elif len(self._sightings) > MAX_VARIANTS and max(self._sightings.values()) == 1:
@@ -179,7 +180,9 @@ class Engine(Private):
             self.report = RewriteReport(refused=["calls the original: it traces a new shape once that has come back"])
         return self.plain(*args, **kwargs)
 
-    def graph_for(self, args: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], list[Tensor]] | None:
+    def graph_for(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Callable[..., Tree], list[Tensor]] | None:
         """For `torch.compile`: a graph and its inputs, if running that is all there is to this call."""
         args, kwargs, extra = self.arguments(args, kwargs)
         template, tensors = tree.flatten((args, kwargs))
@@ -192,7 +195,15 @@ class Engine(Private):
         self.report = variant.report
         return variant.run, tensors
 
-    def _add_variant(self, key: Any, template: Any, args: Any, kwargs: Any, extra: Any, after_failure: bool) -> Variant:
+    def _add_variant(
+        self,
+        key: Key,
+        template: Template,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        extra: Any,
+        after_failure: bool,
+    ) -> Variant:
         with self._lock, self.hidden(), collector_paused():
             self.extra = extra
             try:
@@ -207,7 +218,9 @@ class Engine(Private):
             self._variants = [(key, variant), *self._variants[: MAX_VARIANTS - 1]]
         return variant
 
-    def _agreed_variant(self, template: Any, args: Any, kwargs: Any, after_failure: bool) -> Variant:
+    def _agreed_variant(
+        self, template: Template, args: tuple[Any, ...], kwargs: dict[str, Any], after_failure: bool
+    ) -> Variant:
         """Code serves only once a second recording agrees with its own. The first may have set something up."""
         dry = self.trace(args, kwargs, after_failure)
         for _ in range(2):
@@ -221,7 +234,7 @@ class Engine(Private):
                 return variant
         raise Unrecordable(f"{where} {_DIFFERS}", dry.state)
 
-    def _check_again(self, variant: Variant, args: Any, kwargs: Any, extra: Any) -> None:
+    def _check_again(self, variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any], extra: Any) -> None:
         with self._lock, self.hidden(), collector_paused():
             self.extra = extra
             try:
@@ -240,7 +253,9 @@ class Engine(Private):
                 f"{self.name} needs a graph of this call, and {reason}. Move that out of the rewritten call."
             ) from None
 
-    def _run(self, key: Any, variant: Variant, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(
+        self, key: Key, variant: Variant, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tree:
         if not self._variants or self._variants[0][1] is not variant:
             self._variants = [(key, variant), *(entry for entry in self._variants if entry[1] is not variant)]
         self.report = variant.report
@@ -258,7 +273,7 @@ class Engine(Private):
                 raise
         return self.plain(*args, **kwargs)  # The user's code may catch this error, or will raise it at its own line.
 
-    def _why_retracing(self, key: Any, failure: Inexact | None) -> str:
+    def _why_retracing(self, key: Key | None, failure: Inexact | None) -> str:
         alike = next((variant for known, variant in self._variants if known == key), None)
         what = (
             f"a value that reaches Python ({str(failure).partition(' was ')[0]})"
@@ -269,7 +284,7 @@ class Engine(Private):
         )
         return f"{what} changed so often that tracing again costs more than it saves"
 
-    def _fall_back(self, reason: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _fall_back(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         self._note_fallback(reason)
         return self.plain(*args, **kwargs)
 
@@ -280,6 +295,6 @@ class Engine(Private):
             self._warned.add(reason)
 
     @staticmethod
-    def hidden() -> Any:
+    def hidden() -> contextlib.AbstractContextManager[object]:
         """A dry run leaves no mark, so a trace around it need not know."""
         return contextlib.nullcontext() if local.recorder is None else local.recorder.builder.paused()

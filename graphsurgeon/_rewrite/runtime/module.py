@@ -4,13 +4,14 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, SupportsIndex
 
 import torch
 from torch import nn
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._rewrite.runtime.engine import Engine
 from graphsurgeon._rewrite.runtime.variant import RewriteReport
@@ -21,7 +22,11 @@ class Rewritten(nn.Module):
     """Shares the original's parameters, buffers, children and attributes. New modules live under `gs_edits`."""
 
     def __init__(
-        self, engine: Engine, signature: inspect.Signature | None, more: Any = (), edits: nn.Module | None = None
+        self,
+        engine: Engine,
+        signature: inspect.Signature | None,
+        more: Iterable[tuple[str, object]] = (),
+        edits: nn.Module | None = None,
     ) -> None:
         """`more` has further named values that the call uses, such as bound arguments."""
         nn.Module.__init__(self)
@@ -61,7 +66,7 @@ class Rewritten(nn.Module):
         Rewritten.__init__(self, engine, signature_of(engine.fn), edits=edits)
         return self
 
-    def _adopt(self, name: str, value: Any) -> None:
+    def _adopt(self, name: str, value: object) -> None:
         known = (*self.modules(), *self.parameters())
         if isinstance(value, (nn.Module, nn.Parameter)) and not any(value is other for other in known):
             while hasattr(self, name):
@@ -96,7 +101,7 @@ class Rewritten(nn.Module):
     def _install_forward(self) -> None:
         """On the instance, because its signature is the original's."""
 
-        def forward(self: Rewritten, /, *args: Any, **kwargs: Any) -> Any:
+        def forward(self: Rewritten, /, *args: Any, **kwargs: Any) -> Tree:
             return Rewritten.forward(self, *args, **kwargs)
 
         if (signature := self._gs_signature) is not None:
@@ -104,7 +109,7 @@ class Rewritten(nn.Module):
             forward.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
         vars(self)["forward"] = types.MethodType(forward, self)
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Tree:
         if not torch.compiler.is_compiling():
             return _call(self, args, kwargs)
         if not (torch.compiler.is_dynamo_compiling() or self._gs_engine.needs_graph):  # An export may have open sizes.
@@ -142,7 +147,7 @@ class Rewritten(nn.Module):
                     self._gs_original.train(mode)  # It may keep some of its children in eval mode.
         return self
 
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+    def _apply(self, fn: Callable[..., Tree], recurse: bool = True) -> Self:
         with self._entered_once() as is_first:
             if is_first:
                 self._gs_engine.convert(fn)
@@ -173,14 +178,14 @@ class Rewritten(nn.Module):
         is_method = isinstance(value, types.MethodType) and any(value.__self__ is m for m in original.modules())
         return self._method(value) if is_method else value
 
-    def _method(self, bound: Callable[..., Any]) -> Callable[..., Any]:
+    def _method(self, bound: Callable[..., Tree]) -> Callable[..., Tree]:
         """While it runs, the original has the edits, and holds their modules: `save_pretrained` has to find them."""
         run = self._gs_engine.method(bound)
         if run is bound:
             return bound
 
         @functools.wraps(bound)
-        def method(*args: Any, **kwargs: Any) -> Any:
+        def method(*args: Any, **kwargs: Any) -> Tree:
             original, children = self._gs_original, _torch.tables(self._gs_original)[2]
             with contextlib.ExitStack() as stack:
                 if EDITS in self._modules and EDITS not in children and not isinstance(original, nn.Sequential):
@@ -200,7 +205,7 @@ class Rewritten(nn.Module):
             setattr(original, name, value)
             self._keep_children_alike()
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: int | str | slice) -> Any:
         return self._gs_engine.handed_out(self._gs_original[key], "Indexing")
 
     __iter__ = None
@@ -208,7 +213,7 @@ class Rewritten(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in nn.Module.__getstate__(self).items() if name != "forward"}
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         original = getattr(type(self), "_gs_like", None)
         return (_blank, (original,), self.__getstate__()) if original else object.__reduce_ex__(self, protocol)
 
@@ -226,7 +231,7 @@ class _Delegated:
     def __init__(self, cls: type, name: str) -> None:
         self._cls, self._name = cls, name
 
-    def __get__(self, module: Rewritten | None, _: Any = None) -> Any:
+    def __get__(self, module: Rewritten | None, _: object = None) -> Any:
         return getattr(self._cls, self._name) if module is None else module.__getattr__(self._name)
 
 
@@ -256,16 +261,16 @@ def _has(module: nn.Module, name: str) -> bool:
     return hasattr(type(module), name) or hasattr(module, name)
 
 
-def _wraps(module: Any, original: nn.Module) -> bool:
+def _wraps(module: object, original: nn.Module) -> bool:
     return isinstance(module, Rewritten) and vars(module).get("_gs_original") is original
 
 
-def _graph_for(module: Rewritten, args: Any, kwargs: dict[str, Any]) -> Any:
+def _graph_for(module: Rewritten, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     module._keep_children_alike()
     return module._gs_engine.graph_for(args, kwargs)
 
 
-def _call(module: Rewritten, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call(module: Rewritten, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     module._keep_children_alike()
     return module._gs_engine(args, kwargs)
 
@@ -291,7 +296,7 @@ def _repeats(module: nn.Module) -> set[str]:
     return repeats | {name for name, _ in named if name.rpartition(".")[0] in gone}
 
 
-def _drop_repeats(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+def _drop_repeats(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     for name in _repeats(module):
         state.pop(prefix + name, None)
 
@@ -303,7 +308,7 @@ def _forgive_repeats(module: nn.Module, result: Any) -> None:
         ]
 
 
-def signature_of(fn: Any) -> inspect.Signature | None:
+def signature_of(fn: Callable[..., Tree]) -> inspect.Signature | None:
     """Without annotations, which need not survive pickling."""
     try:
         signature = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)

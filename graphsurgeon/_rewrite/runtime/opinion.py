@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._tape.tape import GUARD, LAYOUT_GUARD
 
@@ -17,7 +18,7 @@ class _Line(NamedTuple):
 
     where: str
     call: Any
-    result: Any
+    result: Tree
     reads_values: bool  # If so, other inputs may give another result, and then another call.
 
 
@@ -51,7 +52,7 @@ class Outline:
         return None if slot is None else other.tape.locate(user)
 
 
-def _plain(template: Any) -> Any:
+def _plain(template: Template) -> object:
     """Objects that each call may make anew count as equal if they are of one kind."""
     if type(template) is tree.Box:
         return template.cls.__name__, [*map(_plain, template.keys)], [*map(_plain, template.items)]

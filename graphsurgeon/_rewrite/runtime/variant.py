@@ -9,11 +9,14 @@ from torch import Tensor, fx
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes
+from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._guards.state import PythonState
 from graphsurgeon._replay.stale import Watch
 from graphsurgeon._rewrite.flow import DryFlow
 from graphsurgeon._rewrite.runtime.dry_run import DryRun, Effects, containers_of
 from graphsurgeon._rewrite.runtime.opinion import Outline
+
+Key = tuple[Any, ...]  # What tells one kind of call from another. Keys are compared, and cannot be hashed.
 
 
 @dataclass(eq=False)
@@ -33,7 +36,7 @@ class RewriteReport:
 class Code:
     """What a rewrite made of a dry run."""
 
-    run: Callable[..., Any]  # Takes the call's tensors.
+    run: Callable[..., Tree]  # Takes the call's tensors.
     flow: DryFlow
     nodes: Sequence[Any]  # Those of the flow's nodes that it runs.
     inputs: Sequence[int] | None = None  # The slots of the tensors that it takes, unless they are the arguments.
@@ -51,7 +54,7 @@ def layout(tensor: Tensor) -> tuple[Any, ...]:
     return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, _torch.is_leaf(tensor), geometry
 
 
-def call_key(template: Any, tensors: list[Tensor]) -> Any:
+def call_key(template: Template, tensors: list[Tensor]) -> Key:
     """Equal for calls that one recording covers, as far as their arguments and modes tell."""
     storages = _torch.storage_ids(tensors)
     modes = Modes(*current_modes(attention=True))._replace(saved_hooks=None), _torch.default_device()
@@ -59,7 +62,7 @@ def call_key(template: Any, tensors: list[Tensor]) -> Any:
     return tree.frozen(template), tuple(map(layout, tensors)), tuple(map(storages.index, storages)), modes, attributes
 
 
-def without_shapes(key: Any) -> Any:
+def without_shapes(key: Key) -> object:
     template, layouts, *rest = key
     return template, [each[:-1] for each in layouts], rest
 
@@ -67,7 +70,7 @@ def without_shapes(key: Any) -> Any:
 class Variant:
     """The code for one kind of call, and its guards."""
 
-    def __init__(self, state: PythonState, template: Any, code: Code | None, report: RewriteReport) -> None:
+    def __init__(self, state: PythonState, template: Template, code: Code | None, report: RewriteReport) -> None:
         self.state, self.report = state, report
         self._template = template  # The key holds the ids of its constants.
         self.run = None if code is None else code.run
@@ -146,7 +149,7 @@ class Variant:
             self.state.accept()
         return True
 
-    def __call__(self, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+    def __call__(self, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         """If a guard inside the graph fails, what ran before it is undone."""
         assert self.run is not None
         random = [(generator, generator.get_state()) for generator in self._generators] if self._draws else []
