@@ -19,11 +19,13 @@ class Census:
     key: Key
     template: Template  # The key holds the ids of its constants.
     misses: int = 0  # The calls of this kind that had no counts.
+    _is_steered: bool = False
     _state: PythonState | None = None
     _counts: Counter[Rule] | None = None
 
     def take(self, dry: DryRun, counts: Counter[Rule] | None) -> None:
-        self._state, self._counts = (None, None) if _is_steered(dry) else (dry.state, counts)
+        self._is_steered = _values_may_steer(dry)
+        self._state, self._counts = (None, None) if self._is_steered else (dry.state, counts)
 
     def counts(self) -> Counter[Rule] | None:
         """None unless the Python state is as the dry run found it."""
@@ -32,10 +34,10 @@ class Census:
     @property
     def is_due(self) -> bool:
         """Whether to try a dry run. Each new try waits twice as long."""
-        return self.misses > 1 and self.misses.bit_count() == 1
+        return not self._is_steered and self.misses > 1 and self.misses.bit_count() == 1
 
 
-def _is_steered(dry: DryRun) -> bool:
+def _values_may_steer(dry: DryRun) -> bool:
     """Whether a call on tensors with other values may go another way. What is made from sizes alone cannot differ."""
     tape = dry.tape
     free = {tape.storages[slot] for slot in (*tape.arguments.outputs, *tape.externals)}
