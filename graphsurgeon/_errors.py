@@ -49,8 +49,7 @@ class Inexact(GraphSurgeonError):
 def require_call(caller: str, fn: object, args: object, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(args, torch.Tensor):
         args = (args,)
-    if not callable(fn):
-        raise GraphSurgeonError(f"{caller} needs a module or a function to call, and got a {type(fn).__name__}.")
+    require_callable(caller, fn)
     if not isinstance(args, tuple) or not isinstance(kwargs, Mapping | None):
         raise GraphSurgeonError(
             f"{caller} takes a tuple of arguments and a dict of keywords, and got a {type(args).__name__} and a "
@@ -61,7 +60,7 @@ def require_call(caller: str, fn: object, args: object, kwargs: object) -> tuple
 
 def require_callable(caller: str, fn: object) -> None:
     if not callable(fn):
-        raise GraphSurgeonError(f"{caller} needs a module or a function, and got a {type(fn).__name__}.")
+        raise GraphSurgeonError(f"{caller} needs a module or a function to call, and got a {type(fn).__name__}.")
 
 
 def require_count(least: int = 1, **options: object) -> None:

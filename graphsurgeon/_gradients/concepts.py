@@ -88,8 +88,9 @@ def tcav(
 ) -> Concepts:
     """How much each concept, as it is represented at each site, raises a class's logit for `inputs`.
 
-    Each example goes through the model once, in eval mode, and those of concepts only as far as the deepest site. Data
-    is a tensor, a Dataset, a DataLoader or a list of batches. Of (example, label) pairs, the example is taken.
+    Each example goes through the model once, in eval mode. After the first chunk, those of concepts go only as far as
+    the deepest site. Data is a tensor, a Dataset, a DataLoader or a list of batches. Of (example, label) pairs, the
+    example is taken.
 
     Args:
         model: A module, or any callable that takes a batch.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from graphsurgeon._autograd.live_graph import autograd_graph
+from graphsurgeon._autograd.live_graph import LeafNames, autograd_graph
 from graphsurgeon._base import tree
 from graphsurgeon._dependence.queries import Dependencies, Elements
 from graphsurgeon._errors import GraphSurgeonError, require_count
@@ -19,7 +19,7 @@ from graphsurgeon._report.changes import before_and_after
 from graphsurgeon._report.colours import ColorBy, Scale, measure, spelled
 from graphsurgeon._report.fold import fold, has_inner_change
 from graphsurgeon._report.simplify import height, with_blocks, without_views
-from graphsurgeon._report.sketch import Drawable, LeafNames, Sketch, autograd_sketch, run_sketch
+from graphsurgeon._report.sketch import Drawable, Sketch, autograd_sketch, run_sketch
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._run.run import Run
 from graphsurgeon._tape.grammar import fits, unknown

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from torch import Tensor, fx, nn
+from torch import fx
 
 from graphsurgeon._autograd.timeline import Scope
 from graphsurgeon._base.tables import scaled
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
     import networkx
 
 Drawable: TypeAlias = Run | Graph | Rewritten | Tree
-LeafNames: TypeAlias = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None
 _Shape: TypeAlias = tuple[int, ...] | None  # A nested tensor has none.
 
 TIMES, ELLIPSIS = "\N{MULTIPLICATION SIGN}", "\N{HORIZONTAL ELLIPSIS}"

@@ -1,12 +1,13 @@
 """Make the user's call once, and multiply by its Jacobian through the autograd graph that it leaves."""
 
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._autograd.history import nodes_behind
 from graphsurgeon._base import tree
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.lowering import Lowering
@@ -55,14 +56,8 @@ class Products:
         self._lowering.graph.release()
 
     def has_custom_backward(self) -> bool:
-        stack, seen = [self.output.grad_fn], set[Any]()
-        while stack:
-            if (node := stack.pop()) is not None and node not in seen:
-                if isinstance(node, torch.autograd.function.BackwardCFunction):
-                    return True
-                seen.add(node)
-                stack += [each for each, _ in node.next_functions]
-        return False
+        nodes = nodes_behind([self.output.grad_fn])
+        return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
 
     def entries(self, coloring: Coloring, batched: bool) -> Tensor:
         output, source = self.output, self.source

@@ -5,10 +5,11 @@ import re
 from importlib.resources import files
 from string import Template
 
+from graphsurgeon._autograd.live_graph import LeafNames
 from graphsurgeon._report.colours import ColorBy
 from graphsurgeon._report.page.encode import encode
 from graphsurgeon._report.page.views import views_of
-from graphsurgeon._report.sketch import Drawable, LeafNames
+from graphsurgeon._report.sketch import Drawable
 
 
 def page_html(thing: Drawable, *, params: LeafNames = None, color_by: ColorBy | None = None) -> str:

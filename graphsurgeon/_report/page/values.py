@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
-from graphsurgeon._autograd.live_graph import autograd_graph
+from graphsurgeon._autograd.live_graph import LeafNames, autograd_graph
 from graphsurgeon._autograd.timeline import attach
 from graphsurgeon._base import tree
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._debug.observation import Observation
-from graphsurgeon._report.sketch import LeafNames
 from graphsurgeon._run.run import Run, require_run
 from graphsurgeon._tape.tape import Node
 

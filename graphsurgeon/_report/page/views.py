@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import fx, nn
 
-from graphsurgeon._autograd.live_graph import autograd_graph
+from graphsurgeon._autograd.live_graph import LeafNames, autograd_graph
 from graphsurgeon._base import tree
 from graphsurgeon._base.tables import scaled
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn
@@ -20,7 +20,6 @@ from graphsurgeon._report.page.values import PageValues
 from graphsurgeon._report.sketch import (
     Drawable,
     Enclosure,
-    LeafNames,
     Sketch,
     autograd_sketch,
     fx_graph,
