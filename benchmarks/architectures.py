@@ -218,7 +218,9 @@ class Case:
 
     def layers(self) -> list[str]:
         """The convolutions and linear layers that run, from the middle one on."""
-        paths = {module: path for path, module in self.eager.named_modules() if isinstance(module, (nn.Conv2d, nn.Linear))}
+        paths = {
+            module: path for path, module in self.eager.named_modules() if isinstance(module, (nn.Conv2d, nn.Linear))
+        }
         called: dict[str, None] = {}
         hooks = [each.register_forward_hook(lambda m, *_: called.setdefault(paths[m])) for each in paths]
         with torch.no_grad():

@@ -1,6 +1,8 @@
 """Per-sample gradients beside vmap, batched autograd, Opacus and a loop; and TCAV beside Captum."""
 
 import copy
+import itertools
+import math
 import tempfile
 import time
 import warnings
@@ -219,4 +221,30 @@ def planted_concepts(settings: Settings) -> Iterator[Row]:
         yield Row(f"TCAV, {count} planted concepts, shift {shift}", "percent with p < 0.05", 100 * found / count)
 
 
-PARTS = (per_sample, memory_of_norms, memory_of_gram, concepts, false_positives, planted_concepts)
+def _stripes(count: int) -> Tensor:
+    angle, frequency, phase = torch.rand(3, count, 1, 1, 1)
+    rows, columns = torch.meshgrid(*[torch.arange(224.0)] * 2, indexing="ij")
+    along = rows * (math.pi * angle).sin() + columns * (math.pi * angle).cos()
+    return 1.5 * (along * (0.2 + 0.4 * frequency) + 2 * math.pi * phase).sin().sign().expand(-1, 3, -1, -1)
+
+
+def _blobs(count: int) -> Tensor:
+    return F.interpolate(torch.randn(count, 3, 7, 7), 224, mode="bicubic")
+
+
+def zebra(settings: Settings) -> Iterator[Row]:
+    """Stripes plainly raise a pretrained resnet18's logit for the zebra, which is class 340."""
+    if settings.offline or settings.small:
+        return
+    import timm
+
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).to(settings.device).eval()
+    concepts = {"stripes": _stripes(30), "other blobs": _blobs(30)}
+    options: dict[str, Any] = {"random": _blobs(90), "sites": ["layer3", "layer4"], "target": 340, "progress": False}
+    found = gs.tcav(model, (_stripes(20) + _blobs(20)) / 2, concepts=concepts, **options)
+    for name, site in itertools.product(concepts, options["sites"]):
+        result = found[name, site]
+        yield Row(f"TCAV for the zebra: {name}, {site}", "p", result.p_value, note=f"score {result.score:.2f}")
+
+
+PARTS = (per_sample, memory_of_norms, memory_of_gram, concepts, false_positives, planted_concepts, zebra)

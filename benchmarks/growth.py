@@ -33,7 +33,7 @@ class Unrolled(nn.Module):
         return h
 
 
-def _timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
+def timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
     gc.collect()
     memory, start = resident_bytes(), time.perf_counter()
     result = work()
@@ -51,7 +51,7 @@ def at_size(ops: int, device: str) -> Iterator[Row]:
         "draw": lambda: gs.draw(made["trace"]).pipe("svg"),
         "dependencies": lambda: gs.dependencies(made["trace"], 0)[0],
     }.items():
-        made[name], seconds, memory = _timed(work)
+        made[name], seconds, memory = timed(work)
         yield Row(
             f"growth: {name}, {ops:,} ops",
             "microseconds an op",

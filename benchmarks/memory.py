@@ -7,7 +7,7 @@ import torch
 
 import graphsurgeon as gs
 from benchmarks.models import distilgpt2
-from benchmarks.timing import Row, Settings
+from benchmarks.timing import Row, Settings, Work
 from graphsurgeon._demo import RayField, rays, with_rerun
 
 
@@ -27,6 +27,22 @@ def _live_tensor_bytes() -> int:
     return sum(blocks.values())
 
 
+def growth_over(name: str, step: Work, settings: Settings) -> Row:
+    """After a tenth as many steps to warm up."""
+    steps = settings.size(10, 100 if settings.quick else 1000)
+    gc.collect()
+    gc.disable()
+    try:
+        for count in range(-steps // 10, steps):
+            if count == 0:
+                before = _bytes_in_use(settings.device)
+            step()
+        growth = (_bytes_in_use(settings.device) - before) / 1e6
+    finally:
+        gc.enable()
+    return Row(f"{name}: {steps} steps, collector off", "MB of growth", growth)
+
+
 def measure(settings: Settings) -> Iterator[Row]:
     model, _ = distilgpt2(settings)
     ids = torch.randint(50_000, (1, 256), device=settings.device)
@@ -39,15 +55,6 @@ def measure(settings: Settings) -> Iterator[Row]:
         del run
 
     field, (d, x) = RayField(3, settings.size(16, 512)).to(settings.device), rays(256, settings.device)
-    steps = 100 if settings.quick else 1000
-    gc.collect()
-    gc.disable()
-    try:
-        for step in range(100 + steps):
-            if step == 100:
-                before = _bytes_in_use(settings.device)
-            sum(y.sum() for y in with_rerun(field, d, x)).backward()
-        growth = (_bytes_in_use(settings.device) - before) / 1e6
-    finally:
-        gc.enable()
-    yield Row(f"{steps} trace, rerun, backward steps, collector off", "MB of growth", growth)
+    yield growth_over(
+        "trace, rerun, backward", lambda: sum(y.sum() for y in with_rerun(field, d, x)).backward(), settings
+    )
