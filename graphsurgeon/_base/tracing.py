@@ -6,10 +6,11 @@ from typing import Any
 
 
 class _ThisThread(threading.local):
-    """The recording, the dry run and the edits that are in progress in the current thread."""
+    """What the library has in progress in the current thread."""
 
     recorder: Any = None
     reach: Any = None  # What the dry run in progress can read.
+    keeps_values = False  # Whether a sparse derivative is in progress, which holds every value of its call.
     editors: tuple[Any, ...] = ()  # Those of the rewritten modules whose original code is running, outermost first.
 
 

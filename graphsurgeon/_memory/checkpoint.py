@@ -112,6 +112,9 @@ class _Checkpoint(Engine):
         if _torch.saved_tensor_hooks() is not None or _torch.in_func_transform() or _torch.in_forward_ad():
             reason = "it runs under other saved-tensor hooks, `torch.func` or forward-mode AD, so no budget holds"
             return self._fall_back(reason, args, kwargs)
+        if local.keeps_values:
+            reason = "it runs inside gs.jacobian or gs.hessian, which keep every value, so no budget holds"
+            return self._fall_back(reason, args, kwargs)
         tensors = tree.flatten((args, kwargs))[1]
         dense = [tensor for tensor in tensors if _torch.is_dense(tensor)]
         kinds = [(t.dtype, t.device, t.requires_grad, t.ndim) for t in dense]

@@ -9,6 +9,7 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import nodes_behind
 from graphsurgeon._base import tree
+from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.lowering import Lowering
 from graphsurgeon._sparse.coloring import Coloring
@@ -36,8 +37,12 @@ class Products:
         # A tensor of its own, since the call may also reach `point` by another name.
         self.source = point.clone() if is_tracked else point.detach().clone().requires_grad_()
         given = [self.source, *(each for each in tree.flatten(others)[1] if each.is_floating_point())]
-        with Varying(given) as varying:
-            self.output = output = compute(self.source.clone(), self.source)
+        outer, local.keeps_values = local.keeps_values, True
+        try:
+            with Varying(given) as varying:
+                self.output = output = compute(self.source.clone(), self.source)
+        finally:
+            local.keeps_values = outer
         self._create_graph = is_tracked or (tracks and (varying.met_weights or any(t.requires_grad for t in given[1:])))
         # One backward pass shows the pattern. Its seed is random, so that its result can check the entries as well.
         draws = torch.rand(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")

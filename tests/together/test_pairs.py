@@ -294,9 +294,19 @@ def test_per_sample_gradients(name):
     assert_close(part.gram(whole), expected.flip(0) @ expected.T)
 
 
-@every_subject
+@pytest.mark.parametrize("name", [name for name in SUBJECTS if "checkpoint" not in name])
 def test_sparse_derivatives(name):
-    subject = Subject(name)
+    _check_sparse_derivatives(Subject(name))
+
+
+def test_no_budget_holds_inside_a_sparse_derivative():
+    subject = Subject("checkpoint of ops edited")
+    with pytest.warns(gs.FallbackWarning, match="inside gs.jacobian"):
+        _check_sparse_derivatives(subject)
+    assert subject.saved()[1] > 0
+
+
+def _check_sparse_derivatives(subject):
     jacobian, hessian = gs.jacobian(subject.module), gs.hessian(lambda x: subject.module(x).square().sum())
     for differentiable in (False, True):
         x = batch()
@@ -317,8 +327,9 @@ def test_debugging(name):
     nn.init.zeros_(model.head.weight)
     assert gs.compare(gs.trace(module, x), gs.trace(subject.twin, x)).first.site == "head"
     assert gs.why_no_grad(module, x, wrt=model.stem.weight).kind == "zero"
-    nn.init.constant_(model.blocks[1].conv.weight, 1e308)
-    assert "blocks.1.conv" in str(gs.find_nonfinite(gs.trace(module, 100 * x)))
+    for weight in model.head.parameters():
+        nn.init.constant_(weight, 1.7e308)
+    assert "within='head'" in str(gs.find_nonfinite(gs.trace(module, x)))
 
 
 @every_subject
