@@ -16,7 +16,7 @@ from graphsurgeon._rewrite.claims import Claim
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._tape.aliases import Group
 from graphsurgeon._tape.dynamic import has_dynamic_shape
-from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GUARD, HELPER, LAYOUT_GUARD, Node, Tape
+from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GRAD, GUARD, HELPER, LAYOUT_GUARD, Node, Tape
 
 KEPT = object()  # In `Flow.shared`: memory that outlives the call.
 
@@ -104,7 +104,10 @@ class Flow:
         return slot
 
     def redirect(self, others: Mapping[int, int]) -> None:
-        """The readers of these slots read others from now on."""
+        """The readers of these slots read others from now on.
+
+        It checks nothing. Beware of slots that are written, `exposed` or `differentiated`, or made under other modes.
+        """
         self.real = [others.get(slot, slot) for slot in self.real]
 
     def drop(self, node: Node, note: str) -> None:
@@ -135,6 +138,11 @@ class Flow:
         memory = {storages[slot] for slot in given}
         makers = (node for node in self.nodes if not self._aliases_input(node))
         return given.union(slot for node in makers for slot in node.outputs if storages[slot] in memory)
+
+    def differentiated(self) -> set[int]:
+        """The slots that an inner `autograd.grad` differentiates by. Each must keep the very users that it has."""
+        grads = (node for node in self.nodes if node.kind is GRAD)
+        return {self.real[node.inputs[ref]] for node in grads for ref in tree.refs(node.args[1])}
 
     def makes_exposed_view(self, node: Node) -> bool:
         """A copy cannot stand in for such a result, which shares memory with its base."""
@@ -170,6 +178,7 @@ class Flow:
         return bool(node.draws or node.writes) or node.kind in (GUARD, LAYOUT_GUARD, FUNCTION)
 
     def groups(self, node: Node) -> set[Group]:
+        """The groups of aliases that its tensors belong to. There are none unless something writes to one of them."""
         return {self.group_of[slot] for slot in (*node.inputs, *node.outputs) if slot in self.group_of}
 
     def name(self, node: Node) -> str:

@@ -6,12 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from graphsurgeon import _torch
-from graphsurgeon._base import tree
 from graphsurgeon._kernels.numbering import Numbering
 from graphsurgeon._rewrite.flow import KEPT, AnyFlow, Flow, Helper, changed, tracked_copy
 from graphsurgeon._rewrite.passes import PASSES, TapeStage
 from graphsurgeon._rewrite.passes.keys import call_key, kernels_key
-from graphsurgeon._tape.tape import FUNCTION, GRAD, OP, Node
+from graphsurgeon._tape.tape import FUNCTION, OP, Node
 
 
 @PASSES.add(TapeStage.MERGE)
@@ -70,8 +69,7 @@ class _Repeats:
         self._writers: dict[Any, int] = {}  # By group, the latest.
         self._by_elements: dict[Hashable, Node] = {}
         self._by_whole: dict[Hashable, Node] = {}
-        grads = (node for node in flow.nodes if node.kind is GRAD)
-        self._differentiated = {flow.real[node.inputs[ref]] for node in grads for ref in tree.refs(node.args[1])}
+        self._differentiated = flow.differentiated()
         for node in flow.nodes:
             self._visit(node)
             self._writers.update(dict.fromkeys(flow.tape.aliases.written_by.get(node.index, ()), node.index))
