@@ -3,6 +3,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from tests.searches import is_drawn
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -10,6 +12,16 @@ settings.load_profile("seeded")
 # Hypothesis also draws the constants of whatever modules are loaded, so examples would depend on the order of tests.
 providers.is_local_module_file = lambda _: False
 torch.set_num_threads(1)  # The models are tiny, and the tests run in parallel.
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_kept(item):
+        return not (item.get_closest_marker("search") and hasattr(item, "callspec")) or is_drawn(item.name)
+
+    if any("::" in argument for argument in config.args):
+        return  # A test that is asked for by name runs.
+    config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+    items[:] = filter(is_kept, items)
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 import graphsurgeon as gs
 from tests.compile.twins import always_compiled, first_order
 from tests.oracle import assert_close, tensors_in
+from tests.searches import SHARE, is_drawn
 
 
 def _rerun(model):
@@ -66,7 +67,7 @@ def check(model, sample, feature):
 
 def main(limit):
     checked, failures = 0, []
-    for info in module_db:
+    for info in (info for info in module_db if is_drawn(info.name)):
         for training in (True, False)[: 1 + info.train_and_eval_differ]:
             samples = info.module_inputs_func(info, "cpu", torch.float64, True, training)
             samples = [each for each in samples if each.forward_input and each.forward_input.args]
@@ -80,7 +81,7 @@ def main(limit):
                     except Exception:
                         failures.append(f"{info.name} {sample.desc} {feature}\n{traceback.format_exc(-2)[-600:]}")
     print(f"{checked} checks, {len(failures)} failures", *failures, sep="\n")
-    return bool(failures) or checked < 500
+    return bool(failures) or checked < 500 * min(1, SHARE)
 
 
 if __name__ == "__main__":

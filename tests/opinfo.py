@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 import graphsurgeon as gs
 from tests.elements.perturbation import NoTrialRan, by_perturbation, by_rules
+from tests.searches import SHARE, is_drawn
 
 MAX_INPUTS, MAX_OUTPUTS = 130, 2000
 UNFIT = ("empty", "new_empty", "resize", "jiterator", "as_strided.partial")  # They read undefined memory, or need CUDA.
@@ -59,7 +60,7 @@ def covered_samples(info):
 def main(limit):
     untried = []  # Samples that no other input suits.
     checked, loose, missed = [], [], []
-    for info in op_db:
+    for info in (info for info in op_db if is_drawn(info.full_name)):
         for _, (fn, inputs, claimed) in zip(range(limit), covered_samples(info), strict=False):
             try:
                 truth = by_perturbation(fn, inputs, claimed, trials=6 if limit == 1 else 60)
@@ -73,7 +74,7 @@ def main(limit):
     print("With extras:", *dict.fromkeys(loose))
     print("With misses:", *dict.fromkeys(missed))
     print("Not checked:", *dict.fromkeys(untried))
-    return bool(missed) or len(set(checked)) < 300
+    return bool(missed) or len(set(checked)) < 300 * min(1, SHARE)
 
 
 if __name__ == "__main__":

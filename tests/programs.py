@@ -1,6 +1,5 @@
 """Generated programs with views, writes, randomness and shared values, and an eager oracle for changes to them."""
 
-import os
 from dataclasses import dataclass
 
 import torch
@@ -155,6 +154,3 @@ class Setup:
     def call(self):
         torch.manual_seed(0)
         return self.program(self.x, self.y)
-
-
-EXAMPLES = int(os.environ.get("GS_EXAMPLES", "300"))

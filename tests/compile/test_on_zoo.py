@@ -1,7 +1,6 @@
 """`compile` on the awkward models and on generated programs, against eager PyTorch."""
 
 import copy
-import os
 import warnings
 
 import pytest
@@ -15,9 +14,9 @@ from tests.compile.twins import always_compiled, assert_same_gradients, first_or
 from tests.on_zoo import assert_twins_agree, flip_mode, new_attribute, other_input
 from tests.oracle import assert_close, assert_same_at_every_order, tensors_in
 from tests.programs import Setup
+from tests.searches import share_of
 from tests.zoo import build, every_case, random_state
 
-EXAMPLES = int(os.environ.get("GS_EXAMPLES", "300"))
 DECLINED = {"checkpointed": "is checkpointed", "transformer_encoder_fast_path": "nested"}
 
 
@@ -25,7 +24,9 @@ def twice(fn):
     return lambda *args, **kwargs: (fn(*args, **kwargs), fn(*args, **kwargs))
 
 
-@pytest.mark.parametrize("repeat", [lambda fn: fn, twice], ids=["once", "twice"])
+@pytest.mark.parametrize(
+    "repeat", [lambda fn: fn, pytest.param(twice, marks=pytest.mark.search)], ids=["once", "twice"]
+)
 @every_case
 def test_a_compiled_model_follows_its_twin(name, repeat):
     if repeat is twice and name.endswith("cached"):
@@ -57,7 +58,8 @@ def test_a_compiled_model_follows_its_twin(name, repeat):
         assert_twins_agree(found, case, expected, twin)
 
 
-@settings(max_examples=EXAMPLES)
+@pytest.mark.search
+@settings(max_examples=share_of(300))
 @given(programs.training_steps, st.booleans(), st.sets(st.integers(0, 2), min_size=1))
 def test_generated_programs_equal_eager(steps, repeat, used):
     steps = [(name, first + shift, second) for name, first, second in steps for shift in range(1 + repeat)][:12]

@@ -42,7 +42,9 @@ def test_losses_with_inner_gradients_need_fewer_flops(build, least, device):
         assert saving(step, work.loss, work.inputs, inputs=weights) >= least
 
 
-@pytest.mark.parametrize("build", [losses.signed_distance, losses.burgers, losses.navier_stokes])
+@pytest.mark.parametrize(
+    "build", [losses.signed_distance, losses.burgers, pytest.param(losses.navier_stokes, marks=pytest.mark.search)]
+)
 def test_a_warm_step_needs_no_more_memory_than_eager(build):
     work = build(512)
     step = gs.compile(work.loss)

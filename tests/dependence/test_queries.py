@@ -14,6 +14,7 @@ from tests import programs, zoo
 from tests.elements.perturbation import check
 from tests.models import Masked, Tagged
 from tests.oracle import costly_kernels_run_by, tensors_in
+from tests.searches import share_of
 
 
 def test_a_matrix_product(device):
@@ -170,7 +171,8 @@ def test_nothing_is_missed_in_the_zoo(name):
         assert torch.equal(before[~mask], after[~mask])
 
 
-@settings(max_examples=60)
+@pytest.mark.search
+@settings(max_examples=share_of(60))
 @given(programs.steps)
 def test_nothing_is_missed_in_generated_programs(steps):
     steps = [step for step in steps if step[0] not in ("branch", "inner_grad")]

@@ -74,6 +74,7 @@ def test_opened_attention_equals_the_fused_kernels(norm_first, masks):
     assert_close([lower(held).values[slot].tensor() for slot in held.tape.result.outputs], run.output, 1e-5)
 
 
+@pytest.mark.search
 def test_pytorchs_own_samples():
     pytest.importorskip("expecttest")
     root = Path(__file__).parents[2]

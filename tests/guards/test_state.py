@@ -14,7 +14,7 @@ import graphsurgeon as gs
 from graphsurgeon._guards import observer
 from tests.guards.programs import REWRITES, generated, outcome
 from tests.oracle import assert_close, kernels_run_by
-from tests.programs import EXAMPLES
+from tests.searches import share_of
 
 # Each has what sets the state up, what forward multiplies by, and what changes between calls.
 GUARDED = {
@@ -134,7 +134,8 @@ def test_state_that_no_guard_can_follow(name, rewrite, tmp_path):
     assert outcome(tmp_path, rewrite, *UNGUARDABLE[name]) == expected
 
 
-@pytest.mark.parametrize("seed", range(max(1, EXAMPLES // 3)))
+@pytest.mark.search
+@pytest.mark.parametrize("seed", range(max(100, share_of(100))))
 def test_generated_state(seed, tmp_path):
     chooser = random.Random(seed)
     rewrite, program = chooser.choice(list(REWRITES)), generated(chooser)

@@ -17,7 +17,8 @@ from graphsurgeon._memory.planner import DropPlanner
 from tests import programs
 from tests.on_zoo import state_of
 from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by, loss_of
-from tests.programs import EXAMPLES, Setup
+from tests.programs import Setup
+from tests.searches import share_of
 from tests.zoo import build, every_case
 
 pytestmark = pytest.mark.filterwarnings("ignore:gs.checkpoint. the budget does not cover")
@@ -48,7 +49,8 @@ def test_the_awkward_models(name, monkeypatch):
         assert_close(state_of(case), state, tolerance)
 
 
-@settings(max_examples=EXAMPLES // 2)
+@pytest.mark.search
+@settings(max_examples=share_of(150))
 @given(programs.steps, st.integers(0, 99), st.booleans())
 @example([("add", 0, 0)] * 6 + [("transpose", 2, 0), ("add", 0, 0), ("transpose", 1, 0), ("add_", 2, 0)], 0, False)
 def test_generated_programs(steps, seed, frees):

@@ -55,7 +55,9 @@ def halved(case, twin, name):
 FIXED_BATCH = ("dropout", "writes_through_views", "chosen_attention_backend")
 
 
-@pytest.mark.parametrize("rewrite", [optimized, bound, edited, halved])
+@pytest.mark.parametrize(
+    "rewrite", [optimized, *(pytest.param(each, marks=pytest.mark.search) for each in (bound, edited, halved))]
+)
 @every_case
 def test_a_rewrite_follows_its_twin_through_changes(name, rewrite):
     case, twin = build(name), build(name)

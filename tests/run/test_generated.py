@@ -2,6 +2,7 @@
 
 import warnings
 
+import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 import graphsurgeon as gs
 from tests import programs
 from tests.oracle import assert_close, assert_same_at_every_order, gradients, loss_of
-from tests.programs import EXAMPLES, Setup
+from tests.programs import Setup
+from tests.searches import share_of
 
 
 def eager(steps, history, grad):
@@ -26,7 +28,8 @@ def eager(steps, history, grad):
     return twin, output
 
 
-@settings(max_examples=EXAMPLES)
+@pytest.mark.search
+@settings(max_examples=share_of(300))
 @given(programs.steps, st.lists(programs.edits, min_size=1, max_size=3), st.booleans(), st.booleans(), st.booleans())
 def test_reruns_equal_eager(steps, chain, no_grad, backward, keep):
     eager(steps, [], not no_grad)
@@ -53,7 +56,8 @@ def test_reruns_equal_eager(steps, chain, no_grad, backward, keep):
         assert_close([setup.program.state, setup.y, setup.constant, torch.get_rng_state()], state, 0)
 
 
-@settings(max_examples=EXAMPLES // 3)
+@pytest.mark.search
+@settings(max_examples=share_of(100))
 @given(programs.steps, programs.edits)
 def test_every_site_reads_as_it_was_at_that_point(steps, edits):
     eager(steps, [], True)
@@ -71,7 +75,8 @@ def test_every_site_reads_as_it_was_at_that_point(steps, edits):
         assert_close([run[site] for site in seen], list(seen.values()))
 
 
-@settings(max_examples=EXAMPLES // 2)
+@pytest.mark.search
+@settings(max_examples=share_of(150))
 @given(programs.steps, st.sampled_from(["optimize", "partial"]))
 def test_rewritten_programs_equal_eager(steps, kind):
     steps = [(name, first + repeat, second) for name, first, second in steps[:7] for repeat in (0, 1)]  # Much to merge.

@@ -125,6 +125,7 @@ def test_the_fx_graph_runs(name):
     )
 
 
+@pytest.mark.search
 def test_modules_on_pytorchs_own_samples():
     pytest.importorskip("expecttest")
     command = [sys.executable, "-m", "tests.module_samples"]

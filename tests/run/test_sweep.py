@@ -15,7 +15,7 @@ from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.cost import count_flops
 from tests import programs, zoo
 from tests.oracle import assert_close, costly_kernels_run_by
-from tests.programs import EXAMPLES
+from tests.searches import share_of
 from tests.sweeps import assert_like_reruns, nudged
 
 
@@ -128,7 +128,8 @@ _indices = st.sampled_from([(0, 1), (2,), (slice(None), 0), (slice(1), slice(1, 
 _changes = st.lists(st.lists(st.tuples(st.integers(0, 30), _indices), max_size=2), min_size=1, max_size=4)
 
 
-@settings(max_examples=EXAMPLES)
+@pytest.mark.search
+@settings(max_examples=share_of(300))
 @given(programs.steps, _changes, st.booleans())
 def test_generated_programs_with_partial_changes(steps, edits, as_values):
     setup = programs.Setup.of([step for step in steps if step[0] != "inner_grad"])
@@ -239,7 +240,8 @@ def test_a_site_past_a_branch():
         run.sweep(changes, of="low")
 
 
-@settings(max_examples=EXAMPLES)
+@pytest.mark.search
+@settings(max_examples=share_of(300))
 @given(programs.steps, _changes, st.integers(0, 30), st.booleans())
 def test_generated_programs_read_at_a_site(steps, edits, read, differentiable):
     setup = programs.Setup.of([step for step in steps if step[0] != "inner_grad"])
