@@ -56,15 +56,24 @@ class Draw(NamedTuple):
 
 
 def take_back(draws: Iterable[Draw]) -> None:
-    """Undo these draws, except from a generator that another thread has used since: it would get its numbers twice."""
-    spans: dict[Generator, Draw | None] = {}
+    """Undo these draws, except from a generator that another thread has used since: it would get its numbers twice.
+
+    A generator may have gone back to an earlier state between them, as it does after a dry run within the call.
+    """
+    reached: dict[Generator, list[Tensor]] = {}
+    shared: set[Generator] = set()
+
+    def is_own(generator: Generator, state: Tensor) -> bool:
+        return generator not in shared and any(same_state(state, each) for each in reversed(reached[generator]))
+
     for draw in draws:
-        span = spans.get(draw.generator, draw._replace(after=draw.before))
-        is_next = span is not None and same_state(span.after, draw.before)
-        spans[draw.generator] = span._replace(after=draw.after) if span and is_next else None
-    for generator, span in spans.items():
-        if span is not None and same_state(generator.get_state(), span.after):
-            generator.set_state(span.before)
+        states = reached.setdefault(draw.generator, [draw.before])
+        if not is_own(draw.generator, draw.before):
+            shared.add(draw.generator)
+        states.append(draw.after)
+    for generator, states in reached.items():
+        if is_own(generator, generator.get_state()):
+            generator.set_state(states[0])
 
 
 def same_state(a: Tensor, b: Tensor) -> bool:

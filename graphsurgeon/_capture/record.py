@@ -75,7 +75,7 @@ def record(
             boundaries.close()
         return _finished(builder, boundaries, output)
     except BaseException as error:
-        builder.state.roll_back(_users_storages(builder), dry is not None and not builder.tape.host_randomness)
+        builder.state.roll_back(_users_storages(builder), own_draws=dry is not None)
         if builder.stopped_by is not None and isinstance(error, Exception):  # TorchScript wraps what passes through it.
             raise Escaped(builder.stopped_by) from None
         raise

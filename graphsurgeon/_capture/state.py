@@ -1,5 +1,6 @@
 """The state that a call saw: enough to undo the call, or to make it again."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -135,7 +136,10 @@ class SavedState:
                     origin.tensor.requires_grad_(origin.requires_grad)
         for module in self.modules:
             module.restore()
-        take_back(self.draws) if own_draws else self.random.restore()
+        if own_draws and threading.active_count() > 1:
+            take_back(self.draws)
+        else:
+            self.random.restore()
 
     @contextmanager
     def revisited(self, more: dict[int, Tensor]) -> Iterator[dict[int, Tensor]]:

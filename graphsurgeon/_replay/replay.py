@@ -14,7 +14,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.compare import same_bits
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import Modes
-from graphsurgeon._base.randomness import Generator, same_state
+from graphsurgeon._base.randomness import Generator, same_state, take_back
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import Inexact
 from graphsurgeon._kernels.audit import Audit, Kernels
@@ -279,9 +279,8 @@ class Replay:
             with audit:
                 result = self._protected(node, tensors)
         finally:
-            if audit.draws and not node.draws:
-                for draw in reversed(audit.draws):
-                    draw.generator.set_state(draw.before)
+            if not node.draws:
+                take_back(audit.draws)
         if audit.draws and not node.draws:
             raise Inexact(f"{self.tape.locate(node)} now draws random numbers in `{node.name}`")
         self.spent += audit.costs

@@ -189,6 +189,18 @@ def test_counting_flops_costs_no_new_trace():
     assert counter.get_total_flops() == 32
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("rewrite", [gs.optimize, gs.compile, lambda fn: gs.rewrite(fn, gs.extract("output"))])
+def test_a_dry_run_inside_another_leaves_no_draw_behind(rewrite, threads, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: threads)
+    model, x = nn.Sequential(nn.Dropout(), nn.ReLU()), torch.ones(99)
+    torch.manual_seed(0)
+    expected = nn.functional.dropout(x).tanh(), torch.rand(3)
+    torch.manual_seed(0)
+    found = rewrite(gs.rewrite(model, gs.replace(nn.ReLU, nn.Tanh())))(x)
+    assert_close((found["output"] if isinstance(found, dict) else found, torch.rand(3)), expected, 0)
+
+
 @pytest.mark.parametrize("rewrite", [gs.optimize, gs.compile, lambda fn: gs.rewrite(fn, gs.extract("output"))])
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand((), dtype=torch.float64).item()])
 def test_another_threads_generator_is_never_rewound(rewrite, draw):

@@ -163,9 +163,9 @@ def _attempt(
         # With no other thread, whatever moved Python's or NumPy's generator was the call.
         recording.tape.host_randomness &= threading.active_count() == 1
         try:
-            recording.roll_back(not recording.tape.host_randomness)
+            recording.roll_back(own_draws=True)
         except KeyboardInterrupt:  # Finish, or the dry run's writes would stay.
-            recording.roll_back(not recording.tape.host_randomness)
+            recording.roll_back(own_draws=True)
             raise
     except Escaped as reason:
         traceback.clear_frames(reason.__traceback__)  # An unfinished `checkpoint` keeps its hooks until its frame goes.
