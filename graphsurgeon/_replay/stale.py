@@ -87,4 +87,7 @@ def watch_externals(recording: Recording) -> Watch:
                 if id(value) in used and value is not None:
                     used.add(id(state.module))
                     places.append((tape.names.path(state.module), table, key, value))
+        if id(state.module) in used:  # An edit of an op, by `gs.apply`, gives its module another `forward`.
+            attributes = vars(state.module)
+            places.append((tape.names.path(state.module), attributes, "forward", attributes.get("forward")))
     return Watch(tensors, places)

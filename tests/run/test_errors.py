@@ -91,6 +91,19 @@ def test_a_stale_run_names_the_tensor(event, message):
             each.rerun({})
 
 
+@pytest.mark.parametrize("earlier", [[], [gs.replace(gs.op("sin"), torch.cos)]])
+def test_an_edit_of_an_op_makes_a_run_stale(earlier):
+    class Gate(nn.Module):
+        def forward(self, x):
+            return x.sin().relu()
+
+    model, x = nn.Sequential(nn.Linear(4, 4), Gate()), torch.randn(2, 4)
+    run = gs.trace(gs.apply(model, *earlier) if earlier else model, x)
+    gs.apply(model, gs.replace(gs.op("relu"), torch.tanh))
+    with raises("stale: `.*forward` was replaced"):
+        run.rerun({0: x + 1})
+
+
 def test_another_models_optimizer_makes_nothing_stale():
     run = gs.trace(mlp(4, 4), torch.randn(2, 4))
     step(mlp(4, 4), fused=True)
