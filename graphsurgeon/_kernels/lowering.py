@@ -158,6 +158,9 @@ class Lowering(_torch.KernelMode):
                     result = self.opens[facts.name](*args, **kwargs)
                 is_cell = facts.name.endswith("_cell")  # These also give a workspace, which only backward reads.
                 return (*result, facts.call(*args, **kwargs)[-1]) if is_cell else result
+            if facts.view and type(args[0]) is complex:  # The backward of `x * 1j` conjugates the Python number.
+                with self:
+                    args = (torch.full((), args[0], dtype=torch.complex128, device="cpu"), *args[1:])
             return self._kernel(facts, args, kwargs)
 
     def _kernel(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:

@@ -1,5 +1,6 @@
 """`jacobian` and `hessian`."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from graphsurgeon._sparse.pattern import Premise, Pullback, detect
 from graphsurgeon._sparse.products import Products, is_real, pulled
 from graphsurgeon._sparse.reach import BYTES_PER_ENTRY, TooLarge, boolean_matrix, max_entries, require_room
 
+_NO_DERIVATIVE = re.compile(r"(the )?derivative for .* is not implemented")
+_MATH_ATTENTION = "Call it under `torch.nn.attention.sdpa_kernel(SDPBackend.MATH)`."
 _MAX_PLANS = 8
 _UNCONFIRMED = (
     "the coloured passes disagree with a plain one. A backward function is not linear, leaves PyTorch, or loses most "
@@ -90,7 +93,15 @@ class SparseDerivative:
             return pulled(output, source, torch.ones_like(output), True) if self._is_hessian else output
 
         with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            products = Products(compute, args[wrt], (args[:wrt], args[wrt + 1 :], kwargs), tracks)
+            try:
+                products = Products(compute, args[wrt], (args[:wrt], args[wrt + 1 :], kwargs), tracks)
+            except RuntimeError as error:
+                if not _NO_DERIVATIVE.match(str(error)):
+                    raise
+                advice = _MATH_ATTENTION if "attention" in str(error) else "Write that op with simpler ones."
+                raise self._error(
+                    f"needs a derivative that PyTorch lacks: {str(error).rstrip('.')}. {advice}"
+                ) from error
             try:
                 return self._derivative(products)
             except TooLarge as error:

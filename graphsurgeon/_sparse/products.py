@@ -1,5 +1,6 @@
 """Make the user's call once, and multiply by its Jacobian through the autograd graph that it leaves."""
 
+import warnings
 from collections.abc import Callable
 from typing import TypeGuard
 
@@ -78,7 +79,9 @@ class Products:
         at_once = max(1, _ELEMENTS_AT_ONCE // self._largest) if batched else 1
         for chosen in torch.arange(coloring.size, device=output.device).split(at_once):
             seeds = (colors == chosen[:, None]).to(output.dtype).reshape(len(chosen), *output.shape)
-            found.append(torch.func.vmap(product)(seeds) if batched else product(seeds[0])[None])
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")  # Where vmap has to loop.
+                found.append(torch.func.vmap(product)(seeds) if batched else product(seeds[0])[None])
         products = torch.cat(found).reshape(-1)
         return products[coloring.places.to(products.device)].to(self.source.device, self.source.dtype)
 

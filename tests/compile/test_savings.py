@@ -111,6 +111,17 @@ def test_spellings_of_one_op_are_merged(rewrite):
     assert (counts["exp"], counts["mm"]) == (1, 1)
 
 
+def test_a_complex_python_factor():
+    x = torch.randn(50_000, requires_grad=True)
+
+    def loss(x):
+        return ((x * 1j).exp().imag + (x * 1j).exp().real).sum()
+
+    step = gs.compile(loss)
+    assert_same_step(step, loss, (x,), [x])
+    assert step.gs_report.changed
+
+
 def test_degrees_that_each_layer_counts_are_counted_once():
     layers, x, edges = [nn.Linear(4, 4) for _ in range(3)], torch.randn(5, 4), torch.randint(5, (2, 12))
 

@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
 from graphsurgeon._sparse import derivatives, reach
 
-pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop.*(layer|sparse|mv)", "ignore:Sparse CSR")
+pytestmark = pytest.mark.filterwarnings("error:There is a performance drop", "ignore:Sparse CSR")
 LAPLACE = torch.tensor([[0, 1, 0], [1, -4, 1], [0, 1, 0]], dtype=torch.float64)
 BAND = torch.ones(30, 30, dtype=torch.float64).tril(1).triu(-1).cumsum(0).tril(1).triu(-1)
 
@@ -64,6 +65,7 @@ JACOBIANS = {
     "a full row": (lambda x: torch.cat([x.sin(), x.square().sum()[None]]), (30,), "reverse", 2),
     "a full column": (lambda x: x[1:].sin() * x[0], (30,), "forward", 2),
     "by sample": (lambda x: F.layer_norm(x, (4,)).softmax(1), (20, 4), "reverse", 4),
+    "a complex factor": (lambda x: (x * 1j).exp().imag, (30,), "reverse", 1),
     "detached": (lambda x: x * x.sum().detach(), (30,), "reverse", 1),
     "under a condition": (lambda x: torch.where(x > x.mean(), x.sin(), x), (30,), "reverse", 1),
 }
@@ -72,6 +74,7 @@ HESSIANS = {
     "Rosenbrock": (lambda x: (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum(), (30,), "reverse", 3),
     "arrowhead": (lambda x: (x[1:] * x[0]).sin().sum(), (30,), "symmetric", 2),
     "edges": (lambda x: (x[torch.arange(29)] - x[torch.arange(1, 30)]).abs().pow(3).mean(), (30,), "reverse", 3),
+    "a complex divisor": (lambda x: (x / (2 + 1j)).exp().real.sum(), (30,), "reverse", 1),
     "cross entropy": (lambda x: F.cross_entropy(x, torch.arange(20) % 3), (20, 3), "reverse", 3),
 }
 
@@ -87,7 +90,6 @@ def test_entries_are_eagers_and_the_pattern_is_tight_and_found_once(name, detect
     assert not found.requires_grad
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize(
     "make",
     [
@@ -254,6 +256,16 @@ def test_low_precision_and_infinite_entries(dtype):
     x = torch.rand(12, 12).to(dtype)
     assert_close(gs.jacobian(stencil)(x).to_dense(), functional.jacobian(stencil, x).reshape(144, 144))
     assert gs.jacobian(torch.sqrt)(torch.tensor([0, 4], dtype=dtype)).values().tolist() == [torch.inf, 0.25]
+
+
+def test_a_derivative_that_pytorch_lacks_names_the_next_step():
+    def energy(q):
+        return F.scaled_dot_product_attention(q, q, q).square().sum()
+
+    with pytest.raises(gs.GraphSurgeonError, match=r"derivative that PyTorch lacks.*SDPBackend.MATH"):
+        gs.hessian(energy)(rand(6, 1, 2, 2))
+    with sdpa_kernel(SDPBackend.MATH):
+        check(gs.hessian(energy), energy, rand(6, 1, 2, 2))
 
 
 def test_a_dense_pattern_says_so():

@@ -12,7 +12,7 @@ from tests.elements.cases import BOUNDS, CASES, inputs_for
 
 ALL = CASES | BOUNDS
 # The warning that entries failed their check stays an error.
-pytestmark = pytest.mark.filterwarnings(r"ignore:gs.\w+ gains nothing", "ignore:There is a performance drop")
+pytestmark = pytest.mark.filterwarnings(r"ignore:gs.\w+ gains nothing")
 
 
 @pytest.mark.parametrize("order", ["jacobian", "hessian"])
