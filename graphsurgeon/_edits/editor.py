@@ -21,7 +21,7 @@ from graphsurgeon._capture.functions import describe
 from graphsurgeon._capture.patches import seeing_module_calls
 from graphsurgeon._edits.rules import Rule
 from graphsurgeon._errors import GraphSurgeonError, Source, user_line
-from graphsurgeon._tape.grammar import NoSuchPart, ambiguous, fits, is_pattern, path_to
+from graphsurgeon._tape.grammar import NoSuchPart, ambiguous, fits, is_pattern, path_to, refuse_weight
 from graphsurgeon._tape.names import parameter_names
 from graphsurgeon._tape.tape import CallCounter, Node, Place, Tape
 
@@ -153,6 +153,8 @@ class Editor(TorchFunctionMode):
         except NoSuchPart as error:
             if rule.rivals or rule in self._firsts:
                 return None
+            if rule.role == "output" and any(rule.leaf[1:] in table for table in _torch.tables(rule.owner)[:2]):
+                refuse_weight(rule.label)
             reason = f"There is no `{rule.label}`: it is neither a module nor a part of one's value."
             raise GraphSurgeonError(str(error) or reason) from None
 

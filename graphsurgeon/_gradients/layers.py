@@ -13,7 +13,7 @@ from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edits.rules import Rule
 from graphsurgeon._errors import GraphSurgeonError, require_call, require_count
-from graphsurgeon._gradients.taps import KeepingTap, Taps, Watched, gradients_at, leaving_buffers
+from graphsurgeon._gradients.taps import KeepingTap, Taps, Watched, WatchedCalls, gradients_at, leaving_buffers
 from graphsurgeon._tape.grammar import Site
 from graphsurgeon._tape.names import names_in
 
@@ -44,13 +44,14 @@ def _differentiate(
     index: Any,
     wrt: list[Rule],
     optional: Collection[Rule] = (),
-) -> tuple[Tensor, list[Watched]]:
-    kept, watched = KeepingTap(caller, of.label), [Watched(caller, rule.label) for rule in wrt]
+) -> tuple[Tensor, dict[Rule, list[Watched]]]:
+    """The selection, and each call of each site in `wrt`."""
+    kept, watched = KeepingTap(caller, of.label), {rule: WatchedCalls(caller, rule.label) for rule in wrt}
     # Later rules go around earlier ones, so on the way into a module they come first.
-    steps: list[Any] = [*zip(wrt, watched, strict=True)]
+    steps: list[Any] = [*watched.items()]
     steps.insert(0 if of.role == "input" else len(steps), (of, kept))
     taps.call(args, kwargs, dict(steps), optional)
-    return _selected(kept, index), watched
+    return _selected(kept, index), {rule: each.calls for rule, each in watched.items()}
 
 
 def grad(
@@ -89,18 +90,21 @@ def grad(
     with tapping("gs.grad", fn, args, kwargs) as taps:
         rule, groups = taps.rule(of), [taps.rules(site) for site in sites]
         sources = [source for group in groups for source in group]
-        # A pattern also fits modules that are never called, such as a ModuleList.
+        # A pattern also fits modules that are never called, such as a ModuleList, and those that are called twice.
         optional = {source for group in groups if len(group) > 1 for source in group}
         selection, watched = _differentiate(taps, "gs.grad", args, kwargs, rule, index, sources, optional)
-        reached = {source: each for source, each in zip(sources, watched, strict=True) if each.edges}
-        for group in (group for group in groups if reached.keys().isdisjoint(group)):
+        for group in (group for group in groups if not any(watched[source] for source in group)):
             taps.missed(group[0])
-        slopes = gradients_at(selection.sum(), rule.label, list(reached.values()), create_graph)
-    by_rule = dict(zip(reached, slopes, strict=True))
-    found = [
-        {each.label: by_rule[each] for each in group if each in by_rule} if len(group) > 1 else by_rule[group[0]]
-        for group in groups
-    ]
+        calls = [call for source in sources for call in watched[source]]
+        slopes = iter(gradients_at(selection.sum(), rule.label, calls, create_graph))
+    found: list[Tree] = []
+    for group in groups:
+        by_name = {
+            taps.label_of(source, call) if len(watched[source]) > 1 else source.label: next(slopes)
+            for source in group
+            for call in range(len(watched[source]))
+        }
+        found.append(by_name if len(group) > 1 else by_name[group[0].label])
     return found if is_list else found[0]
 
 
@@ -163,7 +167,7 @@ def maximize_activation(
             shown = x.detach().roll(shifts, spatial) if jitter else x.detach()
             selection, watched = _differentiate(taps, caller, (shown,), {}, rule, index, [source])
             history.append(selection.detach().mean())
-            (slope,) = gradients_at(selection.mean(), rule.label, watched)
+            (slope,) = gradients_at(selection.mean(), rule.label, watched[source])
             x.grad = (slope.roll([-shift for shift in shifts], spatial) if jitter else slope).contiguous()
             if l2 or total_variation:
                 roughness = sum(x.diff(dim=dim).abs().mean() for dim in spatial if x.shape[dim] > 1)

@@ -81,6 +81,14 @@ class Taps:
     def rule(self, site: Site) -> Rule:
         return only(site, self.rules(site))
 
+    def label_of(self, rule: Rule, call: int) -> str:
+        """The name of one call of a site."""
+        if rule.role == "op":
+            return repr(Op(rule.owner.name, call=call))
+        if rule.role == "input":
+            return repr(InputOf(f"{self.names.path(rule.owner)}#{call}", rule.arg))
+        return f"{rule.label.removesuffix(rule.leaf)}#{call}{rule.leaf}"
+
     def is_single(self, rule: Rule) -> bool:
         """Whether the site is known to have only one value."""
         if rule.call is not None or rule.role in ONCE or rule in self._single:
@@ -94,10 +102,11 @@ class Taps:
         taps: Mapping[Rule, Tap],
         optional: Collection[Rule] = (),
     ) -> None:
+        """The `optional` sites may come any number of times."""
         for rule in taps:
             if (rule.role == "node" and rule not in self._places) or (rule.call or 0) < 0:
                 self._look_up(rule, args, dict(kwargs))
-        editor = _Tapping(self, taps)
+        editor = _Tapping(self, taps, optional)
         try:
             editor.call(self._fn, *saveable((args, dict(kwargs))))
         except Done:
@@ -106,7 +115,7 @@ class Taps:
             # The layers past the last site need not accept the input, as a classifier does not a smaller image.
             if isinstance(error, GraphSurgeonError) or len(editor.reached) < len(taps):
                 raise
-        self._single.update(editor.reached)
+        self._single.update(editor.reached.keys() - optional)
         for rule in (rule for rule in taps if rule not in editor.reached and rule not in optional):
             self.missed(rule)
 
@@ -137,20 +146,21 @@ class _Tapping(Editor):
 
     changes_values = False
 
-    def __init__(self, owner: Taps, taps: Mapping[Rule, Tap]) -> None:
+    def __init__(self, owner: Taps, taps: Mapping[Rule, Tap], optional: Collection[Rule]) -> None:
         super().__init__(list(taps), owner._places)
-        self._taps = taps
+        self._taps, self._optional = taps, optional
         self.reached: dict[Rule, int] = {}  # For an op, with the number of its call among all of that name.
-        self._names = owner.names
+        self._label_of = owner.label_of
         self._ops: Counter[Rule] = Counter()
         # Only a whole call can show that a name has one meaning.
         has_rivals = any(rival.leaf == rule.leaf for rule in taps if rule.role != "mark" for rival in rule.rivals)
         self._may_stop = not has_rivals and all(map(owner.is_single, taps))
 
     def _act(self, rule: Rule, first: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        if first in self.reached:
+        if first in self.reached and first not in self._optional:
             calls = (self.reached[first], self._ops[first] - 1) if rule.role == "op" else (0, 1)
-            example = " or ".join(f"`{self._spelt(rule, call)}`" for call in calls)
+            prefix = "gs." if rule.role in ("op", "input") else ""
+            example = " or ".join(f"`{prefix}{self._label_of(rule, call)}`" for call in calls)
             raise GraphSurgeonError(f"`{rule.label}` matches several values, and one is needed here. Name {example}.")
         with _torch.no_function_modes():
             value = self._taps[first](args[0])
@@ -162,14 +172,6 @@ class _Tapping(Editor):
     def _is_due(self, rule: Rule, name: str, place: Place | None) -> bool:
         self._ops[rule] += rule.role == "op" and rule.owner.matches(name)
         return super()._is_due(rule, name, place)
-
-    def _spelt(self, rule: Rule, call: int) -> str:
-        """What the user writes for one call of a site."""
-        if rule.role == "op":
-            return f"gs.{Op(rule.owner.name, call=call)!r}"
-        if rule.role == "input":
-            return f"gs.{InputOf(f'{self._names.path(rule.owner)}#{call}', rule.arg)!r}"
-        return f"{rule.label.removesuffix(rule.leaf)}#{call}{rule.leaf}"
 
     def _stop_if_done(self) -> None:
         if len(self.reached) == len(self._taps) and self._may_stop:
@@ -206,6 +208,18 @@ class Watched:
                 "name the embedding module instead."
             )
         return tree.build(self.template, passed)
+
+
+class WatchedCalls:
+    """A tap that watches each call of a site apart."""
+
+    def __init__(self, caller: str, label: str) -> None:
+        self._caller, self._label = caller, label
+        self.calls: list[Watched] = []
+
+    def __call__(self, value: Tree) -> Tree:
+        self.calls.append(Watched(self._caller, self._label))
+        return self.calls[-1](value)
 
 
 class KeepingTap:

@@ -306,9 +306,13 @@ def ambiguous(name: str, meanings: Collection[str]) -> NoReturn:
     raise GraphSurgeonError(f"`{name}` is ambiguous: it names {' and '.join(meanings)}.")
 
 
+def refuse_weight(text: str) -> NoReturn:
+    raise GraphSurgeonError(f"`{text}` is a weight or buffer, not a site here. Name the module that uses it.")
+
+
 def no_such_site(text: str, words: Vocabulary) -> NoReturn:
     if text in words.names.tensors.values():
-        raise GraphSurgeonError(f"`{text}` is a weight or buffer, not a site here. Name the module that uses it.")
+        refuse_weight(text)
     unknown(text, ["output", *words.arguments, *(words.marks if words.called else ()), *words.paths()], "site")
 
 

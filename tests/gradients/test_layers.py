@@ -283,3 +283,22 @@ def test_tcav_errors():
     ):
         with pytest.raises(gs.GraphSurgeonError, match=message):
             gs.tcav(model, inputs, **{"sites": "0", **options, **change})
+
+
+def test_a_pattern_gives_each_call_of_a_shared_module():
+    shared, x = nn.Tanh(), torch.randn(2, 4, requires_grad=True)
+    model = nn.Sequential(shared, nn.Linear(4, 4), shared)
+    first = x.tanh()
+    middle = model[1](first)
+    last = middle.tanh()
+    expected = dict(zip(["0#0", "1", "0#1"], torch.autograd.grad(last.sum(), [first, middle, last]), strict=True))
+    torch.testing.assert_close(gs.grad(model, x, wrt="*"), expected)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [lambda model, x: gs.grad(model, x, wrt="0.weight"), lambda model, x: gs.rewrite(model, gs.extract("0.bias"))(x)],
+)
+def test_a_weight_is_refused_as_a_weight(ask):
+    with pytest.raises(gs.GraphSurgeonError, match="is a weight or buffer, not a site here"):
+        ask(nn.Sequential(nn.Linear(4, 4)), torch.ones(4))
