@@ -13,6 +13,7 @@ from torch import nn
 import graphsurgeon as gs
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.cost import count_flops
+from graphsurgeon._memory.weighing import peak_of
 from tests import programs, zoo
 from tests.oracle import assert_close, costly_kernels_run_by
 from tests.searches import share_of
@@ -178,6 +179,15 @@ def test_memory_follows_the_limit():
 
     small, large = gs.benchmark(sweep(2**21), sweep(2**28), seconds=0).peak_bytes
     assert small < 1.5 * 2**21 < large / 3
+
+
+@torch.no_grad()
+def test_reading_two_logits_does_not_copy_the_weight(device):
+    head, x = nn.Linear(512, 4096).to(device), torch.randn(1, 512, device=device)
+    run = gs.trace(lambda x: (logits := head(x))[0, 7] - logits[0, 2000], x)
+    changes = [{0: x + shift} for shift in (1, 2, 3)]
+    assert peak_of(lambda: run.sweep(changes), x.device) < head.weight.nbytes / 4  # Only the first sweep picks.
+    assert_close(run.sweep(changes), [run.rerun(change).output for change in changes], 1e-4)
 
 
 def test_a_change_that_fails_names_its_place():
