@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._errors import GraphSurgeonError, user_line
 from graphsurgeon._portable import portable
 from graphsurgeon._tape.names import reachable
 
@@ -28,6 +29,10 @@ def identity_for(module: nn.Module) -> nn.Module:
     return (nn.Identity if takes_one else Removed)().train(module.training)
 
 
+class _Hidden(GraphSurgeonError, AttributeError):
+    """A layer's weights, children and methods do not show through `Followed`, and `hasattr` says so."""
+
+
 class Followed(nn.Sequential):
     """A module and what comes after it. The first takes any arguments, and its settings still show."""
 
@@ -38,10 +43,16 @@ class Followed(nn.Sequential):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            # Its weights do not show: a parent that used them in its place would pass by the edit.
-            found = vars(vars(self).get("_modules", {}).get("0", nn.Module())).get(name, self)
-            if found is self or name.startswith("_") or isinstance(found, Tensor):
+            first = vars(self).get("_modules", {}).get("0")
+            if name.startswith("_") or not hasattr(first, name):
                 raise
+            found = vars(first).get(name, self)
+            if found is self or isinstance(found, Tensor):
+                raise _Hidden(
+                    f"{user_line()} reads `{name}` of a {type(first).__name__} that gs.insert_after has put in a "
+                    f"Sequential, and so could pass by the edit. Read `layer[0].{name}`, or keep the layer in place "
+                    "and edit the op inside it: gs.insert_after(gs.op(name, within=layer), new)."
+                ) from None
             return found
 
 

@@ -173,3 +173,26 @@ def test_a_static_export_and_then_a_dynamic_one(rewrite):
 def test_a_module_that_returns_a_tuple_is_not_removed(way):
     with pytest.raises(gs.GraphSurgeonError, match=r"`0`, which returns a tuple.*gs.replace"):
         way(nn.Sequential(nn.GRU(4, 4)), gs.remove("0"))
+
+
+class ReadsItsChild(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.layer, self.read = nn.Linear(4, 4), read
+
+    def forward(self, x):
+        return self.layer(x) + self.read(self.layer)
+
+
+@pytest.mark.parametrize("read", [lambda layer: layer.bias, lambda layer: layer.weight[0]])
+def test_a_parent_that_reads_a_followed_layers_weights_is_told_what_to_do(read):
+    model, x = ReadsItsChild(read), rand(2, 4)
+    advised, expected = copy.deepcopy(model), model.layer(x).sin() + read(model.layer)
+    gs.apply(model, gs.insert_after("layer", torch.sin))
+    with pytest.raises(gs.GraphSurgeonError, match=r"test_apply.py:\d+ reads `\w+` of a Linear.*gs.op"):
+        model(x)
+    assert not hasattr(model.layer, "weight") and not hasattr(model.layer, "nothing")
+    assert model.layer.in_features == 4
+
+    gs.apply(advised, gs.insert_after(gs.op("linear", within="layer"), torch.sin))
+    assert_close(advised(x), expected)
