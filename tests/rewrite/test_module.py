@@ -233,3 +233,14 @@ def _train_distributed(rank, store):
 def test_under_distributed_data_parallel(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.multiprocessing.spawn(_train_distributed, (tmp_path / "store",), nprocs=2)
+
+
+def test_while_a_shape_waits_the_report_says_so_and_keeps_the_last_graphs():
+    fast = gs.optimize(lambda x: x.sin() + x.sin())
+    for size in (1, 2, 3):
+        fast(torch.ones(size))
+    graphs, picture = fast.gs_report.graphs, gs.draw(fast).source
+    assert_close(fast(torch.ones(4)), 2 * torch.ones(4).sin())
+    assert "until this shape has come back" in fast.gs_report.refused[0] and not fast.gs_report.changed
+    assert graphs and fast.gs_report.graphs == graphs
+    assert gs.draw(fast).source == picture

@@ -83,5 +83,7 @@ def test_a_rewrite_follows_its_twin_through_changes(name, rewrite):
         assert torch.equal(state, random_state())
         assert_close(*([list(c.model.buffers()), tensors_in((c.args, c.kwargs))] for c in (case, twin)), case.tolerance)
         assert_twins_agree(found, case, expected, twin)
-        if rewrite is not halved and not (event is other_batch_size and name.endswith("padded")):
+        if rewrite is not halved:
             assert case.fn.gs_report.graphs
+    if name.endswith("padded") and rewrite is not halved:  # The last event was the shape's second call.
+        assert not any("has come back" in reason for reason in case.fn.gs_report.refused)

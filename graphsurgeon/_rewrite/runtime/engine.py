@@ -1,6 +1,7 @@
 """The part that all rewrites share: tracing on first use, guards, and a bounded cache of variants."""
 
 import contextlib
+import dataclasses
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -177,7 +178,8 @@ class Engine(Private):
         elif len(self._sightings) > MAX_VARIANTS and max(self._sightings.values()) == 1:
             return self._fall_back(self._why_retracing(None, None), args, kwargs)
         else:
-            self.report = RewriteReport(refused=["calls the original: it traces a new shape once that has come back"])
+            reason = "calls the original until this shape has come back; the graphs are those of the last traced shape"
+            self.report = dataclasses.replace(kin.report, changed=[], refused=[reason])
         return self.plain(*args, **kwargs)
 
     def graph_for(
