@@ -62,7 +62,8 @@ def picked(tensor: Tensor, index: Flat, dim: int = 0) -> Tensor:
     if len(index) and index[-1] - index[0] == len(index) - 1 and (index[1:] > index[:-1]).all():
         return tensor.narrow(dim, int(index[0]), len(index))
     if not tensor.is_contiguous():  # `index_select` would first copy all of it, such as a whole transposed weight.
-        return tensor[(*[slice(None)] * (dim % tensor.ndim), beside(tensor, index))]
+        where: tuple[slice | Tensor, ...] = (*[slice(None)] * (dim % tensor.ndim), beside(tensor, index))
+        return tensor[where]
     return tensor.index_select(dim, beside(tensor, index))
 
 
