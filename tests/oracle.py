@@ -75,3 +75,9 @@ def assert_same_at_every_order(found, found_leaves, expected, expected_leaves, o
     assert_close(found, expected, tolerance)
     assert [t.requires_grad for t in tensors_in(found)] == [t.requires_grad for t in tensors_in(expected)]
     assert_close(gradients(found, found_leaves, order), gradients(expected, expected_leaves, order), tolerance)
+
+
+def ran_a_graph(module):
+    """In its latest call. While a new shape waits to be traced, the report still has an earlier shape's graphs."""
+    report = module.gs_report
+    return bool(report.graphs) and not any("until this shape has come back" in reason for reason in report.refused)

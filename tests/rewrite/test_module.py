@@ -13,7 +13,7 @@ from torch import nn
 
 import graphsurgeon as gs
 from graphsurgeon._rewrite.runtime.engine import MAX_VARIANTS
-from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by
+from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by, ran_a_graph
 from tests.zoo import mlp, rand
 
 OFFSET = 0.0
@@ -70,7 +70,7 @@ def train(model, seed=1, prepare=lambda *both: both):
 def test_it_trains_step_for_step_like_its_twin(kind):
     module, twin = pair(kind)
     assert_close(train(module), train(twin), 1e-5)
-    assert module.gs_report.graphs
+    assert ran_a_graph(module)
 
 
 @every_kind
@@ -226,7 +226,7 @@ def _train_distributed(rank, store):
     for kind in ("optimize", "partial", "rewrite"):
         module, twin = pair(kind)
         assert_close(*(train(nn.parallel.DistributedDataParallel(model), seed=rank) for model in (module, twin)), 1e-5)
-        assert module.gs_report.graphs
+        assert ran_a_graph(module)
     dist.destroy_process_group()
 
 
@@ -244,3 +244,4 @@ def test_while_a_shape_waits_the_report_says_so_and_keeps_the_last_graphs():
     assert "until this shape has come back" in fast.gs_report.refused[0] and not fast.gs_report.changed
     assert graphs and fast.gs_report.graphs == graphs
     assert gs.draw(fast).source == picture
+    assert not ran_a_graph(fast)

@@ -15,7 +15,7 @@ from tests.on_zoo import (
     other_batch_size,
     other_input,
 )
-from tests.oracle import assert_close, tensors_in
+from tests.oracle import assert_close, ran_a_graph, tensors_in
 from tests.zoo import build, every_case, random_state
 
 
@@ -85,5 +85,4 @@ def test_a_rewrite_follows_its_twin_through_changes(name, rewrite):
         assert_twins_agree(found, case, expected, twin)
         if rewrite is not halved:
             assert case.fn.gs_report.graphs
-    if name.endswith("padded") and rewrite is not halved:  # The last event was the shape's second call.
-        assert not any("has come back" in reason for reason in case.fn.gs_report.refused)
+            assert ran_a_graph(case.fn) or (event is other_batch_size and name.endswith("padded"))
