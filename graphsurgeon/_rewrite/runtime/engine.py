@@ -51,6 +51,8 @@ class Engine(Private):
 
     name = ""
     needs_graph = False  # Otherwise `plain` gives the same result.
+    stands_in = property(lambda self: self.name not in ("gs.partial", "gs.split"))
+    serves_methods = False  # Whether it also serves the calls of `fn` that `fn`'s own methods make.
     repayment = 0.05
 
     def __init__(self, fn: Callable[..., Tree]) -> None:

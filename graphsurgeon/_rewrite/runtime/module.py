@@ -13,9 +13,15 @@ from torch import nn
 from graphsurgeon import _torch
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._rewrite.runtime import forwards
 from graphsurgeon._rewrite.runtime.engine import Engine
+from graphsurgeon._rewrite.runtime.forwards import signature_of
+from graphsurgeon._rewrite.runtime.repeats import drop_repeats as _drop_repeats
+from graphsurgeon._rewrite.runtime.repeats import forgive_repeats as _forgive_repeats
 from graphsurgeon._rewrite.runtime.variant import RewriteReport
-from graphsurgeon._tape.names import EDITS, join, reachable
+from graphsurgeon._tape.names import EDITS, reachable
+
+_OWN = (EDITS, "__class__", _torch.COMPILED_CALL)
 
 
 class Rewritten(nn.Module):
@@ -54,7 +60,7 @@ class Rewritten(nn.Module):
             own[EDITS] = merged
         self.register_state_dict_post_hook(_drop_repeats)
         self.register_load_state_dict_post_hook(_forgive_repeats)
-        self._install_forward()
+        forwards.install(self, Rewritten.forward)
         self._keep_children_alike()
 
     @staticmethod
@@ -80,6 +86,23 @@ class Rewritten(nn.Module):
             {k: c for k, c in theirs.items() if (k != EDITS or k not in own) and not _wraps(c, self._gs_original)}
         )
 
+    def _adopt_holder(self) -> None:
+        """After `self.fast = gs.compile(lambda: self.loss())` each holds the other. Then it counts as a method's."""
+        own = _torch.tables(self)[2]
+        for name, child in list(own.items()):
+            if self._gs_original is None and any(self is each for each in nn.Module.modules(child)):
+                del own[name]
+                vars(self).update(_gs_original=child, _gs_children=(None,))
+                self._keep_children_alike()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._adopt_holder()
+        return nn.Module.state_dict(self, *args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._adopt_holder()
+        nn.Module._load_from_state_dict(self, *args, **kwargs)
+
     def _keep_children_alike(self) -> None:
         """Tools such as quantization swap children in a module's table, and the call has to run those that it shows."""
         own, original = _torch.tables(self)[2], self._gs_original
@@ -87,7 +110,7 @@ class Rewritten(nn.Module):
         if (own, theirs) == (known := vars(self).get("_gs_children", (None,)))[:2]:
             return
         for name, child in own.items() if known[0] is not None else ():
-            if name != EDITS and child is not known[0].get(name, child):
+            if name != EDITS and child is not known[0].get(name, child if original is None else None):
                 if original is None:
                     raise GraphSurgeonError(
                         f"`{name}` was swapped, but the rewritten function still refers to the old module. Swap it "
@@ -95,19 +118,16 @@ class Rewritten(nn.Module):
                     )
                 theirs[name] = child
         if original is not None:
+            for name in known[1].keys() - theirs.keys() - {EDITS} if known[0] is not None else ():
+                own.pop(name, None)
             self._adopt_children()
         vars(self)["_gs_children"] = dict(own), dict(theirs)
 
-    def _install_forward(self) -> None:
-        """On the instance, because its signature is the original's."""
-
-        def forward(self: Rewritten, /, *args: Any, **kwargs: Any) -> Tree:
-            return Rewritten.forward(self, *args, **kwargs)
-
-        if (signature := self._gs_signature) is not None:
-            first = inspect.Parameter("_rewritten", inspect.Parameter.POSITIONAL_ONLY)
-            forward.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
-        vars(self)["forward"] = types.MethodType(forward, self)
+    @property
+    def _gs_stands_in(self) -> bool:
+        """Whether calling it is calling the original module, with the same arguments."""
+        engine, original = self._gs_engine, self._gs_original
+        return engine.stands_in and engine.fn is original and getattr(original, "_gs_stands_in", True)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Tree:
         if not torch.compiler.is_compiling():
@@ -173,10 +193,22 @@ class Rewritten(nn.Module):
         original = vars(self).get("_gs_original")
         if original is None or name.startswith("__"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        value = getattr(original, name)
-        # A wrapper such as PEFT's hands on the methods of a module inside it.
-        is_method = isinstance(value, types.MethodType) and any(value.__self__ is m for m in original.modules())
-        return self._method(value) if is_method else value
+        return self._member(name, None)[0]
+
+    def _member(self, name: str, caller: "Rewritten | None") -> tuple[Any, bool]:
+        """A member of the original, and whether it is a method. One gets `caller` as `self`, to call that."""
+        original = self._gs_original
+        if caller is None and self._gs_stands_in and (self._gs_engine.serves_methods or _torch.has_forward_hooks(self)):
+            caller = self
+        if isinstance(original, Rewritten) and name not in vars(original) and not hasattr(Rewritten, name):
+            value, is_method = original._member(name, caller)
+        else:
+            value = getattr(original, name)
+            # A wrapper such as PEFT's hands on the methods of a module inside it.
+            is_method = isinstance(value, types.MethodType) and any(value.__self__ is m for m in original.modules())
+            if is_method and value.__self__ is original and isinstance(caller, type(original)):
+                value = types.MethodType(value.__func__, caller)
+        return (self._method(value) if is_method else value), is_method
 
     def _method(self, bound: Callable[..., Tree]) -> Callable[..., Tree]:
         """While it runs, the original has the edits, and holds their modules: `save_pretrained` has to find them."""
@@ -198,11 +230,25 @@ class Rewritten(nn.Module):
         return method
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """The original's code is what runs, so it gets every assignment but those that PyTorch's own code reads."""
         original = vars(self).get("_gs_original")
-        if original is None or name in vars(self) or name in (EDITS, "__class__") or not _has(original, name):
+        if name == "forward" and self._gs_stands_in:
+            forwards.assign(self, value, Rewritten.forward)
+        elif original is None or name in vars(self) or name in _OWN or forwards.is_installed(value):
             nn.Module.__setattr__(self, name, value)
+            if name == "training" and original is not None:
+                original.training = value
         else:
             setattr(original, name, value)
+            self._keep_children_alike()
+
+    def __delattr__(self, name: str) -> None:
+        if name == "forward" and self._gs_stands_in:
+            forwards.assign(self, None, Rewritten.forward)
+        elif self._gs_original is None or name in vars(self) or name in _OWN:
+            nn.Module.__delattr__(self, name)
+        else:
+            delattr(self._gs_original, name)
             self._keep_children_alike()
 
     def __getitem__(self, key: int | str | slice) -> Any:
@@ -219,7 +265,7 @@ class Rewritten(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
-        self._install_forward()
+        forwards.install(self, Rewritten.forward)
 
     def extra_repr(self) -> str:
         return self._gs_engine.name
@@ -256,11 +302,6 @@ def _class_like(original: type) -> type[Rewritten]:
     return cls
 
 
-def _has(module: nn.Module, name: str) -> bool:
-    """Reading a property may fail before it is set."""
-    return hasattr(type(module), name) or hasattr(module, name)
-
-
 def _wraps(module: object, original: nn.Module) -> bool:
     return isinstance(module, Rewritten) and vars(module).get("_gs_original") is original
 
@@ -273,45 +314,3 @@ def _graph_for(module: Rewritten, args: tuple[Any, ...], kwargs: dict[str, Any])
 def _call(module: Rewritten, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     module._keep_children_alike()
     return module._gs_engine(args, kwargs)
-
-
-def _repeats(module: nn.Module) -> set[str]:
-    """The keys under `gs_edits` of the original's tensors, which a wrapper holds too. They are stored once.
-
-    And those of removed modules.
-    """
-    if EDITS not in _torch.tables(module)[2]:
-        return set()
-    named = [
-        (join(path, key), tensor)
-        for path, each in nn.Module.named_modules(module, remove_duplicate=False)
-        for table in _torch.tables(each)[:2]
-        for key, tensor in table.items()
-        if tensor is not None
-    ]
-    old = {id(tensor) for name, tensor in named if not name.startswith(EDITS + ".")}
-    removed = module._gs_engine.removed() if isinstance(module, Rewritten) else ()
-    gone = {path for path, each in nn.Module.named_modules(module, remove_duplicate=False) if each in removed}
-    repeats = {name for name, tensor in named if name.startswith(EDITS + ".") and id(tensor) in old}
-    return repeats | {name for name, _ in named if name.rpartition(".")[0] in gone}
-
-
-def _drop_repeats(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    for name in _repeats(module):
-        state.pop(prefix + name, None)
-
-
-def _forgive_repeats(module: nn.Module, result: Any) -> None:
-    if repeats := _repeats(module):
-        result.missing_keys[:] = [
-            key for key in result.missing_keys if not any(f".{key}".endswith(f".{name}") for name in repeats)
-        ]
-
-
-def signature_of(fn: Callable[..., Tree]) -> inspect.Signature | None:
-    """Without annotations, which need not survive pickling."""
-    try:
-        signature = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)
-    except (TypeError, ValueError):
-        return None
-    return inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])

@@ -1,0 +1,40 @@
+"""TRL's and PEFT's own trainers on rewritten models, each beside a twin that is edited by hand."""
+
+import pytest
+import torch
+
+import graphsurgeon as gs
+from tests.trainers.tiny import llama, logged, text, train
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+with_and_without_lora = pytest.mark.parametrize("lora", [False, True])
+
+
+def _sft(model, folder, lora=False, length=5, **settings):
+    generator = torch.Generator().manual_seed(0)
+    rows = [{"text": text(generator, length + number)} for number in range(16)]
+    options = {"peft_config": pytest.importorskip("peft").LoraConfig()} if lora else {}
+    return logged(
+        train("SFT", model, rows, folder, {"learning_rate": 0.01, **settings}, **options), "loss", "grad_norm"
+    )
+
+
+@with_and_without_lora
+def test_sft_trains_the_edited_model(tmp_path, lora):
+    twin = llama(tmp_path)
+    for layer in twin.model.layers:
+        layer.mlp.register_forward_hook(lambda module, args, out: -3 * out)
+    expected = _sft(twin, tmp_path, lora)
+    edited = gs.rewrite(llama(tmp_path), gs.insert_after("*.mlp", lambda out: -3 * out))
+    torch.testing.assert_close(_sft(edited, tmp_path, lora), expected)
+    assert not torch.allclose(_sft(llama(tmp_path), tmp_path, lora), expected, rtol=0.01)
+
+
+@with_and_without_lora
+def test_sft_keeps_to_a_budget(tmp_path, lora):
+    plain = {"gradient_checkpointing": False, "length": 300}
+    small = gs.checkpoint(llama(tmp_path), budget=0.9)
+    torch.testing.assert_close(_sft(small, tmp_path, lora, **plain), _sft(llama(tmp_path), tmp_path, lora, **plain))
+    assert small.gs_report.recomputed
+    with pytest.raises(gs.GraphSurgeonError, match="cannot stay within"):
+        _sft(gs.checkpoint(llama(tmp_path), budget="1kB"), tmp_path, lora)
