@@ -4,12 +4,12 @@ Python copies a function by reference. A copy of a rewritten function would then
 """
 
 import importlib
-import marshal
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
+from graphsurgeon._base.bytecode import StoredCode, dump_code, load_code
 from graphsurgeon._tape.names import global_names, reachable
 
 
@@ -47,7 +47,7 @@ class _Function:
             portable(function.__defaults__, memo),
             function.__kwdefaults__,
         )
-        return _make, (marshal.dumps(function.__code__), module if is_importable else None, *state)
+        return _make, (dump_code(function.__code__), module if is_importable else None, *state)
 
 
 def _carried(value: object, memo: dict[int, Any]) -> object:
@@ -65,7 +65,7 @@ class _Import:
 
 
 def _make(
-    code: bytes,
+    code: StoredCode,
     module: str | None,
     own: dict[str, object],
     cells: list[object],
@@ -74,8 +74,6 @@ def _make(
 ) -> types.FunctionType:
     namespace = {} if module is None else vars(importlib.import_module(module))
     closure = tuple(map(types.CellType, cells))
-    function = types.FunctionType(
-        marshal.loads(code), {**namespace, **own} if own else namespace, None, defaults, closure
-    )
+    function = types.FunctionType(load_code(code), {**namespace, **own} if own else namespace, None, defaults, closure)
     function.__kwdefaults__ = keyword_defaults
     return function

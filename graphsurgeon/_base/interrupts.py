@@ -1,10 +1,13 @@
-"""Ctrl-C can land inside the `__enter__` or `__exit__` of a mode or patch, ours or PyTorch's, and leave it on."""
+"""An exception can land inside the `__enter__` or `__exit__` of a mode or patch, ours or PyTorch's, and leave it on.
+
+Ctrl-C does, and so does whatever a signal handler or a profiler hook raises, such as a timeout or a dry run's end.
+"""
 
 import contextlib
 import functools
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -15,10 +18,11 @@ from graphsurgeon._base.tracing import local
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_SWITCHES = ("__enter__", "__exit__", "close")
 
 
 def interruptible(function: Callable[P, T]) -> Callable[P, T]:
-    """After an interrupt, put this thread's modes and patches back as they were before the call."""
+    """After any exception, put this thread's modes and patches back as they were before the call."""
 
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -27,33 +31,33 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            interrupt = _interrupt_behind(error, handled)
-            if interrupt is None:
-                raise
-            _finish_context_managers(interrupt)
+            chain = list(_chain(error, handled))
+            for each in chain:
+                _finish_context_managers(each)
             _torch.set_mode_stacks(modes)
             hold_patches(patches)
             local.recorder, local.editors = tracing
             torch.set_grad_enabled(grad)
-            if _torch.is_empty_stack_error(error):  # It only came of cleaning up after the interrupt.
-                raise interrupt from None
+            cause = next((each for each in chain if not _torch.is_empty_stack_error(each)), error)
+            if cause is not error:  # That only came of cleaning up after the cause.
+                raise cause from None
             raise
 
     return guarded
 
 
-def _interrupt_behind(error: BaseException | None, handled: BaseException | None) -> BaseException | None:
+def _chain(error: BaseException | None, handled: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that it was raised in handling, back to the one from before the call."""
     while error is not None and error is not handled:
-        if isinstance(error, KeyboardInterrupt):
-            return error
+        yield error
         error = error.__context__
-    return None
 
 
-def _finish_context_managers(interrupt: BaseException) -> None:
+def _finish_context_managers(error: BaseException) -> None:
     """A generator that was left suspended would run its `finally` whenever the traceback goes."""
-    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
-        if frame.f_code.co_filename == contextlib.contextmanager.__code__.co_filename:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        code = frame.f_code
+        if code.co_filename == contextlib.contextmanager.__code__.co_filename and code.co_name in _SWITCHES:
             manager = frame.f_locals.get("self")
             if close := getattr(getattr(manager, "gen", manager), "close", None):
                 with contextlib.suppress(Exception):  # Its mode may be off the stack already.

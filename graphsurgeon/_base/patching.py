@@ -12,6 +12,7 @@ import torch
 
 _every: list["MonkeyPatches"] = []
 _NONE = object()
+Blocks = tuple[object, ...]  # A token for each open block that needs the patches.
 
 
 class MonkeyPatches:
@@ -20,34 +21,34 @@ class MonkeyPatches:
     def __init__(self, install: Callable[[], None]) -> None:
         self.lock = threading.RLock()
         self.undo: list[Callable[[], Any]] = []  # After an interrupt, one may be called twice.
-        self.depths: dict[int, int] = {}  # By thread: how many of its blocks need the patches.
+        self.blocks: dict[int, Blocks] = {}  # By thread.
         self.spots: list[tuple[Any, str, Any]] = []  # What is patched now, each with its own value or `_NONE`.
         self._install, self._is_installed = install, False
         _every.append(self)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        thread = threading.get_ident()
+        thread, block = threading.get_ident(), object()
         try:
-            self.hold(thread, self.depths.get(thread, 0) + 1)
+            self.hold(thread, (*self.blocks.get(thread, ()), block))
             yield
-        finally:
-            self.hold(thread, self.depths.get(thread, 0) - 1)
+        finally:  # If its `__exit__` was cut short, this runs at any later time, and must spare the blocks of then.
+            self.hold(thread, tuple([other for other in self.blocks.get(thread, ()) if other is not block]))
 
-    def hold(self, thread: int, depth: int) -> None:
+    def hold(self, thread: int, blocks: Blocks) -> None:
         """Calling it again finishes what an interrupt cut short."""
         with self.lock:
-            self.depths[thread] = depth
-            if depth <= 0:
-                del self.depths[thread]
-            if self.depths and self._is_installed:
+            self.blocks[thread] = blocks
+            if not blocks:
+                del self.blocks[thread]
+            if self.blocks and self._is_installed:
                 return
             self._is_installed = False
             while self.undo:
                 self.undo[-1]()
                 self.undo.pop()
             self.spots.clear()
-            if self.depths:
+            if self.blocks:
                 self._install()
                 self._is_installed = True
 
@@ -77,14 +78,14 @@ def unpatched(owner: object, table: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in (table | old).items() if value is not _NONE} if old else table
 
 
-def held_patches() -> list[int]:
+def held_patches() -> list[Blocks]:
     thread = threading.get_ident()
-    return [patches.depths.get(thread, 0) for patches in _every]
+    return [patches.blocks.get(thread, ()) for patches in _every]
 
 
-def hold_patches(depths: list[int]) -> None:
-    for patches, depth in zip(_every, depths, strict=False):
-        patches.hold(threading.get_ident(), depth)
+def hold_patches(held: list[Blocks]) -> None:
+    for patches, blocks in zip(_every, held, strict=False):
+        patches.hold(threading.get_ident(), blocks)
 
 
 def _pause_compiler() -> None:

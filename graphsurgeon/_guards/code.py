@@ -14,6 +14,11 @@ from graphsurgeon._errors import OUR_FOLDER, TORCH_FOLDER, is_user_file
 
 _BY_NAME = frozenset("getattr hasattr".split())
 _ALL_AT_ONCE = frozenset("vars dir __dict__ __getattribute__ attrgetter asdict astuple copy deepcopy".split())
+_PASSED_OVER = frozenset("EXTENDED_ARG PUSH_NULL PRECALL".split())
+_ONE_VARIABLE = frozenset("LOAD_FAST LOAD_FAST_BORROW LOAD_FAST_CHECK LOAD_DEREF".split())
+_CONSTANTS = frozenset("LOAD_CONST LOAD_SMALL_INT".split())
+_OF_GLOBALS = frozenset("LOAD_GLOBAL STORE_GLOBAL DELETE_GLOBAL LOAD_NAME STORE_NAME DELETE_NAME IMPORT_NAME".split())
+_OF_ATTRIBUTES = frozenset("LOAD_ATTR STORE_ATTR DELETE_ATTR LOAD_METHOD LOAD_SUPER_ATTR IMPORT_FROM".split())
 
 
 class Author(enum.Enum):
@@ -59,25 +64,29 @@ class Mentions(NamedTuple):
 
 @functools.lru_cache(maxsize=8192)
 def mentions_of(code: CodeType) -> Mentions:
-    steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
-    names = frozenset(step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME")))
-    imports = tuple((step.argval, steps[i - 2].argval) for i, step in enumerate(steps) if step.opname == "IMPORT_NAME")
-    computes = not _ALL_AT_ONCE.isdisjoint(code.co_names) or any(
-        step.opname == "LOAD_GLOBAL" and step.argval in _BY_NAME and not _spells_a_name(steps[i + 2 :])
-        for i, step in enumerate(steps)
+    """Opcodes differ between Pythons, so they only ever narrow the answer: a name in unknown hands may be anything."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _PASSED_OVER]
+    uses = [(i, step) for i, step in enumerate(steps) if step.opcode in dis.hasname]
+    unexplained = set(code.co_names) - {step.argval for _, step in uses}
+    names = unexplained | {step.argval for _, step in uses if step.opname not in _OF_ATTRIBUTES}
+    attributes = unexplained | {step.argval for _, step in uses if step.opname not in _OF_GLOBALS}
+    imports = tuple((step.argval, steps[i - 2].argval) for i, step in uses if step.opname == "IMPORT_NAME")
+    computes = not (_ALL_AT_ONCE.isdisjoint(code.co_names) and _BY_NAME.isdisjoint(unexplained)) or any(
+        step.argval in _BY_NAME and not _spells_a_name(steps[i + 1 :]) for i, step in uses
     )
-    attributes = (step.argval for step in steps if step.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")))
     strings = frozenset(_strings(code.co_consts))
     words = (word for text in strings if " " not in text for word in text.split("."))
-    return Mentions(frozenset((*attributes, *words)), strings, names, imports, computes)
+    return Mentions(frozenset((*attributes, *words)), strings, frozenset(names), imports, computes)
 
 
 def _spells_a_name(steps: list[dis.Instruction]) -> bool:
-    """Whether what follows the object of a `getattr` is a literal, and nothing is added to that."""
-    name, after, *_ = itertools.dropwhile(lambda step: step.opname == "LOAD_ATTR", steps)
-    return name.opname == "LOAD_CONST" and (
-        "CALL" in after.opname or (after.opname == "LOAD_CONST" and type(after.argval) is not str)
-    )
+    """Whether these arguments of a `getattr` are a variable or its attribute, a literal, and at most a constant."""
+    if not steps or not (steps[0].opname in _ONE_VARIABLE or steps[0].opname == "LOAD_GLOBAL"):
+        return False
+    rest = list(itertools.dropwhile(lambda step: step.opname == "LOAD_ATTR", steps[1:]))
+    count = len(list(itertools.takewhile(lambda step: step.opname in _CONSTANTS, rest)))
+    # A call among the arguments, as in `getattr(f("a"), name)`, would take fewer values.
+    return 0 < count < len(rest) and rest[count].opname == "CALL" and rest[count].arg == count + 1
 
 
 def _strings(constants: tuple[object, ...] | frozenset[object]) -> Iterator[str]:

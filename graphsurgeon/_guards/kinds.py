@@ -15,6 +15,7 @@ import pickle
 import re
 import threading
 import types
+import typing
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -53,6 +54,7 @@ def _opens(*classes: type) -> Callable[[Opener], Opener]:
 @_opens(datetime.date, datetime.time, datetime.timedelta, type(threading.Lock()), type(threading.RLock()))
 @_opens(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType)
 @_opens(types.ClassMethodDescriptorType, type(Probe.label), type(np.sum), torch.Tensor, torch.Generator, BaseException)
+@_opens(typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple)
 def _nothing(state: PythonState, value: object, label: str) -> Iterable[object]:
     return ()
 

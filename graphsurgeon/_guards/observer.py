@@ -50,24 +50,28 @@ class Observer:
         finally:
             sys.setprofile(None)
             outer.enable() if hasattr(outer, "enable") else sys.setprofile(outer)  # The first is cProfile's way.
+        self._check()
         for getter in self._getters:
             with suppress(TypeError, RuntimeError):  # It takes arguments.
                 if type(getter()) in tree.ATOMS:
                     self._reach.state.add_probe(Probe("one of PyTorch's settings", getter))
 
     def _event(self, frame: types.FrameType, event: str, function: Any) -> None:
-        if self._muted is not None:
-            if frame is self._muted and event == "return":
-                self._muted = None
-                if self._is_import:
-                    self._reach.after_import()
-        elif event == "c_call":
-            if type(function.__self__) is torch.Generator:
-                self._generator_call(frame, function.__name__)
-            elif not self._builder.depth and (owner := owner_of(frame.f_code.co_filename)) is not Author.US:
-                self._native_call(frame, owner, function)
-        elif event == "call" and not self._builder.depth:
-            self._call(frame, owner_of(frame.f_code.co_filename))
+        try:
+            if self._muted is not None:
+                if frame is self._muted and event == "return":
+                    self._muted = None
+                    if self._is_import:
+                        self._reach.after_import()
+            elif event == "c_call":
+                if type(function.__self__) is torch.Generator:
+                    self._generator_call(frame, function.__name__)
+                elif not self._builder.depth and (owner := owner_of(frame.f_code.co_filename)) is not Author.US:
+                    self._native_call(frame, owner, function)
+            elif event == "call" and not self._builder.depth:
+                self._call(frame, owner_of(frame.f_code.co_filename))
+        except Exception as error:  # Python drops a hook that raises, and the call might catch the error and go on.
+            self._stop(f"runs `{frame.f_code.co_name}`, which the guards failed to read ({error!r})")
 
     def _call(self, frame: types.FrameType, owner: Author) -> None:
         if owner is Author.US:
@@ -88,7 +92,8 @@ class Observer:
                 reach.enter(code, frame.f_globals)
             if owner is Author.LIBRARY and mentions_of(code).computes_names:
                 reach.mention(value for value in frame.f_locals.values() if type(value) is str)
-            self._check()
+            if module != "contextlib":  # Stopping there would skip the `finally` of a context manager.
+                self._check()
 
     def _generator_call(self, frame: types.FrameType, name: str) -> None:
         if name in _SEEDING and not _called_by_us(frame):

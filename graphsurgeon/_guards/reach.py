@@ -29,9 +29,11 @@ _mro, _flags, _name = (type.__dict__[name].__get__ for name in ("__mro__", "__fl
 # What these hold is the interpreter's or PyTorch's own bookkeeping, and decides no result.
 _MACHINERY = tuple(
     f"{name}."
-    for name in """abc importlib inspect logging threading typing warnings torch._C torch._dynamo torch._ops
-    torch._library torch.utils.hooks torch.utils._config_module torch.utils.module_tracker""".split()
+    for name in """abc annotationlib importlib inspect logging threading typing warnings _py_warnings torch._C
+    torch._dynamo torch._ops torch._library torch.utils.hooks torch.utils._config_module
+    torch.utils.module_tracker""".split()
 )
+_ANNOTATES = ("__annotate__", "__annotate_func__")  # From Python 3.14, a class computes its annotations with these.
 
 
 class Private:
@@ -182,7 +184,7 @@ class StateFinder:
                     self._names.add(value)  # A hook, for one, keeps the name of what it reads.
                     self._stack += [(part, f"`{value}`") for part in self._waiting.pop(value, ())]
             elif type(name) is str and name.startswith("__") and name.endswith("__"):
-                if is_a(value, types.FunctionType):  # Python calls these without naming them.
+                if is_a(value, types.FunctionType) and name not in _ANNOTATES:  # Python calls these unnamed.
                     self._stack.append((value, f"`{name}`"))
             elif name in self._names or (self._follows_all and name != "_abc_impl"):
                 self._stack.append((value, f"`{name}`"))

@@ -1,4 +1,4 @@
-"""Ctrl-C leaves no mode, patch or hook behind."""
+"""Ctrl-C, or any exception at a bad moment, leaves no mode, patch or hook behind."""
 
 import gc
 import sys
@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from graphsurgeon._base.patching import held_patches, hold_patches
+from graphsurgeon._capture.patches import seeing_module_calls
 from tests.features import FEATURES
 from tests.oracle import assert_close
 
@@ -37,8 +39,15 @@ def test_ctrl_c_leaves_everything_as_it_was(feature):
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("feature", ["rerun", "optimize", "rewrite", "grad"])
-def test_ctrl_c_while_a_mode_or_patch_is_switched(feature):
+@pytest.mark.parametrize(
+    ("feature", "error"),
+    [
+        *((feature, KeyboardInterrupt) for feature in ("rerun", "optimize", "rewrite", "grad")),
+        ("rerun", TimeoutError),
+        ("rewrite", SystemExit),
+    ],
+)
+def test_an_exception_while_a_mode_or_patch_is_switched(feature, error):
     model, (x, y) = nn.Sequential(nn.Linear(4, 1), nn.Tanh()), torch.randn(2, 3, 4, requires_grad=True)
     switches = {"__enter__", "__exit__", "_pop_mode", "_push_mode", "hold", "set"}
     seen, interrupts = set(), []
@@ -49,7 +58,7 @@ def test_ctrl_c_while_a_mode_or_patch_is_switched(feature):
         is_torchs = frame.f_code.co_filename.endswith(("grad_mode.py", "decorators.py"))
         if event in ("call", "return") and frame.f_code.co_name in switches and not is_torchs and place not in seen:
             seen.add(place)
-            raise KeyboardInterrupt
+            raise error
 
     def state():
         stacks = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
@@ -62,7 +71,7 @@ def test_ctrl_c_while_a_mode_or_patch_is_switched(feature):
             sys.setprofile(interrupt_somewhere_new)
             found = FEATURES[feature](model, x, y)
             break
-        except KeyboardInterrupt as interrupt:
+        except error as interrupt:
             interrupts.append(interrupt)  # A notebook keeps the traceback, and the frames in it.
         finally:
             sys.setprofile(None)
@@ -72,3 +81,14 @@ def test_ctrl_c_while_a_mode_or_patch_is_switched(feature):
     gc.collect()
     assert state() == before
     assert_close(found, model(y))
+
+
+def test_a_block_that_ends_late_spares_the_patches_of_another():
+    call, before = nn.Module._call_impl, held_patches()
+    abandoned = seeing_module_calls()
+    abandoned.__enter__()
+    hold_patches(before)
+    with seeing_module_calls():
+        abandoned.__exit__(None, None, None)
+        assert nn.Module._call_impl is not call
+    assert nn.Module._call_impl is call

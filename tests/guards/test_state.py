@@ -1,8 +1,11 @@
 """Warm rewritten modules beside eager PyTorch, while Python state changes."""
 
+import dis
+import gc
 import os
 import random
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -11,7 +14,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import graphsurgeon as gs
-from graphsurgeon._guards import observer
+from graphsurgeon._capture.builder import Escaped
+from graphsurgeon._guards import code, observer
+from graphsurgeon._guards.reach import StateFinder
 from tests.guards.programs import REWRITES, generated, outcome
 from tests.oracle import assert_close, kernels_run_by
 from tests.searches import share_of
@@ -59,6 +64,26 @@ GUARDED = {
         "import contextlib\nV = 1\n@contextlib.contextmanager\ndef c():\n    yield\nf = c()(lambda: V)",
         "f()",
         "global V; V = k",
+    ),
+    "name in a variable": (
+        "def get(a, b):\n    return getattr(a, b, 'no')\nnet.v1 = [1]",
+        "get(self, 'v%d' % (len(x) - 1))[0]",
+        "net.v1[0] = k",
+    ),
+    "name from a call's result": (
+        "def pick(_): return net\ndef get(n):\n    return getattr(pick('a'), n)\nnet.v1 = [1]",
+        "get('v%d' % (len(x) - 1))[0]",
+        "net.v1[0] = k",
+    ),
+    "getattr by another name": (
+        "def get(a, b):\n    read = getattr\n    return read(a, b)\nnet.v1 = [1]",
+        "get(self, 'v%d' % (len(x) - 1))[0]",
+        "net.v1[0] = k",
+    ),
+    "annotated class": (
+        "import typing\nT = typing.TypeVar('T')\nclass S(typing.Generic[T]):\n    v: T = 1\nnet.s = S()",
+        "self.s.v * bool(T)",
+        "net.s.v = k",
     ),
     "deep write": (
         "c = types.SimpleNamespace(a=[[[[types.SimpleNamespace(n=torch.zeros(3))]]]])",
@@ -140,6 +165,50 @@ def test_generated_state(seed, tmp_path):
     chooser = random.Random(seed)
     rewrite, program = chooser.choice(list(REWRITES)), generated(chooser)
     assert outcome(tmp_path, rewrite, *program) == ("saved" if rewrite in SKIPS_PYTHON else "same"), program
+
+
+@pytest.mark.parametrize("name", ["global in __init__", "function attribute", "slots", "name in a variable"])
+def test_unknown_opcodes_leave_nothing_unguarded(name, tmp_path, monkeypatch):
+    def renamed(function):
+        steps = dis.get_instructions(function)
+        if not function.co_filename.startswith(str(tmp_path)):
+            return steps
+        return [types.SimpleNamespace(opname="NEW", opcode=-1, arg=step.arg, argval=None) for step in steps]
+
+    monkeypatch.setattr(code, "dis", types.SimpleNamespace(get_instructions=renamed, hasname=dis.hasname))
+    code.mentions_of.cache_clear()
+    try:
+        assert outcome(tmp_path, "optimize", *GUARDED[name]) == "saved"
+    finally:
+        code.mentions_of.cache_clear()
+
+
+@pytest.mark.parametrize("error", [ValueError, Escaped])
+def test_guards_that_fail_at_any_function_leave_no_patch_on(error, monkeypatch):
+    """The guards run inside a profiler hook, so what they raise can land in any `__exit__`."""
+    model, x, enter = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.ones(2), StateFinder.enter
+    edited, call = gs.rewrite(model, gs.replace("1", torch.tanh)), nn.Module._call_impl
+    expected, failed = edited(x), []
+
+    def fail_somewhere_new(self, function, namespace):
+        if function not in failed:
+            failed.append(function)
+            raise error("no such opcode")
+        enter(self, function, namespace)
+
+    monkeypatch.setattr(StateFinder, "enter", fail_somewhere_new)
+    kept = []  # A notebook keeps the traceback, and the frames in it.
+    while True:
+        try:
+            front, back = gs.split(edited, x, at="0")
+            break
+        except gs.GraphSurgeonError as refusal:
+            assert "no such opcode" in str(refusal)
+            kept.append(refusal)
+        assert nn.Module._call_impl is call and gc.isenabled()
+        assert_close([edited(x), model(x)], [expected, model[0](x).relu()])
+    assert len(kept) == len(failed) > 3
+    assert_close(back(front(x)), expected)
 
 
 @pytest.fixture

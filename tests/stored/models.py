@@ -1,7 +1,7 @@
 """Rewritten modules of every kind that a release can store.
 
-`save(path)` stores them with the graphsurgeon that is installed. `format_1.pt` is from commit 48bfc01, and must never
-be written again.
+`save(path)` stores them with the graphsurgeon that is installed. `format_1.pt` is from commit 48bfc01 and `format_2.pt`
+from f70a863, both under Python 3.11. They must never be written again.
 """
 
 import torch
