@@ -49,6 +49,8 @@ def _stays(step: Step) -> bool:
     """Inductor cannot hold these, or would change what they give. An RNN's workspace has no size that it knows."""
     if step.facts is None:
         return step.name == CHECK
+    if step.facts.secret_write:  # It would drop the copy that this kernel is given to write to.
+        return True
     return step.draws or step.has_dynamic_shape or step.facts.op.namespace != "aten" or "rnn" in step.name
 
 

@@ -84,7 +84,7 @@ class Audit(_torch.KernelMode):
             result, draw = self._with_effects(facts, args, kwargs)
         else:
             result, draw = facts.call(*args, **kwargs), None
-        if not (facts.view or facts.writes):
+        if facts.secret_write or not (facts.view or facts.writes):
             if isinstance(result, Tensor):
                 self.born.add(_torch.storage_id(result))
             elif type(result) in (tuple, list):  # A cuDNN RNN also returns the buffer that holds its weights.
@@ -145,7 +145,8 @@ class Audit(_torch.KernelMode):
 
 
 def _storages_in(values: Sequence[Any]) -> set[int]:
-    return {_torch.storage_id(value) for value in values if isinstance(value, Tensor)}
+    items = (item for value in values for item in (value if type(value) is list else (value,)))
+    return {_torch.storage_id(item) for item in items if isinstance(item, Tensor)}
 
 
 def _generator(args: Sequence[Any], kwargs: dict[str, Any]) -> Generator:

@@ -15,6 +15,13 @@ aten = torch.ops.aten
 # These return their input's memory, although their schemas do not say so.
 _SECRET_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten.unsafe_chunk}
 _ALLOCATORS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+# These overwrite the buffer that their forward filled, although their schemas do not say so.
+_OVERWRITES = {
+    aten._cudnn_rnn_backward: "reserve",
+    aten.miopen_rnn_backward: "reserve",
+    aten.cudnn_batch_norm_backward: "reserveSpace",
+    aten.batch_norm_backward: "reserve",
+}
 
 Argument = tuple[int, str]  # An argument's position and name.
 
@@ -47,6 +54,8 @@ class Facts:
         self.statistics = [places["running_mean"], places["running_var"]] if has_statistics else []
         self.training: Argument | bool = places.get("training", has_statistics and "_no_" not in op.name())
         written = [places[a.name] for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+        self.secret_write = packet in _OVERWRITES  # Its results are new memory all the same.
+        written += [places[_OVERWRITES[packet]]] if self.secret_write else []
         self.writes = [place for place in written if place not in self.statistics]
         self.has_effects = bool(self.writes or self.statistics or self.random)
 

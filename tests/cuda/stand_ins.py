@@ -28,6 +28,9 @@ def _flash(query, key, value, dropout_p=0.0, is_causal=False, debug=False, *, sc
 
 
 def _efficient(query, key, value, bias, keeps, dropout_p=0.0, is_causal=False, *, scale=None):
+    if dropout_p:  # The seed and offset stay on the host, for which "meta" stands where the CPU stands for a GPU.
+        output, sums = _attended(query, key, value, bias, is_causal)
+        return output * (torch.rand_like(output) >= dropout_p), sums, *(each.to("meta") for each in _nothing(2))
     return *_attended(query, key, value, bias, is_causal), *_nothing(2)
 
 
@@ -63,7 +66,21 @@ def _rnn_backward(x, weights, stride, buffer, hx, cx, output, grad, grad_hy, gra
         to_x[t], carried = inner @ w_ih, inner @ w_hh
         to_ih += inner.T @ x[t]
         to_hh += inner.T @ states[t]
+    mask.fill_(torch.nan)  # cuDNN works in its reserve.
     return to_x, carried[None].clone(), None, [to_ih, to_hh]
+
+
+def _batch_norm(x, weight, bias, mean, variance, training, momentum, eps):
+    """Its reserve holds the normalized input."""
+    found = aten.native_batch_norm(x, weight, bias, None, None, True, momentum, eps)
+    return *found, (x - found[1]) * found[2]
+
+
+def _batch_norm_backward(x, grad, weight, running_mean, running_variance, mean, scale, eps, reserve):
+    to_weight, to_bias = (grad * reserve).sum(0), grad.sum(0)
+    to_x = (grad - (to_bias + reserve * to_weight) / len(x)) * scale * weight
+    reserve.fill_(torch.nan)
+    return to_x, to_weight, to_bias
 
 
 @contextlib.contextmanager
@@ -74,6 +91,8 @@ def cuda_kernels():
         library.impl("_scaled_dot_product_cudnn_attention", _cudnn_attention, "CPU")
         library.impl("_cudnn_rnn", _rnn, "CPU")
         library.impl("_cudnn_rnn_backward", _rnn_backward, "CPU")
+        library.impl("cudnn_batch_norm", _batch_norm, "CPU")
+        library.impl("cudnn_batch_norm_backward", _batch_norm_backward, "CPU")
         yield
 
 
@@ -87,6 +106,13 @@ def rnn(x, weights, dropout):
     buffer = x.new_empty(0).set_(storage, 0, [sum(weight.numel() for weight in weights)], [1])
     hx = x.new_zeros(1, x.shape[1], size)
     return aten._cudnn_rnn(x, weights, 2, buffer, hx, None, 1, size, 0, 1, False, dropout, True, False, [], None)[0]
+
+
+def batch_norm(x, weight, bias):
+    """One torch function, which does not show its reserve."""
+    if has_torch_function([x]):
+        return handle_torch_function(batch_norm, [x], x, weight, bias)
+    return aten.cudnn_batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5)[0]
 
 
 class FlatRNN(torch.nn.Module):
