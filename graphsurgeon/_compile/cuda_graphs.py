@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
+from graphsurgeon._compile.cuda_pool import CudaPool, Launches
 from graphsurgeon._compile.runners import Runner
 from graphsurgeon._kernels.buffers import Buffers
 from graphsurgeon._kernels.graph import CHECK, KernelGraph
 from graphsurgeon._kernels.strides import exact_copy, unexpanded
+from graphsurgeon._kernels.waiting import waits_for_device
 
 MAX_POOLS = 4  # For each module.
 _CALLS_BEFORE = 2  # Only a shape that comes back is worth a pool.
-Launches = Callable[[], list[Tensor]]
 
 
 class Pool(Protocol):
@@ -27,29 +28,6 @@ class Pool(Protocol):
 
     def capture(self, work: Launches) -> tuple[Callable[[], None], list[Tensor]]:
         """A function that does `work` again, and the tensors that it then fills. Generators are left as they were."""
-
-
-class CudaPool:
-    """Captures CUDA graphs on one device, all of which allocate from the same memory."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._handle = device, torch.cuda.graph_pool_handle()
-
-    def capture(self, work: Launches) -> tuple[Callable[[], None], list[Tensor]]:
-        graph, state = torch.cuda.CUDAGraph(), torch.cuda.get_rng_state(self._device)
-        with torch.cuda.device(self._device):
-            side, main = torch.cuda.Stream(), torch.cuda.current_stream()
-            try:
-                side.wait_stream(main)
-                with torch.cuda.stream(side):  # cuBLAS, cuDNN and Triton set themselves up outside the capture.
-                    work()
-                main.wait_stream(side)
-                with torch.cuda.graph(graph, self._handle, side, capture_error_mode="thread_local"):
-                    outputs = work()
-            finally:
-                torch.cuda.set_stream(main)  # A capture that fails leaves its stream on.
-                torch.cuda.set_rng_state(state, self._device)
-        return graph.replay, outputs
 
 
 POOLS: dict[str, Callable[[torch.device], Pool]] = {"cuda": CudaPool}  # By the type of device.
@@ -68,6 +46,12 @@ def why_not(graph: KernelGraph, results: int, device: torch.device) -> str | Non
             what = "reads a value on the host, or has a shape that depends on values"
         elif is_copy or any(value.ndim for value in away) or (step.draws and step.out.device != device):
             what = "uses another device"
+        elif step.draws and any(value.device != device for value in step.outputs):
+            # Efficient attention leaves it on the device if captured, and its backward looks there only if captured.
+            # That cannot even be warmed up, so neither half is captured.
+            what = "keeps the seed of its dropout on the host"
+        elif waits_for_device(step, device):
+            what = f"runs `{step.name}`, which waits for the device"
         elif any(isinstance(value, torch.Generator) for value in (*step.args, *step.kwargs.values())):
             what = "draws from a generator of its own"
         else:
