@@ -15,23 +15,32 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._base.modes import without_autocast
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.cost import count_flops
-from graphsurgeon._memory.calls import KernelCall, flat
+from graphsurgeon._memory.calls import flat
 from graphsurgeon._memory.log import DONE, GRADIENTS, RELEASE, USE
 from graphsurgeon._memory.stash import Slot
-from graphsurgeon._memory.survey import Survey
-from graphsurgeon._memory.weighing import allocated_size, peak_of, zeros
+from graphsurgeon._memory.survey import Sample, Survey
+from graphsurgeon._memory.weighing import allocated_size, copied, is_host, peak_of, zeros
 
 
 def rehearse(survey: Survey, arguments: list[Tensor], results: list[Tensor]) -> list[Tensor]:
-    """Gives the leaves that get gradients. Its own thread is free of the user's modes and profiler."""
+    """Gives the leaves that get gradients."""
     real = survey.finish(results)
     backward = _BackwardOnZeros(survey, {_settled(tensor).grad_fn for tensor in arguments})
+
+    def work() -> None:
+        with _torch.without_modes(), without_autocast():
+            _weigh_kernels(survey)
+            backward.run(results)
+
     try:
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(_weigh_kernels, survey).result()
-            thread.submit(backward.run, results).result()
+        if survey.has_accelerator:  # The current stream, and the plans that cuDNN has chosen, belong to this thread.
+            work()
+        else:  # The CPU is weighed by a profiler, and this thread may have one already.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(work).result()
     finally:
         survey.lent = None
         survey.forget_stand_ins(real)
@@ -45,24 +54,25 @@ def _settled(tensor: Tensor) -> Tensor:
 
 
 def _weigh_kernels(survey: Survey) -> None:
-    known: dict[Any, int] = {}
-    for kernel, call, inputs in survey.calls:
-        key = kernel.op, repr([value.shape if isinstance(value, Tensor) else value for value in call.args])
-        if key not in known:
+    for sample in survey.samples.values():
+        peak = _peak_on_zeros(sample)
+        for kernel in sample.kernels:
             made = sum(survey.log.sizes[number] for number in kernel.outputs[len(kernel.writes) :])
-            known[key] = max(0, _peak_on_zeros(call, inputs) - made)
-        kernel.workspace = known[key]
+            kernel.workspace = max(0, peak - made)
 
 
-def _peak_on_zeros(call: KernelCall, inputs: list[tuple[int, Any]]) -> int:
-    args, kwargs = call.arguments([zeros(size, device) for size, device in inputs])
-    has_pivots = any(isinstance(value, Tensor) and value.dtype is torch.int32 for value in args)
+def _peak_on_zeros(sample: Sample) -> int:
+    call, inputs = sample.call, sample.inputs
+    args, kwargs = call.arguments(
+        [zeros(size, d) if values is None else copied(values, d) for size, d, values in inputs]
+    )
+    has_pivots = any(isinstance(v, Tensor) and v.dtype is torch.int32 and is_host(v.device) for v in args)
     draws = call.draw is not None and not call.facts.costly
     if not inputs or has_pivots or draws or call.facts.name.startswith("_assert"):
         return 0
-    peak = 0
+    peak, device = 0, min([device for _, device, _ in inputs], key=is_host)
     with contextlib.suppress(RuntimeError, IndexError), _torch.bare_kernels(), call.as_recorded():  # It refuses zeros.
-        peak = peak_of(lambda: call.facts.call(*args, **kwargs), inputs[0][1])
+        peak = peak_of(lambda: call.facts.call(*args, **kwargs), device)
     return peak
 
 
@@ -140,8 +150,12 @@ class _BackwardOnZeros:
         kernel = min(bisect.bisect(survey.sequence, _torch.sequence_number(node)), len(survey.sequence) - 1)
         is_costly = kernel >= 0 and survey.log.kernels[kernel].flops > 0
         found: list[Any] = []
+        device = next(iter(given.values())).device
+        if is_costly and not is_host(device):  # At a thread's first call cuDNN tries out plans, and cuBLAS sets up.
+            survey.lent = []
+            self._call(node, given, False)
         survey.lent = lent = list[tuple[int, int]]()
-        peak = peak_of(lambda: found.extend(self._call(node, given, is_costly)), next(iter(given.values())).device)
+        peak = peak_of(lambda: found.extend(self._call(node, given, is_costly)), device)
         events = survey.log.events
         events += [(USE, slot) for slot, _ in lent]
         events += [(GRADIENTS, self._bytes + max(0, peak - sum(size for _, size in lent)), kernel), (DONE,)]

@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -22,11 +22,22 @@ from graphsurgeon._memory.calls import KernelCall, MemoryUse, flat, fresh_among,
 from graphsurgeon._memory.log import DONE, EXIT, FREE, RELEASE, RUN, SAVE, USE, Log, LoggedKernel
 from graphsurgeon._memory.recipes import KEEP, TEMP, Contents, Recipe, gone, remake
 from graphsurgeon._memory.stash import Slot, Stash
-from graphsurgeon._memory.weighing import allocated_size, zeros
+from graphsurgeon._memory.weighing import allocated_size, copied, is_host, zeros
 
 _CACHED_SHARE = (
     0.5  # Of the budget: what inner gradients may hold, so that they do not start from the inputs each time.
 )
+
+
+_HOST = torch.device("cpu")
+
+
+class Sample(NamedTuple):
+    """Kernels that differ only in their elements, and what it takes to run one of them again."""
+
+    call: KernelCall
+    inputs: list[tuple[int, torch.device, UntypedStorage | None]]  # Each one's size, and values unless zeros serve.
+    kernels: list[LoggedKernel]
 
 
 class _DropAll:
@@ -42,8 +53,8 @@ class Survey(Stash):
     def __init__(self, paths: dict[Any, str], budget_for: Callable[[int], float]) -> None:
         super().__init__({})
         self.log, self._decisions, self._paths, self._budget_for = Log(), _DropAll(), paths, budget_for
-        # With the size and device of each input.
-        self.calls: list[tuple[LoggedKernel, KernelCall, list[tuple[int, Any]]]] = []
+        self.samples: dict[Any, Sample] = {}
+        self.has_accelerator = False
         self.sequence: list[int] = []  # For each kernel, the number of the next autograd node.
         self.lent: list[tuple[int, int]] | None = None  # In a rehearsal: each slot read, and the bytes made for it.
         self._numbers: dict[int, tuple[int, Callable[[], Any]]] = {}
@@ -51,6 +62,7 @@ class Survey(Stash):
         self._slots: weakref.WeakKeyDictionary[Slot, tuple[int, Any]] = weakref.WeakKeyDictionary()
         self._slots_of: dict[int, list[int]] = defaultdict(list)
         self._before: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
+        self._integers: dict[int, UntypedStorage] = {}  # On the host, by their number: those that were dropped.
         self._cache: list[Contents] = []
         self._chance, self._node, self._latest = random.Random(0), 0, None
         self._live = self._saved_bytes = self._cached = 0
@@ -91,6 +103,8 @@ class Survey(Stash):
         for key, storage in written.items():
             if self._number(storage) is None and key not in self._before:
                 self._before[key] = storage, storage.clone()
+        sample = self._sample(call, tensors) if call is not None and len(storages) == len(tensors) else None
+        self.has_accelerator = self.has_accelerator or not all([is_host(tensor.device) for tensor in every])
         result = super()._run(facts, kind, states, args, kwargs)
         recipe, self._latest = self._latest, None
         own = [(storage, number) for storage, number in zip(storages, numbers, strict=True) if number is not None]
@@ -102,15 +116,28 @@ class Survey(Stash):
         )
         kernel.moved = 0 if facts.free else sum(t.nbytes for t in (*tensors, *flat(result)) if _is_plain(t))
         kernel.flops = count_flops([cost_of(facts.op, args, kwargs, result)]) if facts.costly else 0
-        if call is not None and len(storages) == len(tensors):
+        if call is not None and sample is not None:
             kernel.own_bytes = call.own_bytes
             is_unsaved = [
                 n is None and not self._saved.get(id(s), gone)() for s, n in zip(storages, numbers, strict=True)
             ]
             kernel.copies = {id(s): allocated_size(s) for s in itertools.compress(storages, is_unsaved)}
-            self.calls.append((kernel, call, [(storage.nbytes(), storage.device) for storage in storages]))
+            self.samples.setdefault(*sample).kernels.append(kernel)
         self._log_kernel(kernel, [*(own[i][0] for i in writes), *fresh])
         return result
+
+    def _sample(self, call: KernelCall, tensors: list[Tensor]) -> tuple[Any, Sample]:
+        """With its key. It takes the values of integers before the kernel can write to them."""
+        shapes = repr([value.shape if isinstance(value, Tensor) else value for value in call.args])
+        key = id(call.facts), shapes, *[tensor.device for tensor in tensors]
+        if key in self.samples:
+            return key, self.samples[key]
+        checks = torch.Tag.pointwise not in call.facts.op.tags and not all([is_host(t.device) for t in tensors])
+        inputs = [
+            ((s := t.untyped_storage()).nbytes(), t.device, copied(s, _HOST) if checks and _is_integer(t) else None)
+            for t in tensors
+        ]
+        return key, Sample(call, inputs, [])
 
     def _notice_other_hooks(self) -> None:
         if (hooks := _torch.saved_tensor_hooks()) is not None and hooks[0] != self.pack:
@@ -167,6 +194,9 @@ class Survey(Stash):
             self._saved_bytes += 0 if self._slots_of[number] else self.log.sizes[number]
             self._slots_of[number].append(name)
             events.append((SAVE, name, number))
+            if slot.contents is not None and _is_integer(tensor) and not is_host(tensor.device):
+                with self._busy():
+                    self._integers[number] = copied(tensor.untyped_storage(), _HOST)
         return slot
 
     def unpack(self, slot: Slot) -> Tensor:
@@ -179,21 +209,20 @@ class Survey(Stash):
         return super().unpack(slot)
 
     def _stand_in(self, slot: Slot) -> Tensor:
-        """Zeros serve, except as pivots or as a kernel's own workspace."""
+        """Zeros serve, except as pivots, as a kernel's own workspace, or as integers that an accelerator may check."""
         assert self.lent is not None
         contents, tensor = slot.contents, slot.watch
         is_made = contents is not None and contents.at_hand() is None
-        if (
-            contents is not None
-            and is_made
-            and (tensor.is_floating_point() or tensor.itemsize == 8 or tensor.dtype is torch.bool)
-        ):
-            storage = zeros(self.log.sizes[contents.number], tensor.device)
-            contents.seen = weakref.ref(storage)
+        if contents is not None:
+            if is_made and contents.number in self._integers:
+                storage = copied(self._integers[contents.number], tensor.device)
+            elif is_made and (not _is_integer(tensor) or (tensor.itemsize == 8 and is_host(tensor.device))):
+                storage = zeros(self.log.sizes[contents.number], tensor.device)
+            else:
+                with self._busy():
+                    (storage,) = remake([contents], None)
+            contents.seen = weakref.ref(storage) if is_made else contents.seen
             tensor = view(storage, slot.layout)
-        elif contents is not None:
-            with self._busy():
-                tensor = view(remake([contents], None)[0], slot.layout)
         if slot in self._slots:
             self.lent.append((self._slots[slot][0], tensor.untyped_storage().nbytes() if is_made else 0))
         return tensor
@@ -252,13 +281,17 @@ class Survey(Stash):
         with self._busy():
             for contents, storage in zip(kept, remake(kept, None), strict=True):
                 self.keep(contents, storage)
-        for table in (self._before, self._slots, self._slots_of, self._contents, self.calls):
+        for table in (self._before, self._slots, self._slots_of, self._contents, self._integers, self.samples):
             table.clear()
 
     def undo_writes(self) -> None:
         for storage, old in self._before.values():
             if storage.nbytes() == old.nbytes():
                 storage.copy_(old)
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
 
 
 def _is_plain(value: object) -> bool:

@@ -1,5 +1,6 @@
 """What a piece of work takes from the allocator, workspaces included."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,17 @@ import torch
 from torch import UntypedStorage
 
 from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
+from graphsurgeon._kernels.facts import FACTS
+from graphsurgeon._memory.calls import fresh_among
 
 _BLOCK = 512  # An accelerator's allocator rounds up to this.
+
+
+def is_host(device: torch.device) -> bool:
+    """There a kernel raises where an accelerator's would end the process, and keeps nothing for its thread."""
+    return device.type == "cpu"
 
 
 def allocated_size(storage: UntypedStorage) -> int:
@@ -20,10 +30,40 @@ def zeros(size: int, device: torch.device) -> UntypedStorage:
     return torch.zeros(size, dtype=torch.uint8, device=device).untyped_storage()
 
 
+def copied(storage: UntypedStorage, device: torch.device) -> UntypedStorage:
+    return zeros(storage.nbytes(), device).copy_(storage)
+
+
 def peak_of(work: Callable[[], Any], device: torch.device) -> int:
     """On an accelerator it is the sum of all allocations: a true peak would reset the user's own statistics."""
-    if device.type == "cpu":
-        return max(itertools.accumulate(_torch.cpu_allocations(work) or (), initial=0))
-    before = torch.accelerator.memory_stats(device)["allocated_bytes.all.allocated"]
-    work()
-    return torch.accelerator.memory_stats(device)["allocated_bytes.all.allocated"] - before
+    if is_host(device):
+        if (allocations := _torch.cpu_allocations(work)) is not None:
+            return max(itertools.accumulate(allocations, initial=0))
+    elif before := _allocated_so_far(device):
+        work()
+        return _allocated_so_far(device) - before
+    with _Results() as results:  # Nothing tells of workspaces.
+        work()
+    return results.bytes
+
+
+def _allocated_so_far(device: torch.device) -> int:
+    """Zero if the allocator does not count, like that of MPS on torch 2.11, or CUDA's `cudaMallocAsync`."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        return torch.accelerator.memory_stats(device).get("allocated_bytes.all.allocated", 0)
+    return 0
+
+
+class _Results(_torch.KernelMode):
+    """Adds up the new memory that kernels return."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+
+    def __torch_dispatch__(
+        self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
+        result = FACTS.of(op).call(*args, **kwargs or {})
+        given = [t.untyped_storage() for t in tree.flatten((args, kwargs))[1] if _torch.has_plain_memory(t)]
+        self.bytes += sum(map(allocated_size, fresh_among(tree.flatten(result)[1], given).values()))
+        return result
