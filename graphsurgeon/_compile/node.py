@@ -1,7 +1,8 @@
 """The one autograd node of a compiled call, and what it keeps for backward."""
 
+import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +16,7 @@ from graphsurgeon._compile.joint import Pattern
 from graphsurgeon._compile.script import Script, call_unless_guard
 from graphsurgeon._compile.ties import outside_part, tied
 from graphsurgeon._errors import GraphSurgeonError, Inexact
+from graphsurgeon._torch.batching import is_batched, outside_vmap
 
 Gradients = dict[int, Tensor | None]  # By the input's position.
 
@@ -47,11 +49,11 @@ class StepCall:
         """`inputs` and `random` are as the call found them."""
         self._owner, self.inputs, self.random = owner, inputs, random
         self._results = [result.detach() for result in results]
+        self._contents = list(map(Tensor.detach, inputs))  # What the call read, whatever `.data` is set to later.
         self._versions = _torch.versions([*inputs, *results])
         self._spent: set[int] = set()
         self.saved: list[Any] = []
         self.lease: Lease | None = None  # On the memory of `saved`, if that is a CUDA graph's.
-        self.verify: Callable[[], None] = lambda: None  # Raises if `assume_equal` did not hold.
         self._given: list[tuple[weakref.ref[Tensor], int]] = []
 
     def attach(self, results: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
@@ -79,21 +81,37 @@ class StepCall:
             )
         if pattern and (wanted := _wanted(joint.reached, nodes, inputs)):
             given = [cotangent for cotangent in cotangents if cotangent is not None]
-            found = None if torch.is_grad_enabled() else self._flat(pattern, wanted, given, is_last)
+            found = self._flat(pattern, wanted, given, is_last) if self._is_ordinary(given) else None
             if found is None:
                 found = self._rebuilt(pattern, wanted, given)
-            self.verify()
         if is_last and pattern:
             self._release_saved(pattern)
             self._spent.update(pattern)
             if len(self._spent) == len(cotangents):
-                self.inputs, self._results = [], []
+                self.inputs, self._contents, self._results = [], [], []
         assert found is not None
         gradients = [found.get(position) for position in joint.reached]
         for position, gradient in zip(joint.reached, gradients, strict=True):
             if gradient is None and inputs:
                 _skip_hooks_on_none(inputs[position])
         return gradients
+
+    def _is_ordinary(self, given: list[Tensor]) -> bool:
+        """Whether bare kernels on what was saved do all that this pass does in eager PyTorch."""
+        if torch.is_grad_enabled() or _torch.in_func_transform() or _torch.in_forward_ad():
+            return False
+        return (
+            all([type(tensor) is Tensor and _torch.has_plain_memory(tensor) for tensor in given])
+            and _places(self.inputs) == _places(self._contents)
+            and not self._replaced_results()
+        )
+
+    def _replaced_results(self) -> dict[int, Tensor]:
+        """Those whose `.data` has been set, by their place among the results."""
+        given = zip(self._owner.halves.joint.differentiable, self._given, strict=True)
+        return {
+            i: t for i, (ref, _) in given if (t := ref()) is not None and _places([t]) != _places([self._results[i]])
+        }
 
     def _flat(self, pattern: Pattern, wanted: tuple[int, ...], given: list[Tensor], is_last: bool) -> Gradients | None:
         half = self._owner.backward_for(pattern, wanted, self)
@@ -135,19 +153,25 @@ class StepCall:
                 "after backward, or pass a copy."
             )
         owner.has_rebuilt = True
-        with torch.enable_grad():
+        with torch.enable_grad(), outside_vmap():
             # Under names of their own, so that this pass stops at them, and leaves the real ones' hooks alone.
             twins = [
                 _twin(tensor) if is_tracked or i in joint.flagged else tensor.detach()
                 for i, (tensor, is_tracked) in enumerate(zip(self.inputs, owner.tracked, strict=True))
             ]
+            _point([twins], self._contents)
             tensors = [
                 twin.clone() if i in joint.written else twin.detach() if i in joint.flagged else twin
                 for i, twin in enumerate(twins)
             ]
             with script.drawing_from(self.random):
                 outputs = script.run(tensors, call_unless_guard, tracked=twins)
-        made = dict(zip(joint.returned, outputs, strict=True))
+            made = dict(zip(joint.returned, outputs, strict=True))
+            # Where eager saved an input itself, backward reads its new `.data`. Where it saved a view, the old one.
+            follow = functools.partial(_point, [twins, tensors], self.inputs, joint.written)
+            follow()
+            for i, result in self._replaced_results().items():
+                _point([[made[len(tensors) + i]]], [result])
         results = [made[len(tensors) + joint.differentiable[i]] for i in pattern]
         with without_autocast():
             found = torch.autograd.grad(
@@ -155,8 +179,34 @@ class StepCall:
             )
         # In eager PyTorch these may be computed from the results, as the slope of `exp` is.
         parents = [t for ref, version in self._given if (t := ref()) is not None and _torch.version(t) == version]
-        gradients = [g if g is None or not g.requires_grad else tied(g, parents) for g in found]
+        gradients = [_tied_gradient(g, parents, follow) if create_graph and g is not None else g for g in found]
         return dict(zip(wanted, gradients, strict=True))
+
+
+def _tied_gradient(gradient: Tensor, parents: list[Tensor], follow: Callable[[], None]) -> Tensor:
+    """`follow` runs before it is differentiated, since `.data` may be set again until then."""
+    if is_batched(gradient):  # It hides its history, and a custom Function cannot take it.
+        with outside_vmap():
+            zero = torch.zeros((), dtype=gradient.dtype, device=gradient.device)
+            zero = _tied_gradient(zero.requires_grad_().clone(), parents, follow)
+        return gradient - zero
+    if gradient.requires_grad and (node := (gradient := tied(gradient, parents)).grad_fn) is not None:
+        node.register_prehook(lambda _: follow())
+    return gradient
+
+
+def _places(tensors: list[Tensor]) -> list[tuple[Any, ...]]:
+    storages = _torch.storage_ids(tensors)
+    return [(s, t.storage_offset(), t.shape, t.stride(), t.dtype) for s, t in zip(storages, tensors, strict=True)]
+
+
+def _point(groups: list[list[Tensor]], targets: list[Tensor], leaving: Container[int] = ()) -> None:
+    """Make the tensors of each group show the memory of their `targets`, as setting `.data` does."""
+    places = _places(targets)
+    for group in groups:
+        for i, place in enumerate(_places(group)):
+            if place != places[i] and i not in leaving:
+                group[i].data = targets[i].detach()
 
 
 def _twin(tensor: Tensor) -> Tensor:

@@ -26,7 +26,6 @@ from graphsurgeon._rewrite.runtime.variant import RewriteReport
 
 _MAX_BACKWARDS = 32
 _MAX_REBUILDS = 8  # In a row. After that the step is evidently one whose flat backward never serves.
-READS_AT_ONCE = {"cpu"}  # The devices on which reading a value costs no wait.
 
 
 class Failed(Exception):
@@ -60,7 +59,6 @@ class TrainingStep:
         self._forward = runner(halves.forward)
         self._joints: dict[Pattern, Joint | None] = {halves.joint.pattern: halves.joint}
         self._backwards: dict[Any, _Ready | None] = {}
-        self._unverified: Unverified | None = None
         report.graphs.append(self._forward.module)
         if halves.whole is not None and halves.whole.targets:
             self._backwards[halves.joint.pattern, tuple(halves.joint.reached)] = self._ready(halves.whole)
@@ -73,7 +71,8 @@ class TrainingStep:
             outputs, lease = self._run(tensors)
             count, states = len(joint.memories), len(joint.memories) + len(joint.written)
             with plain_kernels():
-                verify = self._check(outputs[states : len(joint.forward.outputs)])
+                if self._checks:  # A GPU waits for this. Any later, a wrong loss would be out and statistics updated.
+                    Unverified(self._checks, outputs[states : len(joint.forward.outputs)])()
                 results = [laid_out(t, strides).detach() for t, strides in zip(outputs, joint.layouts, strict=False)]
         except BaseException:
             self.script.set_random_state(random)
@@ -84,7 +83,6 @@ class TrainingStep:
         if joint.differentiable:
             call = StepCall(self, found, results, random)
             call.saved, call.lease = outputs[len(joint.forward.outputs) :], lease
-            call.verify = verify or call.verify
             with torch.enable_grad():
                 tracked = call.attach([results[i] for i in joint.differentiable], [tensors[i] for i in joint.reached])
             for i, result in zip(joint.differentiable, tracked, strict=True):
@@ -96,16 +94,14 @@ class TrainingStep:
 
     def _before(self, tensors: list[Tensor]) -> None:
         joint = self.halves.joint
-        unverified, self._unverified = self._unverified, None
-        if unverified is not None and not unverified.is_read:  # Its backward never came.
-            unverified()
         if self._rebuilds < _MAX_REBUILDS:
             self._rebuilds, self.has_rebuilt = (self._rebuilds + 1) * self.has_rebuilt, False
             if self._rebuilds == _MAX_REBUILDS:
                 self._report.changed.clear()
                 self._report.refused.append(
-                    "calls the original: each backward needed eager's history, as `create_graph=True` does. Take such "
-                    "gradients inside the compiled function"
+                    "calls the original: each backward needed eager's history, as it does under `create_graph=True` or "
+                    "`vmap`, or once an input's `.data` has been replaced. Take such gradients inside the compiled "
+                    "function"
                 )
         if self._rebuilds == _MAX_REBUILDS:
             raise RunsOriginal
@@ -122,14 +118,6 @@ class TrainingStep:
             raise
         except (RuntimeError, IndexError) as error:
             raise Failed(str(error).splitlines()[0]) from error
-
-    def _check(self, values: list[Tensor]) -> Unverified | None:
-        if values and self.halves.joint.differentiable and values[0].device.type not in READS_AT_ONCE:
-            self._unverified = Unverified(self._checks, [value.clone() for value in values])
-            return self._unverified
-        if values:
-            Unverified(self._checks, values)()
-        return None
 
     def _write_back(self, tensors: list[Tensor], states: list[Tensor]) -> list[Tensor]:
         """Returns the inputs as they were."""

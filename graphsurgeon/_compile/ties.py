@@ -4,15 +4,25 @@ In eager PyTorch the gradient of `u` includes what flows back from a loss that w
 backward never forms that part alone. Its place is held, so that whoever asks for it gets an error, not the other part.
 """
 
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._torch.batching import is_batched
+
+
+class _Local(threading.local):
+    takes_parts = False
+
+
+_local = _Local()
 
 
 class _Like(NamedTuple):
@@ -41,10 +51,19 @@ class Unformed(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Tree:
-        if op is not torch.ops.aten.add.Tensor or kwargs:
+        first, aten = args[0], torch.ops.aten
+        if op is aten.clone.default and _local.takes_parts:
+            return _total(first.parts).expand(first.shape).clone()
+        if op is aten.view.default:  # As `vmap` does before it adds.
+            shape = torch.empty(first.shape, device="meta").view(args[1]).shape
+            parts = [part.expand(first.shape).reshape(shape) for part in first.parts]
+            return cls(_Like(shape, first.dtype, first.device), parts)
+        if op is not aten.add.Tensor or kwargs:
             raise GraphSurgeonError(_MESSAGE)
         like = next(term for term in args if type(term) is cls)
-        return cls(like, [part for term in args for part in (term.parts if type(term) is cls else [term])])
+        shape = torch.Size(np.broadcast_shapes(*[np.shape(term) for term in args]))
+        parts = [part for term in args for part in (term.parts if type(term) is cls else [term])]
+        return cls(_Like(shape, like.dtype, like.device), parts)
 
 
 _MESSAGE = (
@@ -54,9 +73,19 @@ _MESSAGE = (
 
 
 def outside_part(gradient: Tensor | None) -> Tensor | None:
-    if type(gradient) is not Unformed:
+    if type(gradient) is Unformed:
+        return _total(gradient.parts) if gradient.parts else None
+    if gradient is None or not is_batched(gradient):
         return gradient
-    return sum(gradient.parts[1:], gradient.parts[0]) if gradient.parts else None
+    _local.takes_parts = True  # What `vmap` has wrapped may be unformed, and only a kernel gets through to it.
+    try:
+        return gradient.clone()
+    finally:
+        _local.takes_parts = False
+
+
+def _total(parts: list[Tensor]) -> Tensor:
+    return sum(parts[1:], parts[0])
 
 
 class CompiledResult(torch.autograd.Function):

@@ -12,7 +12,6 @@ from torch import nn
 
 import graphsurgeon as gs
 from benchmarks.losses import mlp, slope
-from graphsurgeon._compile import step as steps
 from tests.compile.training import Eikonal, TwoHeads, trained, twins
 from tests.compile.twins import always_compiled, assert_same_gradients, assert_same_step, flat_backward
 from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by
@@ -263,19 +262,12 @@ def test_a_false_claim_raises_and_changes_nothing():
     assert_close([list(net.buffers()), torch.get_rng_state()], before, 0)
 
 
-def test_on_an_accelerator_a_claim_is_read_once_and_before_any_gradient(device, monkeypatch):
-    monkeypatch.setattr(steps, "READS_AT_ONCE", set())
+def test_a_claim_is_read_once_and_before_any_result_is_given_out(device):
     net, x = nn.Linear(3, 3, device=device), torch.randn(4, 3, device=device)
     step, losses = _shifted(net), []
     step(x, x.clone()).backward()
-    assert "_local_scalar_dense" not in kernels_run_by(lambda: losses.append(step(x, x.clone())))
-    assert kernels_run_by(losses[0].backward)["_local_scalar_dense"] == 1
-    net.zero_grad()
-    with pytest.raises(gs.GraphSurgeonError, match="is not equal to"):
-        step(x, x + 1).backward()
-    assert net.weight.grad is None
-    step(x, x + 1)  # No backward follows, so the next call tells.
-    with pytest.raises(gs.GraphSurgeonError, match="is not equal to"):
-        step(x, x.clone())
-    with pytest.raises(gs.GraphSurgeonError, match="is not equal to"), torch.no_grad():
-        step(x, x + 1)
+    assert kernels_run_by(lambda: losses.append(step(x, x.clone())))["_local_scalar_dense"] == 1
+    assert "_local_scalar_dense" not in kernels_run_by(losses[0].backward)
+    for mode in (torch.enable_grad, torch.no_grad):
+        with pytest.raises(gs.GraphSurgeonError, match="is not equal to"), mode():
+            step(x, x + 1)
