@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import graphsurgeon as gs
+from graphsurgeon._compile.runners import Runner
 from tests import programs
 from tests.compile.twins import always_compiled, assert_same_gradients, first_order, flat_backward
 from tests.on_zoo import assert_twins_agree, flip_mode, new_attribute, other_input
@@ -45,9 +47,10 @@ def test_a_compiled_model_follows_its_twin(name, repeat):
                 rest, each.kwargs = copy.deepcopy(fresh)
                 each.args = (each.args[0], *rest)
             event(each)
-        found, state = case.call(), random_state()
+        with mock.patch.object(Runner, "__call__", autospec=True, side_effect=Runner.__call__) as runs:
+            found, state = case.call(), random_state()
         expected = twin.call()
-        assert case.fn.gs_report.graphs
+        assert [call.args[0].module for call in runs.call_args_list][-1:] == [case.fn.gs_report.graphs[0]]
         assert torch.equal(state, random_state())
         assert_close(*([list(c.model.buffers()), tensors_in((c.args, c.kwargs))] for c in (case, twin)), case.tolerance)
         with flat_backward():
