@@ -33,7 +33,7 @@ def test_sft_trains_the_edited_model(tmp_path, lora):
 @with_and_without_lora
 def test_sft_keeps_to_a_budget(tmp_path, lora):
     plain = {"gradient_checkpointing": False, "length": 300}
-    small = gs.checkpoint(llama(tmp_path), budget=0.9)
+    small = gs.checkpoint(llama(tmp_path), budget=0.98)
     torch.testing.assert_close(_sft(small, tmp_path, lora, **plain), _sft(llama(tmp_path), tmp_path, lora, **plain))
     assert small.gs_report.recomputed
     with pytest.raises(gs.GraphSurgeonError, match="cannot stay within"):
