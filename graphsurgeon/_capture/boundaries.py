@@ -172,10 +172,10 @@ class Boundaries:
             old = tree.build(template, self.reals(leaves))
             if change.is_new_function and self.caller_random is not None:
                 with _torch.no_function_modes(), self.caller_random.replayed():
-                    new = change(old)
+                    new = change(old, is_new_call=True)
                     self.caller_random = RandomState()
             else:
-                new = change(old)
+                new = change(old, is_new_call=True)
             with torch.enable_grad():
                 return tree.map_tensors(lambda leaf: leaf.clone(), new)
 

@@ -16,6 +16,7 @@ from graphsurgeon._base.modes import Modes, current_modes, is_checkpoints
 from graphsurgeon._base.randomness import Draw
 from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._capture.state import SavedState
+from graphsurgeon._capture.unseen import UnseenLog
 from graphsurgeon._errors import GraphSurgeonError, Source, is_user_file, user_line
 from graphsurgeon._kernels.audit import Audit, Kernels
 from graphsurgeon._kernels.facts import Facts
@@ -66,6 +67,7 @@ class Builder(Audit):
         self._regions: dict[Any, int] = {}
         self._ambient_hooks = _torch.saved_tensor_hooks()
         self.tape = Tape(ModuleNames(), self.modes(), _torch.attention_backends())
+        self._unseen = UnseenLog(self.tape.unseen, self.slot_of)
 
     def modes(self, attention: bool = False, backends: tuple[Any, ...] | None = None) -> Modes:
         modes = self._modes.get(now := current_modes(attention, backends))
@@ -181,6 +183,8 @@ class Builder(Audit):
             tape.metas.append(meta_of(tensor))
             tape.storages.append(storage)
             self.state.add_external(slot, tensor, storage)
+            if tape.unseen and id(met) not in tape.names.tensors:
+                self._unseen.met(slot, storage)
             if (label := self.tape.names.tensors.get(id(met))) is not None:
                 self.tape.labels[slot] = label
             elif storage in self.born or storage in self._detached:
@@ -249,6 +253,17 @@ class Builder(Audit):
     def after_draw(self, draw: Draw) -> None:
         self.state.random.states.setdefault(draw.generator, draw.before)
         self.state.draws.append(draw)
+
+    def _with_effects(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Draw | None]:
+        """Every kernel outside of a node comes through here."""
+        result, draw = super()._with_effects(facts, args, kwargs)
+        is_harmless = facts.op in _LITERALS or facts.op is torch.ops.aten.detach.default
+        if not (self.active or is_harmless or (self.depth and self.tape.escape is None)):
+            if not self._unseen.is_open(len(self.tape.nodes)):
+                self._unseen.open(node := self.start(Kind.OP, "unrecorded"))
+                node.index = len(self.tape.nodes)
+            self._unseen.add(facts, args, kwargs, result)
+        return result, draw
 
     def stray(self, facts: Facts, result: Tree) -> None:
         if facts.op in _LITERALS:  # `torch.from_numpy` and `torch.Tensor(...)` make constants.

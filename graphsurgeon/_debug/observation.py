@@ -10,7 +10,9 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.timeline import Scope, Timeline
+from graphsurgeon._base.compare import difference
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._replay.execution import Execution
 from graphsurgeon._replay.held import Held
 from graphsurgeon._tape.tape import Node
@@ -25,6 +27,22 @@ class Observation:
         execution = Execution(held, self._around)
         execution.run()
         self.values: list[Any] = execution.held.values  # By slot, as they are at the end of the call.
+        if any(change.function is not None for chain in held.changes.values() for change in chain):
+            self._check_against(held)
+
+    def _check_against(self, held: Held) -> None:
+        """A change checks its function only on the first value that it met, and this run's may be another."""
+        tape = self.tape
+        nodes = [tape.nodes[index] for index in held.changes]
+        is_held = all(held.has(slot) for node in nodes for slot in node.outputs)
+        for node in nodes if is_held else (*nodes, tape.result):
+            for slot in node.outputs:
+                old, new = held.values[slot], self.values[slot]
+                if old is not None and held.has(slot) and difference(new, old, None, None, tape.precision):
+                    raise GraphSurgeonError(
+                        f"This run is stale: a function among its changes now gives another value at {node.source}, "
+                        "so something that it reads has changed. Make the rerun again."
+                    )
 
     def _look(self, node: Node, tensors: list[Tensor], call: Callable[[], Tree]) -> Tree:
         """Call one op, which takes `tensors`, and return its result."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import textwrap
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from torch import nn
 from graphsurgeon._autograd.live_graph import LeafNames, autograd_graph
 from graphsurgeon._base import tree
 from graphsurgeon._dependence.queries import Dependencies, Elements
-from graphsurgeon._errors import GraphSurgeonError, require_count
+from graphsurgeon._errors import GraphSurgeonError, require_count, user_line
 from graphsurgeon._gradients.concepts import Concepts
 from graphsurgeon._memory.report import MemoryReport
 from graphsurgeon._report.changes import before_and_after
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _FORWARD_NODES, _AUTOGRAD_NODES = 26, 28
 _PATCHED_NODES = 40  # The modules around a change open, and no others.
+_NOTE_WIDTH = 70
 _WIDE_NODES = 48  # An autograd graph may have this many if it is not tall, and twice as many without modules.
 
 
@@ -67,6 +69,11 @@ def draw(
     """
     require_count(depth=0 if depth is None else depth, least=0)
     require_count(max_nodes=1 if max_nodes is None else max_nodes)
+    if not (path is None or (isinstance(path, (str, os.PathLike)) and isinstance(os.fspath(path), str))):
+        raise GraphSurgeonError(
+            f'gs.draw at {user_line()} writes to a path such as "model.svg", and got a {type(path).__name__}. For an '
+            'open file or a buffer, write file.write(gs.draw(run).pipe("png")).'
+        )
     is_page = path is not None and Path(path).suffix.lower() == ".html"
     picture = _chart(thing)
     if picture is None:
@@ -180,5 +187,6 @@ def _compose(
     else:
         colours = {spelled(color_by, stop): scale.colour(stop) for stop in scale.stops()}
     notes = ["dashed arrow: into the next round of a repeat"] * any(each.has_loops for each in layouts.values())
+    notes += [line for sketch in sketches.values() for line in textwrap.wrap(sketch.gap, _NOTE_WIDTH)]
     picture.legend(colours, meaning, notes)
     return picture

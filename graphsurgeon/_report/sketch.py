@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -64,6 +65,7 @@ class Sketch:
 
     items: list[Item] = field(default_factory=list)  # In the order that they ran.
     edges: dict[tuple[str, str], str] = field(default_factory=dict)  # With each one's kind.
+    gap: str = ""  # Why it may not show all that the call did.
 
 
 def shape_text(shape: _Shape | list[_Shape]) -> str:
@@ -105,10 +107,17 @@ def forward_sketch(graph: fx.Graph, prefix: str = "") -> Sketch:
         )
         item.scopes, item.status, item.flops = _scopes(meta.get("scope")), meta.get("status"), meta.get("flops", 0)
         item.is_end, item.tooltip = op in ("input", "output"), f"%{node.name} {source}".strip()
+        if "kernels" in meta:
+            item.notes.append(_kernels_note(meta["kernels"]))
         sketch.items.append(item)
         writers = [key for writer in meta.get("after", ()) for key in origins.get(writer, ())]
         sketch.edges.update(dict.fromkeys(((source, key) for source in (*inputs, *writers)), ""))
     return sketch
+
+
+def _kernels_note(kernels: list[str]) -> str:
+    names = [name + f" {TIMES}{count}" * (count > 1) for name, count in Counter(kernels).most_common()]
+    return f"hides {', '.join(names[:4]) or 'views'}" + (f", {ELLIPSIS}" if len(names) > 4 else "")
 
 
 def fx_graph(thing: Run | Graph) -> fx.Graph:
@@ -118,6 +127,8 @@ def fx_graph(thing: Run | Graph) -> fx.Graph:
 def run_sketch(thing: Run | Graph) -> Sketch:
     """A first run has no statuses. It is shaded by its FLOPs instead."""
     sketch = forward_sketch(fx_graph(thing))
+    if (escape := (thing.graph if isinstance(thing, Run) else thing)._tape.escape) is not None:
+        sketch.gap = f"Ops or arrows may be missing: {escape}."
     if {item.status for item in sketch.items} <= {None, "computed"}:
         for item in sketch.items:
             item.status = None

@@ -1,5 +1,6 @@
 """A change: a value for a site, or a function from the site's value to a new one."""
 
+import operator
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 from graphsurgeon._base import tree
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tree import Template, Tree
-from graphsurgeon._errors import GraphSurgeonError, Inexact
+from graphsurgeon._errors import GraphSurgeonError, Inexact, user_line
 from graphsurgeon._kernels.strides import exact_copy
+from graphsurgeon._tape.application import Application
 from graphsurgeon._tape.sites import Target
 from graphsurgeon._tape.tape import Meta, Node, Place, Tape, meta_of
+from graphsurgeon._tape.variables import Variables
 
 
 class Change:
@@ -22,7 +25,8 @@ class Change:
         self.path, self.label = target.path, target.label
         self.function = new if callable(new) and not callable(target.template) else None
         self.reshapes: str | None = None
-        self._random: RandomState | None = None
+        self._start: tuple[RandomState, Variables] | None = None  # As the function's first call found them.
+        self.first: Application | None = None
         self.ahead: Tree = None  # The function's result, if it was called ahead of its turn. It serves once.
         self.further: Change | None = None  # The function that gave this value, for calls that the tape lacks.
         # A template of its own, so that the user's containers are neither changed nor read again later.
@@ -41,7 +45,7 @@ class Change:
 
     @property
     def is_new_function(self) -> bool:
-        return self.function is not None and self._random is None
+        return self.function is not None and self._start is None
 
     def named_tensors(self) -> dict[str, Tensor]:
         return {name: self.tensors[ref] for name, ref in tree.walk(self._template, self.label) if type(ref) is tree.Ref}
@@ -49,7 +53,11 @@ class Change:
     def equals(self, template: Template) -> bool:
         return tree.same_template(self._template, template)
 
-    def __call__(self, old: Tree) -> Tree:
+    def __call__(self, old: Tree, is_new_call: bool = False) -> Tree:
+        """A value that a run no longer holds is made again, so for the same value a function has to give the same.
+
+        That is not checked in a new call of the user's code or graph, which reads all state as it is now.
+        """
         if self.function is None:
             return tree.build(self._template, self.tensors)
         if self.ahead is not None:
@@ -57,14 +65,25 @@ class Change:
             return new
         template, tensors = tree.flatten(old)
         copy = tree.build(template, [tensor.clone() for tensor in tensors])  # The function may write to it.
-        if self._random is None:  # Draw afresh once, and then the same whenever this change is applied again.
-            self._random = RandomState()
+        first = self.first if self.first is not None and self.first.took(tensors) else None
+        if self._start is None:  # Draw afresh once, and then the same whenever this change is applied again.
+            variables = Variables(self.function)
+            self._start = RandomState(variables.generators()), variables
             new = self.function(copy)
+            variables.leave_out_assigned()
         else:
-            with self._random.replayed():
-                new = self.function(copy)
+            random, variables = self._start
+            with random.replayed():  # On another value it is a hook like any, which may read what another just set.
+                new = (self.function if first is None else variables.function())(copy)
         new = copy if new is None else new
         self._check(template, [meta_of(tensor) for tensor in tensors], new)
+        if first is not None and not is_new_call and first.gave_other_than(new):
+            raise GraphSurgeonError(
+                f"This run is stale: its function for `{self.label}` now gives another result for the same value, so "
+                f"something that it reads has changed. Before {user_line()}, make the rerun again, or make it with the "
+                "function's result in place of the function."
+            )
+        self.first = self.first or Application(tensors, new)
         return new
 
     def _check(self, template: Template, metas: Sequence[Meta], new: Tree) -> None:
@@ -161,7 +180,7 @@ def change_leaves(
     template: Template,
     leaves: list[Any],
     changes: Iterable[Change],
-    apply: Callable[[Change, Tree], Tree] = Change.__call__,
+    apply: Callable[[Change, Tree], Tree] = operator.call,
 ) -> None:
     """Apply `changes` to the tensors of a recorded value. The structure around them is part of the recording."""
     for change in changes:

@@ -29,7 +29,7 @@ def guard_same(first: Tensor, second: Tensor, what: str) -> None:
 
 
 @has_side_effect
-def unrecorded(reason: str) -> None:
+def unrecorded(reason: str, *inputs: Tensor) -> None:
     raise GraphSurgeonError(f"This graph can be read but not run: {reason}. Call the original instead.")
 
 
@@ -54,4 +54,4 @@ def changer(template: Template, changes: tuple[Change, ...]) -> Callable[..., Tr
 
 
 def _apply_to_copy(change: Change, old: Tree) -> Tree:
-    return tree.map_tensors(lambda tensor: tensor.clone(), change(old))  # Later nodes may write to it.
+    return tree.map_tensors(Tensor.clone, change(old, is_new_call=True))  # Later nodes may write to it.

@@ -15,11 +15,12 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes
 from graphsurgeon._base.tree import Template, Tree
+from graphsurgeon._kernels.cost import count_flops
 from graphsurgeon._tape import fx_runtime
 from graphsurgeon._tape.changes import NodeChanges, Touched
 from graphsurgeon._tape.report import Report
 from graphsurgeon._tape.sites import Sites
-from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, OPERATORS, Meta, Node, Tape
+from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, OPERATORS, Meta, Node, Tape, Unseen
 
 _LITERALS = (int, bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
@@ -41,6 +42,7 @@ class FxBuilder:
         self.graph = fx.Graph()
         self._attributes: dict[str, Any] = {}
         self._nodes: dict[int, fx.Node] = {}
+        self._stretches: dict[Unseen, fx.Node] = {}
         self._guards: set[Any] = set()
         self._last_writer: dict[int, fx.Node] = {}
         self._names = _torch.FxNamespace()
@@ -56,7 +58,10 @@ class FxBuilder:
             self._helper(fx_runtime.unrecorded, tape.escape)
         elif tape.seeded_at is not None:
             self._helper(fx_runtime.unrecorded, f"the random generator is seeded at or before {tape.seeded_at}")
+        unseen = {stretch.node.index: stretch for stretch in tape.unseen}
         for node in tape.nodes[1:]:
+            if node.index in unseen:
+                self._add_unseen(unseen[node.index])
             if node.kind is BOUNDARY:
                 self._add_boundary(node)
             elif node.kind in (GUARD, LAYOUT_GUARD):
@@ -234,6 +239,16 @@ class FxBuilder:
         if node.outputs:
             self._unpack(made, node.result, node, made.name)
         self._add_changes(node)
+
+    def _add_unseen(self, stretch: Unseen) -> None:
+        """One node stands for it, which cannot be called."""
+        if not (stretch.made or stretch.costs or any(stretch in later.reads for later in self._tape.unseen)):
+            return  # Such as the kernels of a change, which has a node of its own.
+        inputs = [self._stretches[each] if isinstance(each, Unseen) else self._slot(each) for each in stretch.reads]
+        made = self._stretches[stretch] = self._helper(fx_runtime.unrecorded, self._tape.escape, *inputs)
+        self._describe(made, stretch.node.name, stretch.node, stretch.made)
+        made.meta.update(index=None, status=None, flops=count_flops(stretch.costs), kernels=stretch.kernels)
+        self._nodes.update(dict.fromkeys(stretch.made, made))
 
     def _writers(self, slots: Sequence[int]) -> list[fx.Node]:
         """The writes that a reader of `slots` sees, which fx's edges do not show."""

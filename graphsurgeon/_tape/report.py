@@ -34,6 +34,9 @@ class Report:
     def _node_flops(self, index: int) -> int:
         return count_flops(self._costs.get(index, self._tape.nodes[index].costs))
 
+    def _unseen_flops(self) -> int:
+        return count_flops(cost for stretch in self._tape.unseen for cost in stretch.costs)
+
     def _names(self, status: str) -> list[str]:
         return [name for index, name in self._tape.node_names.items() if self._status(index) == status]
 
@@ -55,12 +58,12 @@ class Report:
     @cached_property
     def flops(self) -> int:
         """The FLOPs spent in matrix products, convolutions, attention and recurrent kernels."""
-        return count_flops(self._spent)
+        return count_flops(self._spent) + self._unseen_flops()
 
     @cached_property
     def flops_saved(self) -> int:
         """The FLOPs that a full call would have spent beyond `flops`."""
-        return sum(map(self._node_flops, self._tape.node_names)) - self.flops
+        return sum(map(self._node_flops, self._tape.node_names)) + self._unseen_flops() - self.flops
 
     def __repr__(self) -> str:
         fallback = "" if self.fallback is None else f", fallback={self.fallback!r}"

@@ -116,6 +116,17 @@ def meta_of(tensor: Tensor) -> Meta:
 
 
 @dataclass(eq=False)
+class Unseen:
+    """The kernels that ran between two nodes, from code that the recorder cannot see."""
+
+    node: Node  # Where they ran. It is not on the tape, and has the index of the node that follows.
+    kernels: list[str] = field(default_factory=list)
+    costs: list[Cost] = field(default_factory=list)
+    reads: "dict[int | Unseen, None]" = field(default_factory=dict)  # Slots and earlier stretches, in order.
+    made: list[int] = field(default_factory=list)  # The externals that are its results.
+
+
+@dataclass(eq=False)
 class Tape:
     """Nodes in the order that they ran. A slot is one tensor as one node gave it, or an external tensor."""
 
@@ -131,6 +142,7 @@ class Tape:
     host_randomness: bool = False  # Whether the call drew from Python's or NumPy's generator.
     seeded_at: Source | None = None  # Where the call set the global generator's state, if it did.
     escape: str | None = None  # What the call did that the nodes do not capture.
+    unseen: list[Unseen] = field(default_factory=list)  # Only a tape that has an escape has any.
 
     @property
     def arguments(self) -> Node:

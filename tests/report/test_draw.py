@@ -1,10 +1,12 @@
 """Pictures of runs, rewritten modules and autograd graphs."""
 
+import io
 import json
 import math
 import xml.etree.ElementTree as ET
 
 import graphviz
+import networkx
 import pytest
 import torch
 from torch import nn
@@ -365,3 +367,45 @@ def test_an_html_path_gives_the_page(tmp_path):
     for thing, path in ((run, tmp_path / "no" / "x.html"), (gs.dependencies(run, (0, 0)), tmp_path / "y.html")):
         with pytest.raises(gs.GraphSurgeonError):
             gs.draw(thing, path)
+
+
+def _gated(x):
+    return x * (x @ x.T).sum().sigmoid()
+
+
+@pytest.mark.parametrize("kind", ["script", "traced", "child", "function", "vmap"])
+def test_code_that_a_trace_cannot_see_is_a_box_in_its_place(kind):
+    net, x = mlp(4, 8, 4), torch.randn(3, 4)
+    make, flops = {
+        "script": (lambda: torch.jit.script(net), 384),
+        "traced": (lambda: torch.jit.trace(net, x), 384),
+        "child": (lambda: nn.Sequential(nn.Tanh(), torch.jit.script(net), torch.jit.script(nn.ReLU())), 384),
+        "function": (lambda: (lambda gated: lambda x: gated(x.cos()).exp())(torch.jit.script(_gated)), 72),
+        "vmap": (lambda: lambda x: torch.vmap(net)(x.cos()).exp(), 384),
+    }[kind]
+    run = gs.trace(make(), x)
+    graph = run.graph.to_networkx()
+    (start,) = (name for name, op in graph.nodes(data="op") if op == "input")
+    ops = {name for name, op in graph.nodes(data="op") if op not in ("parameter", "buffer")}
+    assert networkx.descendants(graph, start) | {start} == ops == networkx.ancestors(graph, "output") & ops | {"output"}
+    assert sum(count for _, count in graph.nodes(data="flops")) == run.report.flops == flops
+    texts = texts_of(gs.draw(run, depth=2))
+    assert "unrecorded" in texts and any(text.startswith("hides ") and "mm" in text for text in texts)
+    assert any(text.startswith("Ops or arrows may be missing: ") for text in texts)
+    assert "Ops or arrows may be missing" in page_html(run.graph)
+    with pytest.raises(gs.GraphSurgeonError, match="can be read but not run"):
+        run.graph.fx(x)
+
+
+def test_a_picture_says_when_a_value_left_pytorch():
+    run = gs.trace(lambda x: torch.from_numpy(x.sin().numpy() * 2).cos(), torch.ones(2))
+    assert "Ops or arrows may be missing" in " ".join(texts_of(gs.draw(run)))
+
+
+@pytest.mark.parametrize("path", [io.BytesIO(), io.StringIO(), b"a.svg", 1, ["a.svg"]])
+def test_what_is_no_path_is_refused_with_advice_that_works(path):
+    run, file = gs.trace(torch.sin, torch.ones(2)), io.BytesIO()
+    with pytest.raises(gs.GraphSurgeonError, match=r'test_draw.py:\d+ .* file.write\(gs.draw\(run\).pipe\("png"\)\)'):
+        gs.draw(run, path)
+    file.write(gs.draw(run).pipe("png"))
+    assert file.getvalue().startswith(b"\x89PNG")

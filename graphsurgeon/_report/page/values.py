@@ -15,6 +15,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._debug.observation import Observation
+from graphsurgeon._report.page.recall import recalling
 from graphsurgeon._run.run import Run, require_run
 from graphsurgeon._tape.tape import Node
 
@@ -42,7 +43,7 @@ class PageValues(Observation):
         self.graph: networkx.DiGraph | None = None
         self.makers: dict[str, str] = {}
         with outside_any_trace("calls gs.draw"):
-            super().__init__(held)
+            super().__init__(recalling(held))
         tape, values = self.tape, self.values
         for ref, slot in enumerate(tape.arguments.outputs):
             if (value := values[slot]) is not None and not tape.aliases.overwritten(slot, 0):

@@ -87,14 +87,16 @@ def _run_views(thing: Run | Graph, params: LeafNames) -> list[View]:
     nodes = {node.name: node for node in fx_graph(thing).nodes}
     forward = View("forward", run_sketch(thing))
     for item in forward.sketch.items:
-        forward.facts[item.key] = _op_facts(nodes[item.key])
+        forward.facts[item.key] = _op_facts(nodes[item.key]) | {"Notes": "\n".join(item.notes)}
+    forward.note = forward.sketch.gap
     if not isinstance(thing, Run):
         return [forward]
     _name_modules(forward, thing)
     try:
         values = PageValues(thing, params)
     except (Inexact, GraphSurgeonError) as reason:  # The call cannot be repeated, or the run is stale.
-        forward.note = f"The page has no values and no backward graph: {str(reason).removesuffix('.')}."
+        note = f"The page has no values and no backward graph: {str(reason).removesuffix('.')}."
+        forward.note = f"{note} Ops or arrows may be missing." if forward.note else note
         warn(forward.note)
         return [forward]
     for item in forward.sketch.items:
@@ -112,7 +114,7 @@ def _run_views(thing: Run | Graph, params: LeafNames) -> list[View]:
 def _op_facts(node: fx.Node) -> dict[str, str]:
     meta = node.meta
     file, _, line = (meta["source"] or "").rpartition(":")
-    sites = {"input": meta.get("name", ""), "output": "output", "change": ""}
+    sites = {"input": meta.get("name", ""), "output": "output", "change": "", "unrecorded": ""}
     return {
         "Site": sites.get(meta["op"], f"%{node.name}" if meta["dtype"] else ""),
         "Dtype": _dtype_text(meta["dtype"]),

@@ -1,0 +1,69 @@
+"""A rerun's changes as they were, without calling the user's functions again."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsurgeon import _torch
+from graphsurgeon._base import tree
+from graphsurgeon._base.tree import Tree
+from graphsurgeon._replay.held import Held
+from graphsurgeon._tape.application import Application
+from graphsurgeon._tape.changes import Change as SiteChange
+
+
+class Change(torch.autograd.Function):
+    """Stands for a function's ops in an autograd graph that is only drawn. Its name is that of the drawn node."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, *sources: Tensor) -> Tensor:
+        return value.clone()
+
+
+class _Recalled(SiteChange):
+    """A change that gives its function's first result, if it meets the value that the function met then."""
+
+    def __call__(self, old: Tree, is_new_call: bool = False) -> Tree:
+        first, tensors = self.first, tree.flatten(old)[1]
+        if first is None or not (first.has_result() and first.took(tensors)):
+            return super().__call__(old)
+        new = [Change.apply(each.detach(), *_sources(each, first, tensors)) for each in first.given]
+        return tree.build(first.template, new)
+
+
+def _sources(result: Tensor, first: Application, tensors: list[Tensor]) -> list[Tensor]:
+    """Where the gradient of `result` goes: those of `tensors` that stand for the function's input, and other leaves."""
+
+    def key(tensor: Tensor) -> object:
+        return _torch.history_of(tensor) or id(tensor)
+
+    stops = {key(old): new for old, new in zip(first.taken, tensors, strict=True)}
+    if _torch.history_of(result) is None:
+        return [result]
+    found, seen, stack = [], set(), [result.grad_fn]
+    while stack:
+        node: Any = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if node in stops:
+                found.append(stops[node])
+            elif hasattr(node, "variable"):
+                found.append(stops.get(id(node.variable), node.variable))
+            else:
+                stack += [child for child, _ in node.next_functions]
+    return found
+
+
+def recalling(held: Held) -> Held:
+    """An inner `autograd.grad` needs the true history of a function's result, so there it is called again."""
+
+    def recalled(change: SiteChange) -> SiteChange:
+        twin = copy.copy(change)
+        twin.__class__ = _Recalled
+        return twin
+
+    if held.tape.reads_history:
+        return held
+    return held.fork({index: tuple(map(recalled, chain)) for index, chain in held.changes.items()})
