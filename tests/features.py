@@ -4,6 +4,18 @@ import torch
 
 import graphsurgeon as gs
 
+
+def _by_gradient(model, x, y):
+    """The slope of `(model(y) * probe).sum()` along `probe` is the result. The slope along `y` has to be eager's."""
+    with torch.inference_mode(False), torch.enable_grad():
+        probe, leaf = torch.ones(len(y), 1, dtype=y.dtype), y.detach().clone().requires_grad_()
+    slope, result = gs.grad(lambda y, probe: model(y)[:, :1] * probe, (y, probe), wrt=[0, 1])
+    with torch.inference_mode(False), torch.enable_grad():
+        output = model(leaf)
+        torch.testing.assert_close(slope, torch.autograd.grad(output.sum(), leaf)[0])
+    return result.to(output.dtype)
+
+
 FEATURES = {
     "rerun": lambda model, x, y: gs.trace(model, x).rerun({0: y}).output,
     "partial rerun": lambda model, x, y: gs.trace(model, x).rerun({0: y}, partial=True).output,
@@ -19,7 +31,7 @@ FEATURES = {
         gs.dependencies(run, ...)[0],
         run.output,
     )[-1],
-    "grad": lambda model, x, y: (gs.grad(model, y), model(y))[-1],
+    "grad": _by_gradient,
     "per-sample": lambda model, x, y: (
         g := gs.per_sample_grads(lambda y: model(y)[:, 0], y),
         g.matrix(),

@@ -1,7 +1,8 @@
 """The element rules on PyTorch's own OpInfo samples: `python -m tests.opinfo [samples of each op]`.
 
 It has a process of its own, since importing the samples changes PyTorch's global settings. It fails if a rule misses
-anything. Some ops ignore an input by their nature (`isfinite`, `var` of one element), so extras are only counted.
+anything, or if too many ops go unchecked.
+Some ops ignore an input by their nature (`isfinite`, `var` of one element), so extras are only counted.
 """
 
 import random
@@ -18,6 +19,8 @@ from tests.elements.perturbation import NoTrialRan, by_perturbation, by_rules
 from tests.searches import SHARE, is_drawn
 
 MAX_INPUTS, MAX_OUTPUTS = 130, 2000
+MAX_UNTRIED = 4  # In all, for each sample of an op that is asked for.
+MAX_REFUSED = 1 / 3  # Ops without exact rules, for each that is checked.
 UNFIT = ("empty", "new_empty", "resize", "jiterator", "as_strided.partial")  # They read undefined memory, or need CUDA.
 
 
@@ -39,8 +42,8 @@ def _is_small(tensors, limit):
     return 0 < sum(t.numel() for t in tensors) <= limit and all(t.layout == torch.strided for t in tensors)
 
 
-def covered_samples(info):
-    """Each small sample for which all kernels have exact rules, with the pattern that those give."""
+def covered_samples(info, refused):
+    """Each small sample with the pattern that the rules give, until one has no exact rules. That joins `refused`."""
     if torch.float64 not in info.supported_dtypes("cpu") or info.full_name.startswith(UNFIT):
         return
     samples = list(info.sample_inputs("cpu", torch.float64))
@@ -49,19 +52,21 @@ def covered_samples(info):
         if _is_small(inputs, MAX_INPUTS) and _is_small(tree_leaves(fn(*(x.clone() for x in inputs))), MAX_OUTPUTS):
             tape = gs.trace(fn, tuple(x.clone() for x in inputs))._outcome().held.tape
             if tape.escape or any(node.kind.name == "GUARD" for node in tape.nodes):
+                refused.append(info.full_name)
                 return
             inputs = [x.contiguous() for x in inputs]
             claimed, _, is_exact = by_rules(fn, inputs)
             if not is_exact:
+                refused.append(info.full_name)
                 return
             yield fn, inputs, claimed
 
 
 def main(limit):
     untried = []  # Samples that no other input suits.
-    checked, loose, missed = [], [], []
+    checked, loose, missed, refused = [], [], [], []
     for info in (info for info in op_db if is_drawn(info.full_name)):
-        for _, (fn, inputs, claimed) in zip(range(limit), covered_samples(info), strict=False):
+        for _, (fn, inputs, claimed) in zip(range(limit), covered_samples(info, refused), strict=False):
             try:
                 truth = by_perturbation(fn, inputs, claimed, trials=6 if limit == 1 else 60)
             except NoTrialRan:
@@ -74,11 +79,15 @@ def main(limit):
     print("With extras:", *dict.fromkeys(loose))
     print("With misses:", *dict.fromkeys(missed))
     print("Not checked:", *dict.fromkeys(untried))
-    return bool(missed) or len(set(checked)) < 300 * min(1, SHARE)
+    print("Without exact rules:", *(refused := [name for name in refused if name not in checked]))
+    assert not missed, "the rules miss elements"
+    assert len(untried) <= MAX_UNTRIED * limit, f"{len(untried)} samples could not be perturbed"
+    assert len(refused) <= MAX_REFUSED * len(set(checked)), f"{len(refused)} ops have no exact rules"
+    assert len(set(checked)) >= 300 * min(1, SHARE), "too few ops were checked"
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     with np.errstate(all="ignore"):
-        sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 1))
+        main(int(sys.argv[1]) if sys.argv[1:] else 1)

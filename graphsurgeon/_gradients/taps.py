@@ -193,14 +193,15 @@ class Watched:
     def __call__(self, value: Tree) -> Tree:
         self.template, tensors = tree.flatten(value)
         passed = []
-        for tensor in tensors:
+        for given in tensors:
+            tensor = given
             has_gradient = tensor.is_floating_point() or tensor.is_complex()
             if has_gradient:
                 with torch.enable_grad():
                     source = tensor.clone() if tensor.is_inference() else tensor
                     tensor = (source if source.requires_grad else source.detach().requires_grad_()).clone()
             self.edges.append(torch.autograd.graph.get_gradient_edge(tensor) if has_gradient else None)
-            passed.append(tensor)
+            passed.append(_like(given, tensor))
         if not any(self.edges):
             kinds = ", ".join(dict.fromkeys(str(tensor.dtype) for tensor in tensors)) or "no tensor"
             raise GraphSurgeonError(
@@ -208,6 +209,16 @@ class Watched:
                 "name the embedding module instead."
             )
         return tree.build(self.template, passed)
+
+
+def _like(given: Tensor, copy: Tensor) -> Tensor:
+    """A tap's ops pass by a subclass's `__torch_function__`. The model's must not, and it may read attributes."""
+    if type(copy) is not type(given) and not isinstance(given, nn.Parameter):
+        with torch.enable_grad():
+            copy = copy.as_subclass(type(given))
+    if copy is not given:
+        vars(copy).update({name: value for name, value in vars(given).items() if name not in vars(copy)})
+    return copy
 
 
 class WatchedCalls:

@@ -302,3 +302,17 @@ def test_a_pattern_gives_each_call_of_a_shared_module():
 def test_a_weight_is_refused_as_a_weight(ask):
     with pytest.raises(gs.GraphSurgeonError, match="is a weight or buffer, not a site here"):
         ask(nn.Sequential(nn.Linear(4, 4)), torch.ones(4))
+
+
+@pytest.mark.parametrize("wrt", [0, "0"])
+def test_a_site_keeps_its_class_and_attributes(wrt):
+    class Scaled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs or {})
+            return result * args[0].scale if func is torch.tanh else result
+
+    x = torch.randn(3).as_subclass(Scaled)
+    x.scale = 3
+    slope = gs.grad(nn.Sequential(nn.Identity(), nn.Tanh()), x, wrt=wrt)
+    torch.testing.assert_close(slope.as_subclass(torch.Tensor), 3 / x.as_subclass(torch.Tensor).cosh() ** 2)

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -129,21 +129,47 @@ _indices = st.sampled_from([(0, 1), (2,), (slice(None), 0), (slice(1), slice(1, 
 _changes = st.lists(st.lists(st.tuples(st.integers(0, 30), _indices), max_size=2), min_size=1, max_size=4)
 
 
+def _eager(steps, change):
+    """The value at each site, with hooks for `change`. Where eager PyTorch raises, the example is discarded."""
+    twin, seen = programs.Setup.of(steps), {}
+    for site, new in change.items():
+        twin.program.hooks[site] = [new if callable(new) else lambda _, new=new: new.clone()]
+    hooked = twin.program._hooked
+
+    def noting(site, value):
+        value = hooked(site, value)
+        seen[site] = value.clone()
+        return value
+
+    twin.program._hooked = noting
+    try:
+        seen["output"] = twin.call()
+    except RuntimeError:
+        assume(False)
+    return seen
+
+
+def _traced_beside_eager(steps, edits, as_values=False):
+    """A run, the changes that `edits` stand for, and eager's values under each of those."""
+    setup, unchanged = programs.Setup.of(steps), _eager(steps, {})
+    sites = setup.program.sites
+    changes = [{sites[i % len(sites)]: nudged(index) for i, index in each} for each in edits]
+    if as_values:
+        changes = [{site: f(unchanged[site].clone()) for site, f in each.items()} for each in changes]
+    seen = [_eager(steps, change) for change in changes]
+    torch.manual_seed(0)
+    return gs.trace(setup.program, (setup.x.detach(), setup.y)), changes, seen
+
+
 @pytest.mark.search
 @settings(max_examples=share_of(300))
 @given(programs.steps, _changes, st.booleans())
 def test_generated_programs_with_partial_changes(steps, edits, as_values):
-    setup = programs.Setup.of([step for step in steps if step[0] != "inner_grad"])
-    sites = setup.program.sites
+    steps = [step for step in steps if step[0] != "inner_grad"]
     with torch.no_grad(), warnings.catch_warnings(action="ignore", category=gs.FallbackWarning):
-        try:
-            run = gs.trace(setup.program, (setup.x.detach(), setup.y))
-            changes = [{sites[i % len(sites)]: nudged(index) for i, index in each} for each in edits]
-            if as_values:
-                changes = [{site: f(run[site].clone()) for site, f in each.items()} for each in changes]
-            expected = [run.rerun(change, partial=False).output for change in changes]
-        except RuntimeError:  # Eager PyTorch rejects this program.
-            return
+        run, changes, seen = _traced_beside_eager(steps, edits, as_values)
+        expected = [each["output"] for each in seen]
+        assert_close([run.rerun(change, partial=False).output for change in changes], expected)
         assert_close(run.sweep(changes), expected)
         new = run.rerun(changes[0], partial=True)
         assert_close(new.output, expected[0])
@@ -254,16 +280,13 @@ def test_a_site_past_a_branch():
 @settings(max_examples=share_of(300))
 @given(programs.steps, _changes, st.integers(0, 30), st.booleans())
 def test_generated_programs_read_at_a_site(steps, edits, read, differentiable):
-    setup = programs.Setup.of([step for step in steps if step[0] != "inner_grad"])
-    sites = setup.program.sites
+    steps = [step for step in steps if step[0] != "inner_grad"]
+    sites = programs.Program(steps).sites
     of = sites[read % len(sites)]
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        try:
-            run = gs.trace(setup.program, (setup.x.detach(), setup.y))
-            changes = [{sites[i % len(sites)]: nudged(index) for i, index in each} for each in edits]
-            expected = [run.rerun(change, partial=False)[of] for change in changes]
-        except RuntimeError:  # Eager PyTorch rejects this program.
-            return
+        run, changes, seen = _traced_beside_eager(steps, edits)
+        expected = [each[of] for each in seen]
+        assert_close([run.rerun(change, partial=False)[of] for change in changes], expected)
         assert_close(run.sweep(changes, of=of, differentiable=differentiable), expected)
 
 

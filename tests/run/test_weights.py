@@ -158,10 +158,6 @@ def test_the_zoo_equals_a_full_call(name):
     with case.mode():
         run = gs.trace(case.fn, case.args, case.kwargs)
     for weight in list(case.model.parameters())[:1]:
-        try:
-            run[weight]
-        except gs.GraphSurgeonError:
-            continue
         twin = zoo.build(name)
         with torch.no_grad():
             next(twin.model.parameters()).mul_(0.5)

@@ -1,6 +1,6 @@
 """Every feature under PyTorch's modes, on unusual tensors, and on a very long call."""
 
-import warnings
+import contextlib
 
 import pytest
 import torch
@@ -33,24 +33,16 @@ SETTINGS = {
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("feature", FEATURES)
-def test_each_feature_is_exact_or_says_why_not(feature, setting):
+def test_each_feature_is_exact(feature, setting):
     mode, convert = SETTINGS[setting]
     model = zoo.mlp(4, 4, 1).to(convert(torch.ones(1)).dtype)
-    with (
-        mode(),
-        warnings.catch_warnings(action="ignore" if "subclass" in setting else "error", category=gs.FallbackWarning),
-    ):
+    falls_back = "subclass" in setting and feature in ("rerun", "partial rerun", "sweep")
+    with mode():
         x, y = convert(torch.randn(3, 4)), convert(torch.randn(3, 4))
-        try:
+        with pytest.warns(gs.FallbackWarning, match="a tensor subclass") if falls_back else contextlib.nullcontext():
             found = FEATURES[feature](model, x, y)
-        except gs.GraphSurgeonError:
-            assert "subclass" in setting or (feature, setting) == ("per-sample", "an empty batch")
-        else:
-            assert_close(
-                found.as_subclass(torch.Tensor),
-                model(y).as_subclass(torch.Tensor),
-                2e-2 if setting == "autocast" else 1e-6,
-            )
+        tolerance = 2e-2 if setting == "autocast" else 1e-6
+        assert_close(found.as_subclass(torch.Tensor), model(y).as_subclass(torch.Tensor), tolerance)
 
 
 @pytest.mark.parametrize("feature", [name for name in FEATURES if name not in ("grad", "per-sample")])
