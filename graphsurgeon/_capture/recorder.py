@@ -83,7 +83,9 @@ class Recorder(TorchFunctionMode):
                 return node.call(reals)
         if role is _LAYOUT:
             result = node.call(reals)
-            if node.inputs and (len(reals) > 1 or not isinstance(reals[0], nn.Parameter)):
+            # A rerun may put another tensor in a weight's place. That gets the weight's layout, but not its flags.
+            is_flag = builder.serves_reruns and node.name in ("requires_grad", "is_leaf")
+            if node.inputs and (is_flag or len(reals) > 1 or not isinstance(reals[0], nn.Parameter)):
                 node.kind, node.result = LAYOUT_GUARD, tree.flatten(result)[0] if type(result) is tuple else result
                 builder.add(node, ())
             return result

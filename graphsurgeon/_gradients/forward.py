@@ -4,6 +4,7 @@ Following every kernel costs several forwards. So a call that looks like an earl
 torch functions, and takes the earlier plan if it ran the same ops on the same shapes.
 """
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -23,7 +24,7 @@ from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.functions import describe
 from graphsurgeon._capture.state import ModuleState
-from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._errors import GraphSurgeonError, Source, is_user_code, user_line
 from graphsurgeon._gradients.owners import AutogradLowering, Ownership
 from graphsurgeon._gradients.plan import GradientPlan, Walk, make_plan
 from graphsurgeon._kernels.fused import RECURRENT
@@ -56,6 +57,7 @@ class _ForwardWatcher(TorchFunctionMode):
     def __init__(self, lowering: AutogradLowering | None) -> None:
         self.calls: list[Any] = []
         self.reads_integers = False
+        self.hooked: dict[Any, Source] = {}  # The autograd nodes whose gradients the user's code may change.
         self._lowering = lowering
 
     def __torch_function__(
@@ -64,15 +66,19 @@ class _ForwardWatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         lowering = self._lowering
         first, read = (0, 0) if lowering is None else (len(lowering.graph.steps), len(lowering.reads))
-        with _torch.without_vendor_kernels() if describe(func).name in RECURRENT else nullcontext():
+        name = describe(func).name
+        with _torch.without_vendor_kernels() if name in RECURRENT else nullcontext():
             result = func(*args, **kwargs)
+        # A hook on the node itself passes no torch function. Taking `grad_fn` is the only sign of one.
+        if name == "register_hook" or (name == "grad_fn" and is_user_code(sys._getframe(1).f_code)):
+            self.hooked[args[0].grad_fn] = user_line()
         if type(result) not in _READINGS:
-            self.calls.append((func, _outline(args), kwargs and {name: _outline(v) for name, v in kwargs.items()}))
+            self.calls.append((func, _outline(args), kwargs and {key: _outline(v) for key, v in kwargs.items()}))
         if lowering is not None and (steps := lowering.graph.steps[first:]):
             with _torch.no_dispatch_modes():  # Indices and lengths that are read as numbers shape the graph unseen.
                 given = [lowering.value_of(t) for t in tree.flatten((args, kwargs))[1] if t.dtype in _INTEGERS]
             used = {value.memory for step in steps for value in step.inputs}
-            is_read = describe(func).name != "one_hot" and any(v.dtype in _INTEGERS for v in lowering.reads[read:])
+            is_read = name != "one_hot" and any(v.dtype in _INTEGERS for v in lowering.reads[read:])
             self.reads_integers |= is_read or any(value.memory not in used for value in given)
         return result
 
@@ -153,7 +159,8 @@ class Forward:
         self.parameters = self._choose(self.walk)
         chosen = set(map(id, self.parameters.values()))
         self._wanted = {index for index, leaf in self.walk.leaves().items() if id(leaf) in chosen}
-        return watcher, (watcher.calls, self.walk.outline(), self._wanted)
+        hooked = [self.walk.places.get(node) for node in watcher.hooked]
+        return watcher, (watcher.calls, self.walk.outline(), self._wanted, hooked)
 
     def _repeat(self, seen: _KnownPlans) -> bool:
         signature = self._run(None)[1]
@@ -174,7 +181,7 @@ class Forward:
             samples = [value for value, dim in given if value.shape[dim] == count]
             lowering.strangers += [value for value, _ in given]
             ownership = Ownership(lowering, lowering.value_of(self.losses), samples, self._names)
-            self.plan = make_plan(self.walk, self._wanted, lowering.nodes, ownership, count)
+            self.plan = make_plan(self.walk, self._wanted, lowering.nodes, ownership, watcher.hooked, count)
         lowering.graph.release()
         is_known = any(known == signature for known, _ in seen.plans)
         is_general = ownership.holds_for_any_values and not watcher.reads_integers

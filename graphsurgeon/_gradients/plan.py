@@ -8,7 +8,7 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._elements.analysis import rule_for
 from graphsurgeon._elements.rules.pointwise import ELEMENTWISE
-from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._errors import GraphSurgeonError, Source
 from graphsurgeon._gradients.owners import Ownership
 from graphsurgeon._gradients.uses import Use
 from graphsurgeon._kernels.graph import Value
@@ -57,9 +57,14 @@ class GradientPlan:
 
 
 def make_plan(
-    walk: Walk, wanted: set[int], values: dict[Any, dict[int, Value]], ownership: Ownership, count: int
+    walk: Walk,
+    wanted: set[int],
+    values: dict[Any, dict[int, Value]],
+    ownership: Ownership,
+    hooked: dict[Any, Source],
+    count: int,
 ) -> GradientPlan:
-    """`wanted` are the places of the parameters."""
+    """`wanted` are the places of the parameters. A hook on one of the `hooked` nodes may mix samples' gradients."""
     children = [[walk.places[child] for child, _ in edges] for edges in walk.edges]
     needed = set(wanted)
     for index, node in enumerate(walk.nodes):
@@ -80,6 +85,9 @@ def make_plan(
                 is_python = isinstance(node, _torch.BackwardCFunction) or type(node).__name__ == "CppFunction"
                 if any(map(ownership.is_shared, own)):
                     shared.add(index)
+                elif node in hooked:
+                    shared.add(index)
+                    doubt = doubt or f"a gradient that the code at {hooked[node]} may hook"
                 elif is_python or not (own or shared.isdisjoint(children[index])):
                     shared.add(index)
                     doubt = doubt or f"`{node.name()}`"

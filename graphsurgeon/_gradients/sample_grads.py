@@ -12,14 +12,22 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from graphsurgeon import _torch
+from graphsurgeon._base.compare import same_contents
 from graphsurgeon._base.modes import plain_kernels
-from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._errors import GraphSurgeonError, user_line
 from graphsurgeon._gradients.gram import add_products, matrices
-from graphsurgeon._gradients.pieces import CHUNK_ELEMENTS, NORM_ERROR, Outer, Piece, Stacked, widened
+from graphsurgeon._gradients.pieces import CHUNK_ELEMENTS, NORM_ERROR, AnyNode, Outer, Piece, Stacked, widened
 from graphsurgeon._gradients.plan import Walk
 from graphsurgeon._tape.grammar import unknown
 
 _BLOCK = 2**25  # Elements. `gram` builds a block of gradients again for each block that it meets, so they are larger.
+
+
+def _written() -> GraphSurgeonError:
+    return GraphSurgeonError(
+        f"A weight or input was written since gs.per_sample_grads ran. Ask for the gradients at {user_line()} before "
+        "the update."
+    )
 
 
 class ByName(dict[str, Any]):
@@ -33,7 +41,8 @@ class ByName(dict[str, Any]):
 class PerSampleGrads(Mapping[str, Tensor]):
     """What `gs.per_sample_grads` gives. `g[name]` is a parameter's gradients, of shape (N, *parameter.shape).
 
-    Everything comes from the one forward pass, and is computed when it is asked for. Ask before changing the weights.
+    Everything comes from the one forward pass, and is computed when it is asked for. If that needs a weight which has
+    been written since, it raises.
 
     Attributes:
         losses: The samples' losses, without history.
@@ -49,6 +58,11 @@ class PerSampleGrads(Mapping[str, Tensor]):
         self._inner = {GradientEdge(*edge): each for edge, each in pieces.items() if not hasattr(edge[0], "variable")}
         # For each inner edge, such as that of a masked weight, the ids of the leaves below it.
         self._below = {edge: {id(leaf) for leaf in Walk(edge.node).leaves().values()} for edge in self._inner}
+        # Autograd reads these again when gradients are asked for, and misses a fused optimizer's step or `.data`.
+        late = [e for e, each in pieces.items() if e in self._inner or any(isinstance(p, AnyNode) for p in each)]
+        read = {id(leaf): leaf for node, _ in late for leaf in Walk(node).leaves().values() if _torch.is_dense(leaf)}
+        self._read_late = [(leaf, leaf.detach().clone()) for leaf in read.values()]
+        self._is_computing = False
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._parameters)
@@ -136,7 +150,7 @@ class PerSampleGrads(Mapping[str, Tensor]):
         pairs = self._paired(other)
         dtype = reduce(torch.promote_types, (each.dtype for pair in pairs for each in pair), torch.float32)
         total, pulled = self.losses.new_zeros(len(self.losses), len(other.losses), dtype=dtype), []
-        with self._computing():
+        with self._computing(), other._computing():
             for own, theirs in pairs:
                 pieces = self._direct.get(id(own), []), other._direct.get(id(theirs), [])
                 if self._edges_above([own]) or other._edges_above([theirs]):
@@ -200,15 +214,18 @@ class PerSampleGrads(Mapping[str, Tensor]):
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
+        outer, self._is_computing = self._is_computing, True
         try:
             with plain_kernels():
+                if not (outer or all(same_contents(leaf.detach(), copy) for leaf, copy in self._read_late)):
+                    raise _written()
                 yield
         except RuntimeError as error:
             if "inplace operation" not in str(error) or isinstance(error, GraphSurgeonError):
                 raise
-            raise GraphSurgeonError(
-                "A weight or input was written since gs.per_sample_grads ran. Ask for gradients before the update."
-            ) from error
+            raise _written() from error
+        finally:
+            self._is_computing = outer
 
     def _chunks(self, each: int, within: slice = slice(None), budget: int = CHUNK_ELEMENTS) -> list[slice]:
         size, rows = self._chunk_size or max(1, budget // max(1, each)), range(len(self.losses))[within]

@@ -398,3 +398,36 @@ def test_errors():
     ):
         with pytest.raises(gs.GraphSurgeonError, match=message):
             call()
+
+
+@pytest.mark.parametrize("on_node", [False, True])
+def test_a_gradient_hook_that_mixes_samples_gives_eagers_gradients(on_node):
+    first, second, x = nn.Linear(3, 3), nn.Linear(3, 1), torch.randn(4, 3)
+
+    def losses(x):
+        h = first(x).tanh()
+        if on_node:
+            h.grad_fn.register_prehook(lambda grads: (grads[0].flip(0),))
+        else:
+            h.register_hook(lambda grad: grad / grad.norm())
+        return second(h).square()[:, 0]
+
+    expected = torch.stack([torch.autograd.grad(losses(x)[i], first.weight)[0] for i in range(4)])
+    for _ in range(2):  # The second call takes the first one's plan.
+        with pytest.warns(gs.FallbackWarning, match=r"the code at test_per_sample.py:\d+ may hook"):
+            torch.testing.assert_close(gs.per_sample_grads(losses, x)[first.weight], expected)
+
+
+@pytest.mark.parametrize("write", ["data", "fused"])
+@pytest.mark.parametrize("kind", ["parametrized", "general path"])
+def test_asking_after_an_update_that_autograd_misses_raises(kind, write):
+    layer, x = nn.Linear(3, 3, bias=False), torch.randn(4, 3)
+    if kind == "parametrized":
+        g = gs.per_sample_grads(lambda x: (x @ layer.weight.square()).square().sum(1), x)
+    else:
+        g = gs.per_sample_grads(lambda x: torch.cdist(x, layer.weight).sum(1), x)
+    layer.weight.grad = g.weighted_sum(torch.ones(4))["weight"]
+    layer.weight.data.add_(1) if write == "data" else torch.optim.Adam(layer.parameters(), fused=True).step()
+    for ask in (g.matrix, g.norms, g.gram, lambda: g["weight"], lambda: g.weighted_sum(torch.ones(4))):
+        with pytest.raises(gs.GraphSurgeonError, match=r"written since .* test_per_sample.py:\d+ before the update"):
+            ask()

@@ -164,3 +164,11 @@ def test_the_zoo_equals_a_full_call(name):
         with twin.mode():
             expected = twin.fn(*twin.args, **twin.kwargs)
         assert_close(run.rerun({weight: lambda w: w * 0.5}).output, expected, max(case.tolerance, 1e-6))
+
+
+def test_a_branch_on_a_weights_flag_follows_the_new_weight():
+    layer, x = nn.Linear(2, 2), torch.ones(2)
+    run, w = gs.trace(lambda x: layer(x) * (2 if layer.weight.requires_grad else 3), x), torch.ones(2, 2)
+    with pytest.warns(gs.FallbackWarning, match="reads `requires_grad`"):
+        assert_close(run.rerun({layer.weight: w}).output, (w @ x + layer.bias) * 3, 1e-6)
+    assert_close(run.rerun({layer.weight: w.requires_grad_()}).output, (w @ x + layer.bias) * 2, 1e-6)
