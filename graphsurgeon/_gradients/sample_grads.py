@@ -59,8 +59,9 @@ class PerSampleGrads(Mapping[str, Tensor]):
         # For each inner edge, such as that of a masked weight, the ids of the leaves below it.
         self._below = {edge: {id(leaf) for leaf in Walk(edge.node).leaves().values()} for edge in self._inner}
         # Autograd reads these again when gradients are asked for, and misses a fused optimizer's step or `.data`.
-        late = [e for e, each in pieces.items() if e in self._inner or any(isinstance(p, AnyNode) for p in each)]
-        read = {id(leaf): leaf for node, _ in late for leaf in Walk(node).leaves().values() if _torch.is_dense(leaf)}
+        late = [edge.node for edge in self._inner]
+        late += [node for (node, _), each in pieces.items() if any(isinstance(piece, AnyNode) for piece in each)]
+        read = {id(leaf): leaf for node in late for leaf in Walk(node).leaves().values() if _torch.is_dense(leaf)}
         self._read_late = [(leaf, leaf.detach().clone()) for leaf in read.values()]
         self._is_computing = False
 
