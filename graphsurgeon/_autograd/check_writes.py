@@ -15,6 +15,7 @@ from graphsurgeon._autograd.saved import Saved, note_write
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
 from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
+from graphsurgeon._base.seals import Route, listening
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, Source, user_line
 from graphsurgeon._kernels.facts import FACTS, tensors_at, updates_statistics
@@ -165,15 +166,14 @@ def _install() -> None:
         ctx.run_function = _checked_again(region, ctx.run_function, result)
         return result
 
-    def set_data(tensor: Tensor, data: Tensor) -> None:  # It runs no kernel.
-        note_write(tensor)
-        plain_data.__set__(tensor, data)
-
-    plain_data: Any = Tensor.data
-    _patches.set(Tensor, "data", property(plain_data.__get__, set_data))
     _patches.set(saved_tensors_hooks, "__enter__", enter_checked)
     _patches.set(saved_tensors_hooks, "__exit__", leave_checked)
     _patches.set(CheckpointFunction, "forward", staticmethod(forward_checked))
+
+
+def _note_assignment(route: Route, tensor: Tensor) -> None:
+    if route is Route.ASSIGNED:  # It runs no kernel.
+        note_write(tensor)
 
 
 def _checked_again(region: _Region, function: Callable[..., Tree], first: Tree) -> Callable[..., Tree]:
@@ -212,6 +212,7 @@ def check_writes() -> Iterator[None]:
     with ExitStack() as stack:
         if not _local.depth:
             stack.enter_context(_patches.installed())
+            stack.enter_context(listening(_note_assignment))
             stack.enter_context(compiler_paused())
             stack.enter_context(saved_tensors_hooks(*_checking(_torch.saved_tensor_hooks())))
             stack.enter_context(_WriteWatcher())

@@ -21,6 +21,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.compare import difference
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import Modes, current_modes
+from graphsurgeon._base.seals import Seal, verify
 from graphsurgeon._base.tracing import escape_any_trace
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, user_line
@@ -139,6 +140,7 @@ def _rewirable(p: Tensor, wrt: Tensor | Iterable[Tensor]) -> tuple[Tensor, Calla
     escape_any_trace("calls gs.rewirable")
     tracked = {id(tensor): tensor for tensor in wrt if tensor.requires_grad}
     switch, modes = _Switch(), Modes(*current_modes())._replace(saved_hooks=None)
+    seal = Seal().add(wrt)
     copy = Rewirable.apply(switch, p, *tracked.values())
     value, versions = p.detach().clone(), _torch.versions(wrt)
 
@@ -151,8 +153,9 @@ def _rewirable(p: Tensor, wrt: Tensor | Iterable[Tensor]) -> tuple[Tensor, Calla
             raise _error(
                 "the tensor was made in a reentrant checkpoint, which has no history yet. Use `use_reentrant=False`"
             )
+        verify([(seal, None)])
         for position, (now, then) in enumerate(zip(_torch.versions(wrt), versions, strict=True)):
-            if now != then:
+            if now != then or (seal.is_broken and seal.happened_to(wrt[position])):
                 raise _error(f"`wrt[{position}]` was written since gs.rewirable. Rewire first, or write to a copy")
         with modes.entered():  # The grad mode and autocast that `p` had.
             leaves = {key: tensor.detach().requires_grad_() for key, tensor in tracked.items()}

@@ -1,9 +1,8 @@
 """Tells a call's stash when memory is handed to code that runs no kernels: NumPy, Triton, or sharding that frees it."""
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,20 +10,17 @@ from torch import Tensor, UntypedStorage
 
 from graphsurgeon import _torch
 from graphsurgeon._base.patching import MonkeyPatches
-from graphsurgeon._base.tree import Tree
+from graphsurgeon._base.seals import Route, listening
 
 _watcher = threading.local()
 
 
-def _exposing(method: Callable[..., Tree]) -> Callable[..., Tree]:
-    @functools.wraps(method)
-    def exposing(self: Any, *args: Any, **kwargs: Any) -> Any:
-        stash = getattr(_watcher, "stash", None)
-        if stash is not None and (not isinstance(self, Tensor) or _torch.has_plain_memory(self)):
-            stash.expose(self.untyped_storage() if isinstance(self, Tensor) else self)
-        return method(self, *args, **kwargs)
-
-    return exposing
+def _expose(route: Route, value: Tensor | UntypedStorage) -> None:
+    stash = _watcher.stash
+    if isinstance(value, UntypedStorage) or (isinstance(value, Tensor) and _torch.has_plain_memory(value)):
+        with _torch.no_function_modes():
+            storage = value.untyped_storage() if isinstance(value, Tensor) else value
+        stash.expose(storage) if route is Route.RAW else stash.aliased.add(id(storage))
 
 
 _without_hooks = torch.autograd.graph.disable_saved_tensors_hooks
@@ -44,13 +40,8 @@ def _stepping_aside(message: str) -> Iterator[None]:
             yield
 
 
-_METHODS = [(Tensor, "numpy"), (Tensor, "data_ptr"), (Tensor, "__dlpack__"), (UntypedStorage, "resize_")]
-_REPLACEMENTS = [(owner, name, _exposing(getattr(owner, name))) for owner, name in _METHODS]
-
-
 def _install() -> None:
-    for replacement in (*_REPLACEMENTS, (torch.autograd.graph, "disable_saved_tensors_hooks", _stepping_aside)):
-        _patches.set(*replacement)
+    _patches.set(torch.autograd.graph, "disable_saved_tensors_hooks", _stepping_aside)
 
 
 _patches = MonkeyPatches(_install)
@@ -60,7 +51,7 @@ _patches = MonkeyPatches(_install)
 def watching_exposure(stash: Any) -> Iterator[None]:
     outer, _watcher.stash = getattr(_watcher, "stash", None), stash
     try:
-        with _patches.installed():
+        with _patches.installed(), listening(_expose):
             yield
     finally:
         _watcher.stash = outer

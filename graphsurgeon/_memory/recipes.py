@@ -17,7 +17,7 @@ class Contents:
 
     __slots__ = (
         *("__weakref__", "check", "data", "is_blank", "is_dirty", "is_read"),
-        *("number", "recipe", "seen", "slots", "state", "version"),
+        *("number", "recipe", "seen", "slots", "span", "state", "version"),
     )
 
     def __init__(self, data: Any, state: int = KEEP, recipe: "Recipe | None" = None) -> None:
@@ -29,6 +29,7 @@ class Contents:
         self.is_dirty = False  # A later kernel has overwritten them.
         self.is_blank = False  # A factory made them, and code that we cannot see may fill them in.
         self.is_read = False  # By a recipe.
+        self.span: range | None = None  # The bytes that recipes read.
         self.version = self.number = 0
 
     def at_hand(self) -> Any:

@@ -6,6 +6,7 @@ Any plan gives eager's bits. What may not be dropped is decided here, as the ker
 import contextlib
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,12 +16,14 @@ from torch import Tensor, UntypedStorage, nn
 from graphsurgeon import _torch
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import compiler_paused
+from graphsurgeon._base.seals import hull, span_of
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.facts import Facts, tensors_at, written_by
 from graphsurgeon._memory.calls import KINDS, KernelCall, MemoryUse, classify, fresh_among, layout_of, view
 from graphsurgeon._memory.exposure import watching_exposure
 from graphsurgeon._memory.recipes import HOLD, KEEP, Contents, Recipe, gone, hold, remake
+from graphsurgeon._memory.writes import WriteGuard
+from graphsurgeon._torch.memory import DATA, key_of
 
 # By the op's id, for each of its calls in turn: the states of its results, or None if all are kept.
 Decisions = dict[int, list[tuple[int, ...] | None]]
@@ -51,6 +54,9 @@ class Stash(_torch.KernelMode):
         self._exposed: dict[int, Callable[[], Any]] = {}
         self._unread: weakref.WeakKeyDictionary[Contents, int] = weakref.WeakKeyDictionary()
         self._is_open, self._is_busy = True, False
+        self.aliased: set[int] = set()  # The storages whose `.data` the call took.
+        self._aliases: list[Callable[[], Slot | None]] = []  # The slots whose `watch` is a view or our own alias.
+        self._guard = WriteGuard()
 
     @interruptible
     def during(self, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
@@ -121,7 +127,10 @@ class Stash(_torch.KernelMode):
             contents = self._dropped_in(storage, tensor, is_written)
             if contents is None and (is_written or self._may_change_unseen(storage, tensor)):
                 return None
-            inputs.append(contents or self._kept_in(storage))
+            if contents is None and not storage.resizable():  # NumPy may write to it even before the call ends.
+                self._guard.add([(tensor, span_of(tensor), 0)])
+            inputs.append(read := contents or self._kept_in(storage))
+            read.span = hull(read.span, span_of(tensor))
             if is_written and all(inputs[other] is not contents for other in call.writes):
                 call.writes.append(position)
         for contents in inputs:
@@ -178,6 +187,7 @@ class Stash(_torch.KernelMode):
 
     def _overwrite(self, storage: UntypedStorage) -> list[Slot]:
         """Recipes keep the old contents. Gives the saved tensors, which show the new ones, as they do in eager."""
+        self._guard.forget(storage)
         entry = self._dropped.pop(id(storage), None)
         old = self._kept.pop(id(storage), None) if entry is None else entry[0]
         if old is None:
@@ -215,10 +225,12 @@ class Stash(_torch.KernelMode):
             storage = tensor.untyped_storage()
             if (contents := self._dropped_in(storage, tensor)) is None:
                 slot = Slot(tensor if tensor.is_leaf else tensor.detach())
-                self._saved[id(storage)] = weakref.ref(slot)
+                self._saved[id(storage)] = ref = weakref.ref(slot)
+                if slot.watch is not tensor or _torch.view_base(tensor) is not None:
+                    self._aliases.append(ref)
                 return slot
             watch = tensor.detach()
-            watch.data = _nothing(tensor.dtype, tensor.device)
+            DATA.__set__(watch, _nothing(tensor.dtype, tensor.device))
             slot = Slot(watch, contents, layout_of(tensor))
         contents.slots.append(weakref.ref(slot))
         return slot
@@ -266,24 +278,29 @@ class Stash(_torch.KernelMode):
             else:
                 contents.seen = gone
         with self._busy():
-            for key, contents in list(self._kept.items()):
-                slot = self._saved.get(key, gone)() or next(iter(contents.live_slots()), None)
-                if slot is not None:
-                    contents.check = functools.partial(_check_unwritten, slot.watch, _torch.version(slot.watch))
-                elif _torch.is_shared(contents.data):
-                    contents.data = contents.data.clone()
-        for table in (self._dropped, self._kept, self._saved, self._exposed):
+            self._guard_kept()
+        for table in (self._dropped, self._kept, self._saved, self._exposed, self._aliases, self.aliased):
             table.clear()
+
+    def _guard_kept(self) -> None:
+        """Recipes get a copy of what no saved tensor shows. The rest must be found unwritten."""
+        watches = {id(slot.watch): slot.watch for ref in self._aliases if (slot := ref()) is not None}
+        ours, spans = Counter(_torch.storage_ids(list(watches.values()))), []
+        for key, contents in list(self._kept.items()):
+            storage = contents.data
+            slot = self._saved.get(key, gone)() or next(iter(contents.live_slots()), None)
+            if slot is None:
+                contents.data = storage.clone() if _torch.is_shared(storage) else storage
+            elif contents.span is not None:
+                contents.check = self._guard.checker(slot.watch, storage)
+                # Contents that were dropped and then kept after all have an empty `watch`.
+                tensor = slot.watch if slot.contents is None else view(storage, slot.layout)
+                # Besides ours, one tensor is the user's own. Any more may have a count of writes of their own.
+                count = ours[key_of(storage)] + (tensor is not slot.watch) + (key not in self.aliased)
+                spans.append((tensor, contents.span, 0 if key in self._exposed else count))
+        self._guard.add(spans)
 
 
 @functools.cache
 def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(0, dtype=dtype, device=device)
-
-
-def _check_unwritten(watch: Tensor, version: int) -> None:
-    if _torch.version(watch) != version:
-        raise GraphSurgeonError(
-            f"gs.checkpoint has to recompute from a tensor of shape {list(watch.shape)}, which has been modified by an "
-            "inplace operation since the call. Write to it after backward."
-        )

@@ -1,21 +1,25 @@
 """What a run holds, and whether each value is still as it was recorded."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._autograd.history import HistoryCheck
+from graphsurgeon._base.mappings import Mappings
+from graphsurgeon._base.seals import Seal
 from graphsurgeon._capture.record import Recording
 from graphsurgeon._capture.state import SavedState
 from graphsurgeon._kernels.audit import Kernels
 from graphsurgeon._kernels.cost import Cost
+from graphsurgeon._kernels.snapshots import Snapshot, snapshots_in
 from graphsurgeon._replay.stale import Watch
 from graphsurgeon._tape.changes import NodeChanges
-from graphsurgeon._tape.tape import Meta, Tape
+from graphsurgeon._tape.tape import FUNCTION, Meta, Tape
 
 
 @dataclass(eq=False)
@@ -35,6 +39,7 @@ class Held:
     pending: Callable[["Held"], None] | None = None  # Fills in the values that a partial rerun holds as rows.
     hidden_reads: Sequence[int] = ()  # The externals that custom Functions used without receiving them.
     weights: dict[int, Watch] = field(default_factory=dict)  # The externals that changes have replaced.
+    seal: Seal = field(default_factory=Seal)  # On the values that the user may have. Reruns share it.
 
     @classmethod
     def of(cls, recording: Recording) -> "Held":
@@ -45,7 +50,55 @@ class Held:
             tape, recording.state, values, versions, differentiable, tape.metas, recording.results, recording.applied
         )
         held.hidden_reads = recording.hidden_reads
+        held._seal_recorded()
         return held
+
+    def _seal_recorded(self) -> None:
+        """The user's code has seen every value, and may have kept any."""
+        tape, mappings = self.tape, Mappings()
+        self.hand_out(range(len(self.values)))
+        escaped = [slot for node in tape.nodes if node.name == "data" for slot in node.outputs]
+        escaped += [slot for slot in tape.hooked if (value := self.values[slot]) is not None and value.is_inference()]
+        with _torch.no_function_modes():
+            for slot in [slot for n in tape.nodes if n.kind is FUNCTION for slot in (*n.inputs, *n.outputs)]:
+                value = self.values[slot]
+                if value is not None and _torch.has_plain_memory(value):
+                    escaped += [slot] if mappings.is_foreign(value, value.untyped_storage()) else []
+        for value in self._own(escaped):
+            self.seal.suspect(value)
+
+    def _own(self, slots: Iterable[int]) -> list[Tensor]:
+        """The values that are no externals, or views of them: those have watches."""
+        values, storages, external = self.values, self.tape.storages, self.tape.external_storages
+        changed = {slot for index in self.changes for slot in self.tape.nodes[index].outputs}
+        own = [slot for slot in slots if storages[slot] not in external or slot in changed]
+        return [value for slot in own if (value := values[slot]) is not None]
+
+    def hand_out(self, slots: Iterable[int]) -> None:
+        """The user is getting these values themselves."""
+        self.seal.add_new(self._own(slots))
+
+    def count_writes(self, watches: Sequence[Watch]) -> None:
+        """Give up what the seal shows to be written. Autograd learns of it too, as reruns share its saved tensors."""
+        for slot, value in enumerate(self.values):
+            if value is None or any(watch.seal.covers(value) for watch in watches):
+                continue  # A write to the user's own tensor makes the run stale instead.
+            if self.has(slot) and self.seal.happened_to(value):
+                self.versions[slot] = -1
+                if not value.is_inference():
+                    torch.autograd.graph.increment_version(value)
+        self.spoil(self.shared_snapshots())
+
+    def spoil(self, snapshots: list[Snapshot]) -> None:
+        """Give up those that the seal shows to be written."""
+        for snapshot in snapshots:
+            if self.seal.happened_to(snapshot.tensor):
+                snapshot.version = -1
+
+    def shared_snapshots(self) -> list[Snapshot]:
+        """The kernels' results that are no copies, so that the user may write to them."""
+        kept = [kernel.snapshot for kernels in self.results.values() for kernel in kernels.kernels]
+        return [snapshot for each in kept for snapshot in snapshots_in(each) if snapshot.names and snapshot.is_intact]
 
     def complete(self) -> None:
         """Fill in the values that are pending, if any are."""

@@ -18,7 +18,7 @@ from graphsurgeon._elements.rules.table import Cuts
 from graphsurgeon._kernels.fused import RECURRENT
 from graphsurgeon._kernels.graph import KernelGraph, Value
 from graphsurgeon._kernels.lowering import Lowering
-from graphsurgeon._kernels.snapshots import Snapshot, snapshots_in
+from graphsurgeon._kernels.snapshots import Snapshot
 from graphsurgeon._replay.execution import Execution
 from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.replay import Replay
@@ -44,6 +44,10 @@ class Lowered:
         for analysis in self._analyses.values():
             analysis.evaluators.clear()
 
+    @property
+    def is_intact(self) -> bool:
+        return all([snapshot.is_intact for snapshot in self.shared])
+
     def analysis(
         self, free: frozenset[Value], fixed: frozenset[Value] = frozenset(), cuts: Cuts = Cuts.ALL
     ) -> Analysis:
@@ -57,7 +61,7 @@ class Lowered:
 
 def lower(held: Held) -> Lowered:
     """Raises `Inexact` if the recording does not cover the call."""
-    if held.lowered is None or not all([snapshot.is_intact for snapshot in held.lowered.shared]):
+    if held.lowered is None or not held.lowered.is_intact:
         held.lowered = _Lowerer(held).finish()
     return held.lowered
 
@@ -93,9 +97,7 @@ class _Lowerer(Execution):
         graph = self._lowering.graph
         graph.inputs = [self._first[slot] for slot in self.tape.arguments.inputs]
         graph.outputs = [self._now(slot) for slot in self.tape.result.outputs]
-        kept = [kernel.snapshot for kernels in self.held.results.values() for kernel in kernels.kernels]
-        shared = [snapshot for each in kept for snapshot in snapshots_in(each) if snapshot.names and snapshot.is_intact]
-        return Lowered(graph, self._first, self._guards, shared)
+        return Lowered(graph, self._first, self._guards, self.held.shared_snapshots())
 
     def _now(self, slot: int) -> Value:
         if slot not in self._latest:

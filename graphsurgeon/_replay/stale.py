@@ -1,93 +1,96 @@
 """Noticing that a tensor which a run relied on is no longer what it was."""
 
-import threading
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch import Tensor, nn
 
 from graphsurgeon import _torch
-from graphsurgeon._base.compare import difference, same_contents
+from graphsurgeon._base import tree
+from graphsurgeon._base.seals import MOVED, WRITTEN, Seal, verify
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.record import Recording
-from graphsurgeon._kernels.strides import exact_copy
-from graphsurgeon._tape.names import join
+from graphsurgeon._replay.settings import Contents, Settings, contents_of
+from graphsurgeon._tape.names import reachable
 
-_watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
-_lock = threading.Lock()
-_listening = False
-_Place = tuple[str, dict[str, Any], str, Any]  # A module's path, one of its tables, a key and its value.
-
-
-def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Fused optimizers write weights without a new `_version`."""
-    if _watches:
-        stepped = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
-        with _lock:
-            for watch in _watches:
-                watch.note_step(stepped)
+_EVENTS = (WRITTEN, MOVED, "frozen or unfrozen")
 
 
 class Watch:
-    """Labelled tensors as they are now, and the places where modules keep them."""
+    """Labelled tensors as they are now, and the settings of the modules that hold them."""
 
-    def __init__(self, tensors: dict[Any, Tensor], places: Sequence[_Place] = ()) -> None:
-        global _listening
-        self._labels, self._tensors = list(tensors), list(tensors.values())
+    def __init__(self, tensors: dict[Any, Tensor], settings: Settings | None = None) -> None:
+        self._labels, self._tensors, self._settings = list(tensors), list(tensors.values()), settings
         self._stamps = _stamps(self._tensors)
-        self._places = places
-        # Inference tensors count no writes, so only their contents tell.
-        self._copies = [(label, t, exact_copy(t)) for label, t in tensors.items() if t.is_inference()]
-        self._stepped: Any = None
-        with _lock:
-            _watches.add(self)
-            if not _listening:
-                _listening = True
-                register_optimizer_step_post_hook(_after_step)
+        self.seal = Seal().add(self._tensors)
 
-    def note_step(self, stepped: set[int]) -> None:
-        if self._stepped is None:
-            self._stepped = next((self._labels[i] for i, t in enumerate(self._tensors) if id(t) in stepped), None)
-
-    def problem(self) -> tuple[Any, str] | None:
-        """The label of a tensor that has changed, and what happened to it."""
-        if self._stepped is not None:
-            return self._stepped, "stepped by an optimizer"
-        for what, now, then in zip(_EVENTS, _stamps(self._tensors), self._stamps, strict=True):
-            if now != then:
-                return next(label for label, a, b in zip(self._labels, now, then, strict=True) if a != b), what
-        for owner, table, key, value in self._places:
-            if table.get(key) is not value:
-                return join(owner, key), "replaced"
-        for label, tensor, copy in self._copies:
-            if not same_contents(tensor, copy) if _torch.is_dense(tensor) else difference(tensor, copy, 0, 0):
-                return label, "written"
-        return None
-
-
-_EVENTS = ("written", "given other data", "frozen or unfrozen")
+    def problem(self, is_verified: bool = False) -> tuple[Any, str] | None:
+        """The label of something that has changed, and what happened to it."""
+        if self.seal.is_suspect:
+            if not is_verified:
+                verify([(self.seal, None)])
+            for label, tensor in zip(self._labels, self._tensors, strict=True) if self.seal.is_broken else ():
+                if (what := self.seal.happened_to(tensor)) is not None:
+                    return label, what
+        if (stamps := _stamps(self._tensors)) != self._stamps:
+            for what, now, then in zip(_EVENTS, stamps, self._stamps, strict=True):
+                if now != then:
+                    return next(label for label, a, b in zip(self._labels, now, then, strict=True) if a != b), what
+        return None if self._settings is None else self._settings.problem()
 
 
 def _stamps(tensors: list[Tensor]) -> tuple[list[Any], ...]:
     return _torch.versions(tensors), _torch.storage_ids(tensors), [tensor.requires_grad for tensor in tensors]
 
 
-def watch_externals(recording: Recording) -> Watch:
-    """Watch, by slot, the externals that a rerun would read, and by name the modules and weights that held them."""
-    tape, externals = recording.tape, recording.state.externals
-    tensors = {slot: tensor for slot, tensor in externals.items() if recording.values[slot] is tensor}
-    used = {*map(id, externals.values()), *[id(node.module) for node in tape.nodes]}
-    places = []
-    for state in reversed(recording.state.modules):  # Children come before their parents.
-        parameters, _, children = _torch.tables(state.module)
-        for table in (parameters, children):
-            for key, value in table.items():
-                if id(value) in used and value is not None:
-                    used.add(id(state.module))
-                    places.append((tape.names.path(state.module), table, key, value))
-        if id(state.module) in used:  # An edit of an op, by `gs.apply`, gives its module another `forward`.
-            attributes = vars(state.module)
-            places.append((tape.names.path(state.module), attributes, "forward", attributes.get("forward")))
-    return Watch(tensors, places)
+class BeforeCall:
+    """What can be told only before a call: which tensors have no alias yet, and what the modules' containers hold."""
+
+    def __init__(self, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        given = [("", value) for value in (fn, *args, *kwargs.values()) if value is fn or isinstance(value, nn.Module)]
+        found = [value for _, value in reachable(given)]
+        modules = _with_descendants(value for value in found if isinstance(value, nn.Module))
+        found += [value for module in modules for table in _torch.tables(module)[:2] for value in table.values()]
+        found += [value for module in modules for value in vars(module).values() if type(value) is Tensor]
+        tensors = [value for value in found if isinstance(value, Tensor)] + tree.flatten((args, kwargs))[1]
+        self._seal = Seal().vouch_for(tensors)
+        self.contents: Contents = contents_of(modules)
+
+
+def _with_descendants(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    found, stack = {}, list(roots)
+    while stack:
+        if (module := stack.pop()) is not None and id(module) not in found:
+            found[id(module)] = module
+            stack += _torch.tables(module)[2].values()
+    return list(found.values())
+
+
+def watch_externals(recording: Recording, before: BeforeCall | None) -> Watch:
+    """Watch, by slot, the externals that a rerun would read, and by name the modules that took part."""
+    tape, state = recording.tape, recording.state
+    written = {tape.storages[slot] for node in tape.nodes for slot in node.writes}
+    # The run has copies of what the call wrote.
+    tensors: dict[Any, Tensor] = {
+        slot: tensor
+        for slot, tensor in state.externals.items()
+        if recording.values[slot] is tensor or tape.storages[slot] not in written
+    }
+    used = {*map(id, state.externals.values()), *[id(node.module) for node in tape.nodes]}
+    parts = [
+        each.module
+        for each in state.modules
+        if id(each.module) in used or not used.isdisjoint(map(id, (*each.parameters.values(), *each.buffers.values())))
+    ]
+    # A module may read the settings of a child that it never calls, as attention does those of its dropout.
+    inside, on_the_way = set(map(id, _with_descendants(parts))), set(map(id, parts))
+    settings = Settings(set(map(id, tensors.values())))
+    for each in reversed(state.modules):  # Children come before their parents.
+        path = tape.names.path(each.module)
+        if id(each.module) in inside:
+            on_the_way.add(id(each.module))
+            settings.add_module(path, each, {} if before is None else before.contents)
+        elif children := {key: child for key, child in each.children.items() if id(child) in on_the_way}:
+            on_the_way.add(id(each.module))
+            settings.add_entries(path, _torch.tables(each.module)[2], children)
+    return Watch(tensors, settings)

@@ -26,7 +26,7 @@ def partial(fn: Callable[..., Tree], /, *args: Any, **kwargs: Any) -> nn.Module:
     """A module like `functools.partial(fn, *args, **kwargs)` that does the work on the bound arguments only once.
 
     It does that work again when a weight, a bound tensor, the grad mode or autocast changes, and when a backward pass
-    has freed its history. After a write through `.data` or NumPy, call its `reset()`.
+    has freed its history. Writes through `.data` or NumPy count as changes.
 
     Example:
         >>> scaled = gs.partial(lambda a, b: a.exp() * b, torch.zeros(2))
@@ -163,18 +163,26 @@ class _Cache:
             or entry[2].problem() is not None
             or not entry[3].still_holds()
         ):
+            watch = self._watch(bound)  # The old one still tells it which aliases are only views.
             entry = self._entry = None  # Free the old values first.
-            entry = self._entry = self._compute(bound)
+            entry = self._entry = self._compute(bound, watch)
         return self._each.forward(*tensors, *entry[1])
 
-    def _compute(self, bound: list[Tensor]) -> tuple[list[Tensor], tuple[Tensor, ...], Watch, HistoryCheck]:
+    def _used(self, bound: list[Tensor]) -> list[Tensor]:
+        return [*bound, *self._once.parameters(), *self._once.buffers()]
+
+    def _watch(self, bound: list[Tensor]) -> Watch:
+        counters = [buffer for norm in self._norms for buffer in norm.buffers()]
+        return Watch(dict(enumerate((*self._used(bound), *counters))))
+
+    def _compute(
+        self, bound: list[Tensor], watch: Watch
+    ) -> tuple[list[Tensor], tuple[Tensor, ...], Watch, HistoryCheck]:
         kept = self._once.forward(*bound)
-        used = [*bound, *self._once.parameters(), *self._once.buffers()]
-        history = HistoryCheck(map(_torch.history_of, used))
+        history = HistoryCheck(map(_torch.history_of, self._used(bound)))
         if not all([history.intact(tensor) for tensor in kept]):
             history = _Unknowable(())
-        counters = [buffer for norm in self._norms for buffer in norm.buffers()]
-        return bound, kept, Watch(dict(enumerate((*used, *counters)))), history
+        return bound, kept, watch, history
 
 
 class _Unknowable(HistoryCheck):

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from graphsurgeon._base.seals import storage_keys, verify
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import Inexact
 from graphsurgeon._kernels.cost import count_flops
@@ -67,6 +68,7 @@ def partial_rerun(
     for slot, leaf in zip(tape.result.outputs, leaves, strict=True):
         child.values[slot] = leaf if plan.dirty[slot] else child.values[slot]
     child.stamp(stale)
+    child.hand_out(tape.result.outputs)
     child.pending = partial(_complete, partly, variants, stale)
     computed = (
         index for index in tape.node_names if any(values.get(slot) in variants for slot in tape.nodes[index].outputs)
@@ -92,6 +94,11 @@ def _is_mostly_equal(new: Tensor, old: Tensor | None) -> bool:
 
 def _complete(partly: Partly, variants: Variants, slots: list[int], child: Held) -> None:
     """Put the values together. Those in memory that is written in place are made again if they are needed."""
+    if child.seal.is_suspect:
+        verify([(child.seal, storage_keys(snapshot.tensor for snapshot in partly.lowered.shared))])
+        child.spoil(partly.lowered.shared)
+    if not partly.lowered.is_intact:  # The user has written to the parent's values.
+        return
     made: dict[int, Tensor | None] = {}
     with partly.computing():
         for slot in slots:

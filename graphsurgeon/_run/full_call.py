@@ -66,6 +66,6 @@ def verify_output(output: Tree, expected: Tree, tape: Tape, rtol: float | None, 
             problem = None  # An object that we cannot look into, made anew by each call.
         if problem is not None:
             raise GraphSurgeonError(
-                f"The rerun's `{where}` differs from a full call's: {problem}. Most likely a weight or input was "
-                "written through `.data` or NumPy, or the call reads Python state that has changed. Trace again."
+                f"The rerun's `{where}` differs from a full call's: {problem}. Most likely the call reads a "
+                "variable that has changed, or native code has written to a weight or input. Trace again."
             )

@@ -13,6 +13,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.record import record
 from graphsurgeon._errors import GraphSurgeonError, bytes_of, require_call
 from graphsurgeon._replay.held import Held
+from graphsurgeon._replay.stale import BeforeCall
 from graphsurgeon._run.full_call import FirstCall
 from graphsurgeon._run.lineage import Lineage
 from graphsurgeon._run.outcome import Outcome
@@ -51,9 +52,11 @@ def trace(
     """
     args, kwargs = require_call("gs.trace", fn, args, kwargs)
     with outside_any_trace("calls gs.trace"), collector_paused():
+        before = BeforeCall(fn, args, kwargs)
         recording = record(fn, args, kwargs)
         try:
-            return Run(Outcome.of(recording, Lineage(FirstCall(fn, recording.tape, recording.state), keep)))
+            lineage = Lineage(FirstCall(fn, recording.tape, recording.state), keep)
+            return Run(Outcome.of(recording, lineage, before=before))
         except BaseException:
             recording.roll_back()
             raise
@@ -77,7 +80,7 @@ class Run:
         if self._live is None:
             raise GraphSurgeonError("This run was released, and holds no values. Call gs.trace again.")
         if complete:
-            self._live.held.complete()
+            self._live.complete()
         return self._live
 
     @property
@@ -110,7 +113,7 @@ class Run:
         """The value at one site, as it was at that point of the call, even if a later op overwrote it."""
         outcome = self._outcome()
         held, target = outcome.held, outcome.sites.one(site, weights=True)
-        if target.node is held.tape.result and not target.path and all(map(held.has, target.slots)):
+        if target.node is held.tape.result and not target.path and outcome.holds(target.slots):
             return outcome.output
         if target.is_weight:
             outcome.check_fresh()

@@ -228,7 +228,7 @@ def test_partial_refreshes_by_itself(event):
     assert not torch.allclose(bound(x), before)
 
 
-def test_partial_follows_modes_and_reset_covers_data_writes():
+def test_partial_follows_modes_and_forgets_at_reset():
     model, context, x = CrossAttention(), torch.randn(5, 4), torch.randn(3, 4)
     bound = gs.partial(model, context=context)
     for mode in (torch.no_grad, torch.enable_grad, torch.inference_mode, lambda: torch.autocast("cpu")):
@@ -236,8 +236,10 @@ def test_partial_follows_modes_and_reset_covers_data_writes():
             found, expected = bound(x), model(x, context)
         assert_close(found, expected, 1e-6)
         assert found.requires_grad == expected.requires_grad
-    model.k[0].weight.data.mul_(2)
+    bound(x)
+    warm = kernels_run_by(lambda: bound(x))
     bound.reset()
+    assert kernels_run_by(lambda: bound(x)).total() > warm.total()
     assert_close(bound(x), model(x, context), 1e-6)
     assert_close(bound.double()(x.double()), model(x.double(), context.double()))
 

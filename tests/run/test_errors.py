@@ -132,14 +132,12 @@ def test_a_written_inference_tensor_is_noticed():
         run.rerun({})
 
 
-@pytest.mark.parametrize("write", [lambda w: w.data.mul_(2), lambda w: w.detach().numpy().fill(1)])
-def test_only_verify_sees_a_write_behind_autograds_back(write):
-    model = mlp(4, 4, 4)
-    run = gs.trace(model, torch.randn(2, 4))
-    write(model[0].weight)
-    run.rerun({"1": lambda h: h * 2})
-    with raises(r"`output` differs from a full call's.*`\.data`"):
-        run.rerun({"1": lambda h: h * 2}, verify=True)
+def test_verify_sees_a_variable_that_has_changed():
+    scale = 2
+    run = gs.trace(lambda x: x * scale, torch.ones(2))
+    scale = 3
+    with raises(r"`output` differs from a full call's.*variable"):
+        run.rerun({}, verify=True)
 
 
 @pytest.mark.parametrize(

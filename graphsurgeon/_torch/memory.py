@@ -1,0 +1,69 @@
+"""The private PyTorch names that tell who can reach a tensor's memory. `tests/test_torch_contracts.py` pins them."""
+
+from typing import Any
+
+import torch
+import torch.utils.dlpack
+from torch import Tensor, UntypedStorage
+
+from graphsurgeon import _torch
+
+_C: Any = torch._C
+
+DATA: Any = _C.TensorBase.data  # The descriptor behind `Tensor.data`, whatever is patched over it.
+address_of = _C.StorageBase.data_ptr
+
+
+def _present(places: dict[Any, str]) -> list[tuple[Any, str]]:
+    return [(owner, name) for owner, names in places.items() for name in names.split() if hasattr(owner, name)]
+
+
+# After any of these, the memory of the first argument can be written with no kernel.
+RAW_ACCESS = _present(
+    {
+        Tensor: "numpy data_ptr __dlpack__",
+        UntypedStorage: "data_ptr resize_ share_memory_",
+        torch: "to_dlpack",
+        torch.utils.dlpack: "to_dlpack",
+    }
+)
+# These write to their first argument, or to the tensors in it, and move no version counter.
+STORAGE_WRITES = _present({UntypedStorage: "copy_ fill_ __setitem__"})
+FUSED_STEPS = _present({torch: "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"})
+COLLECTIVES = _present(
+    {
+        getattr(torch.distributed, "ProcessGroup", None): "broadcast allreduce allreduce_coalesced reduce allgather "
+        "_allgather_base all_gather_single gather scatter reduce_scatter _reduce_scatter_base reduce_scatter_single "
+        "alltoall alltoall_base all_to_all_single recv recv_anysource"
+    }
+)
+
+
+def key_of(storage: UntypedStorage) -> int:
+    """The `storage_id` of the tensors on it."""
+    return storage._cdata
+
+
+def untyped(storage: torch.TypedStorage) -> UntypedStorage:
+    return storage._untyped_storage  # The public way warns.
+
+
+def count_tensors_on(storage: UntypedStorage) -> int:
+    return _C._storage_Use_Count(storage._cdata) - 1  # One reference is the Python object's.
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """The strided tensors in which it keeps its elements. Call it under `no_function_modes`."""
+    if _torch.has_plain_memory(tensor) or tensor.is_quantized:
+        return [tensor]
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif tensor.layout is torch.strided or tensor.is_mkldnn:
+        inner = [tensor.detach().values()] if tensor.is_nested else []
+    elif tensor.is_sparse:
+        inner = [tensor._values(), tensor._indices()]
+    else:
+        bare, by_rows = tensor.detach(), tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+        indices = (bare.crow_indices(), bare.col_indices()) if by_rows else (bare.ccol_indices(), bare.row_indices())
+        inner = [bare.values(), *indices]
+    return [part for each in inner if isinstance(each, Tensor) for part in dense_parts(each)]
