@@ -1,5 +1,6 @@
 """`apply`: edit a model in place."""
 
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,14 +13,20 @@ from torch import nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._edits.bypass import names_in_forward, refuse_bypass, watching, weight_names, within_reach
+from graphsurgeon._edits.closures import Homes, hold, homes_in
 from graphsurgeon._edits.editor import Editor
 from graphsurgeon._edits.edits import Edit
-from graphsurgeon._edits.layers import Followed, Removed, as_module, first_input, hold, identity_for
+from graphsurgeon._edits.layers import Followed, Removed, as_module, first_input, identity_for
+from graphsurgeon._edits.places import Places
 from graphsurgeon._edits.prepare import checked_rules, prepared
 from graphsurgeon._edits.rules import Rule, vocabulary_of
+from graphsurgeon._edits.undo import undone_on_error
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._guards.reach import Private
-from graphsurgeon._tape.names import EDITS, ModuleNames, names_in
+from graphsurgeon._tape.grammar import Vocabulary
+from graphsurgeon._tape.names import EDITS, ModuleNames, names_in, reachable
+from graphsurgeon._torch.layers import may_fuse, never_calls_children
 
 Model = TypeVar("Model", bound=nn.Module)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -43,28 +50,39 @@ def apply(model: Model, *edits: Edit) -> Model:
                 "gs.apply takes edits from gs.replace, gs.insert_after, gs.wrap and gs.remove. Give gs.extract and "
                 "fx passes to gs.rewrite."
             )
-    names, swaps, owned = names_in(model), dict[nn.Module, nn.Module](), defaultdict(list)
-    parents, words = parents_in(model), vocabulary_of(model, names)
+    words = vocabulary_of(model, names_in(model))
     for edit in edits:  # This checks every site before a factory runs.
         checked_rules(edit, words)
+    given = [each for _, each in reachable([("", edit.new) for edit in edits]) if isinstance(each, nn.Module)]
+    with undone_on_error([*model.modules(), *given]) as snapshot:
+        snapshot.during(_make, model, edits, words)
+    return model
+
+
+def _make(model: nn.Module, edits: tuple[Edit, ...], words: Vocabulary) -> None:
+    """Children are swapped edit by edit, so that a factory is given what earlier edits have made."""
+    places, homes, owned = Places(model), homes_in(model.modules()), defaultdict(list)
     for edit in edits:
-        is_wrap = edit.kind == "wrap"  # It goes around what earlier edits have made of the module.
+        is_wrap = edit.kind == "wrap"
         ((rules, _),) = prepared(
-            [replace(edit, new=lambda m, e=edit: e.new(swaps.get(m, m))) if is_wrap else edit], words
+            [replace(edit, new=lambda m, e=edit: e.new(places.now(m))) if is_wrap else edit], words
         )
         tally = _Tally()
         for rule in rules:
             if rule.role == "output" and rule.call is None and not rule.leaf and rule.owner is not model:
-                swaps[rule.owner] = _swapped(rule, swaps.get(rule.owner, rule.owner), parents[rule.owner])
+                new = _swapped(rule, places.now(rule.owner), homes)
+                _check_called(rule, rule.owner, places, new)
+                places.swap(rule.owner, new, is_wrapper=is_wrap)
                 continue
-            for owner, own in _owners(rule, model, names, parents):
+            for owner, own in _owners(rule, model, words.names, places):
+                _check_called(rule, rule.owner if rule.role in ("input", "output") else owner, places)
                 owned[owner].append((own, tally))
                 tally.waiting += 1
-    for old, new in swaps.items():
-        swap(parents[old], new)
     for owner, entries in owned.items():
-        _install(owner, entries, swaps)
-    return model
+        places.touch(owner)
+        _install(owner, entries, places, homes)
+    _watch_parents(places, list(owned), words.names)
+    places.settle()
 
 
 def require_model(caller: str, model: object) -> None:
@@ -73,41 +91,41 @@ def require_model(caller: str, model: object) -> None:
         raise GraphSurgeonError(f"{caller} changes an ordinary nn.Module in place, and got a {what}. Pass the model.")
 
 
-Parents = dict[nn.Module, list[tuple[nn.Module, str]]]
-
-
-def parents_in(model: nn.Module) -> Parents:
-    """For each module, every place that holds it."""
-    found: Parents = defaultdict(list)
-    for parent in model.modules():
-        for name, child in _torch.tables(parent)[2].items():
-            found[child].append((parent, name))
-    return found
-
-
-def swap(places: list[tuple[nn.Module, str]], new: nn.Module) -> None:
-    for parent, name in places:
-        _torch.tables(parent)[2][name] = new
-
-
-def _swapped(rule: Rule, old: nn.Module, places: list[tuple[nn.Module, str]]) -> nn.Module:
-    for parent, _ in places:
-        if isinstance(parent, torch.jit.ScriptModule):
-            raise GraphSurgeonError(f"Cannot edit `{rule.label}`: it is inside TorchScript. Edit before scripting.")
-        if isinstance(parent, nn.MultiheadAttention) and not (rule.replaces and type(rule.action) is nn.Linear):
-            raise GraphSurgeonError(
-                f"Cannot edit `{rule.label}`: its parent uses its weights without calling it. Leave it out of the "
-                "site, or edit the parent."
-            )
+def _swapped(rule: Rule, old: nn.Module, homes: Homes) -> nn.Module:
     if rule.action is first_input:
         return identity_for(old)
-    new = as_module(rule.action) if rule.replaces else Followed(old, as_module(rule.action))
+    new = as_module(rule.action, homes) if rule.replaces else Followed(old, as_module(rule.action, homes))
     if new is not rule.action:
         new.training = old.training
     return new
 
 
-def _owners(rule: Rule, model: nn.Module, names: ModuleNames, parents: Parents) -> list[tuple[nn.Module, Rule]]:
+def _computes_alike(old: nn.Module, new: nn.Module) -> bool:
+    """Whether using the weights of `new`, as a parent may do with those of `old`, is the same as calling it."""
+    is_plain = "forward" not in vars(new) and not _torch.has_forward_hooks(new)
+    return type(new).forward is type(old).forward and is_plain
+
+
+def _check_called(rule: Rule, module: nn.Module, places: Places, new: nn.Module | None = None) -> None:
+    is_skipped = any(never_calls_children(parent) for parent, _ in places.holders[module])
+    if is_skipped and not (new is not None and _computes_alike(module, new)):
+        refuse_bypass(rule.label)
+
+
+def _watch_parents(places: Places, owners: list[nn.Module], names: ModuleNames) -> None:
+    """Those whose code names the weights of an edited module may use them in place of a call, on some path."""
+    edited = {new: old for old, new in places.swaps.items() if not _computes_alike(old, new)}
+    edited = {new: old for new, old in edited.items() if not isinstance(new, Followed)}  # That hides its weights.
+    edited |= {owner: owner for owner in owners}
+    for parent in {above for old in edited.values() if len(places.holders[old]) == 1 for above in places.above(old)}:
+        mentioned = names_in_forward(parent)
+        near = (each for each in within_reach(parent) if each in edited)
+        labels = {m: names.path(edited[m]) for m in near if not mentioned.isdisjoint(weight_names(edited[m]))}
+        if labels and not may_fuse(parent):
+            vars(parent)["forward"] = EditedForward(parent, [], labels)
+
+
+def _owners(rule: Rule, model: nn.Module, names: ModuleNames, places: Places) -> list[tuple[nn.Module, Rule]]:
     """The modules whose `forward` has to apply the rule, each with the rule as that sees it."""
     if rule.role == "node":
         raise GraphSurgeonError(
@@ -125,16 +143,16 @@ def _owners(rule: Rule, model: nn.Module, names: ModuleNames, parents: Parents) 
     shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
     owner = model.get_submodule(".".join(parts[0] for parts in shared))
     while isinstance(owner, (nn.ModuleList, nn.ModuleDict)):  # Those are never called.
-        owner = parents[owner][0][0]
+        owner = places.holders[owner][0][0]
     return [(owner, rule)]
 
 
-def _install(owner: nn.Module, entries: list[tuple[Rule, "_Tally"]], swaps: dict[nn.Module, nn.Module]) -> None:
+def _install(owner: nn.Module, entries: list[tuple[Rule, "_Tally"]], places: Places, homes: Homes) -> None:
     holder = Removed().train(owner.training)  # A `forward` that calls all of its children may call this too.
     for number, (rule, _) in enumerate(entries):
-        rule.owner = swaps.get(rule.owner, rule.owner) if rule.role in ("input", "output") else rule.owner
-        hold(holder, str(number), rule.action)
-    if any(True for _ in (*holder.children(), *holder.parameters())):
+        rule.owner = places.now(rule.owner) if rule.role in ("input", "output") else rule.owner
+        rule.action = hold(holder, str(number), rule.action, homes)
+    if any(_torch.tables(holder)):
         host = next((module for module in owner.modules() if not isinstance(module, _CONTAINERS)), owner)
         host.add_module(next(n for i in range(99) if not hasattr(host, n := EDITS + "_" * i)), holder)
     vars(owner)["forward"] = EditedForward(owner, entries)
@@ -149,7 +167,13 @@ class _Tally:
 class EditedForward(Private):
     """A module's own `forward`, with edits in force while it runs."""
 
-    def __init__(self, module: nn.Module, entries: list[tuple[Rule, _Tally]]) -> None:
+    _watched: dict[nn.Module, str] | None = None
+
+    def __init__(
+        self, module: nn.Module, entries: list[tuple[Rule, _Tally]], watched: dict[nn.Module, str] | None = None
+    ) -> None:
+        """It raises if the module uses the weights of a `watched` one without calling that."""
+        self._watched = watched
         self._module, self._inner = module, vars(module).get("forward")
         self._entries, self._has_run = entries, False
 
@@ -165,13 +189,16 @@ class EditedForward(Private):
         return [self._module, self._inner, *(rule.action for rule, _ in self._entries)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tree:
+        if not self._entries and torch.compiler.is_compiling():
+            return self.__wrapped__(*args, **kwargs)
         run = torch.compiler.disable(EditedForward._run) if torch.compiler.is_dynamo_compiling() else EditedForward._run
         return run(self, args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         editor = Editor([rule for rule, _ in self._entries], {})
         editor.modules.append(self._module)
-        output = editor.call(self.__wrapped__, args, kwargs)
+        call = functools.partial(editor.attended(editor.call, self._module), self.__wrapped__, args, kwargs)
+        output = watching(self._watched, editor.called, call) if self._watched else call()
         for rule, tally in self._entries:
             tally.has_applied = tally.has_applied or rule in editor.applied
             tally.waiting -= not self._has_run

@@ -133,17 +133,30 @@ class Coupling:
         slices = self.gone.get((value, dim))
         return value.shape[dim] if slices is None else int((~slices).sum())
 
-    def expected(self) -> list[Tensor]:
-        """The graph's results if the slices that go are cut off from their readers."""
+    def shrinks(self, value: Value) -> bool:
+        return value in self.within_groups or any((value, dim) in self.gone for dim in range(value.ndim))
+
+    def expected(self, wanted: Iterable[Value]) -> dict[Value, Tensor]:
+        """These values if the slices that go are cut off from their readers.
+
+        Those behind a random draw are left out, since a smaller tensor draws other numbers.
+        """
         made: dict[Value, Tensor] = {}
+        unknown: set[Value] = set()
+        has_shifted = False
         for step in self._graph.steps:
+            has_shifted = has_shifted or (step.draws and any(map(self.shrinks, step.outputs)))
+            if (step.draws and has_shifted) or not unknown.isdisjoint(step.inputs):
+                unknown.update(step.outputs)
+                continue
             axes = [(step["input"], 1)] if _is_grouped(step) else summed_axes(step)[:1]
             given = {value: made[value] if value in made else value.tensor() for value in step.inputs}
             for value, dim in (axis for axis in axes if axis in self.gone):
                 index = torch.from_numpy(np.flatnonzero(self.gone[value, dim])).to(value.device)
                 given[value] = given[value].index_fill(dim, index, 0)
-            if not step.draws and any(
-                value in made or (value, dim) in self.gone for value in given for dim in range(value.ndim + 1)
-            ):
-                made.update(zip(step.outputs, step.run(given.__getitem__), strict=True))
-        return [self.kept(value, made[value] if value in made else value.tensor()) for value in self._graph.outputs]
+            if any(value in made or self.shrinks(value) for value in given):
+                if step.draws:
+                    unknown.update(step.outputs)
+                else:
+                    made.update(zip(step.outputs, step.run(given.__getitem__), strict=True))
+        return {v: self.kept(v, made[v] if v in made else v.tensor()) for v in wanted if v not in unknown}

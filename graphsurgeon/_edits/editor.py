@@ -19,11 +19,15 @@ from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.functions import describe
 from graphsurgeon._capture.patches import seeing_module_calls
+from graphsurgeon._edits.bypass import names_in_forward, watching, weight_names, within_reach
+from graphsurgeon._edits.caches import cache_among, fill, vacancy_of
+from graphsurgeon._edits.closures import bare
 from graphsurgeon._edits.rules import Rule
 from graphsurgeon._errors import GraphSurgeonError, Source, user_line
 from graphsurgeon._tape.grammar import NoSuchPart, ambiguous, fits, is_pattern, path_to, refuse_weight
-from graphsurgeon._tape.names import parameter_names
+from graphsurgeon._tape.names import parameter_names, reachable
 from graphsurgeon._tape.tape import CallCounter, Node, Place, Tape
+from graphsurgeon._torch.layers import may_fuse
 
 _MEANINGS = {"arguments": "an argument (write its position)", "mark": "a mark (rename it)"}
 
@@ -33,7 +37,6 @@ class Editor(TorchFunctionMode):
 
     changes_values = True  # Otherwise a checkpointed block may run again without it.
     edits_values = True  # Otherwise it only looks at them.
-    needs_children = True  # Whether fused attention layers have to take the path on which they call their children.
 
     def __init__(
         self, rules: Sequence[Rule], places: dict[Rule, Place], root: object = None, owner: object = None
@@ -42,7 +45,8 @@ class Editor(TorchFunctionMode):
 
         Such an editor rests while another of the same `owner` works: a trainer's hooks call one another.
         """
-        self.owner = owner
+        self.owner, self.rules = owner, rules
+        self.labels = {module: rule.label for rule in rules for module in rule.modules}
         self.applied: dict[Rule, Any] = {}  # With the shape of what each last gave.
         self.modules: list[nn.Module] = []  # Those being called, outermost first.
         self.called: set[nn.Module] = set()
@@ -60,6 +64,19 @@ class Editor(TorchFunctionMode):
                 self._rules[each.owner if role in ("input", "output") else role].append(each)
         self._calls: Counter[Any] = Counter()
         self._op_calls, self._caller = CallCounter(), user_line() if places else None
+
+    @property
+    def needs_children(self) -> bool:
+        """Whether the layer that is running may not take a fused path, since a site could lie inside it."""
+        if not self.modules:
+            return True
+        inside = set(self.modules[-1].modules())
+        ops = (rule for rule in self._rules.get("op", ()) if rule.within is None or not inside.isdisjoint(rule.within))
+        return any(True for _ in ops) or any(module in self._rules for module in inside - {self.modules[-1]})
+
+    @functools.cached_property
+    def _weight_names(self) -> set[str]:
+        return {name for module in self.labels if self.changes_values for name in weight_names(module)}
 
     @interruptible
     def during(self, fn: Callable[..., Tree], /, *args: Any, **kwargs: Any) -> Tree:
@@ -191,6 +208,7 @@ class Editor(TorchFunctionMode):
         self.called.add(module)
         self.modules.append(module)
         try:
+            call = self.attended(call, module)
             if module not in self._rules:
                 return call(module, *args, **kwargs)
             if any(module in inner.pending for inner in local.editors[local.editors.index(self) + 1 :]):
@@ -205,6 +223,16 @@ class Editor(TorchFunctionMode):
             for rule in self._rules.get("op", ()):
                 self._calls.pop((rule, len(self.modules)), None)
             self.modules.pop()
+
+    def attended(self, call: Callable[..., Tree], module: nn.Module) -> Callable[..., Tree]:
+        """`call`, so that the module neither passes by an edit nor leaves its fused path for nothing."""
+        if "op" in self._rules and may_fuse(module) and not self.needs_children:
+            return _torch.without_function_mode(self)(call)
+        if self._weight_names and not self._weight_names.isdisjoint(names := names_in_forward(module)):
+            near = (each for each in within_reach(module) if each in self.labels)
+            if labels := {each: self.labels[each] for each in near if not names.isdisjoint(weight_names(each))}:
+                return lambda *args, **kwargs: watching(labels, self.called, lambda: call(*args, **kwargs))
+        return call
 
     def _call_under(
         self,
@@ -222,6 +250,10 @@ class Editor(TorchFunctionMode):
             return self._call_under(earlier, call, module, *self._edit_argument(rule, module, args, kwargs))
         if not rule.replaces:
             return self._edit_value([rule], self._call_under(earlier, call, module, args, kwargs))
+        if cache_among(args, kwargs) is not None:
+            new = [each for _, each in reachable([("", bare(rule.action))])]
+            if vacancy := vacancy_of(rule.label, module, new, self.modules[-2] if len(self.modules) > 1 else None):
+                fill(vacancy, args, kwargs)
         outer = self.pending.copy()
         self.pending[module] = earlier
         try:

@@ -1,32 +1,32 @@
 """`fold_batch_norm`: fold each norm into the convolution or linear layer before it."""
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from graphsurgeon import _torch
-from graphsurgeon._base import tree
-from graphsurgeon._capture.record import Recording
-from graphsurgeon._edits.apply import Model, apply, parents_in, require_model, swap
+from graphsurgeon._edits.apply import Model, apply, require_model
 from graphsurgeon._edits.edits import remove
-from graphsurgeon._edits.rehearsal import agree, give_data, rehearse, results_of, undone_on_error
+from graphsurgeon._edits.evidence import Unused, agree, probes
+from graphsurgeon._edits.places import Places
+from graphsurgeon._edits.rehearsal import Call, first_path, operating, paths_from
+from graphsurgeon._edits.undo import give_data, undone_on_error
+from graphsurgeon._edits.wiring import APART, Wiring
 from graphsurgeon._errors import GraphSurgeonError, require_call, warn_fallback
 from graphsurgeon._tape.grammar import op
-from graphsurgeon._tape.tape import BOUNDARY, LAYOUT_GUARD, Node
+from graphsurgeon._tape.tape import Node
 
 _CALLER = "gs.fold_batch_norm"
-_LAYERS = frozenset("linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d".split())
-_NORM_ARGUMENTS = "input running_mean running_var weight bias training momentum eps".split()
 
 
 def fold_batch_norm(model: Model, args: tuple[Any, ...] | Tensor, kwargs: Mapping[str, Any] | None = None) -> Model:
     """Fold each batch norm in eval mode into the layer before it, in place, and return the model.
 
-    The example call shows which norms can go: those whose input nothing else reads. A `FallbackWarning` lists the
-    others, each with its reason. If the result does not agree with the original, it raises and changes nothing.
+    The example shows which norms can go: those whose input nothing else reads, in train or eval mode, with or without
+    grad. A `FallbackWarning` lists the others, each with its reason. If the result does not agree with the original,
+    it raises and changes nothing.
 
     Example:
         >>> net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).eval()
@@ -35,130 +35,90 @@ def fold_batch_norm(model: Model, args: tuple[Any, ...] | Tensor, kwargs: Mappin
     """
     require_model(_CALLER, model)
     args, kwargs = require_call(_CALLER, model, args, kwargs)
-    recording = rehearse(_CALLER, model, args, kwargs)
-    graph, left = _Wiring(recording, model), []
-    with undone_on_error(model):
-        for norm, nodes in graph.norms.items():
-            if (reason := graph.why_not(norm, nodes)) is None:
-                graph.fold(norm, nodes[0])
-            else:
-                left.append(f"{graph.tape.locate(nodes[0])}: {reason}")
-        if not agree(results_of(rehearse(_CALLER, model, args, kwargs)), results_of(recording), graph.tape.precision):
-            raise GraphSurgeonError(
-                f"{_CALLER} changed the model's result, and has put the model back. Most likely a layer does not pass "
-                "its `bias` on. Fold the model's parts one by one to find it."
-            )
-        if left:
-            warn_fallback(f"{_CALLER} left {len(left)} of {len(graph.norms)} norms.\n" + "\n".join(left))
+    with operating(_CALLER):
+        first = first_path(_CALLER, Call(model, args, kwargs, {}))
+        paths = paths_from(first, steady={n.module for n in first.recording.tape.nodes if n.name == "batch_norm"})
+        wirings, unused = list(map(Wiring, paths)), Unused([path.recording for path in paths])
+        homes = {norm: wiring for wiring in reversed(wirings) for norm in wiring.norms}
+        reasons = {norm: _why_not(norm, wirings, unused) for wiring in wirings for norm in wiring.norms}
+        folded = [norm for norm, reason in reasons.items() if reason is None]
+        with undone_on_error(list(model.modules())):
+            places = Places(model)
+            for norm in folded:
+                _fold(norm, [wiring for wiring in wirings if norm in wiring.norms], places)
+            places.settle()
+            for wiring in wirings if folded else ():
+                _check(wiring, folded)
+            if left := [f"{homes[n].tape.locate(homes[n].norms[n][0])}: {why}" for n, why in reasons.items() if why]:
+                warn_fallback(f"{_CALLER} left {len(left)} of {len(reasons)} norms.\n" + "\n".join(left))
     return model
 
 
-class _Wiring:
-    """Who makes and who reads each tensor of a call."""
+def _layer(wiring: Wiring, norm: nn.Module) -> Node:
+    layer = wiring.layer_before(wiring.norms[norm][0])
+    assert layer is not None
+    return layer
 
-    def __init__(self, recording: Recording, model: nn.Module) -> None:
-        self.tape, self._values, self._model = recording.tape, recording.state.externals, model
-        self._parents, self._real = parents_in(model), list(range(len(self.tape.producers)))
-        self._readers: dict[int, list[Node]] = defaultdict(list)
-        self._calls: dict[Any, list[Node]] = defaultdict(list)  # By module: its own ops.
-        self.norms: dict[Any, list[Node]] = defaultdict(list)
-        for node in self.tape.nodes:
-            if (node.kind is BOUNDARY and node is not self.tape.result) or node.unpatchable:  # It passes a tensor on.
-                for source, slot in zip(node.inputs, node.outputs, strict=False):
-                    self._real[slot] = self._real[source]
-            elif node.kind is not LAYOUT_GUARD:
-                self._calls[node.module].append(node)
-                for slot in node.inputs:
-                    self._readers[self._real[slot]].append(node)
-            if node.name == "batch_norm":
-                self.norms[node.module].append(node)
 
-    def _arguments(self, node: Node, names: list[str]) -> dict[str, Any]:
-        """With slots for tensors."""
-        given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-        return {k: self._real[node.inputs[v]] if type(v) is tree.Ref else v for k, v in given.items()}
-
-    def _layer_before(self, norm: Node) -> Node | None:
-        index = self.tape.producers[self._real[norm.inputs[0]]]
-        return self.tape.nodes[index] if index >= 0 and self.tape.nodes[index].name in _LAYERS else None
-
-    def why_not(self, norm: nn.Module, nodes: list[Node]) -> str | None:
-        given, layers = self._arguments(nodes[0], _NORM_ARGUMENTS), [self._layer_before(node) for node in nodes]
-        if given.get("training") or given.get("running_mean") is None:
-            return "it uses each batch's own statistics. Put it in eval mode"
-        if nodes[0].func is not nn.functional.batch_norm or any(
-            slot not in self._values for slot in self._slots(given)
-        ):
-            return "its weights or statistics are computed"
-        if any(self._arguments(node, _NORM_ARGUMENTS) | {"input": 0} != given | {"input": 0} for node in nodes):
-            return "its module normalizes with several sets of statistics"
-        found = [layer for layer in layers if layer is not None]
-        if len(found) < len(layers):
-            return "its input does not come straight from a convolution or a linear layer"
-        module, own = found[0].module, self._arguments(found[0], ["input", "weight", "bias"])
-        weights = {name: own.get(name) for name in ("weight", "bias")}
-        if any(
-            self._values.get(-1 if slot is None else slot) is not getattr(module, name, self)
-            for name, slot in weights.items()
-        ):
-            return "the layer before it computes its weights, or does not hold them as `weight` and `bias`"
-        if any(len(self._readers[layer.outputs[0]]) > 1 for layer in found) or self._has_hooks(norm, module):
-            return "something else reads the output of the layer before it"
-        users = {node for slot in self._slots(weights) for node in self._readers[slot]}
-        holders = sum(p is module.weight for m in self._model.modules() for p in m.parameters(recurse=False))
-        if users != set(found) or holders > 1 or any(layer.module is not module for layer in found):
-            return "it and the layer before it are not always used together"
-        is_batched = len(self.tape.metas[found[0].outputs[0]].shape or ()) == module.weight.ndim
-        return None if is_batched else "it normalizes another dimension than the layer's features"
-
-    @staticmethod
-    def _slots(given: dict[str, Any]) -> list[int]:
-        return [given[name] for name in _NORM_ARGUMENTS[1:5] if given.get(name) is not None]
-
-    def _has_hooks(self, norm: nn.Module, layer: nn.Module) -> bool:
-        return _torch.has_forward_hooks(norm) or _torch.has_forward_hooks(layer)
-
-    @torch.no_grad()
-    def fold(self, norm: nn.Module, node: Node) -> None:
-        layer, given = self._layer_before(node), self._arguments(node, _NORM_ARGUMENTS)
-        assert layer is not None
-        module = layer.module
-        mean, variance, gain, shift = (self._values.get(given.get(name)) for name in _NORM_ARGUMENTS[1:5])  # type: ignore[arg-type]
-        assert mean is not None and variance is not None
-        wide = torch.promote_types(variance.dtype, torch.float32)
-        scale = (variance.to(wide) + given.get("eps", 1e-5)).rsqrt() * (1 if gain is None else gain)
-        bias = ((0 if module.bias is None else module.bias) - mean.to(wide)) * scale + (0 if shift is None else shift)
-        weight = module.weight
-        give_data(weight, _scaled(weight, scale, "transpose" in layer.name).to(weight.dtype))
-        if module.bias is None:
-            module.bias = nn.Parameter(bias.to(weight.dtype), weight.requires_grad)
+def _why_not(norm: nn.Module, wirings: list[Wiring], unused: Unused) -> str | None:
+    found = [wiring for wiring in wirings if norm in wiring.norms]
+    for wiring in found:
+        if (reason := wiring.why_not(norm, unused)) is not None:
+            return reason if wiring is found[0] else f"{wiring.call.label.strip()}, {reason}"
+    layer, (*tensors, eps) = _layer(found[0], norm).module, found[0].statistics(norm)
+    for wiring in wirings:
+        if norm not in wiring.norms:
+            is_alike = not wiring.uses(layer)
         else:
-            give_data(module.bias, bias.to(weight.dtype))
-        if (rest := self._rest_of(norm)) is not None:
-            swap(self._parents[norm], rest.train(norm.training))
-        else:
-            apply(norm, remove(op("batch_norm", within=norm)))
+            *others, other_eps = wiring.statistics(norm)
+            is_alike = (_layer(wiring, norm).module, other_eps, *map(id, others)) == (layer, eps, *map(id, tensors))
+        if not is_alike:
+            return APART
+    return None
 
-    def _rest_of(self, norm: nn.Module) -> nn.Module | None:
-        """The module without its norm, if all else that it does is to pass the result through some of its children."""
-        if norm is self._model or len(self._calls[norm]) > len(self.norms[norm]):
-            return None
-        names, last = {child: name for name, child in norm.named_children()}, self.norms[norm][0]
-        chain: OrderedDict[str, nn.Module] = OrderedDict()
-        value = self._real[last.outputs[0]]
-        for node in self.tape.nodes[last.index + 1 :]:
-            if node.place is None or not (node.place.owner in names or node.place.owner is norm):
-                continue
-            is_chained = [self._real[slot] for slot in node.inputs] == [value]
-            if node.place.owner is norm:
-                return None if not is_chained else nn.Sequential(chain) if chain else nn.Identity()
-            if node.place.role == "output":
-                value = self._real[node.outputs[0]]
-            elif not is_chained or names[node.place.owner] in chain:
-                return None
-            else:
-                chain[names[node.place.owner]] = node.place.owner
-        return None
+
+def _fold(norm: nn.Module, wirings: list[Wiring], places: Places) -> None:
+    layer, (mean, variance, gain, shift, eps) = _layer(wirings[0], norm), wirings[0].statistics(norm)
+    module, wide = layer.module, torch.promote_types(variance.dtype, torch.float32)
+    scale = (variance.to(wide) + eps).rsqrt() * (1 if gain is None else gain)
+    bias = ((0 if module.bias is None else module.bias) - mean.to(wide)) * scale + (0 if shift is None else shift)
+    weight = module.weight
+    give_data(weight, _scaled(weight, scale, "transpose" in layer.name).to(weight.dtype))
+    if module.bias is None:
+        module.bias = nn.Parameter(bias.to(weight.dtype), weight.requires_grad)
+    else:
+        give_data(module.bias, bias.to(weight.dtype))
+    rest, *others = (wiring.rest_of(norm) for wiring in wirings)
+    if rest is None or any(other != rest for other in others):
+        apply(norm, remove(op("batch_norm", within=norm)))
+        places.touch(norm)
+    else:
+        new = nn.Sequential(OrderedDict(rest)) if rest else nn.Identity()
+        new.training = norm.training
+        places.swap(norm, new)
+
+
+def _check(old: Wiring, folded: list[nn.Module]) -> None:
+    """Raise unless the model gives what it gave on this path, all along the way."""
+    start = f"{_CALLER} has put the model back:{old.call.label and ' called' + old.call.label + ','}"
+    try:
+        new = old.call.recorded()
+    except Exception as error:
+        raise GraphSurgeonError(
+            f"{start} the folded model fails with {type(error).__name__}: {error}. Most likely it reads an attribute "
+            "of a norm. Fold the model's other parts one by one."
+        ) from error
+    scaled = {old.real[node.inputs[0]] for norm in folded for node in old.norms.get(norm, ())}
+    after = probes(new.tape)
+    for key, (node, slot) in probes(old.tape).items():
+        if old.real[slot] in scaled or key not in after:
+            continue
+        found, expected = new.values[after[key][1]], old.recording.values[slot]
+        if found is not None and expected is not None and not agree(found, expected, old.tape.precision):
+            raise GraphSurgeonError(
+                f"{start} folding changed the result of {old.tape.locate(node)}. Most likely a layer does not pass "
+                "its `bias` on. Fold the model's other parts one by one."
+            )
 
 
 def _scaled(weight: Tensor, scale: Tensor, is_transposed: bool) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._edits.closures import Homes, bare, hold
 from graphsurgeon._errors import GraphSurgeonError, user_line
 from graphsurgeon._portable import portable
-from graphsurgeon._tape.names import reachable
 
 
 def first_input(*args: Any, **kwargs: Any) -> Tree:
@@ -59,10 +59,10 @@ class Followed(nn.Sequential):
 class FunctionLayer(nn.Module):
     """A function as a module, with the modules and parameters that it closes over as its own."""
 
-    def __init__(self, function: Callable[..., Tree]) -> None:
+    def __init__(self, function: Callable[..., Tree], homes: Homes) -> None:
         super().__init__()
-        self.function = function
-        hold(self, "", function)
+        self.function = bare(function)  # Set first, so that nothing that it closes over takes this name.
+        self.function = hold(self, "", function, homes)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tree:
         return self.function(*args, **kwargs)
@@ -71,15 +71,5 @@ class FunctionLayer(nn.Module):
         return {**super().__getstate__(), "function": portable(self.function)}
 
 
-def as_module(action: Callable[..., Tree]) -> nn.Module:
-    return action if isinstance(action, nn.Module) else FunctionLayer(action)
-
-
-def hold(holder: nn.Module, label: str, action: Callable[..., Tree]) -> None:
-    """Register the modules and parameters that `action` is or closes over."""
-    for name, value in reachable([(label, action)]):
-        if isinstance(value, (nn.Module, nn.Parameter)):
-            key = (name if value is action else f"{label}.{name}").strip(".").replace(".", "_") or "new"
-            while hasattr(holder, key):
-                key += "_"
-            setattr(holder, key, value)
+def as_module(action: Callable[..., Tree], homes: Homes) -> nn.Module:
+    return action if isinstance(action, nn.Module) else FunctionLayer(action, homes)

@@ -1,26 +1,61 @@
-"""Turn edits into rules with their actions, for `rewrite` and `apply` alike. It changes no model."""
+"""Turn edits into rules with their actions, for `rewrite` and `apply` alike. A factory that fails is undone."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NoReturn
 
+import torch
 from torch import nn
 
+from graphsurgeon._edits.closures import Homes, hold, homes_in
 from graphsurgeon._edits.edits import Edit
-from graphsurgeon._edits.layers import hold
 from graphsurgeon._edits.rules import Rule, as_rules, rules_for
+from graphsurgeon._edits.undo import undone_on_error
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._tape.grammar import Vocabulary, select_modules
+
+_FACTORIES = ("wrap", "each")
 
 
 def prepared(edits: Sequence[Edit], words: Vocabulary) -> list[tuple[list[Rule], nn.Module]]:
     """For each edit its rules, and the module that holds its parameters. Sites are checked before a factory runs."""
     resolved = [checked_rules(edit, words) for edit in edits]
-    found = [(rules, _act(edit, i, rules)) for i, (edit, rules) in enumerate(zip(edits, resolved, strict=True))]
-    modules = words.names.modules.values()
+    modules = list(dict.fromkeys(words.names.modules.values()))
+    homes, grad = homes_in(modules), torch.is_grad_enabled()
+
+    def act() -> list[tuple[list[Rule], nn.Module]]:
+        return [(rules, _act(e, i, rules, homes)) for i, (e, rules) in enumerate(zip(edits, resolved, strict=True))]
+
+    if any(edit.kind in _FACTORIES for edit in edits):
+        # Weights that are made under `inference_mode` could never train.
+        with undone_on_error(modules) as snapshot, torch.inference_mode(False), torch.set_grad_enabled(grad):
+            found = snapshot.during(act)
+            _check_not_copied([(edit, rules) for edit, (rules, _) in zip(edits, found, strict=True)], words)
+    else:
+        found = act()
     if modules and not any(module.training for module in modules):
         for _, holder in found:
             holder.eval()  # A new module starts in training mode, which nobody means in a model that is not.
     return found
+
+
+def _check_not_copied(edits: list[tuple[Edit, list[Rule]]], words: Vocabulary) -> None:
+    """An edit of a module does not reach a copy of it, which a factory may have put in its wrapper."""
+    for edit, wraps in edits:
+        others = {module for each, rules in edits if each is not edit for rule in rules for module in rule.modules}
+        for wrap in wraps if edit.kind == "wrap" and others else ():
+            present = set(wrap.action.modules()) if isinstance(wrap.action, nn.Module) else set()
+            kinds = {type(module) for module in present if module not in words.names}
+            for module in wrap.owner.modules():
+                if module is not wrap.owner and module in others and module not in present and type(module) in kinds:
+                    refuse_rebuilt(words.names.path(module), wrap.label)
+
+
+def refuse_rebuilt(path: str, wrapped: str) -> NoReturn:
+    raise GraphSurgeonError(
+        f"Cannot edit `{path}`: the factory that wraps `{wrapped}` has rebuilt it. Make the wrap first, and then edit "
+        "the result in a second call."
+    )
 
 
 def checked_rules(edit: Edit, words: Vocabulary) -> list[Rule]:
@@ -46,8 +81,8 @@ def checked_rules(edit: Edit, words: Vocabulary) -> list[Rule]:
     ]
 
 
-def _act(edit: Edit, number: int, rules: list[Rule]) -> nn.Module:
-    is_factory = edit.kind in ("wrap", "each")
+def _act(edit: Edit, number: int, rules: list[Rule], homes: Homes) -> nn.Module:
+    is_factory = edit.kind in _FACTORIES
     holder = edit.new if isinstance(edit.new, nn.Module) and not is_factory else nn.Module()
     for rule in rules:
         rule.edit, rule.action = number, edit.new
@@ -56,6 +91,8 @@ def _act(edit: Edit, number: int, rules: list[Rule]) -> nn.Module:
             rule.action = edit.new(rule.owner) if edit.kind == "wrap" else edit.new()
             if not callable(rule.action):
                 raise GraphSurgeonError(f"The factory for `{rule.label}` returned {rule.action!r}. Return a module.")
-        if rule.action is not holder and (is_factory or rule is rules[0]):
-            hold(holder, rule.label if is_factory else "", rule.action)
+        if not is_factory and rule is not rules[0]:
+            rule.action = rules[0].action
+        elif rule.action is not holder:
+            rule.action = hold(holder, rule.label if is_factory else "", rule.action, homes)
     return holder

@@ -1,33 +1,36 @@
 """`prune`: remove channels, and all that is coupled to them."""
 
+import functools
 import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NoReturn
 
-import numpy as np
-import torch
-from torch import nn
+from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._capture.record import Recording
 from graphsurgeon._edits.apply import Model, require_model
+from graphsurgeon._edits.channels import Positions, positions_by_site, slices_at
 from graphsurgeon._edits.coupling import Axis, Coupling
-from graphsurgeon._edits.rehearsal import agree, give_data, rehearse, results_of, undone_on_error
-from graphsurgeon._edits.sizes import traceable_sizes, update_layer_sizes, update_used_sizes
+from graphsurgeon._edits.evidence import Unused, agree, holders_at, probes, tells
+from graphsurgeon._edits.optimizers import Cut, pruned_states
+from graphsurgeon._edits.rehearsal import Call, Path, first_path, operating, paths_from
+from graphsurgeon._edits.sizes import new_sizes, traceable_sizes
+from graphsurgeon._edits.undo import give_data, undone_on_error
 from graphsurgeon._elements.relations import Mask
 from graphsurgeon._errors import GraphSurgeonError, Source, is_user_file, require_call, warn_fallback
 from graphsurgeon._replay.held import Held
 from graphsurgeon._replay.lowered import lower
-from graphsurgeon._tape.grammar import Site, short
+from graphsurgeon._tape.grammar import Site
 from graphsurgeon._tape.sites import Sites
+from graphsurgeon._tape.tape import Node
 
 _CALLER = "gs.prune"
 
 
 def prune(
     model: Model,
-    args: tuple[Any, ...],
+    args: tuple[Any, ...] | Tensor,
     kwargs: Mapping[str, Any] | None = None,
     *,
     channels: Mapping[Any, Any],
@@ -35,14 +38,15 @@ def prune(
 ) -> Model:
     """Remove some output channels of some layers, in place, with all that is coupled to them. Returns the model.
 
-    The result equals the original with those channels cut off from their readers, which is checked on the example. If
-    no such model exists, it raises and changes nothing. Make optimizers afterwards, since weights change their shapes.
+    The result equals the original with those channels cut off from their readers. That is checked in train and eval
+    mode, with and without grad, on the example and on other values. If no such model exists, it raises and changes
+    nothing. The state of existing optimizers is pruned too.
 
     Args:
         model: A module.
         args: An example: a tuple of arguments, or one tensor.
         kwargs: Keyword arguments.
-        channels: For each layer, the positions of the channels or features to remove.
+        channels: For each layer, the channels or features to remove: their positions, a slice or a Boolean mask.
         exact: If False, go on with a warning where the result differs, as it does behind a layer norm.
 
     Example:
@@ -52,141 +56,208 @@ def prune(
     """
     require_model(_CALLER, model)
     args, kwargs = require_call(_CALLER, model, args, kwargs)
-    if not isinstance(channels, Mapping):
-        raise GraphSurgeonError('`channels` takes positions by layer, as in channels={"layer1.0.conv1": [0, 5]}.')
-    with _evaluating(model):
-        with traceable_sizes(model):
-            pruning = _Pruning(model, rehearse(_CALLER, model, args, kwargs), channels)
+    positions = positions_by_site(channels)
+    with operating(_CALLER):
+        pruning = _Pruning(Call(model, args, kwargs, {}), positions)
         failures: list[_Prevented] = []
         while len(failures) < pruning.choices:
             try:
-                pruning.attempt(args, kwargs, len(failures), exact=True)
+                pruning.attempt(len(failures), exact=True)
                 return model
             except _Prevented as failure:
                 failures.append(failure)
         choice = next((i for i, failure in enumerate(failures) if not failure.is_final), 0)
         reason = failures[choice]
         if exact or reason.is_final:
-            advice = "" if reason.is_final else " Choose other channels, or pass `exact=False` to go on anyway."
+            advice = "" if reason.is_final else f" {reason.advice}, or pass `exact=False` to go on anyway."
             raise GraphSurgeonError(f"Cannot prune these channels: {reason}.{advice}")
         warn_fallback(f"{_CALLER} goes on, although {reason}.")
-        pruning.attempt(args, kwargs, choice, exact=False)
+        pruning.attempt(choice, exact=False)
     return model
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Dropout would draw other masks for other shapes."""
-    flags = {module: module.training for module in model.modules()}
-    try:
-        for module in flags:
-            module.training = False
-        yield
-    finally:
-        for module, flag in flags.items():
-            module.training = flag
 
 
 class _Prevented(Exception):
     """Why one way to prune fails. A final reason cannot be overruled."""
 
-    def __init__(self, reason: str, is_final: bool = False) -> None:
+    def __init__(self, reason: str, is_final: bool = False, advice: str = "Choose other channels") -> None:
         super().__init__(reason)
-        self.is_final = is_final
+        self.is_final, self.advice = is_final, advice
 
 
 class _Pruning:
-    """The ways to remove some channels from a recorded model."""
+    """The ways to remove some channels from a model, on every path that its example leads to."""
 
     choices = 1
 
-    def __init__(self, model: nn.Module, recording: Recording, channels: Mapping[Any, Any]) -> None:
-        self._model, self._tape, self._externals = model, recording.tape, recording.state.externals
-        self._lowered, sites = lower(Held.of(recording)), Sites(recording.tape, model)
-        self._chosen = [each for site, positions in channels.items() for each in self._slices(sites, site, positions)]
+    def __init__(self, example: Call, positions: dict[Site, Positions]) -> None:
+        self._model = example.model
+        evaluating = example.in_mode(False)._replace(label="")  # Dropout would draw other masks for other shapes.
+        with traceable_sizes(self._model):
+            paths = paths_from(first_path(_CALLER, evaluating))
+        self._graphs, self._unused = list(map(_Graph, paths)), Unused([path.recording for path in paths])
+        # No recording has fused kernels, or PyTorch's own layers in train mode.
+        self._plain = [call for call in (example.in_mode(True), example.in_mode(False).without_grad()) if call.runs()]
+        for site, chosen in positions.items():
+            errors = [graph.choose(site, chosen) for graph in self._graphs]
+            if all(errors) and errors[0] is not None:
+                raise errors[0]
 
-    def _slices(self, sites: Sites, site: Site, positions: Any) -> Iterator[tuple[Axis, Mask]]:
-        for target in sites.all(site):
-            if len(target.slots) != 1 or not (value := self._lowered.values[target.slots[0]]).ndim:
-                raise GraphSurgeonError(f"`{target.label}` is not one tensor with channels. Name a layer.")
-            maker = next(n for n in reversed(self._tape.nodes[: target.node.index + 1]) if n.func and n.outputs)
-            is_last = maker.name in ("linear", "embedding", "layer_norm", "view", "matmul", "addmm") or value.ndim < 3
-            dim = value.ndim - 1 if is_last else 1
-            index, size = (
-                torch.as_tensor(list(positions) if isinstance(positions, set) else positions),
-                value.shape[dim],
+    def attempt(self, choice: int, exact: bool) -> None:
+        self._couple(choice)
+        for graph in self._graphs:
+            graph.check_remains()
+        if exact:
+            for graph in self._graphs:
+                graph.check_apart()
+        expected = [graph.expected() if exact else {} for graph in self._graphs]
+        own = {id(t) for m in self._model.modules() for table in (vars(m), *_torch.tables(m)) for t in table.values()}
+        cuts = {tensor: cut for graph in self._graphs for tensor, cut in graph.cuts().items() if id(tensor) in own}
+        if exact and cuts and not any(graph.can_tell() for graph in self._graphs):
+            raise _Prevented(
+                "they are all zero on this example, so it cannot show that the result is right",
+                advice="Pass a real input as the example",
             )
-            if index.numel() and (index.is_floating_point() or not -size <= index.min() <= index.max() < size):
-                raise GraphSurgeonError(f"`{short(site)}` has channels 0 to {size - 1}, and was given {positions!r}.")
-            slices = np.zeros(size, bool)
-            slices[index.cpu().numpy() if index.numel() else []] = True
-            yield (value, dim), slices
-
-    def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any], choice: int, exact: bool) -> None:
-        self.coupling = coupling = Coupling(self._lowered.graph, choice)
-        coupling.remove(self._chosen)
-        self.choices = max(self.choices, coupling.choices)
-        self._check_remains(coupling)
-        if exact and coupling.blockers:
-            node = coupling.blockers[0].origin
-            raise _Prevented(f"`{node.name}` at {self._tape.locate(node)} mixes them with the channels that stay")
-        with torch.no_grad():
-            expected = coupling.expected() if exact else None
-        with undone_on_error(self._model):
-            self._cut(coupling)
+        states = pruned_states(cuts, self._graphs[0].tape.names.tensors)
+        sizes = {k: v for g in self._graphs for k, v in new_sizes(g.tape, g.lowered, g.externals, g.coupling).items()}
+        with undone_on_error(list(self._model.modules())):
+            for tensor, cut in cuts.items():
+                give_data(tensor, cut(tensor).contiguous())
+            for (module, name), size in sizes.items():
+                vars(module)[name] = size
             try:
-                self._verify(args, kwargs, expected)
+                self._verify(expected)
             except _Prevented as reason:
                 if exact:
                     raise
                 warn_fallback(f"The pruned model does not run until you update a size: {reason}.")
+            for graph in self._graphs if exact else ():
+                graph.check_branches(self._unused)
+        for state, key, value in states:
+            state[key] = value
 
-    def _check_remains(self, coupling: Coupling) -> None:
-        given = {self._lowered.values[slot] for slot in self._tape.arguments.outputs}
-        for (value, _), slices in coupling.gone.items():
+    def _couple(self, choice: int) -> None:
+        """What a weight loses on one path, it loses on all."""
+        for graph in self._graphs:
+            graph.coupling = Coupling(graph.lowered.graph, choice)
+            graph.coupling.remove(graph.chosen)
+        count = -1
+        while count < (count := sum(int(m.sum()) for graph in self._graphs for m in graph.coupling.gone.values())):
+            lost = [each for graph in self._graphs for each in graph.lost()]
+            for graph in self._graphs:
+                graph.coupling.remove(((graph.weights[t], dim), gone) for t, dim, gone in lost if t in graph.weights)
+        self.choices = max(self.choices, *(graph.coupling.choices for graph in self._graphs))
+
+    def _verify(self, expected: list[dict[Hashable, Tensor]]) -> None:
+        for graph, values in zip(self._graphs, expected, strict=True):
+            try:
+                recording = graph.call.recorded()
+            except Exception as error:
+                _blame(error, graph.call)
+            graph.compare(recording, values)
+        for call in self._plain:
+            try:
+                with call.made():
+                    pass
+            except Exception as error:
+                _blame(error, call)
+
+
+def _blame(error: Exception, call: Call) -> NoReturn:
+    lines = [Source(f.filename, f.lineno or 0) for f in traceback.extract_tb(error.__traceback__)]
+    where = next((line for line in reversed(lines) if is_user_file[line.file]), lines[-1])
+    reason = f"{where} relies on their number, and fails{call.label} with `{str(error).partition(chr(10))[0]}`"
+    raise _Prevented(reason) from None
+
+
+class _Graph:
+    """One path as a graph of kernels, with the slices that go from it."""
+
+    coupling: Coupling
+
+    def __init__(self, path: Path) -> None:
+        self.call, self.tape, self.externals = path.call, path.recording.tape, path.recording.state.externals
+        self.lowered, self._sites = lower(Held.of(path.recording)), Sites(self.tape, self.call.model)
+        self.chosen: list[tuple[Axis, Mask]] = []
+        values = self.lowered.values
+        self.weights = {tensor: values[slot] for slot, tensor in self.externals.items() if slot in values}
+        self._probes: dict[Hashable, tuple[Node, int]] = {
+            key: (node, slot)
+            for key, (node, slot) in probes(self.tape).items()
+            if node is self.tape.result or (slot in values and slot not in self.tape.aliases.group_of)
+        }
+
+    def choose(self, site: Site, positions: Positions) -> GraphSurgeonError | None:
+        """Gives the error if this path does not have the site, since another may."""
+        try:
+            self._sites.all(site)
+        except GraphSurgeonError as error:
+            return error
+        self.chosen += slices_at(self.tape, self.lowered.values, self._sites, site, positions)
+        return None
+
+    def lost(self) -> list[tuple[Tensor, int, Mask]]:
+        gone = self.coupling.gone
+        axes = ((tensor, value, dim) for tensor, value in self.weights.items() for dim in range(value.ndim))
+        return [(tensor, dim, gone[value, dim]) for tensor, value, dim in axes if (value, dim) in gone]
+
+    def cuts(self) -> dict[Tensor, Cut]:
+        shrunk = ((tensor, value) for tensor, value in self.weights.items() if self.coupling.shrinks(value))
+        return {tensor: functools.partial(self.coupling.kept, value) for tensor, value in shrunk}
+
+    def check_remains(self) -> None:
+        given = {self.lowered.values[slot] for slot in self.tape.arguments.outputs}
+        for (value, _), slices in self.coupling.gone.items():
             if value in given:
-                raise _Prevented("they are coupled to channels of the model's input", is_final=True)
+                raise _Prevented(f"they are coupled to channels of the model's input{self.call.label}", is_final=True)
             if slices.all() and value.step is not None:
                 node = value.step.origin
-                raise _Prevented(f"{self._tape.locate(node)} would have none left", is_final=True)
+                raise _Prevented(f"{self.tape.locate(node)} would have none left", is_final=True)
 
-    @torch.no_grad()
-    def _cut(self, coupling: Coupling) -> None:
-        values, old = self._lowered.values, {}
-        own = {id(t) for m in self._model.modules() for table in (vars(m), *_torch.tables(m)) for t in table.values()}
-        for slot, tensor in self._externals.items():
-            if slot in values and id(tensor) in own and (kept := coupling.kept(values[slot], tensor)) is not tensor:
-                old[id(tensor)] = tuple(tensor.shape)
-                give_data(tensor, kept.contiguous())
-        update_used_sizes(self._tape, values, coupling)
-        for module in self._model.modules():
-            tensors = {name: t for table in _torch.tables(module)[:2] for name, t in table.items() if id(t) in old}
-            if (main := tensors.get("weight", tensors.get("running_mean"))) is not None:
-                update_layer_sizes(module, old[id(main)], self._groups_gone(module, coupling))
+    def check_apart(self) -> None:
+        if self.coupling.blockers:
+            node = self.coupling.blockers[0].origin
+            where = f"`{node.name}` at {self.tape.locate(node)}"
+            raise _Prevented(f"{where} mixes them with the channels that stay{self.call.label}")
 
-    def _groups_gone(self, module: nn.Module, coupling: Coupling) -> int:
-        for step in self._lowered.graph.steps:
-            count = step["groups"] or step["group"] if step.origin.module is module and step.facts else None
-            if count and (slices := coupling.gone.get((step.out, 1))) is not None:
-                return int(slices.reshape(count, -1).all(1).sum())
-        return 0
+    def check_branches(self, unused: Unused) -> None:
+        made = ((value.step.origin, value.shape[dim]) for value, dim in self.coupling.gone if value.step is not None)
+        holders = ((holder, size) for node, size in made for holder in holders_at(self.tape, node))
+        for module, size in dict.fromkeys(holders):
+            if module is not None and (name := unused.near(module, size)) is not None:
+                raise _Prevented(
+                    f"`{name}`, which the example does not use, may meet them on another branch",
+                    advice="Prune a module that holds the model and calls every branch",
+                )
 
-    def _verify(self, args: tuple[Any, ...], kwargs: dict[str, Any], expected: list[torch.Tensor] | None) -> None:
-        try:
-            recording = rehearse(_CALLER, self._model, args, kwargs)
-        except (RuntimeError, ValueError, AssertionError) as error:
-            lines = [Source(f.filename, f.lineno or 0) for f in traceback.extract_tb(error.__traceback__)]
-            where = next((line for line in reversed(lines) if is_user_file[line.file]), lines[-1])
-            raise _Prevented(f"{where} relies on their number, and fails with `{error}`".splitlines()[0]) from None
-        if expected is not None and not agree(results_of(recording), expected, self._tape.precision):
-            raise _Prevented(f"{self._first_difference(recording)} relies on their number, and gives other results")
+    def can_tell(self) -> bool:
+        """False if each layer that loses channels gives nothing but zeros."""
+        made = [value for value, _ in self.coupling.gone if value.step is not None and value.step.flops]
+        return not made or any(tells(value.tensor()) for value in made)
 
-    def _first_difference(self, new: Recording) -> str:
+    def expected(self) -> dict[Hashable, Tensor]:
+        results = dict(zip(self.tape.result.outputs, self.lowered.graph.outputs, strict=True))
+        values = {key: results.get(slot) or self.lowered.values[slot] for key, (_, slot) in self._probes.items()}
+        found = self.coupling.expected(values.values())
+        return {key: found[value] for key, value in values.items() if value in found}
+
+    def compare(self, new: Recording, expected: dict[Hashable, Tensor]) -> None:
+        after = probes(new.tape)
+        for key, value in expected.items():
+            is_result = self._probes[key][0] is self.tape.result
+            found = new.values[after[key][1]] if key in after else None
+            if found is None or (found.shape != value.shape and not is_result):
+                is_same = key in after or not is_result
+            else:
+                is_same = agree(found, value, self.tape.precision)
+            if not is_same:
+                where = self._first_difference(new, self._probes[key][0])
+                raise _Prevented(f"{where} relies on their number, and gives other results{self.call.label}")
+
+    def _first_difference(self, new: Recording, last: Node) -> str:
         """The first op that now gets other numbers as arguments, and is no mere reshape."""
-        for before, after in zip(self._tape.nodes, new.tape.nodes, strict=False):
+        for before, after in zip(self.tape.nodes, new.tape.nodes, strict=False):
             floats = [[each for each in (*n.args, *n.kwargs.values()) if type(each) is float] for n in (before, after)]
             if before.name != after.name or floats[0] != floats[1]:
-                return self._tape.locate(before)
+                return self.tape.locate(before)
         changed = (value.step.origin for value, _ in self.coupling.gone if value.step is not None)
-        suspects = [node for node in changed if node.name not in ("linear", "input", "output") and not node.costs]
-        return self._tape.locate(next((n for n in suspects if n.name in ("view", "reshape")), self._tape.result))
+        return self.tape.locate(next((n for n in changed if n.name in ("view", "reshape")), last))

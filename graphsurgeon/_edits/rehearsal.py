@@ -1,66 +1,163 @@
 """Calls by which surgery looks at a model and checks its own work. They leave no mark."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import inspect
+from collections.abc import Collection, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from graphsurgeon import _torch
 from graphsurgeon._base import tree
-from graphsurgeon._base.compare import default_tolerance
 from graphsurgeon._base.tracing import outside_any_trace
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.record import Recording, record
+from graphsurgeon._edits.editor import Editor
+from graphsurgeon._edits.undo import Snapshot
 from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._tape.tape import LAYOUT_GUARD, Tape
 
 
-def rehearse(caller: str, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
-    template, tensors = tree.flatten((args, kwargs))
-    with outside_any_trace(f"calls {caller}"), torch.enable_grad():  # Attention layers then call their children.
-        recording = record(model, *tree.build(template, [tensor.detach().clone() for tensor in tensors]))
-        recording.roll_back(own_draws=True)
-    if recording.tape.escape is not None:
-        raise GraphSurgeonError(f"{caller} cannot follow this call: {recording.tape.escape}. Pass a part of the model.")
-    return recording
+class Call(NamedTuple):
+    """One way to call a model."""
+
+    model: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    flags: dict[nn.Module, bool]  # The `training` of those modules that are not to keep their own.
+    grad: bool = True
+    label: str = ""  # How it differs from the example, for the end of a message.
+
+    def in_mode(self, training: bool, steady: Collection[nn.Module] = ()) -> "Call":
+        """The `steady` modules stay in the mode that this call gives them."""
+        flags = {m: self.flags.get(m, m.training) if m in steady else training for m in self.model.modules()}
+        return self._replace(flags=flags, label=f" in {'train' if training else 'eval'} mode")
+
+    def without_grad(self) -> "Call":
+        return self._replace(grad=False, label=f"{self.label} without grad")
+
+    @contextmanager
+    def _staged(self) -> Iterator[tuple[Snapshot, tuple[Any, ...], dict[str, Any]]]:
+        snapshot, (template, tensors) = Snapshot(list(self.model.modules())), tree.flatten((self.args, self.kwargs))
+        try:
+            for module, flag in self.flags.items():
+                module.training = flag
+            args, kwargs = tree.build(template, [tensor.detach().clone() for tensor in tensors])
+            with torch.set_grad_enabled(self.grad):
+                yield snapshot, args, kwargs
+        finally:
+            snapshot.restore()
+
+    @contextmanager
+    def made(self) -> Iterator[Tree]:
+        """Make the call as the user would, and undo it after the block."""
+        with self._staged() as (snapshot, args, kwargs):
+            yield snapshot.during(self.model, *args, **kwargs)
+
+    def recorded(self) -> Recording:
+        with self._staged() as (_, args, kwargs):
+            recording = _Unfused([], {}).during(record, self.model, args, kwargs)
+            recording.roll_back(own_draws=True)
+        return recording
+
+    def runs(self) -> bool:
+        with suppress(Exception), self.made():
+            return True
+        return False
 
 
-def results_of(recording: Recording) -> list[Tensor]:
-    return [tensor.detach() for tensor in tree.flatten(recording.output)[1]]
+class _Unfused(Editor):
+    """It edits nothing. A fused kernel would hide which weights meet."""
+
+    changes_values = edits_values = False
+    needs_children = True
 
 
-def agree(found: list[Tensor], expected: list[Tensor], precision: torch.dtype | None) -> bool:
-    """By norm, since rounding grows with depth."""
+class Path(NamedTuple):
+    """A call, with what the model did in it."""
 
-    def is_close(a: Tensor, b: Tensor) -> bool:
-        if a.shape != b.shape or not b.is_floating_point():
-            return a.shape == b.shape
-        tolerance, (a, b) = default_tolerance(precision or b.dtype), (t.float().nan_to_num(0, 0, 0) for t in (a, b))
-        return bool((a - b).norm() <= max(1e-5, 3 * tolerance) * b.norm() + 1e-12)
-
-    return len(found) == len(expected) and all(map(is_close, found, expected))
+    call: Call
+    recording: Recording
 
 
 @contextmanager
-def undone_on_error(model: nn.Module) -> Iterator[None]:
-    """The block may set attributes, children, and the `.data` and `.grad` of weights."""
-    tables = [(table, dict(table)) for module in model.modules() for table in (vars(module), *_torch.tables(module))]
-    tensors = [(tensor, tensor.data, tensor.grad) for tensor in (*model.parameters(), *model.buffers())]
-    try:
+def operating(caller: str) -> Iterator[None]:
+    """Weights that are made under `inference_mode` could never train."""
+    with outside_any_trace(f"calls {caller}"), torch.inference_mode(False), torch.no_grad():
         yield
-    except BaseException:
-        for table, old in tables:
-            table.clear()
-            table.update(old)
-        for tensor, data, grad in tensors:
-            give_data(tensor, data, grad)
-        raise
 
 
-def give_data(tensor: Tensor, data: Tensor, grad: Tensor | None = None) -> None:
-    """The tensor stays the same object, so that ties and optimizers keep it. Autograd forgets its old shape."""
-    tensor.grad = None
-    if tensor.requires_grad:  # Another dtype makes it drop the node that gathers its gradient.
-        tensor.data = data.new_empty(0, dtype=torch.float16 if data.dtype is torch.float32 else torch.float32)
-    tensor.data = data
-    tensor.grad = grad
+def first_path(caller: str, example: Call) -> Path:
+    recording = example.recorded()
+    if recording.tape.escape is not None:
+        raise GraphSurgeonError(f"{caller} cannot follow this call: {recording.tape.escape}. Pass a part of the model.")
+    return Path(example, recording)
+
+
+def paths_from(first: Path, steady: Collection[nn.Module] = ()) -> list[Path]:
+    """`first`, the same call on other values, and each other path that modes and Boolean arguments lead to.
+
+    PyTorch's own layers keep their mode, which changes their values and not their wiring. A call that the model
+    itself rejects, as a detector does one in train mode without targets, is no path.
+    """
+    example, known, paths = first.call, {_route(first.recording.tape)}, [first]
+    steady = {*steady, *(m for m in example.model.modules() if type(m).forward.__module__.startswith("torch.nn."))}
+    modes = [example.in_mode(training, steady) for training in (False, True)]
+    varied, others = _on_other_values(example), [each for each in modes if _modes_of(each) != _modes_of(example)]
+    for call in (*varied, *others, *(each.without_grad() for each in modes), *_flipped(example)):
+        try:
+            recording = call.recorded()
+        except Exception:
+            continue
+        route = _route(recording.tape)
+        if recording.tape.escape is None and (route not in known or any(call is each for each in varied)):
+            known.add(route)
+            paths.append(Path(call, recording))
+    return paths
+
+
+def _modes_of(call: Call) -> list[bool]:
+    return [call.flags.get(module, module.training) for module in call.model.modules()]
+
+
+def _route(tape: Tape) -> Hashable:
+    nodes = (node for node in tape.nodes if node.kind is not LAYOUT_GUARD)
+    return tuple((n.name, n.module, bool(n.draws), *(tape.labels.get(s, s) for s in n.inputs)) for n in nodes)
+
+
+def _on_other_values(example: Call) -> list[Call]:
+    """On zeros, a wrong model may well give the right result."""
+    template, tensors = tree.flatten((example.args, example.kwargs))
+    generator = torch.Generator().manual_seed(0)
+    others = [_scattered(tensor, generator) for tensor in tensors]
+    if all(new is old for new, old in zip(others, tensors, strict=True)):
+        return []
+    args, kwargs = tree.build(template, others)
+    return [example._replace(args=args, kwargs=kwargs, label=" on other values")]
+
+
+def _scattered(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """Within the example's range, since a kernel may assert on a value outside it, which a GPU does not survive."""
+    if not (tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_nested and tensor.numel()):
+        return tensor
+    is_ordinary = tensor.abs() < torch.finfo(tensor.dtype).max / 4  # The rest is a mask's.
+    low, high = (float(end) for end in tensor.detach().where(is_ordinary, 0).aminmax())
+    low, high = (low, high) if low < high else (0.0, high or 1.0)
+    shares = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
+    return torch.empty_like(tensor).copy_((low + shares * (high - low)).where(is_ordinary, tensor))
+
+
+def _flipped(example: Call) -> Iterator[Call]:
+    try:
+        signature = inspect.signature(example.model.forward)
+        given = signature.bind(*example.args, **example.kwargs).arguments
+    except (TypeError, ValueError):
+        return
+    for position, (name, parameter) in enumerate(signature.parameters.items()):
+        if type(value := given.get(name, parameter.default)) is bool:
+            args, kwargs = [*example.args], {**example.kwargs}
+            if name in given and name not in kwargs:
+                args[position] = not value
+            else:
+                kwargs[name] = not value
+            yield example._replace(args=tuple(args), kwargs=kwargs, label=f" with `{name}={not value}`")

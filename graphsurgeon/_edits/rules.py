@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from graphsurgeon._base import tree
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._guards.code import Author, mentions_of, owner_of
@@ -25,6 +27,11 @@ class Rule(Selector):
     def is_call(self) -> bool:
         """Whether its site is the whole result of a module or an op, which has arguments to hand to another."""
         return self.role in ("output", "op", "node") and not self.leaf
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """Those that have to be called for it to apply."""
+        return [self.owner] if self.role in ("input", "output") else self.within or []
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "action": portable(self.action)}

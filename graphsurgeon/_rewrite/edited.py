@@ -15,10 +15,12 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._edits.bypass import Reads, refuse_bypass
 from graphsurgeon._edits.editor import Editor, place_of_op
 from graphsurgeon._edits.extractor import Extraction, Extractor
 from graphsurgeon._edits.layers import first_input
 from graphsurgeon._edits.rules import Rule, vocabulary_of
+from graphsurgeon._edits.saving import accept_closed_keys, is_saved_by_config, removed_by, saving_edits
 from graphsurgeon._errors import GraphSurgeonError, warn
 from graphsurgeon._replay.stale import Watch
 from graphsurgeon._rewrite.census import Census
@@ -49,6 +51,10 @@ class _Rewrite(Engine):
         self._rules, self._extracted, self._passes = rules, extracted, passes
         self._start()
         self._follow_swaps()
+        if isinstance(fn, nn.Module) and (gone := set(removed_by(rules))) and is_saved_by_config(type(fn)):
+            for module in fn.modules():
+                if isinstance(module, nn.ModuleList) and not gone.isdisjoint(module):
+                    accept_closed_keys(module)
 
     def _start(self) -> None:
         super()._start()
@@ -64,8 +70,7 @@ class _Rewrite(Engine):
         return [rule.action for rule in self._rules]
 
     def removed(self) -> Collection[nn.Module]:
-        whole = (rule for rule in self._rules if rule.action is first_input and rule.role == "output")
-        gone = {module for rule in whole if rule.call is None for module in rule.owner.modules()}
+        gone = {module for owner in removed_by(self._rules) for module in owner.modules()}
         kept = [self.fn] if gone and isinstance(self.fn, nn.Module) else []
         owners = {rule.owner for rule in self._rules if rule.action is first_input}
         while kept:  # A part of a removed module may serve elsewhere too.
@@ -76,7 +81,7 @@ class _Rewrite(Engine):
     def handed_out(self, value: Tree, by: str) -> Tree:
         parts = set(value.modules()) if isinstance(value, nn.Module) else set()
         for rule in self._rules if parts else ():
-            owners = rule.within or ([rule.owner] if rule.role in ("input", "output") else parts - {value})
+            owners = rule.modules or parts - {value}
             if not parts.isdisjoint(owners):
                 warn(f"{by} gives a module without the edit of `{rule.label}`. To edit for good, use gs.apply.")
                 break
@@ -224,7 +229,7 @@ class _Rewrite(Engine):
         emitter = Emitter(flow, flow.inputs)
         emitter.add(flow.nodes)
         module = emitter.finish(emitter.result())
-        with _Reads() as reads:
+        with Reads() as reads:  # What a pass computes from a weight holds only until that changes.
             for fx_pass in self._passes:
                 module = _run_pass(fx_pass, module)
         weights = {slot: t for slot, t in dry.recording.state.externals.items() if slot in dry.tape.labels}
@@ -236,12 +241,9 @@ class _Rewrite(Engine):
         used = {id(tensor) for tensor in dry.recording.state.externals.values()}
         shared = {id(p) for module in editor.called for p in module.parameters(recurse=False)}
         for rule in self._rules:
-            is_skipped = rule.role in ("input", "output") and rule.owner not in editor.called
-            if is_skipped and any(id(p) in used - shared for p in rule.owner.parameters(recurse=False)):
-                raise GraphSurgeonError(
-                    f"Cannot edit `{rule.label}`: its parent uses its weights without calling it. Leave it out of the "
-                    "site, or edit the parent."
-                )
+            skipped = (module for module in rule.modules if module not in editor.called)
+            if any(id(p) in used and id(p) not in shared for m in skipped for p in m.parameters(recurse=False)):
+                refuse_bypass(rule.label)
 
     def method(self, bound: Callable[..., Tree]) -> Callable[..., Tree]:
         """Methods such as `generate` call the original's modules, so they run with the edits in force."""
@@ -250,7 +252,8 @@ class _Rewrite(Engine):
         @functools.wraps(bound)
         def edited(*args: Any, **kwargs: Any) -> Any:
             editor = Editor(rules, {}, root=self.fn, owner=self)
-            result = editor.during(bound, *args, **kwargs)
+            with saving_edits(bound) as method:
+                result = editor.during(method, *args, **kwargs)
             if self.fn in editor.called and (len(rules) < len(self._rules) or self._passes or self._extracted):
                 raise GraphSurgeonError(
                     f"`{bound.__name__}` calls the original's `forward`, where only edits of modules, ops and marks "
@@ -261,19 +264,6 @@ class _Rewrite(Engine):
             return result
 
         return edited
-
-
-class _Reads(_torch.KernelMode):
-    """Notes the memory that kernels take. What a pass computes from a weight holds only until that changes."""
-
-    def __init__(self) -> None:
-        self.storages: set[int] = set()
-
-    def __torch_dispatch__(
-        self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Tree:
-        self.storages.update(_torch.storage_ids(tree.flatten((args, kwargs))[1]))
-        return op(*args, **(kwargs or {}))
 
 
 class Example:
