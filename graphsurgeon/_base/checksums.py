@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from graphsurgeon import _torch
-from graphsurgeon._torch.memory import address_of
+from graphsurgeon._torch.memory import SET, address_of
 
 Checksum = int | Tensor
 _ROW, _ROWS = 2**12, 2**10  # A device sums this many rows of words at a time, which bounds its scratch memory.
@@ -32,7 +32,7 @@ def weighted_sum(storage: UntypedStorage, span: range) -> Tensor:
     with _torch.no_function_modes(), _torch.no_dispatch_modes():
         dtype = torch.uint8 if span.start % 4 or len(span) % 4 else torch.int32
         words = torch.empty(0, dtype=dtype, device=storage.device)
-        words.set_(storage, span.start // dtype.itemsize, (len(span) // dtype.itemsize,))
+        SET(words, storage, span.start // dtype.itemsize, (len(span) // dtype.itemsize,))
         columns, rows = _factors(storage.device)
         total = torch.zeros((), dtype=torch.int64, device=storage.device)
         for chunk in words.split(_ROW * _ROWS):

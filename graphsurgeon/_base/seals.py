@@ -64,12 +64,13 @@ class Seal:
         self._handle.keys = self._spans
         with _lock:
             _sweep()
+            if not _handles:
+                _patches.hold(_ANY_THREAD, (Seal,))
             _handles[id(self._handle)] = self._handle
-            _patches.hold(_ANY_THREAD, (Seal,))
 
     def add(self, tensors: Iterable[Tensor]) -> "Seal":
         """Seal tensors that come from elsewhere, before making views of them: a view looks like any other alias."""
-        with _torch.no_function_modes(), _torch.no_dispatch_modes():
+        with _torch.no_function_modes():
             return self.add_spans(_spans_in(tensors))
 
     def add_spans(self, spans: Iterable[Span]) -> "Seal":
@@ -92,7 +93,7 @@ class Seal:
     def vouch_for(self, tensors: Iterable[Tensor]) -> "Seal":
         """Seal those that have not escaped, so that later seals need not suspect the views that are made meanwhile."""
         mappings = Mappings()
-        with _lock, _torch.no_function_modes(), _torch.no_dispatch_modes():
+        with _lock, _torch.no_function_modes():
             for tensor, span, count in _spans_in(tensors):
                 if _earlier_escape(tensor, storage := tensor.untyped_storage(), count, mappings) is None:
                     self._cover(memory.key_of(storage), span)
@@ -196,8 +197,7 @@ def _earlier_escape(tensor: Tensor, storage: UntypedStorage, count: int, mapping
 
 
 def _spans_in(tensors: Iterable[Tensor]) -> list[Span]:
-    parts = [(part, tensor) for tensor in tensors for part in memory.dense_parts(tensor)]
-    return [(part, span_of(part), 1 if part is tensor else 2) for part, tensor in parts]
+    return [(part, span_of(part), 1 if part is t else 2) for t in tensors for part in memory.dense_parts(t)]
 
 
 def hull(old: range | None, new: range) -> range:
@@ -225,12 +225,12 @@ def _storages_of(value: object) -> list[UntypedStorage]:
         return [value]
     if not isinstance(value, Tensor):
         return [memory.untyped(value)] if isinstance(value, torch.TypedStorage) else []
-    with _torch.no_function_modes(), _torch.no_dispatch_modes():
+    with _torch.no_function_modes():
         return [part.untyped_storage() for part in memory.dense_parts(value)]
 
 
 def _place_of(tensor: Tensor) -> object:
-    with _torch.no_function_modes(), _torch.no_dispatch_modes():
+    with _torch.no_function_modes():
         parts = memory.dense_parts(tensor)
         return [(_torch.storage_id(t), t.storage_offset(), t.size(), t.stride(), t.dtype, t.is_conj()) for t in parts]
 
@@ -297,6 +297,8 @@ def listening(listener: Listener) -> Iterator[None]:
 def _escaping(route: Route, value: Any) -> None:
     for listener in _listeners.every:
         listener(route, value)
+    if len(_handles) > len(_dead) and (known := memory.only_key_of(value)) is not None and known not in _sealed:
+        return
     for seal, key, storage in _seals_on(_storages_of(value)):
         if route is Route.ASSIGNED:  # Holding the storage keeps its id from being used again.
             seal._assigned.setdefault(id(value), (value, storage, _place_of(value)))

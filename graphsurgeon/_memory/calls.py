@@ -12,6 +12,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base.randomness import Generator, default_generator
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.facts import FACTS, Facts, draws_privately, updates_statistics
+from graphsurgeon._torch.memory import SET
 
 
 class MemoryUse(enum.Enum):
@@ -53,7 +54,7 @@ def layout_of(tensor: Tensor) -> Geometry:
 
 def view(storage: UntypedStorage, layout: Geometry) -> Tensor:
     dtype, offset, shape, strides, is_conj, is_neg = layout
-    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+    tensor = SET(torch.empty(0, dtype=dtype, device=storage.device), storage, offset, shape, strides)
     if is_conj or is_neg:
         _torch.set_lazy_bits(tensor, is_conj, is_neg)
     return tensor

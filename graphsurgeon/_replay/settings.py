@@ -4,7 +4,7 @@ import operator
 import types
 from collections.abc import Collection, Iterable
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -14,6 +14,8 @@ from graphsurgeon._capture.state import ModuleState
 from graphsurgeon._tape.names import join
 
 Contents = dict[int, Any]  # By id: a copy of each list, dict or object's attributes that a module has as an attribute.
+# A path, a dict, some of its entries as they were, and the keys that may change: with None, all of the others.
+_Table = tuple[str, dict[str, Any], dict[str, Any], Collection[str] | None]
 _MISSING = object()
 _MAX_ITEMS = 1000
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -23,8 +25,8 @@ _OWN = frozenset(vars(nn.Module())) - {"training"}
 def _containers(module: nn.Module) -> list[tuple[str, Any]]:
     """Such as the attributes of its `config`."""
     found = []
-    for name, value in vars(module).items():
-        if name[0] != "_" and type(value) not in tree.ATOMS and not isinstance(value, Tensor):
+    for name in (attributes := vars(module)).keys() - _OWN:
+        if name[0] != "_" and type(value := attributes[name]) not in tree.ATOMS and not isinstance(value, Tensor):
             inner = value if isinstance(value, (dict, list)) else tree.own_attributes(value)
             if type(inner) in (dict, list) and 0 < len(inner) <= _MAX_ITEMS:
                 found.append((name, inner))
@@ -33,15 +35,6 @@ def _containers(module: nn.Module) -> list[tuple[str, Any]]:
 
 def contents_of(modules: Iterable[nn.Module]) -> Contents:
     return {id(inner): inner.copy() for module in modules for _, inner in _containers(module)}
-
-
-class _Table(NamedTuple):
-    """Some entries of a dict as they were."""
-
-    path: str
-    table: dict[str, Any]
-    entries: dict[str, Any]
-    others: Collection[str] | None  # The keys that may change. None for all that are not in `entries`.
 
 
 class Settings:
@@ -64,25 +57,34 @@ class Settings:
         attributes = vars(before.module)
         thens = before.attributes, before.parameters, before.buffers, before.children
         for table, then in zip((attributes, *_torch.tables(before.module)), thens, strict=True):
-            others = {key for key, value in table.items() if then.get(key, _MISSING) is not value}
-            others |= then.keys() - table.keys()
-            tensors = [key for key, value in table.items() if key not in _OWN and isinstance(value, Tensor)]
-            others.update([key for key in tensors if id(table[key]) not in self._tensors])
-            entries = {key: value for key, value in table.items() if key not in others}
-            self._tables.append(_Table(path, table, entries, others))
-            if not table:
-                self._empty.append(table)
-            elif others or tensors:  # `==` would compare their elements.
-                self._add_quick(table, entries)
-                _append(self._sized, table, len(table))
-            else:
-                _append(self._wholes, table, entries)
-        for hooks in [attributes[name] for name in _HOOKS if type(attributes.get(name)).__name__ == "OrderedDict"]:
-            self._add_whole(path, hooks)
+            self._add_table(path, table, then)
+        for hooks in map(attributes.get, _HOOKS):
+            if isinstance(hooks, dict):
+                self._add_whole(path, hooks)
         for name, inner in _containers(before.module):
             if id(inner) in contents and id(inner) not in self._seen:
                 self._seen.add(id(inner))
                 self._add_container(join(path, name), inner, contents[id(inner)])
+
+    def _add_table(self, path: str, table: dict[str, Any], then: dict[str, Any]) -> None:
+        entries, others = table.copy(), set[str]()
+        self._tables.append((path, table, entries, others))
+        if not (table or then):
+            self._empty.append(table)
+            return
+        if table.keys() != then.keys() or not all(map(operator.is_, table.values(), then.values())):
+            others.update([key for key in {**then, **table} if then.get(key, _MISSING) is not table.get(key, _MISSING)])
+        tensors = [key for key in table.keys() - _OWN if isinstance(table[key], Tensor)]
+        others.update([key for key in tensors if id(table[key]) not in self._tensors])
+        for key in others:
+            entries.pop(key, None)
+        if others or tensors:  # `==` would compare their elements.
+            self._add_quick(table, entries)
+            self._sized[0].append(table)
+            self._sized[1].append(len(table))
+        else:
+            self._wholes[0].append(table)
+            self._wholes[1].append(entries)
 
     def _add_container(self, path: str, inner: Any, then: Any) -> None:
         """Only numbers, strings and the like count as settings in there."""
@@ -95,18 +97,24 @@ class Settings:
             self._add_whole(path, inner)
 
     def _add_whole(self, path: str, container: Any) -> None:
-        copy = list(container) if type(container) is list else dict(container)
+        copy = list(container) if type(container) is list else dict(container) if container else {}
         self._lists.append((path, container, copy))
-        _append(self._wholes, container, copy) if container else self._empty.append(container)
+        if copy:
+            self._wholes[0].append(container)
+            self._wholes[1].append(copy)
+        else:
+            self._empty.append(container)
 
     def add_entries(self, path: str, table: dict[str, Any], entries: dict[str, Any]) -> None:
         entries = {key: value for key, value in entries.items() if table.get(key, _MISSING) is value}
-        self._tables.append(_Table(path, table, entries, None))
+        self._tables.append((path, table, entries, None))
         self._add_quick(table, entries)
 
     def _add_quick(self, table: dict[str, Any], entries: dict[str, Any]) -> None:
-        for column, more in zip(self._entries, ([table] * len(entries), entries, entries.values()), strict=True):
-            column.extend(more)
+        tables, keys, values = self._entries
+        tables += [table] * len(entries)
+        keys += entries
+        values += entries.values()
 
     def problem(self) -> tuple[str | None, str] | None:
         """What has changed, and how. None stands for the call itself."""
@@ -137,11 +145,6 @@ class Settings:
             )
         except (RuntimeError, ValueError, TypeError):  # A new value is an array, and `==` gave no one answer.
             return False
-
-
-def _append(columns: tuple[list[Any], ...], *row: object) -> None:
-    for column, value in zip(columns, row, strict=True):
-        column.append(value)
 
 
 def _is_same(old: object, new: object) -> bool:

@@ -122,7 +122,8 @@ def _replay(
         value if value.requires_grad or tape.storages[slot] in tape.external_storages else exact_copy(value)
         for slot, value in zip(goal.wanted, replay.run(), strict=True)
     ]
-    if given := [*fresh, *[slot for slot, leaf in zip(goal.wanted, leaves, strict=True) if leaf.requires_grad]]:
+    given = [slot for each in new if each.change.function is not None for slot in each.target.slots]
+    if given := given + [slot for slot, leaf in zip(goal.wanted, leaves, strict=True) if leaf.requires_grad]:
         replay.held.hand_out(given)
     attach((*lineage.timelines, replay.timeline), leaves)
     report = Report(tape, replay.statuses, REUSED, replay.spent, replay.held.costs)

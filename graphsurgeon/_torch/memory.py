@@ -10,7 +10,9 @@ from graphsurgeon import _torch
 
 _C: Any = torch._C
 
-DATA: Any = _C.TensorBase.data  # The descriptor behind `Tensor.data`, whatever is patched over it.
+# PyTorch's own, whatever is patched over them. The library's use of memory is no escape.
+DATA: Any = _C.TensorBase.data
+SET = _C.TensorBase.set_
 address_of = _C.StorageBase.data_ptr
 
 
@@ -44,6 +46,14 @@ def key_of(storage: UntypedStorage) -> int:
     return storage._cdata
 
 
+def only_key_of(value: object) -> int | None:
+    """The `storage_id` of an ordinary tensor, found without calling any mode. None for anything else."""
+    try:
+        return _C._storage_id(value) if type(value) is Tensor or type(value) is torch.nn.Parameter else None
+    except RuntimeError:
+        return None
+
+
 def untyped(storage: torch.TypedStorage) -> UntypedStorage:
     return storage._untyped_storage  # The public way warns.
 
@@ -56,14 +66,17 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
     """The strided tensors in which it keeps its elements. Call it under `no_function_modes`."""
     if _torch.has_plain_memory(tensor) or tensor.is_quantized:
         return [tensor]
+    with _torch.no_dispatch_modes():
+        return [part for inner in _inside(tensor) if isinstance(inner, Tensor) for part in dense_parts(inner)]
+
+
+def _inside(tensor: Tensor) -> list[Any]:
     if hasattr(tensor, "__tensor_flatten__"):
-        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    elif tensor.layout is torch.strided or tensor.is_mkldnn:
-        inner = [tensor.detach().values()] if tensor.is_nested else []
-    elif tensor.is_sparse:
-        inner = [tensor._values(), tensor._indices()]
-    else:
-        bare, by_rows = tensor.detach(), tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
-        indices = (bare.crow_indices(), bare.col_indices()) if by_rows else (bare.ccol_indices(), bare.row_indices())
-        inner = [bare.values(), *indices]
-    return [part for each in inner if isinstance(each, Tensor) for part in dense_parts(each)]
+        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    if tensor.layout is torch.strided or tensor.is_mkldnn:
+        return [tensor.detach().values()] if tensor.is_nested else []
+    if tensor.is_sparse:
+        return [tensor._values(), tensor._indices()]
+    bare, by_rows = tensor.detach(), tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+    indices = (bare.crow_indices(), bare.col_indices()) if by_rows else (bare.ccol_indices(), bare.row_indices())
+    return [bare.values(), *indices]

@@ -313,7 +313,7 @@ def test_no_checksum_is_taken_while_nothing_has_escaped(grad, checksums, drops_a
     model[0].requires_grad_(False)
     bound, small = gs.partial(lambda a, b: model(a) * b, x), gs.checkpoint(model, budget=0.5)
     for _ in range(2):
-        (small(x) + small(y)).sum().backward()
+        assert kernels_run_by((small(x) + small(y)).sin().sum().backward)["addmm"]
     with torch.set_grad_enabled(grad):
         outputs = [bound(y) for _ in range(3)]
         first, second = gs.trace(model, x), gs.trace(model, y)
