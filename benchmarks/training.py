@@ -41,8 +41,19 @@ def step_of(loss: Callable[..., Any], work: Workload, every_leaf: bool = False) 
     return step
 
 
+def by_torch_compile(work: Workload) -> Work:
+    """It traces inner gradients only under a setting, and raises in backward without it."""
+    compiled = torch.compile(work.loss, fullgraph=True, dynamic=False)
+
+    def loss(*inputs: torch.Tensor) -> torch.Tensor:
+        with torch._dynamo.config.patch(trace_autograd_ops=True):
+            return compiled(*inputs)
+
+    return step_of(loss, work)
+
+
 def by_make_fx(work: Workload) -> Work:
-    """The strongest thing that a user can do without this library: trace the whole step, and compile that."""
+    """Trace the whole step, backward included, and compile that."""
     weights = list(work.net.parameters())
 
     def whole(*inputs: torch.Tensor) -> list[torch.Tensor]:
@@ -94,7 +105,7 @@ def with_peers(title: str, work: Workload, settings: Settings) -> Iterator[Row]:
     if work.assume_equal:  # Only there do the points' own gradients cost more.
         both = (step_of(loss, work, every_leaf=True) for loss in (work.loss, ours()))
         yield from race(f"{title}, with d.grad", "gs.compile", *both, settings, counts=True)
-    peers = {"torch.compile": step_of(torch.compile(work.loss), work), "make_fx with Inductor": by_make_fx(work)}
+    peers = {"torch.compile": by_torch_compile(work), "make_fx with Inductor": by_make_fx(work)}
     for name, other in peers.items() if settings.peers else ():
         try:
             yield from race(title, name, eager, other, settings)
