@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
+from graphsurgeon._base.seals import Seal
 from graphsurgeon._compile.cuda_pool import CudaPool, Launches
 from graphsurgeon._compile.runners import Runner
 from graphsurgeon._kernels.buffers import Buffers
 from graphsurgeon._kernels.graph import CHECK, KernelGraph
 from graphsurgeon._kernels.strides import exact_copy, unexpanded
 from graphsurgeon._kernels.waiting import waits_for_device
+from graphsurgeon._torch.memory import address_of
 
 MAX_POOLS = 4  # For each module.
 _CALLS_BEFORE = 2  # Only a shape that comes back is worth a pool.
@@ -94,6 +96,7 @@ class _Graphs:
     ) -> None:
         self.device, self.pool, self.refuse = device, POOLS[device.type](device), refuse
         copied = [i for i, tensor in enumerate(tensors) if type(tensor) is not nn.Parameter]
+        self._seal = Seal().vouch_for(t for t in tensors if type(t) is nn.Parameter)  # The graphs hold views of them.
         self.forward = _Captured(self.pool, runner, tensors, copied)
         self.backwards: dict[Runner, _Captured | None] = {}
         self.lease: Callable[[], Lease | None] = lambda: None
@@ -130,7 +133,7 @@ class Captures:
         devices = sorted(graph.devices | {value.device for value in graph.inputs}, key=lambda d: d.type not in POOLS)
         self._device = devices[0] if devices else torch.device("cpu")
         self._graphs: _Graphs | None = None
-        self._addresses: list[int] = []
+        self._addresses: list[tuple[int, int | torch.SymInt]] = []
         self._calls = 0
         self._is_off = (reason := why_not(graph, results, self._device)) is not None
         if reason is not None:
@@ -139,7 +142,9 @@ class Captures:
     def forward(self, runner: Runner, tensors: list[Tensor]) -> tuple[list[Tensor], Lease] | None:
         if self._is_off:
             return None
-        addresses = [tensor.data_ptr() for tensor in tensors if type(tensor) is nn.Parameter]
+        weights = [tensor for tensor in tensors if type(tensor) is nn.Parameter]
+        # To a seal, `data_ptr` would mean that the memory has escaped.
+        addresses = [(address_of(weight.untyped_storage()), weight.storage_offset()) for weight in weights]
         if addresses != self._addresses:
             self._addresses, self._graphs, self._calls = addresses, None, 0
         self._calls += 1

@@ -23,6 +23,7 @@ class Backward(NamedTuple):
     graph: KernelGraph  # From some saved values and then the results' gradients, to the gradients of `targets`.
     reads: list[int]  # Those saved values.
     targets: list[int]
+    eager_reads: set[int]  # The inputs, and then the results, whose memory eager PyTorch reads for these gradients.
 
 
 class Halves:
@@ -54,7 +55,7 @@ class Halves:
             forward, scaled = drop_dead(each.run(forward)), drop_dead(each.run(scaled))
             account.note(each.says, [*forward.steps, *scaled.steps])
         self.forward = _separated(forward, joint.memories)
-        self.whole = self._finished(scaled, joint.targets)
+        self.whole = self._finished(scaled, joint, joint.targets)
         assert self.whole is not None
         account.note(None, [*self.forward.steps, *self.whole.graph.steps])
         self.needs = [self._needed_for(whole, cotangent) for cotangent in whole.inputs]
@@ -81,14 +82,15 @@ class Halves:
         graph = reuse_scaled(graph, self._earlier, set(self.saved))
         for each in PASSES.at(KernelStage.HALVED):
             graph = drop_dead(each.run(graph))
-        return self._finished(graph, list(chosen))
+        return self._finished(graph, joint, list(chosen))
 
-    def _finished(self, graph: KernelGraph, targets: list[int]) -> Backward | None:
+    def _finished(self, graph: KernelGraph, joint: Joint, targets: list[int]) -> Backward | None:
         places, reads = {value: i for i, value in enumerate(self.saved)}, self._read_by(graph)
         if not places.keys() >= set(reads):
             return None
         graph = KernelGraph(graph.steps, [*reads, *graph.inputs], graph.outputs)
-        return Backward(_separated(graph, range(len(targets))), [places[value] for value in reads], targets)
+        graph = _separated(graph, range(len(targets)))
+        return Backward(graph, [places[value] for value in reads], targets, _eager_reads(joint, targets))
 
     def _needed_for(self, graph: KernelGraph, cotangent: Value) -> set[int]:
         """The saved values that the backward pass from one result reads."""
@@ -114,6 +116,13 @@ class Halves:
 
 def _values(graph: KernelGraph) -> list[Value]:
     return [*graph.inputs, *(value for step in graph.steps for value in step.outputs)]
+
+
+def _eager_reads(joint: Joint, targets: list[int]) -> set[int]:
+    outputs = [value for i, value in zip(joint.targets, joint.backward.outputs, strict=True) if i in targets]
+    steps = drop_dead(KernelGraph(joint.backward.steps, joint.backward.inputs, outputs)).steps
+    read = {value.memory for step in steps for value in step.inputs}
+    return {i for i, each in enumerate([*(v.memory for v in joint.forward.inputs), *joint.memories]) if each in read}
 
 
 def _separated(graph: KernelGraph, memories: Iterable[Any]) -> KernelGraph:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base.modes import without_autocast
+from graphsurgeon._base.seals import WRITTEN, Seal, verify
 from graphsurgeon._compile.cuda_graphs import Lease
 from graphsurgeon._compile.halves import Halves
 from graphsurgeon._compile.joint import Pattern
@@ -17,6 +18,7 @@ from graphsurgeon._compile.script import Script, call_unless_guard
 from graphsurgeon._compile.ties import outside_part, tied
 from graphsurgeon._errors import GraphSurgeonError, Inexact
 from graphsurgeon._torch.batching import is_batched, outside_vmap
+from graphsurgeon._torch.memory import DATA
 
 Gradients = dict[int, Tensor | None]  # By the input's position.
 
@@ -27,6 +29,7 @@ class Runnable(Protocol):
     reads: list[int]
     targets: list[int]
     watched: set[int]  # The inputs, and then the results, whose memory it reads.
+    eager_reads: set[int]  # And those that eager PyTorch would read.
 
     def run(self, tensors: list[Tensor], lease: Lease | None) -> list[Tensor]: ...
 
@@ -45,12 +48,15 @@ class StepOwner(Protocol):
 class StepCall:
     """One call, from its forward until backward has passed through all of its results."""
 
-    def __init__(self, owner: StepOwner, inputs: list[Tensor], results: list[Tensor], random: list[Tensor]) -> None:
-        """`inputs` and `random` are as the call found them."""
+    def __init__(
+        self, owner: StepOwner, inputs: list[Tensor], results: list[Tensor], random: list[Tensor], seal: Seal
+    ) -> None:
+        """`inputs` and `random` are as the call found them, and `seal` is on the inputs."""
         self._owner, self.inputs, self.random = owner, inputs, random
         self._results = [result.detach() for result in results]
         self._contents = list(map(Tensor.detach, inputs))  # What the call read, whatever `.data` is set to later.
         self._versions = _torch.versions([*inputs, *results])
+        self._seal: Seal | None = seal.add_new(results)
         self._spent: set[int] = set()
         self.saved: list[Any] = []
         self.lease: Lease | None = None  # On the memory of `saved`, if that is a CUDA graph's.
@@ -81,14 +87,16 @@ class StepCall:
             )
         if pattern and (wanted := _wanted(joint.reached, nodes, inputs)):
             given = [cotangent for cotangent in cotangents if cotangent is not None]
-            found = self._flat(pattern, wanted, given, is_last) if self._is_ordinary(given) else None
+            unseen = self._written_unseen()
+            found = self._flat(pattern, wanted, given, is_last, unseen) if self._is_ordinary(given) else None
             if found is None:
+                self._refuse_writes(unseen)
                 found = self._rebuilt(pattern, wanted, given)
         if is_last and pattern:
             self._release_saved(pattern)
             self._spent.update(pattern)
             if len(self._spent) == len(cotangents):
-                self.inputs, self._contents, self._results = [], [], []
+                self.inputs, self._contents, self._results, self._seal = [], [], [], None
         assert found is not None
         gradients = [found.get(position) for position in joint.reached]
         for position, gradient in zip(joint.reached, gradients, strict=True):
@@ -113,12 +121,16 @@ class StepCall:
             i: t for i, (ref, _) in given if (t := ref()) is not None and _places([t]) != _places([self._results[i]])
         }
 
-    def _flat(self, pattern: Pattern, wanted: tuple[int, ...], given: list[Tensor], is_last: bool) -> Gradients | None:
+    def _flat(
+        self, pattern: Pattern, wanted: tuple[int, ...], given: list[Tensor], is_last: bool, unseen: dict[int, str]
+    ) -> Gradients | None:
         half = self._owner.backward_for(pattern, wanted, self)
         if half is None:
             return None
         tensors, lease = [self.saved[i] for i in half.reads], self.lease
         if any([tensor is None for tensor in tensors]) or not half.watched.isdisjoint(self._changed()):
+            return None
+        if unseen and not (half.watched.isdisjoint(unseen) and half.eager_reads.isdisjoint(unseen)):
             return None
         if is_last:
             self._release_saved(pattern)  # The half frees each after its last use, as eager does.
@@ -142,16 +154,32 @@ class StepCall:
         now = _torch.versions([*self.inputs, *self._results])
         return [] if now == self._versions else [i for i, version in enumerate(now) if version != self._versions[i]]
 
+    def _written_unseen(self) -> dict[int, str]:
+        """What has happened to inputs and results with no count of it. Eager would mix old values with new ones."""
+        seal = self._seal
+        if seal is None or not seal.is_suspect:
+            return {}
+        verify([(seal, None)])
+        counted, keys = self._changed(), _torch.storage_ids([*self._contents, *self._results])
+        counted_keys = {keys[i] for i in counted}
+        return {i: what for i, key in enumerate(keys) if key not in counted_keys and (what := seal.happened_in(key))}
+
+    def _refuse_writes(self, unseen: dict[int, str]) -> None:
+        """The call cannot be made again once its inputs are gone."""
+        script, count = self._owner.script, len(self.inputs)
+        counted = {position: "modified by an inplace operation" for position in self._changed() if position < count}
+        for position, what in (counted | unseen).items():
+            raise GraphSurgeonError(
+                "One of the variables needed for gradient computation has been "
+                f"{'written through `.data` or NumPy' if what == WRITTEN else what}: "
+                f"{script.name_of(position) if position < count else 'a result'}, since the compiled call at "
+                f"{script.tape.result.source}. Change it after backward, or pass a copy."
+            )
+
     def _rebuilt(self, pattern: Pattern, wanted: tuple[int, ...], given: list[Tensor]) -> Gradients:
         """Make the call again as eager PyTorch would, and differentiate that."""
         owner, create_graph = self._owner, torch.is_grad_enabled()
         script, joint = owner.script, owner.halves.joint
-        if changed := [position for position in self._changed() if position < len(self.inputs)]:
-            raise GraphSurgeonError(
-                f"One of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"{script.name_of(changed[0])}, since the compiled call at {script.tape.result.source}. Change it "
-                "after backward, or pass a copy."
-            )
         owner.has_rebuilt = True
         with torch.enable_grad(), outside_vmap():
             # Under names of their own, so that this pass stops at them, and leaves the real ones' hooks alone.
@@ -206,7 +234,7 @@ def _point(groups: list[list[Tensor]], targets: list[Tensor], leaving: Container
     for group in groups:
         for i, place in enumerate(_places(group)):
             if place != places[i] and i not in leaving:
-                group[i].data = targets[i].detach()
+                DATA.__set__(group[i], targets[i].detach())
 
 
 def _twin(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._base.patching import collector_paused
+from graphsurgeon._base.seals import Seal
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._compile.cuda_graphs import Captures, Lease
 from graphsurgeon._compile.functions import Settings, have_changed
@@ -67,6 +68,8 @@ class TrainingStep:
         tensors, joint = list(given), self.halves.joint
         self._before(tensors)
         random = self.script.random_state()
+        # Before the half makes views of them, which a seal cannot tell from other aliases.
+        seal = Seal().add(t for i, t in enumerate(tensors) if i not in joint.written) if joint.differentiable else None
         try:
             outputs, lease = self._run(tensors)
             count, states = len(joint.memories), len(joint.memories) + len(joint.written)
@@ -80,8 +83,8 @@ class TrainingStep:
         found = self._write_back(tensors, outputs[count:states])
         for position in joint.flagged:
             tensors[position].requires_grad_()
-        if joint.differentiable:
-            call = StepCall(self, found, results, random)
+        if seal is not None:
+            call = StepCall(self, found, results, random, seal)
             call.saved, call.lease = outputs[len(joint.forward.outputs) :], lease
             with torch.enable_grad():
                 tracked = call.attach([results[i] for i in joint.differentiable], [tensors[i] for i in joint.reached])
@@ -160,6 +163,7 @@ class _Ready:
 
     def __init__(self, half: Backward, runner: Runner, watched: set[int]) -> None:
         self.reads, self.targets, self.runner, self.watched = half.reads, half.targets, runner, watched
+        self.eager_reads = half.eager_reads
         self._cotangents = list(enumerate(half.graph.inputs))[len(half.reads) :]
 
     def run(self, tensors: list[Tensor], lease: Lease | None) -> list[Tensor]:

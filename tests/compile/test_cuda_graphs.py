@@ -5,7 +5,9 @@ import torch
 from torch import nn
 
 import graphsurgeon as gs
+from graphsurgeon._base import seals
 from graphsurgeon._compile import cuda_graphs
+from graphsurgeon._torch.memory import address_of
 from tests.compile.training import Eikonal, TwoHeads, trained, twins
 from tests.compile.twins import assert_same_step
 from tests.oracle import assert_close
@@ -20,8 +22,8 @@ class StandIn:
     def capture(self, work):
         with torch.random.fork_rng([]):
             outputs = work()
-            given = {tensor.untyped_storage().data_ptr() for tensor in work()}  # Inputs that it passes on.
-        own = [i for i, tensor in enumerate(outputs) if tensor.untyped_storage().data_ptr() not in given]
+            given = {address_of(tensor.untyped_storage()) for tensor in work()}  # Inputs that it passes on.
+        own = [i for i, tensor in enumerate(outputs) if address_of(tensor.untyped_storage()) not in given]
         self.outputs.append([outputs[i] for i in own])
         number = len(self.outputs)
 
@@ -104,6 +106,15 @@ def test_a_read_on_the_host_runs_uncaptured_and_the_report_says_so(device, repla
         assert_same_step(step, loss, (x,), [x], 1e-6)
     assert not replays
     assert step.gs_report.refused[0].startswith("runs without a CUDA graph: test_cuda_graphs.py:")
+
+
+def test_weights_that_a_graph_holds_need_no_checksum(device, replays, monkeypatch):
+    _, step = twins(Eikonal().to(device), cuda_graphs=True)
+    for _ in range(4):
+        step(torch.ones(2, 3, device=device)).backward()
+    monkeypatch.setattr(seals, "checksum", lambda *_: pytest.fail("it took a checksum"))
+    step(torch.ones(2, 3, device=device)).backward()
+    assert replays == [0, 1] * 3
 
 
 def test_they_are_off_by_default(device, replays):

@@ -88,6 +88,45 @@ def test_data_that_is_back_in_time_needs_no_second_call():
     assert_same_use(use)
 
 
+def _fused_step(weight):
+    weight.grad = torch.ones_like(weight)
+    torch.optim.Adam([weight], fused=True).step()
+
+
+WRITES = {
+    "data": lambda tensor: tensor.data.add_(1),
+    "numpy": lambda tensor: tensor.detach().numpy().fill(1),
+    "fused optimizer": _fused_step,
+}
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(
+    ("how", "what"), [(how, "weight") for how in WRITES] + [("data", "argument"), ("numpy", "result")]
+)
+def test_a_write_that_autograd_does_not_count_between_the_call_and_its_backward(how, what, create_graph):
+    model, x = gs.compile(Mixed()), torch.randn(4, 2, 3)
+    loss, u = model(x)
+    WRITES[how]({"weight": model.net[3].weight, "argument": x, "result": u}[what])
+    name = "`net.3.weight`" if what == "weight" else what
+    with pytest.raises(gs.GraphSurgeonError, match=rf"{name}, since the compiled call at test_unusual_backward\.py"):
+        torch.autograd.grad(loss.sum(), list(model.parameters()), create_graph=create_graph)
+
+
+def test_such_a_write_does_no_harm_where_backward_does_not_read_it_or_after_backward():
+    def use(model, x):
+        found, weights = [], list(model.parameters())
+        for _ in range(3):
+            loss = model(x.clone())[0].sum()
+            model.net[3].bias.data.add_(1), model.net[3].weight.data.norm()
+            with flat_backward():
+                found.append(torch.autograd.grad(loss, weights))
+            model.net[3].weight.data.mul_(0.5)
+        return found
+
+    assert_same_use(use)
+
+
 def _batched(outputs, weights, seeds, create_graph):
     return torch.autograd.grad(outputs, weights, seeds, create_graph=create_graph, is_grads_batched=True)
 
