@@ -62,7 +62,7 @@ def main() -> None:
     torch.manual_seed(0)
     for compiled in (gs.compile(torch.sin, fuse=True), torch.compile(lambda x: x.cos())):  # No first step imports.
         compiled(torch.ones(8))
-    for name, build, count, _ in WORKLOADS[1:]:
+    for name, build, count, _ in WORKLOADS[1:4]:  # The others take many minutes.
         _compare(f"{name}, {count} points", build(count))
 
 
