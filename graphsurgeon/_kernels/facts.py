@@ -16,7 +16,7 @@ aten = torch.ops.aten
 _SECRET_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten.unsafe_chunk}
 _ALLOCATORS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 # These overwrite the buffer that their forward filled, although their schemas do not say so.
-_OVERWRITES = {
+_OVERWRITES: dict[Any, str] = {
     aten._cudnn_rnn_backward: "reserve",
     aten.miopen_rnn_backward: "reserve",
     aten.cudnn_batch_norm_backward: "reserveSpace",
