@@ -64,9 +64,9 @@ def _seconds(work: Work, settings: Settings, count: int) -> float:
 
 def _extra(title: str, build: Callable[[nn.Module], Work], net: nn.Module, settings: Settings) -> Iterator[Row]:
     work = build(net := copy.deepcopy(net))
+    found = work()
     with _without(_SEALS + _SETTINGS):
-        expected = work()
-    assert_agree(work(), expected)
+        assert_agree(found, work())
     yield _share(title, "seals, % extra", work, _SEALS, settings)
     if title.startswith(("rerun", "sweep")):
         yield _share(title, "settings, % extra", work, _SETTINGS, settings)

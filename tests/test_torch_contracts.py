@@ -11,6 +11,7 @@ from graphsurgeon import _torch
 from graphsurgeon._autograd.history import HistoryCheck, twin
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.facts import FACTS
+from graphsurgeon._torch import memory
 from tests.oracle import kernels_run_by
 
 aten = torch.ops.aten
@@ -230,3 +231,22 @@ def test_forward_mode_shows():
     with torch.autograd.forward_ad.dual_level():
         assert _torch.in_forward_ad()
     assert not _torch.in_forward_ad()
+
+
+def test_a_storage_counts_the_tensors_on_it():
+    x = torch.ones(4)
+    storage = x.untyped_storage()
+    assert (memory.key_of(storage), memory.count_tensors_on(storage)) == (_torch.storage_id(x), 1)
+    aliases = [x.data, x[1:], x.detach(), torch.from_dlpack(x.detach())]
+    assert memory.count_tensors_on(storage) == 1 + len(aliases) and storage.resizable()
+    aliases[0].zero_(), aliases[3].zero_()
+    assert _torch.version(x) == 0
+    x.numpy()
+    assert not storage.resizable() and not torch.from_numpy(x.numpy()).untyped_storage().resizable()
+
+
+def test_the_ways_out_of_a_tensors_memory_are_there_to_patch():
+    names = {name for _, name in (*memory.RAW_ACCESS, *memory.UNCOUNTED, *memory.FUSED_STEPS, *memory.COLLECTIVES)}
+    assert names >= {"numpy", "_to_dlpack", "to_dlpack", "data_ptr", "fill_", "_fused_adam_", "broadcast", "allreduce"}
+    x = torch.ones(2)
+    assert memory.address_of(x.untyped_storage()) == memory.DATA.__get__(x).data_ptr()

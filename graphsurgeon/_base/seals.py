@@ -354,7 +354,7 @@ _REPLACEMENTS = [
     (Tensor, "data", property(data, _set_data)),
     (Tensor, "set_", _letting_out(Route.ALIAS, 1, Tensor.set_)),
     *[(o, name, _letting_out(Route.RAW, 0, getattr(o, name))) for o, name in memory.RAW_ACCESS],
-    *[(o, name, _letting_out(Route.ALIAS, 0, getattr(o, name))) for o, name in memory.STORAGE_WRITES],
+    *[(o, name, _letting_out(Route.ALIAS, 0, getattr(o, name))) for o, name in memory.UNCOUNTED],
     *[(o, name, _letting_out(Route.ALIAS, 1, getattr(o, name))) for o, name in memory.COLLECTIVES],
     *[(o, name, _before(getattr(o, name), lambda args: _stepped(args[0]))) for o, name in memory.FUSED_STEPS],
 ]

@@ -21,6 +21,8 @@ from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
 from graphsurgeon._tape.names import parameter_name
 from graphsurgeon._tape.tape import FUNCTION, Node
 
+_COUNTING = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
 
 def partial(fn: Callable[..., Tree], /, *args: Any, **kwargs: Any) -> nn.Module:
     """A module like `functools.partial(fn, *args, **kwargs)` that does the work on the bound arguments only once.
@@ -43,7 +45,7 @@ class Partial(Rewritten):
     """What `gs.partial` gives: a module that takes the arguments that were not bound."""
 
     def reset(self) -> None:
-        """Forget the kept values, so that the next call computes them again."""
+        """Free the kept values. The next call computes them again."""
         self._gs_engine.reset()
 
 
@@ -99,9 +101,8 @@ class _Bind(Engine):
         storages = {dry.tape.storages[slot] for slot in made - flow.exposed} - dry.tape.external_storages
         flow.shared = dict.fromkeys(storages, KEPT)
         report.graphs += [once.finish(tuple(map(once.get, kept))), each.finish(each.result())]
-        # Batch norm writes its statistics without a trace, but it counts its batches in a buffer beside them.
-        modules = {node.module for node in fixed if node.module is not None and node.name == "batch_norm"}
-        cache = _Cache(report.graphs[0], report.graphs[1], positions, list(modules))
+        norms = {node.module for node in fixed if node.name in ("batch_norm", "instance_norm")}
+        cache = _Cache(report.graphs[0], report.graphs[1], positions, list(norms))
         return Code(cache, flow, [*fixed, *rest], reset=cache.reset)
 
 
@@ -147,7 +148,7 @@ class _Cache:
     """Runs the graph `once` only when its kept results no longer hold, and the graph `each` at every call."""
 
     def __init__(
-        self, once: fx.GraphModule, each: fx.GraphModule, positions: list[int], norms: list[nn.Module]
+        self, once: fx.GraphModule, each: fx.GraphModule, positions: list[int], norms: list[nn.Module | None]
     ) -> None:
         self._once, self._each, self._positions, self._norms = once, each, positions, norms
         self._entry: tuple[list[Tensor], tuple[Tensor, ...], Watch, HistoryCheck] | None = None
@@ -172,8 +173,13 @@ class _Cache:
         return [*bound, *self._once.parameters(), *self._once.buffers()]
 
     def _watch(self, bound: list[Tensor]) -> Watch:
-        counters = [buffer for norm in self._norms for buffer in norm.buffers()]
-        return Watch(dict(enumerate((*self._used(bound), *counters))))
+        # A norm writes its statistics without a trace. `nn.BatchNorm` counts its batches in a buffer beside them.
+        counters = [norm.num_batches_tracked for norm in self._norms if isinstance(norm, _COUNTING)]
+        watch = Watch(dict(enumerate([*(used := self._used(bound)), *(t for t in counters if t is not None)])))
+        for tensor in used if len(counters) < len(self._norms) else ():
+            if tensor.ndim == 1 and not tensor.requires_grad:
+                watch.seal.suspect(tensor)
+        return watch
 
     def _compute(
         self, bound: list[Tensor], watch: Watch

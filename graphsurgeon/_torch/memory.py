@@ -23,14 +23,21 @@ def _present(places: dict[Any, str]) -> list[tuple[Any, str]]:
 # After any of these, the memory of the first argument can be written with no kernel.
 RAW_ACCESS = _present(
     {
-        Tensor: "numpy data_ptr __dlpack__",
-        UntypedStorage: "data_ptr resize_ share_memory_",
+        Tensor: "numpy data_ptr",
+        UntypedStorage: "data_ptr resize_ share_memory_ __getitem__",
+        _C: "_to_dlpack _to_dlpack_versioned",  # Behind `__dlpack__`, which a subclass may know by its identity.
         torch: "to_dlpack",
         torch.utils.dlpack: "to_dlpack",
     }
 )
-# These write to their first argument, or to the tensors in it, and move no version counter.
-STORAGE_WRITES = _present({UntypedStorage: "copy_ fill_ __setitem__"})
+# These write to their first argument, or give an alias of it, past its version counter.
+UNCOUNTED = _present(
+    {
+        Tensor: "apply_ map_ map2_ storage unsafe_chunk unsafe_split unsafe_split_with_sizes",
+        UntypedStorage: "copy_ fill_ __setitem__",
+    }
+)
+# These write to the tensors in their first argument, and move no version counter.
 FUSED_STEPS = _present({torch: "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"})
 COLLECTIVES = _present(
     {

@@ -52,6 +52,9 @@ WRITES = {
     "dlpack": lambda w: torch.from_dlpack(w.detach()).zero_,
     "capsule": lambda w: torch.from_dlpack(torch.utils.dlpack.to_dlpack(w.detach())).zero_,
     "storage": lambda w: lambda: w.untyped_storage().fill_(0),
+    "storage slice": lambda w: lambda: w.untyped_storage()[4:8].fill_(0),
+    "apply_": lambda w: lambda: w.detach().apply_(lambda _: 0),
+    "unsafe view": lambda w: w.detach().unsafe_chunk(2)[1].zero_,
     "set_": lambda w: _through_another(w.detach(), torch.Tensor.set_),
     "another's data": lambda w: _through_another(w, lambda other, w: setattr(other, "data", w)),
     "address": lambda w: lambda: ctypes.memset(w.data_ptr(), 0, 4),
@@ -237,6 +240,32 @@ def test_partial_computes_again(name, is_early, where):
         assert_close(bound(x), model(context) * x)
 
 
+@pytest.mark.parametrize("norm", [nn.functional.batch_norm, nn.functional.instance_norm])
+def test_partial_notices_statistics_that_have_no_counter(norm):
+    mean, variance, context = torch.zeros(4), torch.ones(4), torch.randn(2, 4, 3)
+
+    def f(context, x):
+        return norm(context, mean, variance, None, None, False).exp() * x
+
+    bound = gs.partial(f, context)
+    bound(context)
+    assert "exp" not in kernels_run_by(lambda: bound(context))
+    norm(context + 5, mean, variance, None, None, True)
+    assert_close(bound(context), f(context, context))
+
+
+def test_a_write_to_the_tensor_that_a_function_gave_makes_the_run_stale():
+    value, (x, y) = torch.randn(4), torch.randn(2, 4)
+
+    def f(x, y):
+        return (h := gs.mark(x + 1, "h")).exp() * y + h * y
+
+    child = gs.trace(f, (x, y)).rerun({"h": lambda _: value})
+    value.data.zero_()
+    with stale("`h`"):
+        child.rerun({"y": x})
+
+
 @pytest.fixture
 def drops_all(monkeypatch):
     def plan(self, _):
@@ -310,7 +339,7 @@ def test_rewire_refuses_after_an_uncounted_write():
 @pytest.mark.parametrize("grad", [True, False])
 def test_no_checksum_is_taken_while_nothing_has_escaped(grad, checksums, drops_all):
     model, x, y = mlp(4, 4, 4, 4), torch.randn(4, 4), torch.randn(4, 4)
-    model[0].requires_grad_(False)
+    model[2].requires_grad_(False)
     bound, small = gs.partial(lambda a, b: model(a) * b, x), gs.checkpoint(model, budget=0.5)
     for _ in range(2):
         assert kernels_run_by((small(x) + small(y)).sin().sum().backward)["addmm"]
