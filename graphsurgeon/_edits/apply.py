@@ -1,29 +1,25 @@
 """`apply`: edit a model in place."""
 
-import functools
-import inspect
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from graphsurgeon import _torch
-from graphsurgeon._base.tree import Tree
-from graphsurgeon._edits.bypass import names_in_forward, refuse_bypass, watching, weight_names, within_reach
+from graphsurgeon._edits.bypass import refuse_bypass, weight_names, within_reach
 from graphsurgeon._edits.closures import Homes, hold, homes_in
-from graphsurgeon._edits.editor import Editor
 from graphsurgeon._edits.edits import Edit
 from graphsurgeon._edits.layers import Followed, Removed, as_module, first_input, identity_for
+from graphsurgeon._edits.owners import EditedForward, Entries, Keeper, _Tally, at_risk
 from graphsurgeon._edits.places import Places
 from graphsurgeon._edits.prepare import checked_rules, prepared
 from graphsurgeon._edits.rules import Rule, vocabulary_of
+from graphsurgeon._edits.saving import is_saved_by_config
 from graphsurgeon._edits.undo import undone_on_error
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._guards.reach import Private
 from graphsurgeon._tape.grammar import Vocabulary
 from graphsurgeon._tape.names import EDITS, ModuleNames, names_in, reachable
 from graphsurgeon._torch.layers import may_fuse, never_calls_children
@@ -118,11 +114,12 @@ def _watch_parents(places: Places, owners: list[nn.Module], names: ModuleNames) 
     edited = {new: old for new, old in edited.items() if not isinstance(new, Followed)}  # That hides its weights.
     edited |= {owner: owner for owner in owners}
     for parent in {above for old in edited.values() if len(places.holders[old]) == 1 for above in places.above(old)}:
-        mentioned = names_in_forward(parent)
-        near = (each for each in within_reach(parent) if each in edited)
-        labels = {m: names.path(edited[m]) for m in near if not mentioned.isdisjoint(weight_names(edited[m]))}
-        if labels and not may_fuse(parent):
+        near = (each for each in within_reach(parent) if each in edited and weight_names(edited[each]))
+        watched = {each: (names.path(edited[each]), weight_names(edited[each])) for each in near}
+        if (labels := at_risk(parent, watched)) and not may_fuse(parent):
             vars(parent)["forward"] = EditedForward(parent, [], labels)
+        elif is_saved_by_config(type(parent)) and (own := {c: watched[c] for c in parent.children() if c in watched}):
+            Keeper(parent, [], own)
 
 
 def _owners(rule: Rule, model: nn.Module, names: ModuleNames, places: Places) -> list[tuple[nn.Module, Rule]]:
@@ -147,7 +144,7 @@ def _owners(rule: Rule, model: nn.Module, names: ModuleNames, places: Places) ->
     return [(owner, rule)]
 
 
-def _install(owner: nn.Module, entries: list[tuple[Rule, "_Tally"]], places: Places, homes: Homes) -> None:
+def _install(owner: nn.Module, entries: Entries, places: Places, homes: Homes) -> None:
     holder = Removed().train(owner.training)  # A `forward` that calls all of its children may call this too.
     for number, (rule, _) in enumerate(entries):
         rule.owner = places.now(rule.owner) if rule.role in ("input", "output") else rule.owner
@@ -156,57 +153,5 @@ def _install(owner: nn.Module, entries: list[tuple[Rule, "_Tally"]], places: Pla
         host = next((module for module in owner.modules() if not isinstance(module, _CONTAINERS)), owner)
         host.add_module(next(n for i in range(99) if not hasattr(host, n := EDITS + "_" * i)), holder)
     vars(owner)["forward"] = EditedForward(owner, entries)
-
-
-class _Tally:
-    """For one edit: how many of its owners have yet to run, until one of them has applied it."""
-
-    waiting, has_applied = 0, False
-
-
-class EditedForward(Private):
-    """A module's own `forward`, with edits in force while it runs."""
-
-    _watched: dict[nn.Module, str] | None = None
-
-    def __init__(
-        self, module: nn.Module, entries: list[tuple[Rule, _Tally]], watched: dict[nn.Module, str] | None = None
-    ) -> None:
-        """It raises if the module uses the weights of a `watched` one without calling that."""
-        self._watched = watched
-        self._module, self._inner = module, vars(module).get("forward")
-        self._entries, self._has_run = entries, False
-
-    @property
-    def __wrapped__(self) -> Callable[..., Tree]:
-        return self._inner or type(self._module).forward.__get__(self._module)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__)
-
-    def reaches(self) -> list[Any]:
-        return [self._module, self._inner, *(rule.action for rule, _ in self._entries)]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Tree:
-        if not self._entries and torch.compiler.is_compiling():
-            return self.__wrapped__(*args, **kwargs)
-        run = torch.compiler.disable(EditedForward._run) if torch.compiler.is_dynamo_compiling() else EditedForward._run
-        return run(self, args, kwargs)
-
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        editor = Editor([rule for rule, _ in self._entries], {})
-        editor.modules.append(self._module)
-        call = functools.partial(editor.attended(editor.call, self._module), self.__wrapped__, args, kwargs)
-        output = watching(self._watched, editor.called, call) if self._watched else call()
-        for rule, tally in self._entries:
-            tally.has_applied = tally.has_applied or rule in editor.applied
-            tally.waiting -= not self._has_run
-        self._has_run = True
-        for rule, tally in self._entries:
-            if not (tally.has_applied or tally.waiting):
-                hint = " `within=` means a module's own ops, and not its children's." if rule.within else ""
-                raise GraphSurgeonError(
-                    f"Cannot edit `{rule.label}`: this call never reaches it. Check the site.{hint}"
-                )
-        return output
+    if is_saved_by_config(type(owner)):  # Its trainers assign a `forward` of their own.
+        Keeper(owner, entries, {})

@@ -9,8 +9,8 @@ from torch import nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
-from graphsurgeon._base.tree import Tree, own_attributes
-from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._base.tree import Tree
+from graphsurgeon._errors import GraphSurgeonError, is_user_code
 from graphsurgeon._tape.names import global_names
 
 
@@ -28,7 +28,7 @@ def weight_names(module: nn.Module) -> set[str]:
 def names_in_forward(module: nn.Module) -> frozenset[str]:
     """Those that its `forward` mentions, with the methods and the functions of its file that this leads to.
 
-    Watching slows every op, so this picks whom to watch. It never decides that an edit fails.
+    Watching slows every op, so this picks whom to watch. `forward` is among them only where it may be a child's.
     """
     cls: Any = type(module)
     assigned = vars(module).get("forward")  # As a trainer's, which may compute the loss from the head's weight.
@@ -41,14 +41,17 @@ def _names_of_class(cls: type) -> frozenset[str]:
 
 
 def _names_from(cls: type, waiting: list[Any]) -> frozenset[str]:
-    names, seen = {"forward"}, set()
+    names, seen = set[str](), set()
     while waiting:
         function = getattr(found := waiting.pop(), "__func__", found)
-        if (inner := own_attributes(function).get("__wrapped__")) is not None and function not in seen:
+        if (
+            inner := getattr(function, "__wrapped__", None) if callable(function) else None
+        ) is not None and function not in seen:
             waiting.append(inner)
         if isinstance(function, types.FunctionType) and function not in seen:
             seen.add(function)
-            names.update(own := set(global_names(function.__code__)))
+            own = set(global_names(function.__code__))
+            names |= own if is_user_code(function.__code__) and "super" not in own else own - {"forward"}
             waiting += [vars(base).get(name) for name in own for base in cls.__mro__ if base is not nn.Module]
             helpers = (function.__globals__.get(name) for name in own)
             waiting += [f for f in helpers if type(f) is types.FunctionType and f.__module__ == function.__module__]
@@ -67,10 +70,27 @@ def within_reach(parent: nn.Module) -> Iterator[nn.Module]:
                 yield child
 
 
-def watching(labels: dict[nn.Module, str], called: Collection[nn.Module], call: Callable[[], Tree]) -> Tree:
-    """Make the call, and raise if it used the weights of one of these modules and that is not in `called` by then."""
+def requiring_calls(labels: dict[nn.Module, str], called: Collection[nn.Module], call: Callable[[], Tree]) -> Tree:
+    """Make the call of a parent that names a child's `forward`. Nothing shows a call of that, so each must be seen."""
+    result = call()
+    for module, label in labels.items():
+        if module not in called:
+            raise GraphSurgeonError(
+                f"Cannot edit `{label}`: its parent does not call it, and may call its `forward` directly. Swap the "
+                "module with gs.apply, or leave it out of the site."
+            )
+    return result
+
+
+def watching(
+    labels: dict[nn.Module, str], running: list[nn.Module], called: Collection[nn.Module], call: Callable[[], Tree]
+) -> Tree:
+    """Make the call, and raise if it used the weights of one of these modules and that is not in `called` by then.
+
+    `running` is the stack of modules that are being called. One that has the same weight, by a tie, may use it.
+    """
     try:
-        with Reads() as reads:
+        with Reads(lambda: _storages(running[-1]) if running else ()) as reads:
             result = call()
     except AttributeError as error:
         if not (isinstance(error.obj, nn.Module) and error.obj in labels and error.obj not in called):
@@ -79,25 +99,27 @@ def watching(labels: dict[nn.Module, str], called: Collection[nn.Module], call: 
             f"Cannot edit `{labels[error.obj]}`: its parent reads its `{error.name}`, which the new module lacks. "
             "Give it one, or edit the parent."
         ) from error
-    with _torch.no_function_modes():
-        for module, label in labels.items():
-            own = (tensor for table in _torch.tables(module)[:2] for tensor in table.values() if tensor is not None)
-            used = {
-                id(tensor) for tensor in own if module not in called and _torch.storage_id(tensor) in reads.storages
-            }
-            if used and used - {id(p) for other in called for p in other.parameters(recurse=False)}:  # Or it is tied.
-                refuse_bypass(label)
+    for module, label in labels.items():
+        if module not in called and not reads.storages.isdisjoint(_storages(module)):
+            refuse_bypass(label)
     return result
 
 
-class Reads(_torch.KernelMode):
-    """Notes the memory that kernels take."""
+def _storages(module: nn.Module) -> list[int]:
+    own = [tensor for table in _torch.tables(module)[:2] for tensor in table.values() if tensor is not None]
+    with _torch.no_function_modes():
+        return _torch.storage_ids(own)
 
-    def __init__(self) -> None:
+
+class Reads(_torch.KernelMode):
+    """Notes the memory that kernels take, other than what is `allowed` at that moment."""
+
+    def __init__(self, allowed: Callable[[], Collection[int]] = tuple) -> None:
         self.storages: set[int] = set()
+        self._allowed = allowed
 
     def __torch_dispatch__(
         self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Tree:
-        self.storages.update(_torch.storage_ids(tree.flatten((args, kwargs))[1]))
+        self.storages.update({*_torch.storage_ids(tree.flatten((args, kwargs))[1])}.difference(self._allowed()))
         return op(*args, **(kwargs or {}))

@@ -60,7 +60,8 @@ class Closure:
         self.function, self._links = function, links
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tree:
-        moved = [(old, new) for old, home, name in self._links if (new := getattr(home, name)) is not old]
+        now = [(old, getattr(home, name)) for old, home, name in self._links]
+        moved = [(old, new) for old, new in now if new is not old]
         return _Substitution(moved).call(self.function, args, kwargs) if moved else self.function(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.functions import describe
 from graphsurgeon._capture.patches import seeing_module_calls
-from graphsurgeon._edits.bypass import names_in_forward, watching, weight_names, within_reach
+from graphsurgeon._edits.bypass import names_in_forward, requiring_calls, watching, weight_names, within_reach
 from graphsurgeon._edits.caches import cache_among, fill, vacancy_of
 from graphsurgeon._edits.closures import bare
 from graphsurgeon._edits.rules import Rule
@@ -75,8 +75,9 @@ class Editor(TorchFunctionMode):
         return any(True for _ in ops) or any(module in self._rules for module in inside - {self.modules[-1]})
 
     @functools.cached_property
-    def _weight_names(self) -> set[str]:
-        return {name for module in self.labels if self.changes_values for name in weight_names(module)}
+    def _signs(self) -> set[str]:
+        """The names by which a parent could use an edited module without calling it."""
+        return {name for module in self.labels if self.changes_values for name in ("forward", *weight_names(module))}
 
     @interruptible
     def during(self, fn: Callable[..., Tree], /, *args: Any, **kwargs: Any) -> Tree:
@@ -228,10 +229,12 @@ class Editor(TorchFunctionMode):
         """`call`, so that the module neither passes by an edit nor leaves its fused path for nothing."""
         if "op" in self._rules and may_fuse(module) and not self.needs_children:
             return _torch.without_function_mode(self)(call)
-        if self._weight_names and not self._weight_names.isdisjoint(names := names_in_forward(module)):
-            near = (each for each in within_reach(module) if each in self.labels)
-            if labels := {each: self.labels[each] for each in near if not names.isdisjoint(weight_names(each))}:
-                return lambda *args, **kwargs: watching(labels, self.called, lambda: call(*args, **kwargs))
+        if self._signs and not self._signs.isdisjoint(names := names_in_forward(module)):
+            near = {each: self.labels[each] for each in within_reach(module) if each in self.labels}
+            if near and "forward" in names:
+                return lambda *args, **kwargs: requiring_calls(near, self.called, lambda: call(*args, **kwargs))
+            if read := {each: label for each, label in near.items() if not names.isdisjoint(weight_names(each))}:
+                return lambda *args, **kwargs: watching(read, self.modules, self.called, lambda: call(*args, **kwargs))
         return call
 
     def _call_under(

@@ -35,7 +35,7 @@ def fold_batch_norm(model: Model, args: tuple[Any, ...] | Tensor, kwargs: Mappin
     """
     require_model(_CALLER, model)
     args, kwargs = require_call(_CALLER, model, args, kwargs)
-    with operating(_CALLER):
+    with operating(_CALLER, model):
         first = first_path(_CALLER, Call(model, args, kwargs, {}))
         paths = paths_from(first, steady={n.module for n in first.recording.tape.nodes if n.name == "batch_norm"})
         wirings, unused = list(map(Wiring, paths)), Unused([path.recording for path in paths])

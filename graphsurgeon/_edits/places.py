@@ -104,13 +104,13 @@ class Places:
             unfuse(module)
         note_edits(self._model, [place for module in self.swaps for place in self.holders[module]], self._touched)
 
-    def _redirected(self, value: Any, holder: nn.Module, name: str) -> Any:
+    def _redirected(self, value: Any, holder: nn.Module, name: str, depth: int = 3) -> Any:
         """An attribute's value, with the new modules where it had the old: in a plain list, say."""
         if isinstance(value, nn.Module):
             return self.swaps[value] if self._is_stale(value, holder) else value
-        if type(value) in (list, tuple, dict):
+        if depth and type(value) in (list, tuple, dict):
             old = list(value.values() if type(value) is dict else value)
-            new = [self._redirected(each, holder, name) for each in old]
+            new = [self._redirected(each, holder, name, depth - 1) for each in old]
             if all(a is b for a, b in zip(old, new, strict=True)):
                 return value
             return dict(zip(value, new, strict=True)) if type(value) is dict else type(value)(new)

@@ -57,7 +57,7 @@ def prune(
     require_model(_CALLER, model)
     args, kwargs = require_call(_CALLER, model, args, kwargs)
     positions = positions_by_site(channels)
-    with operating(_CALLER):
+    with operating(_CALLER, model):
         pruning = _Pruning(Call(model, args, kwargs, {}), positions)
         failures: list[_Prevented] = []
         while len(failures) < pruning.choices:

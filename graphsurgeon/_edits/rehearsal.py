@@ -81,9 +81,12 @@ class Path(NamedTuple):
 
 
 @contextmanager
-def operating(caller: str) -> Iterator[None]:
-    """Weights that are made under `inference_mode` could never train."""
-    with outside_any_trace(f"calls {caller}"), torch.inference_mode(False), torch.no_grad():
+def operating(caller: str, model: nn.Module) -> Iterator[None]:
+    """Weights that are made under `inference_mode` could never train. If the model's are such, they need that mode."""
+    is_inference = any(
+        not nn.parameter.is_lazy(t) and t.is_inference() for t in (*model.parameters(), *model.buffers())
+    )
+    with outside_any_trace(f"calls {caller}"), torch.inference_mode(is_inference), torch.no_grad():
         yield
 
 

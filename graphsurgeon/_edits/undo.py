@@ -31,7 +31,8 @@ class Snapshot:
         self._classes = [(module, type(module)) for module in modules]
         self._containers: list[tuple[Any, type, Any]] = []
         self._cells: list[tuple[types.CellType, object]] = []
-        self._tensors: list[tuple[Tensor, Tensor, Tensor | None, bool]] = []
+        self._tensors: list[tuple[Tensor, Tensor, Tensor | None]] = []
+        self._flags: list[tuple[Tensor, bool]] = []
         self._written: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         level: list[Any] = [vars(module) for module in modules]
         seen = set(map(id, modules))
@@ -53,7 +54,9 @@ class Snapshot:
             return items if len(items) <= _MAX_ITEMS else []
         if tree.is_a(value, Tensor):
             if not nn.parameter.is_lazy(value) and _torch.is_leaf(value):
-                self._tensors.append((value, _torch.alias(value), value.grad, value.requires_grad))
+                self._flags.append((value, value.requires_grad))
+                if _torch.has_plain_memory(value):
+                    self._tensors.append((value, _torch.alias(value), value.grad))
             return []
         if type(value) is tuple:
             return list(value[:_MAX_ITEMS])
@@ -85,8 +88,8 @@ class Snapshot:
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
             for storage, contents in self._written.values():
                 storage.copy_(contents)
-            for (tensor, data, grad, _), version in zip(self._tensors, self._versions, strict=True):
-                if not _torch.has_plain_memory(data) or not _torch.is_leaf(tensor):
+            for (tensor, data, grad), version in zip(self._tensors, self._versions, strict=True):
+                if not _torch.is_leaf(tensor):
                     continue
                 if _layout(tensor) != _layout(data):
                     give_data(tensor, data)
@@ -94,7 +97,7 @@ class Snapshot:
                     _torch.set_version(tensor, version)
                 if tensor.grad is not grad:
                     tensor.grad = grad
-            for tensor, _, _, requires_grad in self._tensors:
+            for tensor, requires_grad in self._flags:
                 if tensor.requires_grad != requires_grad and _torch.is_leaf(tensor):
                     tensor.requires_grad_(requires_grad)
             self._random.restore()
@@ -158,3 +161,4 @@ def give_data(tensor: Tensor, data: Tensor) -> None:
     if tensor.requires_grad:  # Another dtype makes it drop the node that gathers its gradient.
         tensor.data = data.new_empty(0, dtype=torch.float16 if data.dtype is torch.float32 else torch.float32)
     tensor.data = data
+    torch.clear_autocast_cache()  # It knows a weight by its identity.

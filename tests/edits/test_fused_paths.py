@@ -177,6 +177,22 @@ def test_a_watched_parent_still_compiles_whole():
     assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), expected, 1e-6)
 
 
+class Direct(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.ReLU(), nn.ReLU()
+
+    def forward(self, x):
+        return self.first(x) + self.second.forward(x)
+
+
+def test_a_parent_that_calls_forward_directly():
+    x, edit = torch.randn(3), gs.replace(nn.ReLU, nn.Tanh())
+    with pytest.raises(gs.GraphSurgeonError, match=r"`second`.*its `forward` directly.*gs.apply"):
+        gs.rewrite(Direct(), edit)(x)
+    assert_close(gs.apply(Direct(), edit)(x), 2 * x.tanh())
+
+
 class Listed(nn.Module):
     def __init__(self, refer):
         super().__init__()

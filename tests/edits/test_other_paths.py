@@ -244,6 +244,20 @@ def test_surgery_leaves_ordinary_weights_and_no_other_mark(surgery, mode):
     assert not any(torch.equal(old, new) for old, new in zip(before, net.parameters(), strict=True))
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_a_model_that_is_made_and_used_under_a_mode(mode):
+    with mode():
+        net, x = (
+            Net(lambda n, x: n.z(chain(n, x)), a=conv(4, 4), b=nn.BatchNorm2d(4), z=conv(4, 2)).float(),
+            image().float(),
+        )
+        expected = net(x)
+        assert_close(gs.fold_batch_norm(net, x)(x), expected, 0.03)
+        with net.b.register_forward_hook(lambda _, __, h: h.index_fill(1, torch.tensor(1), 0)):
+            expected = net(x)
+        assert_close(gs.prune(net, x, channels={"a": [1]})(x), expected, 0.03)
+
+
 @pytest.mark.parametrize(
     "channels",
     [

@@ -153,3 +153,27 @@ def test_edits_that_leave_what_the_class_builds_still_load(tmp_path):
     model = gs.apply(build("gpt2"), gs.remove(nn.Dropout), gs.replace("transformer.ln_f", nn.LayerNorm(8)))
     model.save_pretrained(tmp_path)
     assert_close(hf.AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, model(IDS).logits, 1e-6)
+
+
+@both_ways
+def test_the_trainer_resumes_from_a_checkpoint_without_the_block(way, tmp_path, request):
+    state = pytest.importorskip("accelerate.state")
+    request.addfinalizer(lambda: state.AcceleratorState._reset_state(reset_partial_state=True))
+
+    def trained(folder, resume=None):
+        options = {"per_device_train_batch_size": 2, "save_steps": 2, "use_cpu": True, "disable_tqdm": True}
+        arguments = hf.TrainingArguments(tmp_path / folder, max_steps=4, learning_rate=0.01, report_to=[], **options)
+        model = way(build(), gs.remove("model.layers.0"))
+        hf.Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in IDS]).train(resume)
+        return model.eval()(IDS).logits
+
+    expected = trained("first")
+    assert_close(trained("second", str(tmp_path / "first/checkpoint-2")), expected, 1e-4)
+    assert_close(hf.LlamaForCausalLM.from_pretrained(tmp_path / "first/checkpoint-4")(IDS).logits, expected, 1e-5)
+
+
+def test_a_folded_model_does_not_load_with_new_norms(tmp_path):
+    model = hf.ResNetModel(hf.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")).eval()
+    gs.fold_batch_norm(model, torch.randn(1, 3, 16, 16)).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"graphsurgeon edited `embedder\.embedder\.normalization`"):
+        hf.ResNetModel.from_pretrained(tmp_path)

@@ -73,6 +73,7 @@ def test_a_closure_uses_the_weights_that_are_loaded(way, site, own):
     twin.load_state_dict(state)
     assert_close(torch.func.functional_call(copy.deepcopy(model), state, x, tie_weights=False), twin(x))
     model.load_state_dict(state, assign=True)
+    assert_close(torch.compile(model, backend="eager")(x), twin(x))
     assert_close([model(x), copy.deepcopy(model)(x), pickle.loads(pickle.dumps(model))(x)], [twin(x)] * 3)
     for each in (model, twin):
         each(x).sum().backward()
