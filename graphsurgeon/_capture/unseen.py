@@ -35,7 +35,7 @@ class UnseenLog:
         if not facts.view:
             stretch.kernels.append(facts.op.overloadpacket.__name__)
         if facts.costly:
-            stretch.costs.append(cost_of(facts.op, args, kwargs, result))
+            stretch.costs.append(cost_of(facts.op, tuple(args), kwargs, result))
 
     def met(self, slot: int, storage: int) -> None:
         """A node reads a tensor that no node made."""
