@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -62,10 +63,21 @@ class Closure:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tree:
         now = [(old, getattr(home, name)) for old, home, name in self._links]
         moved = [(old, new) for old, new in now if new is not old]
-        return _Substitution(moved).call(self.function, args, kwargs) if moved else self.function(*args, **kwargs)
+        if not moved:
+            return self.function(*args, **kwargs)
+        run = torch.compiler.disable(_substituting) if torch.compiler.is_dynamo_compiling() else _substituting
+        return run(moved, self.function, args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "function": portable(self.function)}
+
+
+@interruptible
+def _substituting(
+    moved: list[tuple[Tensor, Tensor]], function: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tree:
+    with _Substitution(moved) as substitution:
+        return substitution.swapped(function(*args, **kwargs))
 
 
 class _Substitution(TorchFunctionMode):
@@ -74,12 +86,7 @@ class _Substitution(TorchFunctionMode):
     def __init__(self, moved: list[tuple[Tensor, Tensor]]) -> None:
         self._new = {id(old): new for old, new in moved}
 
-    @interruptible
-    def call(self, function: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        with self:
-            return self._swapped(function(*args, **kwargs))
-
-    def _swapped(self, value: Tree) -> Tree:
+    def swapped(self, value: Tree) -> Tree:
         template, leaves = tree.flatten(value)
         if self._new.keys().isdisjoint(map(id, leaves)):
             return value
@@ -93,5 +100,5 @@ class _Substitution(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Tree], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Tree:
-        args, kwargs = self._swapped((args, kwargs or {}))
+        args, kwargs = self.swapped((args, kwargs or {}))
         return func(*args, **kwargs)

@@ -67,7 +67,9 @@ class EditedForward(Private):
         if args and args[0] is self._module:  # Accelerate binds what it unwraps, as if that were a function.
             args = args[1:]
         if not self._entries and torch.compiler.is_compiling():
-            return self.__wrapped__(*args, **kwargs)
+            if self._inner is None:  # Dynamo cannot trace `__get__` on every release.
+                return type(self._module).forward(self._module, *args, **kwargs)
+            return self._inner(*args, **kwargs)
         run = torch.compiler.disable(EditedForward._run) if torch.compiler.is_dynamo_compiling() else EditedForward._run
         return run(self, args, kwargs)
 
