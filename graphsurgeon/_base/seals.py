@@ -117,7 +117,7 @@ class Seal:
         self._marks.pop(key, None)
 
     def _cover(self, key: int, span: range | None) -> None:
-        self._spans[key] = None if span is None else hull(self._spans.get(key), span)
+        self._spans[key] = span if span is None or key not in self._spans else hull(self._spans[key], span)
         _sealed.setdefault(key, {})[id(self._handle)] = self._handle
 
     def _escape_of(self, key: int, storage: UntypedStorage) -> _Escape | None:
@@ -197,7 +197,13 @@ def _earlier_escape(tensor: Tensor, storage: UntypedStorage, count: int, mapping
 
 
 def _spans_in(tensors: Iterable[Tensor]) -> list[Span]:
-    return [(part, span_of(part), 1 if part is t else 2) for t in tensors for part in memory.dense_parts(t)]
+    spans = []
+    for tensor in tensors:
+        if _torch.has_plain_memory(tensor):
+            spans.append((tensor, span_of(tensor), 1))
+        else:
+            spans += [(part, span_of(part), 1 if part is tensor else 2) for part in memory.dense_parts(tensor)]
+    return spans
 
 
 def hull(old: range | None, new: range) -> range:
@@ -206,9 +212,9 @@ def hull(old: range | None, new: range) -> range:
 
 def span_of(tensor: Tensor) -> range:
     """The bytes of its storage from its first element to its last."""
-    size, start = tensor.element_size(), tensor.storage_offset()
-    if tensor.is_contiguous() or not tensor.numel():
-        return range(start * size, (start + tensor.numel()) * size)
+    size, start = tensor.itemsize, tensor.storage_offset()
+    if tensor.is_contiguous():  # As every empty one is.
+        return range(start * size, start * size + tensor.nbytes)
     last = sum([(count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True)])
     return range(start * size, (start + last + 1) * size)
 
