@@ -39,8 +39,8 @@ def prune(
     """Remove some output channels of some layers, in place, with all that is coupled to them. Returns the model.
 
     The result equals the original with those channels cut off from their readers. That is checked in train and eval
-    mode, with and without grad, on the example and on other values. If no such model exists, it raises and changes
-    nothing. The state of existing optimizers is pruned too.
+    mode, with and without grad, and on random values for an example of zeros. If no such model exists, it raises and
+    changes nothing. The state of existing optimizers is pruned too.
 
     Args:
         model: A module.

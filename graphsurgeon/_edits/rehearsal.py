@@ -17,6 +17,8 @@ from graphsurgeon._edits.undo import Snapshot
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._tape.tape import LAYOUT_GUARD, Tape
 
+_ENOUGH_VALUES = 16
+
 
 class Call(NamedTuple):
     """One way to call a model."""
@@ -98,7 +100,7 @@ def first_path(caller: str, example: Call) -> Path:
 
 
 def paths_from(first: Path, steady: Collection[nn.Module] = ()) -> list[Path]:
-    """`first`, the same call on other values, and each other path that modes and Boolean arguments lead to.
+    """`first`, the call on other values if it has few, and each other path that modes and Boolean arguments lead to.
 
     PyTorch's own layers keep their mode, which changes their values and not their wiring. A call that the model
     itself rejects, as a detector does one in train mode without targets, is no path.
@@ -142,6 +144,8 @@ def _on_other_values(example: Call) -> list[Call]:
 def _scattered(tensor: Tensor, generator: torch.Generator) -> Tensor:
     """Within the example's range, since a kernel may assert on a value outside it, which a GPU does not survive."""
     if not (tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_nested and tensor.numel()):
+        return tensor
+    if len(tensor.unique()) >= _ENOUGH_VALUES:  # It can tell. Other values may be ones on which rounding blows up.
         return tensor
     is_ordinary = tensor.abs() < torch.finfo(tensor.dtype).max / 4  # The rest is a mask's.
     low, high = (float(end) for end in tensor.detach().where(is_ordinary, 0).aminmax())
