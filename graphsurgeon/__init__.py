@@ -30,6 +30,7 @@ from graphsurgeon._rewrite.partial import partial
 from graphsurgeon._rewrite.rewrite import rewrite
 from graphsurgeon._rewrite.split import split
 from graphsurgeon._run.run import Run, trace
+from graphsurgeon._share.share import share
 from graphsurgeon._sparse.derivatives import hessian, jacobian
 from graphsurgeon._tape.grammar import input_of, op
 
@@ -70,6 +71,7 @@ __all__ = [
     "replace",
     "rewirable",
     "rewrite",
+    "share",
     "split",
     "tcav",
     "trace",

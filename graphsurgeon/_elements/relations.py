@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 Mask = NDArray[np.bool_]
 Positions = NDArray[np.intp]
 Shape = tuple[int, ...]
+MIXED = -1  # Positions along a dimension touch one another, or are not all treated alike.
 _Scalar = TypeVar("_Scalar", bound=np.generic)
 
 
@@ -26,6 +27,18 @@ class Relation(Protocol):
 
     def backward(self, mask: Mask) -> Mask:
         """The elements of the source that touch the marked ones of the target."""
+
+    def source_of(self, dim: int) -> int | None:
+        """The source's dimension that one of the target runs along, or `MIXED`. None if all positions read the same."""
+
+
+class _AlongOne:
+    """Base of the relations that leave all dimensions but one as they are."""
+
+    _axis: int
+
+    def source_of(self, dim: int) -> int | None:
+        return MIXED if dim + 1 == self._axis else dim
 
 
 def _at(axis: int, index: slice | Positions) -> tuple[slice | Positions, ...]:
@@ -63,6 +76,14 @@ class Reverse:
 
     def __init__(self, relation: Relation) -> None:
         self.forward, self.backward = relation.backward, relation.forward
+        self._relation = relation
+
+    def source_of(self, dim: int) -> int | None:
+        if isinstance(relation := self._relation, Reshape):
+            return Reshape(relation._target, relation._source).source_of(dim)
+        if isinstance(relation, Gather):
+            return next((own for own in range(len(relation._target)) if relation.source_of(own) == dim), MIXED)
+        return relation.source_of(dim) if isinstance(relation, _AlongOne) else MIXED
 
 
 class Gate:
@@ -75,6 +96,9 @@ class Gate:
         return compact(mask & self._pattern)
 
     backward = forward
+
+    def source_of(self, dim: int) -> int | None:
+        return MIXED
 
 
 class Dims:
@@ -89,6 +113,9 @@ class Dims:
 
     def backward(self, mask: Mask) -> Mask:
         return _rearranged(mask, self._targets)
+
+    def source_of(self, dim: int) -> int | None:
+        return self._sources[dim]
 
 
 @functools.cache
@@ -138,6 +165,10 @@ class Reshape:
     def backward(self, mask: Mask) -> Mask:
         return _reshaped(mask, self._target, self._source)
 
+    def source_of(self, dim: int) -> int | None:
+        old, new = next(block for block in blocks_of(self._source, self._target) if dim in block[1])
+        return old[0] if len(old) == len(new) == 1 else MIXED
+
 
 def _reshaped(mask: Mask, source: Shape, target: Shape) -> Mask:
     wide, shape, is_split = [len(mask)], [len(mask)], False
@@ -150,12 +181,15 @@ def _reshaped(mask: Mask, source: Shape, target: Shape) -> Mask:
     return compact(result) if is_split else result
 
 
-class Window:
+class Window(_AlongOne):
     """Along `dim`, the target is the part `index` of the source, which has `size` elements."""
 
     def __init__(self, dim: int, index: slice, size: int) -> None:
         self._axis, self._size, self._index = dim + 1, size, _at(dim + 1, index)
         self._is_whole = len(range(size)[index]) == size
+
+    def source_of(self, dim: int) -> int | None:
+        return dim if self._is_whole else super().source_of(dim)
 
     def forward(self, mask: Mask) -> Mask:
         return mask if self._is_whole or mask.shape[self._axis] == 1 else compact(mask[self._index])
@@ -168,7 +202,7 @@ class Window:
         return result
 
 
-class Pairs:
+class Pairs(_AlongOne):
     """Along `dim`, element `sources[k]` touches element `targets[k]`."""
 
     def __init__(self, dim: int, sources: Positions, targets: Positions, sizes: tuple[int, int]) -> None:
@@ -200,7 +234,7 @@ def _grouped(sources: Positions, targets: Positions, size: int) -> tuple[Positio
     return sources[order], starts, reached, size
 
 
-class Groups:
+class Groups(_AlongOne):
     """Along `dim`, both sides fall into `count` equal groups, and everything within a group touches."""
 
     def __init__(self, dim: int, count: int, sizes: tuple[int, int]) -> None:
@@ -220,7 +254,7 @@ class Groups:
         return compact(np.repeat(grouped, size // count, axis))
 
 
-class Scan:
+class Scan(_AlongOne):
     """Along `dim`, each element touches itself and all later ones."""
 
     def __init__(self, dim: int) -> None:
@@ -236,8 +270,11 @@ class Scan:
 class Matrix:
     """Along the last dimension, or with `rows` the one before, `j` touches `i` where `pattern[..., i, j]` is true."""
 
-    def __init__(self, pattern: Mask, rows: bool) -> None:
-        self._pattern, self._rows = pattern, rows
+    def __init__(self, pattern: Mask, rows: bool, ndim: int) -> None:
+        self._pattern, self._rows, self._ndim = pattern, rows, ndim
+
+    def source_of(self, dim: int) -> int | None:
+        return MIXED if self._pattern.size > 1 else None if dim == self._ndim - 1 - self._rows else dim
 
     def forward(self, mask: Mask) -> Mask:
         return self._product(self._pattern, mask)
@@ -288,6 +325,15 @@ class Gather:
         result = np.zeros((len(mask), *sizes), bool)
         result[(questions, *index)] = True
         return compact(result)
+
+    def source_of(self, dim: int) -> int | None:
+        varying = [(own, c) for own, c in enumerate(self._coordinates) if c is not None and c.shape[dim] > 1]
+        if self._valid is not None or len(varying) > 1:
+            return MIXED
+        if not varying:
+            return None
+        own, coordinate = varying[0]
+        return own if np.array_equal(coordinate.ravel(), np.arange(self._target[dim])) else MIXED
 
     def _runs_uniformly(self, dim: int, coordinate: Positions, others: dict[int, Positions], mask: Mask) -> bool:
         """Whether it alone counts along one dimension of the target, along which the mask does not vary."""

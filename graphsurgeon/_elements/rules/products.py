@@ -41,7 +41,7 @@ def _matrix_product(step: Step, known: Known) -> Iterator[Link]:
             pattern = (
                 np.ones((1, 1), bool) if zeros is None else ~Reshape(other.shape, other_shape).forward(zeros[None])[0]
             )
-            matrix = Matrix(pattern if rows else pattern.swapaxes(-1, -2), rows)
+            matrix = Matrix(pattern if rows else pattern.swapaxes(-1, -2), rows, len(product))
             yield source, out, None if shape == source.shape else Reshape(source.shape, shape), matrix, finish, masked
     if has_term and step["beta"] != 0:
         yield step["self"], out, broadcast(step["self"], out.shape)
@@ -75,9 +75,9 @@ def _attention(step: Step, known: Known) -> Iterator[Link]:
     scored, weighted = compact(scored, 0), compact(weighted, 0)
     heads = None if key.shape[1] == query.shape[1] else Groups(1, key.shape[1], (key.shape[1], query.shape[1]))
     rows = Dims(4, (0, 1, 2, None))
-    yield value, out, heads, Matrix(weighted, rows=True)
+    yield value, out, heads, Matrix(weighted, True, 4)
     yield query, out, rows, Gate(any_over(scored, [-1]))
-    yield key, out, rows, heads, Matrix(scored, rows=True)
+    yield key, out, rows, heads, Matrix(scored, True, 4)
     if mask is not None:
         yield mask, out, broadcast(mask, (*query.shape[:-1], keys)), Gate(scored), rows
     for other in step.outputs[1:]:  # Only backward reads these.

@@ -6,7 +6,18 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from graphsurgeon._elements.relations import Dims, Groups, Mask, Pairs, Positions, Relation, Reshape, Reverse, compact
+from graphsurgeon._elements.relations import (
+    MIXED,
+    Dims,
+    Groups,
+    Mask,
+    Pairs,
+    Positions,
+    Relation,
+    Reshape,
+    Reverse,
+    compact,
+)
 from graphsurgeon._elements.rules.table import Known, Link, is_zero, keeping, mapped, rule
 from graphsurgeon._kernels.graph import Step
 
@@ -60,6 +71,9 @@ class _SparseConvolution:
         self._shapes = step["input"].shape[1:], step.out.shape[1:]
         self._weight = torch.from_numpy(~zeros).expand(step["weight"].shape).float().contiguous()
         self._options = step.args[3:]
+
+    def source_of(self, dim: int) -> int | None:
+        return MIXED if dim else dim
 
     def _batch(self, mask: Mask, shape: tuple[int, ...]) -> torch.Tensor:
         return torch.from_numpy(mask.astype(np.float32)).flatten(0, 1).expand(-1, *shape).contiguous()

@@ -27,6 +27,7 @@ class RewriteReport:
     refused: list[str] = field(default_factory=list)  # Each with its reason.
     fallback: str | None = None  # Why the original code ran instead of a graph.
     graphs: list[fx.GraphModule] = field(default_factory=list, repr=False)
+    served_by: str = "original"  # Or "graph", "rows" or "plan".
     # For pictures: the original call's graph, and whether `graphs` were made from the same recording.
     _original: Callable[[], tuple[fx.Graph, bool]] | None = field(default=None, repr=False)
     _account: Any = field(default=None, repr=False)  # Of a compiled step: its work before and after.

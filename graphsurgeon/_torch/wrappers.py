@@ -1,0 +1,109 @@
+"""Private names for tensors without elements, and for meeting their ops above autograd."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from graphsurgeon._torch import OpOverload, become
+
+_C: Any = torch._C
+_KEY = _C.DispatchKey
+_AUTOCAST = [key for name, key in _KEY.__members__.items() if name.startswith("Autocast")]
+
+no_function_subclasses = _C.DisableTorchFunctionSubclass
+RUN_BACKWARD = "_engine_run_backward"  # In `torch.autograd`. Both `grad` and `backward` look it up when they run.
+
+
+def _key_set(*keys: Any) -> Any:
+    return functools.reduce(lambda a, b: a | b, map(_C.DispatchKeySet, keys))
+
+
+_AUTOGRAD_KEYS = _key_set(
+    _KEY.AutogradFunctionality, _KEY.AutogradOther, _KEY.AutogradNestedTensor, _KEY.ADInplaceOrView
+)
+_AUTOCAST_KEYS = _key_set(*_AUTOCAST)
+
+
+class Layers(NamedTuple):
+    """The layers of the dispatcher that are off in this thread."""
+
+    off: Any
+
+    @staticmethod
+    def now() -> "Layers":
+        return Layers(_C._dispatch_tls_local_exclude_set())
+
+    def without_autograd(self) -> "Layers":
+        return Layers(self.off | _AUTOGRAD_KEYS)
+
+    def with_autograd(self) -> "Layers":
+        return Layers(self.off - _AUTOGRAD_KEYS)
+
+    def without_autocast(self) -> "Layers":
+        return Layers(self.off | _AUTOCAST_KEYS)
+
+    def entered(self) -> Any:
+        return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), self.off)
+
+
+@functools.cache
+def is_cast(op: OpOverload, device: str) -> bool:
+    """Whether autocast has a rule for the op, and so is off inside it."""
+    key = next((key for key in _AUTOCAST if key.name.lower() == f"autocast{device}"), None)
+    return (
+        key is not None
+        and _C._dispatch_has_kernel(op.name())
+        and _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    )
+
+
+def shell(cls: type, shape: Sequence[int], strides: Sequence[int], like: Any, requires_grad: bool) -> Any:
+    """An instance of a tensor subclass that has no elements, and raises if native code asks for their address."""
+    tensor: Tensor = Tensor._make_wrapper_subclass(
+        cls, shape, strides, dtype=like.dtype, device=like.device, requires_grad=requires_grad
+    )
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def is_held(tensor: Any) -> bool:
+    """Whether PyTorch itself holds it, as the base of a view or for backward."""
+    return tensor._use_count() > 1
+
+
+def turn_into(tensor: Tensor, other: Tensor) -> bool:
+    """Make a shell an ordinary tensor, at the cost of the object `other`, unless PyTorch itself holds one of them."""
+    if type(other) is not Tensor or not become(tensor, other):
+        return False
+    other.__class__, tensor.__class__ = type(tensor), Tensor
+    return True
+
+
+def only_orders_work(function: object) -> bool:
+    """Whether it is a hook or a custom Function of FSDP's, which passes gradients on without reading them."""
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp.")
+
+
+_CHECKPOINT = "_checkpoint_without_reentrant_generator"
+Block = Callable[..., Any]
+Rebind = Callable[[Block, tuple[Any, ...]], tuple[Block, tuple[Any, ...]]]
+
+
+def checkpoint_patch(rebind: Rebind) -> tuple[Any, str, Block]:
+    """A patch under which backward runs a checkpointed block as `rebind(block, args)` says. Forward is as before."""
+    module = torch.utils.checkpoint
+    if (start := getattr(module, f"{_CHECKPOINT}_impl", None)) is not None:
+        return module, f"{_CHECKPOINT}_impl", lambda fn, args, *rest, **more: start(*rebind(fn, args), *rest, **more)
+    start = getattr(module, _CHECKPOINT)
+    count = start.__code__.co_argcount - 1
+
+    def rebound(fn: Block, /, *given: Any, **kwargs: Any) -> Any:
+        fn, args = rebind(fn, given[count:])
+        return start(fn, *given[:count], *args, **kwargs)
+
+    return module, _CHECKPOINT, rebound
