@@ -7,6 +7,7 @@ import importlib
 import sys
 import types
 
+_REPEATS = {"_rewrite.runtime.repeats": "_drop_repeats=drop_repeats _forgive_repeats=forgive_repeats"}
 _MOVED = {
     "_graph.sites": {"_tape.grammar": "InputOf Op input_of op"},
     "_graph.tape": {"_tape.tape": "Place"},
@@ -16,7 +17,8 @@ _MOVED = {
         "_rewrite.rewrite": "rewrite",
         "_rewrite.edited": "_Rewrite",
     },
-    "_rewrite.module": {"_rewrite.runtime.module": "Rewritten _drop_repeats _forgive_repeats"},
+    "_rewrite.module": {"_rewrite.runtime.module": "Rewritten", **_REPEATS},
+    "_rewrite.runtime.module": _REPEATS,
     "_rewrite.partial": {"_rewrite.partial": "_Partial=_Bind"},
     "_rewrite.portable": {"_portable": "_make"},
     "_rewrite.rules": {"_edits.rules": "Rule"},

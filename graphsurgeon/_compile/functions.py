@@ -110,7 +110,7 @@ class _BackwardReader:
             ):
                 raise Impure(f"assigns to `{name}`")
             if kind != "EXTENDED_ARG":
-                loaded = name[-1] if kind.endswith("FAST") and type(name) is tuple else name
+                loaded = name[-1] if "FAST" in kind and type(name) is tuple else name
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:

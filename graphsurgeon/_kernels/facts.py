@@ -55,7 +55,7 @@ class Facts:
         self.training: Argument | bool = places.get("training", has_statistics and "_no_" not in op.name())
         written = [places[a.name] for a in arguments if a.alias_info is not None and a.alias_info.is_write]
         self.secret_write = packet in _OVERWRITES  # Its results are new memory all the same.
-        written += [places[_OVERWRITES[packet]]] if self.secret_write else []
+        written += [places[_OVERWRITES[packet]]] if packet is not None and self.secret_write else []
         self.writes = [place for place in written if place not in self.statistics]
         self.has_effects = bool(self.writes or self.statistics or self.random)
 

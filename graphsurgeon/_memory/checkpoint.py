@@ -37,7 +37,8 @@ _MARGIN = 0.002  # Of the budget, for scalars and other small things that the lo
 def checkpoint(fn: Callable[..., Tree], *, budget: float | str, strict: bool = True) -> nn.Module:
     """A module that computes what `fn` does, and recomputes in backward just enough to stay within a memory budget.
 
-    Results, gradients of every order, buffers and random state are eager's, bit for bit. `fn` runs once at each call.
+    Results, gradients of every order, buffers and random state are eager's, bit for bit wherever two eager runs agree
+    so. `fn` runs once at each call.
 
     Args:
         fn: A module, or any callable. Include the loss, so that the budget covers it.
@@ -93,6 +94,7 @@ class _Checkpoint(Engine):
     """It runs the user's code at every call, so it has plans in place of variants and guards."""
 
     name = "gs.checkpoint"
+    serves_methods = True
 
     def __init__(self, fn: Callable[..., Tree], budget: float, strict: bool) -> None:
         super().__init__(fn)

@@ -43,6 +43,7 @@ def report_of(log: Log, planner: DropPlanner, chosen: Forecast, budget: float) -
         recomputed[kernel.module]["kernels"] += 1
         recomputed[kernel.module]["flops"] += kernel.flops
     return MemoryReport(
+        served_by="plan",
         changed=[f"recomputes {row['kernels']} kernels of `{path or 'the call'}`" for path, row in recomputed.items()],
         plain_bytes=planner.plain.peak,
         peak_bytes=chosen.peak,

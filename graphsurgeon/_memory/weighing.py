@@ -39,15 +39,15 @@ def peak_of(work: Callable[[], Any], device: torch.device) -> int:
     if is_host(device):
         if (allocations := _torch.cpu_allocations(work)) is not None:
             return max(itertools.accumulate(allocations, initial=0))
-    elif before := _allocated_so_far(device):
+    elif before := allocated_so_far(device):
         work()
-        return _allocated_so_far(device) - before
+        return allocated_so_far(device) - before
     with _Results() as results:  # Nothing tells of workspaces.
         work()
     return results.bytes
 
 
-def _allocated_so_far(device: torch.device) -> int:
+def allocated_so_far(device: torch.device) -> int:
     """Zero if the allocator does not count, like that of MPS on torch 2.11, or CUDA's `cudaMallocAsync`."""
     with contextlib.suppress(RuntimeError, ValueError):
         return torch.accelerator.memory_stats(device).get("allocated_bytes.all.allocated", 0)

@@ -24,6 +24,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.cost import count_flops
+from graphsurgeon._memory.weighing import allocated_so_far
 
 Work = Callable[[], Tree]
 _Result = tuple[Tree, list[torch.Tensor]]  # A template and its tensors.
@@ -216,6 +217,8 @@ def _peak_bytes(work: Work, clock: Clock) -> int | None:
         changes = _torch.cpu_allocations(work)
         return None if changes is None else max(itertools.accumulate(changes, initial=0))
     clock.wait()
+    if not allocated_so_far(clock.device):  # This allocator keeps no statistics.
+        return None
     before = torch.accelerator.memory_allocated(clock.device)
     torch.accelerator.reset_peak_memory_stats(clock.device)
     work()

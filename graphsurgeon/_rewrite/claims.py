@@ -45,10 +45,9 @@ class Unverified:
         self._claims = list(zip(checks, tensors[::2], tensors[1::2], strict=True))
         flags = [check.flag(new.detach(), old.detach()) for check, new, old in self._claims]
         self._flag = flags[0] if len(flags) == 1 else torch.stack([flag.to(flags[0].device) for flag in flags]).any()
-        self.is_read = False
 
     def __call__(self) -> None:
-        claims, self._claims, self.is_read = self._claims, [], True
+        claims, self._claims = self._claims, []
         if claims and bool(self._flag):
             for check, new, old in claims:
                 check(new, old)

@@ -53,6 +53,7 @@ class _Bind(Engine):
     """The engine of `gs.partial`: it adds the bound arguments, and parts their work from that of each call."""
 
     name = "gs.partial"
+    stands_in = False
 
     def __init__(self, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(fn)

@@ -92,7 +92,7 @@ class _Half(Engine):
     """What the two engines of `gs.split` share: the sites of the cut, and example calls to trace."""
 
     name = "gs.split"
-    needs_graph = True
+    needs_graph, stands_in = True, False
 
     def __init__(self, fn: Callable[..., Tree], at: Site, examples: _Examples) -> None:
         super().__init__(fn)

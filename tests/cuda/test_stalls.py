@@ -26,7 +26,7 @@ def reads_by(action):
 @pytest.mark.parametrize("kind", ["optimize", "compile", "partial", "optimize with claims", "compile with claims"])
 def test_a_warm_step_reads_nothing_but_one_flag_for_its_claims(kind, device):
     net = nn.Sequential(mlp(4, 4, 4), nn.BatchNorm1d(4), nn.Dropout()).to(device)
-    context, x = torch.randn(2, 3, 4, device=device)
+    context, x = (torch.randn(3, 4, device=device) for _ in range(2))
 
     def loss(context, x):
         return (

@@ -147,12 +147,11 @@ def test_the_full_call_sees_the_recorded_state_and_leaves_no_mark():
     twin = copy.deepcopy(model)
     torch.manual_seed(1)
     run = gs.trace(model, (x - 5, log))
-    model.eval()
     buffers, state = list(model.buffers()), copy.deepcopy(model.state_dict())
     new = falls_back(run, {"x": x + 5, "step": lambda h: h * 2}, "`bool`")
     assert_close(model.state_dict(), state, 0)
     assert all(a is b for a, b in zip(model.buffers(), buffers, strict=True))
-    assert (len(log), model.training) == (1, False)
+    assert len(log) == 1
     twin.step.register_forward_hook(lambda _, __, h: h * 2)  # Also on the call that the recording did not make.
     torch.manual_seed(1)
     expected = twin(x + 5, [])

@@ -51,7 +51,7 @@ class Engine(Private):
 
     name = ""
     needs_graph = False  # Otherwise `plain` gives the same result.
-    stands_in = property(lambda self: self.name not in ("gs.partial", "gs.split"))
+    stands_in = True  # Whether the module takes `fn`'s arguments, and stands for all of it.
     serves_methods = False  # Whether it also serves the calls of `fn` that `fn`'s own methods make.
     repayment = 0.05
 
@@ -181,7 +181,7 @@ class Engine(Private):
             return self._fall_back(self._why_retracing(None, None), args, kwargs)
         else:
             reason = "calls the original until this shape has come back; the graphs are those of the last traced shape"
-            self.report = dataclasses.replace(kin.report, changed=[], refused=[reason])
+            self.report = dataclasses.replace(kin.report, changed=[], refused=[reason], served_by="original")
         return self.plain(*args, **kwargs)
 
     def graph_for(
@@ -232,6 +232,7 @@ class Engine(Private):
             variant = Variant(dry.state, template, self.compile(dry, report), report)
             if variant.run is None:
                 return variant
+            report.served_by = "graph"
             dry.recording.drop_values()
             dry = self.trace(args, kwargs, after_failure)
             if (where := variant.difference(dry, same_inputs=True)) is None:

@@ -16,8 +16,7 @@ from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._rewrite.runtime import forwards
 from graphsurgeon._rewrite.runtime.engine import Engine
 from graphsurgeon._rewrite.runtime.forwards import signature_of
-from graphsurgeon._rewrite.runtime.repeats import drop_repeats as _drop_repeats
-from graphsurgeon._rewrite.runtime.repeats import forgive_repeats as _forgive_repeats
+from graphsurgeon._rewrite.runtime.repeats import drop_repeats, forgive_repeats
 from graphsurgeon._rewrite.runtime.variant import RewriteReport
 from graphsurgeon._tape.names import EDITS, reachable
 
@@ -58,8 +57,8 @@ class Rewritten(nn.Module):
             for child in (*_torch.tables(own.get(EDITS, merged))[2].values(), *_torch.tables(edits)[2].values()):
                 merged.add_module(str(len(_torch.tables(merged)[2])), child)
             own[EDITS] = merged
-        self.register_state_dict_post_hook(_drop_repeats)
-        self.register_load_state_dict_post_hook(_forgive_repeats)
+        self.register_state_dict_post_hook(drop_repeats)
+        self.register_load_state_dict_post_hook(forgive_repeats)
         forwards.install(self, Rewritten.forward)
         self._keep_children_alike()
 
@@ -223,7 +222,7 @@ class Rewritten(nn.Module):
                 if EDITS in self._modules and EDITS not in children and not isinstance(original, nn.Sequential):
                     children[EDITS] = self._modules[EDITS]
                     stack.callback(children.pop, EDITS, None)
-                    stack.enter_context(original.register_state_dict_post_hook(_drop_repeats))
+                    stack.enter_context(original.register_state_dict_post_hook(drop_repeats))
                 result = run(*args, **kwargs)
             return self if result is original else self._gs_engine.handed_out(result, f"`{bound.__name__}`")
 
