@@ -39,7 +39,10 @@ def outcome(fn, parameters, *args, order=1, **kwargs):
     for remaining in reversed(range(order)):
         level = [each for each in level if each is not None and each.requires_grad]
         if level:
-            loss = sum((each * torch.linspace(-1, 2, each.numel()).view(each.shape)).sin().sum() for each in level)
+            loss = sum(
+                (each * torch.linspace(-1, 2, each.numel(), device=each.device).view(each.shape)).sin().sum().real
+                for each in level
+            )
             level = torch.autograd.grad(loss, parameters, create_graph=remaining > 0, allow_unused=True)
             found += level
     return found

@@ -38,3 +38,10 @@ def test_sft_keeps_to_a_budget(tmp_path, lora):
     assert small.gs_report.recomputed
     with pytest.raises(gs.GraphSurgeonError, match="cannot stay within"):
         _sft(gs.checkpoint(llama(tmp_path), budget="1kB"), tmp_path, lora)
+
+
+def test_sft_refuses_an_edit_of_the_head_that_it_never_calls(tmp_path):
+    edited = gs.rewrite(llama(tmp_path), gs.insert_after("lm_head", lambda out: 2 * out))
+    edited(torch.tensor([[3, 4]]))
+    with pytest.raises(gs.GraphSurgeonError, match="Cannot edit `lm_head`"):
+        _sft(edited, tmp_path)
