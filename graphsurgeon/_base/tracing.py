@@ -10,11 +10,18 @@ class _ThisThread(threading.local):
 
     recorder: Any = None
     reach: Any = None  # What the dry run in progress can read.
+    sharing: Any = None  # The call in progress whose rows are shared.
     keeps_values = False  # Whether a sparse derivative is in progress, which holds every value of its call.
     editors: tuple[Any, ...] = ()  # Those of the rewritten modules whose original code is running, outermost first.
 
 
 local = _ThisThread()
+
+
+def unshare(value: object) -> None:
+    """Make the tensors in it ordinary, in place, if their rows are shared. A recording needs their memory."""
+    if local.sharing is not None:
+        local.sharing.made_whole("a recording", "it needs ordinary tensors", value)
 
 
 def escape_any_trace(what: str) -> None:

@@ -17,8 +17,8 @@ from graphsurgeon._kernels.graph import Step, Value, outputs_of, values_in
 class Alongside(NamedTuple):
     """How a kernel's operands line up with its results."""
 
-    shapes: list[Shape]  # Of the results.
-    apart: list[int]  # The dimensions that it treats apart. They are the same in every result that has elements.
+    shapes: list[Shape]  # Of the results. It is () for one that the first operand does not reach.
+    apart: list[int]  # The dimensions that it treats apart. They are the same in every other result.
     operands: list[dict[int, int]]  # For those of them that an operand runs along: its own dimension.
 
 
@@ -50,17 +50,21 @@ def alongside(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> Alon
     known = Known()
     known.free.update({value: everything(value) for value in step.inputs})
     links = [link for link in rule_for(step)(step, known) if type(link[0]) is Value and link[0].size and link[1].size]
+    step.outputs = [
+        out for out in step.result if out is step.out or (step.inputs[0], out) in [link[:2] for link in links]
+    ]
+    links = [link for link in links if link[1] in step.outputs]
     found = {dim: _along(step, links, dim, step in known.bounds) for dim in range(step.out.ndim)}
     apart = {dim: sources for dim, sources in found.items() if sources}
     operands = [{dim: own[value] for dim, own in apart.items() if value in own} for value in step.inputs]
-    return Alongside([value.shape for value in step.outputs], list(apart), operands)
+    return Alongside([value.shape if value in step.outputs else () for value in step.result], list(apart), operands)
 
 
 def _along(step: Step, links: list[Any], dim: int, is_loose: bool) -> dict[Value, int]:
     """The inputs that run along a dimension of the results, each with its own. Empty if the op mixes along it."""
     found: dict[Value, int | None] = {}
     size = step.out.shape[dim]
-    if any([out.size > 0 and out.shape[dim : dim + 1] != (size,) for out in step.outputs]):
+    if any([out.shape[dim : dim + 1] != (size,) for out in step.outputs]):
         return {}
     for source, _, *relations in links:
         own: int | None = dim

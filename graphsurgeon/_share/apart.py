@@ -1,7 +1,6 @@
 """Ops that treat rows apart. Two rows of a result are equal if those of all its operands are."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._elements.alongside import Alongside, alongside
 from graphsurgeon._share.batch import Batch, Operand
 from graphsurgeon._share.kernel import Kernel, mapped, rule
+from graphsurgeon._share.layouts import dense_strides
 from graphsurgeon._share.partitions import READS_PADDING, SKIPPED, NeedsWhole, Partition, downloaded
 from graphsurgeon._share.rows import Axis, Rows, Selection, Shape, compact_shape, in_front
 
@@ -171,14 +171,17 @@ def derived(kernel: Kernel) -> Tree:
 
 def run_apart(kernel: Kernel, found: Alongside) -> Tree:
     tensors, partition, axes = aligned(kernel.batch, kernel.operands, found.operands, found.shapes[0], found.apart)
-    replaced = {"N": tensors[0].shape[0]} if kernel["N"] is not None else {}  # Group norm repeats the batch size.
+    replaced = (
+        {"N": tensors[0].shape[0]} if kernel["N"] is not None else {}
+    )  # Group norm repeats the batch size, and wants no gaps.
     if replaced:
-        tensors[0] = tensors[0].contiguous()
+        like = tensors[0]
+        tensors[0] = like.new_empty_strided(like.shape, dense_strides(like.shape, kernel.given[0].stride())).copy_(like)
     result, shapes = kernel.run(tensors, partition, **replaced), iter(found.shapes)
 
     def held(data: Tensor) -> Any:
         shape = next(shapes)
-        if not math.prod(shape):
+        if not shape:
             return data
         if list(data.shape) != compact_shape(shape, axes, partition):
             raise NeedsWhole("its sizes depend on the batch")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphsurgeon import _torch
+from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, user_line
 from graphsurgeon._kernels.cost import cost_of
@@ -30,13 +30,6 @@ from graphsurgeon._share.shared import Cell, Shared, made_ordinary, standing_for
 from graphsurgeon._torch import wrappers
 
 
-class _ThisThread(threading.local):
-    call: Call | None = None
-
-
-current = _ThisThread()
-
-
 class Call(TorchFunctionMode):
     """It is on while the user's code runs, and again while backward runs a checkpointed block of that."""
 
@@ -49,17 +42,17 @@ class Call(TorchFunctionMode):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        outer, live = current.call, self.dispatcher.live
+        outer, live = local.sharing, self.dispatcher.live
         self.dispatcher.live = weakref.WeakValueDictionary()
         try:
-            current.call = self
+            local.sharing = self
             with self:
                 yield
             with _torch.no_function_modes():  # After an error or in backward, that waits for a tensor's first use.
                 if self.batch.tally.is_open:
                     self._finish([tensor for tensor in self.dispatcher.live.values() if type(tensor) is Shared])
         finally:
-            current.call, self.dispatcher.live = outer, live
+            local.sharing, self.dispatcher.live = outer, live
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tree:
         kwargs, (name, kind) = kwargs or {}, kind_of(func)
@@ -73,7 +66,7 @@ class Call(TorchFunctionMode):
             return self._on_shared(func, name, kind, args, kwargs, len(set(types)) > 1 + (Tensor in types))
         if kind is Kind.WRITES and torch.is_inference_mode_enabled() and args and isinstance(args[0], Tensor):
             self.batch.uncounted_writes[_torch.storage_id(args[0])] += 1
-        if kind is not Kind.WRITES and not _torch.in_custom_function():
+        if kind is not Kind.WRITES and local.recorder is None and not _torch.in_custom_function():
             with _torch.no_function_modes():
                 seeded = self.seeds.start(kind, args, kwargs)
             if seeded is not None:
@@ -165,10 +158,10 @@ def ordinary(tensor: Shared) -> Tensor:
         return tensor
     with _torch.no_function_modes():
         memory, result = tensor.cell.memory, made_ordinary(tensor)
-        if memory.is_leaf and result.requires_grad and type(result) is Tensor:
-            result.__class__ = kept.FormerLeaf
         if (memory.is_read or memory.is_leaf) and result.requires_grad:
-            kept.mark_bypassed(result)
+            kept.BYPASSED.add(result)
+        if memory.is_leaf and result.requires_grad:
+            kept.FORMER_LEAVES.add(result)
         return result
 
 
@@ -186,9 +179,9 @@ def _unseen(op: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
     facts = FACTS.of(op)
     with _torch.no_function_modes(), wrappers.Layers.now().with_autograd().entered():
         tensors = list(leaves((*args, *kwargs.values()), Tensor))
-        if current.call is not None:
+        if local.sharing is not None:
             values = [tensor.cell.get() for tensor in tensors if type(tensor) is Shared]
-            current.call.dispatcher.ends(facts.name, "native code calls it", values)
+            local.sharing.dispatcher.ends(facts.name, "native code calls it", values)
         given = {id(t.cell.settled()): t for t in tensors if type(t) is Shared}
         has_history = torch.is_grad_enabled() and any([t.cell.get().requires_grad for t in given.values()])
         if has_history and facts.writes and (type(args[0]) is not Shared or facts.writes[0][0]):
@@ -207,8 +200,8 @@ def hidden(tensor: Tensor) -> Tensor:
     if not _torch.is_dense(tensor):
         return tensor
     shared = standing_for(tensor)
-    if current.call is not None:
-        current.call.dispatcher.live[id(shared)] = shared
+    if local.sharing is not None:
+        local.sharing.dispatcher.live[id(shared)] = shared
     return shared
 
 

@@ -21,12 +21,12 @@ from graphsurgeon._share import attention, indexing, views  # noqa: F401
 from graphsurgeon._share.apart import derived, pointwise
 from graphsurgeon._share.batch import Batch
 from graphsurgeon._share.kernel import RULES, Deferred, Kernel, Pending, Value, leaves, mapped, whole
-from graphsurgeon._share.layouts import is_pointwise, layouts_of_view, strides_of_new
+from graphsurgeon._share.layouts import is_pointwise, laid_out, layouts_of_view, strides_of_new
 from graphsurgeon._share.partitions import NeedsWhole
 from graphsurgeon._share.report import End
 from graphsurgeon._share.rows import Rows
 from graphsurgeon._share.scores import on_scores
-from graphsurgeon._share.shared import Cell, Shared, laid_out, standing_for
+from graphsurgeon._share.shared import Cell, Shared, standing_for
 from graphsurgeon._share.writes import write
 from graphsurgeon._torch.wrappers import Layers, is_cast
 
@@ -207,15 +207,20 @@ class Dispatcher(_torch.KernelMode):
 
     def _view_in_place(self, facts: Facts, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Tensor:
         """Such as `squeeze_`. The tensor becomes the view that `squeeze` gives."""
-        if facts.name not in ("squeeze", "unsqueeze", "t", "transpose"):
+        tensor = args[0]
+        if facts.name == "as_strided" and _same_layout(tensor, *args[1:], **kwargs):
+            tensor.cell.strides = tuple(args[2])
+            view = torch.empty_strided(tensor.shape, args[2], device="meta")
+        elif facts.name in ("squeeze", "unsqueeze", "t", "transpose", "as_strided"):
+            overload = "int" if facts.name == "transpose" else facts.op.__name__.partition(".")[2]
+            op = getattr(getattr(torch.ops.aten, facts.name), overload)
+            view = self._shared(FACTS.of(op), args, kwargs, tensors)
+            tensor.cell = (view if type(view) is Shared else standing_for(view)).cell
+        else:
             raise GraphSurgeonError(
-                f"gs.share cannot change a tensor's memory in place inside `{self._function}` ({user_line()}). Pass it "
-                "a tensor that is not shared, or call the original module."
+                f"gs.share cannot give a tensor other memory inside `{self._function}` ({user_line()}). Pass it a "
+                "tensor that is not shared, or call the original module."
             )
-        overload = "int" if facts.name == "transpose" else facts.op.__name__.partition(".")[2]
-        op = getattr(getattr(torch.ops.aten, facts.name), overload)
-        view, tensor = self._shared(FACTS.of(op), args, kwargs, tensors), args[0]
-        tensor.cell = (view if type(view) is Shared else standing_for(view)).cell
         with _torch.no_dispatch_modes(), _torch.bare_kernels():
             tensor.as_strided_(view.shape, view.stride(), 0)
         return tensor
@@ -223,6 +228,12 @@ class Dispatcher(_torch.KernelMode):
 
 _NO_REPEATS = "its operands differ between the copies, or have a gradient for each"
 _KEPT_TOGETHER = {"linear", "matmul", "scaled_dot_product_attention"}  # The composite ops that have rules.
+
+
+def _same_layout(tensor: Tensor, shape: list[int], strides: list[int], storage_offset: int | None = None) -> bool:
+    """The strides of dimensions of size one say only which memory format the tensor claims."""
+    steps = zip(shape, strides, tensor.stride(), strict=False)
+    return storage_offset is None and list(tensor.shape) == shape and all([n == 1 or a == b for n, a, b in steps])
 
 
 def _copy_of(cell: Cell) -> Tensor:

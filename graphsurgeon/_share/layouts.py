@@ -75,3 +75,11 @@ def _view_layouts(facts: Facts, layout: Layout, dtype: torch.dtype, args: Any, k
                 continue
             return [(tuple(tensor.shape), tensor.stride()) for tensor in leaves(made)]
     return []
+
+
+def laid_out(tensor: Tensor, strides: Shape) -> Tensor:
+    """As an op's result: no view, whose hooks a write in place would drop."""
+    shape, is_view = tuple(tensor.shape), _torch.view_base(tensor) is not None
+    if order_of(shape, tensor.stride()) == order_of(shape, strides) and not (is_view and tensor.requires_grad):
+        return tensor.detach() if is_view else tensor
+    return tensor.new_empty_strided(shape, dense_strides(shape, strides)).copy_(tensor)

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from graphsurgeon import _torch
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
+from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._share.call import Call, current, hidden
-from graphsurgeon._share.kernel import mapped, whole
+from graphsurgeon._share.call import Call, hidden
+from graphsurgeon._share.kernel import Pending, mapped, whole
 from graphsurgeon._share.rows import Rows
 from graphsurgeon._share.shared import Cell, Shared
 from graphsurgeon._torch import wrappers
@@ -35,11 +36,11 @@ def _install() -> None:
         caller = sys._getframe(1)
         while caller.f_back is not None and caller.f_globals["__name__"].startswith("graphsurgeon."):
             caller = caller.f_back
-        if current.call is None or not caller.f_globals["__name__"].startswith("torch.nn.modules."):
+        if local.sharing is None or not caller.f_globals["__name__"].startswith("torch.nn.modules."):
             return has_torch_function(tensors)
         if caller.f_code is nn.TransformerEncoder.forward.__code__:
             tensors = [each for each in tensors if type(each) is not Shared]
-        with _torch.without_function_mode(current.call):
+        with _torch.without_function_mode(local.sharing):
             return has_torch_function(tensors)
 
     def function_starts(ctx: Any, *args: Any) -> None:
@@ -48,6 +49,7 @@ def _install() -> None:
 
     _patches.set(torch.overrides, "has_torch_function", has_other_torch_function)
     _patches.set(_torch.BackwardCFunction, "__init__", function_starts)
+    _patches.set(*wrappers.TRACKER_HOOK, _on_rows(getattr(*wrappers.TRACKER_HOOK)))
     _patches.set(*wrappers.checkpoint_patch(_on_the_same_rows))
     _patches.undo.append(_wrapped.clear)
 
@@ -55,9 +57,17 @@ def _install() -> None:
 _patches = MonkeyPatches(_install)
 
 
+def _on_rows(register: Callable[..., Any]) -> Callable[..., Any]:
+    def on_rows(tensors: Iterable[Tensor], hook: Callable[..., None]) -> Any:
+        values = [each.cell.get() if type(each) is Shared else each for each in tensors]
+        return register([v.data if isinstance(v, Rows) else v for v in values if not isinstance(v, Pending)], hook)
+
+    return on_rows
+
+
 def _function_starts(ctx: Any) -> None:
     """`apply` has made its context, under the caller's grad mode, and is about to look up `forward`."""
-    if (call := current.call) is None:
+    if (call := local.sharing) is None:
         return
     function, call.had_grad = _torch.function_of(ctx), torch.is_grad_enabled()
     with _patches.lock:
@@ -74,7 +84,7 @@ def _applied_again(function: Any, forward: Callable[..., Tree]) -> Callable[...,
 
     @functools.wraps(forward)
     def again(*args: Any, **kwargs: Any) -> Tree:
-        call = current.call
+        call = local.sharing
         if call is None or not any([type(each) is Shared for each in (*args, *kwargs.values())]):
             return forward(*args, **kwargs)
         is_context = bool(args) and isinstance(args[0], _torch.BackwardCFunction)
@@ -117,7 +127,7 @@ def _passed_through(call: Call, function: Any, args: Any) -> Tree:
 
 def _on_the_same_rows(block: wrappers.Block, args: tuple[Any, ...]) -> tuple[wrappers.Block, tuple[Any, ...]]:
     """The checkpoint keeps only the distinct rows of its inputs, and the block runs again as part of the same call."""
-    if (call := current.call) is None:
+    if (call := local.sharing) is None:
         return block, args
     call.has_checkpoints, has_started, kept, forms = True, call.seeds.has_started, list(args), {}
     with _torch.no_function_modes():

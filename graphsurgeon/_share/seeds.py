@@ -60,7 +60,7 @@ class Seeds:
             given = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
             if len(given) < 2 or not torch.is_grad_enabled() or not any([each.requires_grad for each in given]):
                 return None
-        raw = [each for each in args if self.is_raw(each) and each.is_floating_point() and each.ndim > 1]
+        raw = [each for each in args if self.is_raw(each) and _is_inexact(each) and each.ndim > 1]
         if not raw or (kind is Kind.OPS and any([each.requires_grad and not each.is_leaf for each in given])):
             return None
         tensor = max(raw, key=Tensor.numel)
@@ -83,6 +83,10 @@ class Seeds:
         rows = Rows(batch.rows_of(tensor, axes, partition), partition, axes, tuple(tensor.shape))
         rows.deferred = Given(tensor) if partition.skips else None
         return tensor, rows
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _convolves(args: Any) -> bool:

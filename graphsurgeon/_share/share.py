@@ -15,7 +15,7 @@ from graphsurgeon._rewrite.runtime.engine import Engine
 from graphsurgeon._rewrite.runtime.forwards import signature_of
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._share.batch import Batch
-from graphsurgeon._share.call import Call, current
+from graphsurgeon._share.call import Call
 from graphsurgeon._share.partitions import Labels, downloaded
 from graphsurgeon._share.patches import during
 from graphsurgeon._share.report import End, ShareReport, report_of
@@ -78,7 +78,7 @@ class _Share(Engine):
         return None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        if local.recorder is not None or current.call is not None:  # The trace, or the outer call, sees its work.
+        if local.recorder is not None or local.sharing is not None:  # The trace, or the outer call, sees its work.
             return self.fn(*args, **kwargs)
         if _is_decoding((*args, *kwargs.values())):
             self._step_aside("the call adds one token to each sequence")

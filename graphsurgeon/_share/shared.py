@@ -11,8 +11,8 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._share.kernel import Value, whole
-from graphsurgeon._share.layouts import dense_strides
-from graphsurgeon._share.rows import Shape, order_of
+from graphsurgeon._share.layouts import laid_out
+from graphsurgeon._share.rows import Shape
 from graphsurgeon._torch import wrappers
 
 
@@ -65,14 +65,6 @@ class Cell:
         value = self.get()
         assert isinstance(value, Tensor)
         return value
-
-
-def laid_out(tensor: Tensor, strides: Shape) -> Tensor:
-    """As an op's result: no view, whose hooks a write in place would drop."""
-    shape, is_view = tuple(tensor.shape), _torch.view_base(tensor) is not None
-    if order_of(shape, tensor.stride()) == order_of(shape, strides) and not (is_view and tensor.requires_grad):
-        return tensor.detach() if is_view else tensor
-    return tensor.new_empty_strided(shape, dense_strides(shape, strides)).copy_(tensor)
 
 
 class Shared(Tensor):

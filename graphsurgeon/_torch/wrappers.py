@@ -1,11 +1,13 @@
 """Private names for tensors without elements, and for meeting their ops above autograd."""
 
 import functools
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
+import torch.utils.module_tracker
 from torch import Tensor
 
 from graphsurgeon._torch import OpOverload, become
@@ -84,11 +86,16 @@ def turn_into(tensor: Tensor, other: Tensor) -> bool:
 
 
 def only_orders_work(function: object) -> bool:
-    """Whether it is a hook or a custom Function of FSDP's, which passes gradients on without reading them."""
+    """Whether it is a hook or a custom Function that reads no gradient: FSDP's, or a FLOP counter's."""
+    if getattr(function, "__qualname__", "").startswith("register_multi_grad_hook."):
+        callers = (frame.f_globals for frame, _ in traceback.walk_stack(None))
+        return any(each is vars(torch.utils.module_tracker) for each in callers)
     function = getattr(function, "func", function)
     return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp.")
 
 
+# By this `FlopCounterMode` and its kin learn that backward has reached a module. They read no gradient.
+TRACKER_HOOK = torch.utils.module_tracker, "register_multi_grad_hook"
 _CHECKPOINT = "_checkpoint_without_reentrant_generator"
 Block = Callable[..., Any]
 Rebind = Callable[[Block, tuple[Any, ...]], tuple[Block, tuple[Any, ...]]]

@@ -206,7 +206,7 @@ _straight = StraightThrough.apply
 
 
 def _scripted(h):
-    return torch.jit.CompilationUnit("def f(h):\n    return h.sin() * h + 1").f(h)
+    return torch.jit.CompilationUnit("def f(h):\n    return h.sin() * h + 1\n").f(h)
 
 
 def _in_a_thread(h):

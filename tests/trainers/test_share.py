@@ -66,8 +66,7 @@ def test_lm_eval_gives_the_same_scores(tmp_path):
     choices = [(row["prompt"], row[key] + " w1") for row in _pairs()[:4] for key in ("chosen", "rejected")]
     requests = [instance.Instance("loglikelihood", {}, choice, 0) for choice in choices]
     scores = [
-        harness.HFLM(each, tokenizer=tokenizer(), batch_size=8).loglikelihood(requests)
-        for each in (shared, model)
+        harness.HFLM(each, tokenizer=tokenizer(), batch_size=8).loglikelihood(requests) for each in (shared, model)
     ]
     torch.testing.assert_close(*(torch.tensor(each) for each in scores))
     assert shared.gs_report.flops < 0.65 * shared.gs_report.plain_flops

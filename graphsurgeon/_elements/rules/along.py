@@ -140,7 +140,8 @@ def _batch_norm(step: Step, known: Known) -> Iterator[Link]:
     )
     for statistic in step.outputs[1:]:
         if statistic.shape == source.shape[1:2]:
-            yield source, statistic, mapped(source, [1])
+            yield (source, statistic, mapped(source, [1])) if is_training(step) else (running[0], statistic)
+            yield from [] if is_training(step) else [(running[1], statistic)]
             yield statistic.parent, statistic
 
 

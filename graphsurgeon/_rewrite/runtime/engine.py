@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from graphsurgeon._base import tree
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import collector_paused
-from graphsurgeon._base.tracing import local
+from graphsurgeon._base.tracing import local, unshare
 from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
 from graphsurgeon._guards.reach import Private
@@ -123,11 +123,12 @@ class Engine(Private):
     @interruptible
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         args, kwargs, extra = self.arguments(args, kwargs)
-        if local.recorder is not None or local.editors:
-            if not self.needs_graph:  # Let the outer trace or edit see the modules.
+        if local.recorder is not None or local.editors or local.sharing is not None:
+            if not self.needs_graph:  # Let the outer trace, edit or sharing see the modules.
                 return self.plain(*args, **kwargs)
             if local.editors:
                 raise GraphSurgeonError(f"Edits cannot reach inside the result of {self.name}. Apply them first.")
+        unshare((args, kwargs))
         template, tensors = tree.flatten((args, kwargs))
         key = (call_key(template, tensors), extra)
         self._debt = max(0.0, self._debt - self.repayment)
