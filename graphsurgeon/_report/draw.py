@@ -23,6 +23,7 @@ from graphsurgeon._report.simplify import height, with_blocks, without_views
 from graphsurgeon._report.sketch import Drawable, Sketch, autograd_sketch, run_sketch
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._run.run import Run
+from graphsurgeon._share.report import ShareReport
 from graphsurgeon._tape.grammar import fits, unknown
 from graphsurgeon._tape.graph import Graph
 
@@ -50,8 +51,8 @@ def draw(
 ) -> graphviz.Digraph:
     """Draw a run or its graph, a rewritten module before and after, or the autograd graph behind some tensors.
 
-    The results of `gs.dependencies` and `gs.influence` become heat maps, that of `gs.tcav` a bar chart, and that of
-    `gs.checkpoint` plots of its memory.
+    The results of `gs.dependencies` and `gs.influence` become heat maps, that of `gs.tcav` a bar chart, that of
+    `gs.checkpoint` plots of its memory, and that of `gs.share` the tree of its latest batch's shared prefixes.
 
     The result shows itself in a notebook. No system Graphviz is needed.
 
@@ -75,15 +76,13 @@ def draw(
             'open file or a buffer, write file.write(gs.draw(run).pipe("png")).'
         )
     is_page = path is not None and Path(path).suffix.lower() == ".html"
-    picture = _chart(thing)
+    picture = chart = _chart(thing, max_nodes)
     if picture is None:
         sketches, budget = _sketches(thing, params, show_saved, max_nodes, depth is None and not expand)
         picture = _compose(thing, sketches, budget, depth, _matcher(expand, sketches), color_by)
     elif color_by is not None:
         raise GraphSurgeonError("`color_by` is for graphs, and this is drawn as a chart. Leave it out.")
-    elif is_page:
-        raise GraphSurgeonError("A page is for graphs, and this is drawn as a chart. End the path in .svg or .png.")
-    if path is not None and is_page:
+    if path is not None and is_page and chart is None:
         from graphsurgeon._report.page import page_html
         from graphsurgeon._report.picture import save
 
@@ -93,13 +92,16 @@ def draw(
     return picture
 
 
-def _chart(thing: Drawable) -> Picture | None:
+def _chart(thing: Drawable, max_nodes: int | None) -> Picture | None:
     from graphsurgeon._report.bars import bar_chart
     from graphsurgeon._report.heat_map import heat_maps
     from graphsurgeon._report.memory_plots import memory_plots
+    from graphsurgeon._report.prefix_tree import prefix_tree
 
     if isinstance(report := thing.gs_report if isinstance(thing, Rewritten) else thing, MemoryReport):
         return memory_plots(report)
+    if isinstance(report, ShareReport):
+        return prefix_tree(report, max_nodes)
     if isinstance(thing, Concepts):
         return bar_chart(thing)
     if isinstance(thing, Dependencies):

@@ -13,6 +13,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.compare import default_tolerance, difference
 from graphsurgeon._replay.held import Held
+from graphsurgeon._report.repeated_rows import repeated_rows
 from graphsurgeon._report.step_work import StepWork, step_work
 from graphsurgeon._rewrite.claims import claims_of
 from graphsurgeon._rewrite.flow import Flow
@@ -35,7 +36,8 @@ def find_savings(
     held: Held, sites: Sites, inputs: dict[int, list[Tensor]], flops: dict[int, int]
 ) -> tuple[list[Row], StepWork | None]:
     """`inputs` has the input tensors of each costly node. Also gives the whole step's work, if advice needed that."""
-    found, step = list(_independent_work(held.tape, sites, flops)), None
+    found, step = [finding for finding in _independent_work(held.tape, sites, flops) if finding[2]], None
+    total = sum(flops.values())
     if not (held.changes or held.weights):  # A rewrite is of the original call, and these values are of a changed one.
         flow, assumed = Flow(held.tape, held.values, held.results), list["Site"]()
         shared = [finding for finding in _shared_work(flow, sites, inputs, flops, assumed) if finding[2]]
@@ -44,18 +46,19 @@ def find_savings(
                 shared, step, step_work(flow, claims_of(sites, assumed)) if assumed else None, assumed
             )
         found += shared
-    total = sum(flops.values())
+        if (rows := repeated_rows(held, total)) is not None:
+            found.append(("rows", *rows, "gs.share(fn)"))
     return [
         {
             "kind": kind,
             "description": description,
             "flops": saved,
             "share": saved / (step.flops if step and kind == "step" else total),
-            "step_share": step and saved / step.flops,
+            # Shared rows save as much of backward as of forward.
+            "step_share": step and saved / (total if kind == "rows" else step.flops),
             "call": call,
         }
         for kind, description, saved, call in found
-        if saved
     ], step
 
 

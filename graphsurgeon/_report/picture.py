@@ -17,6 +17,7 @@ _Path = str | os.PathLike[str]
 
 _FORMATS = ("svg", "png", "pdf")
 _FONT = "Helvetica"
+_PAGE = b'<!DOCTYPE html>\n<meta charset="utf-8">\n<title>graphsurgeon</title>\n'
 _lock = threading.Lock()
 
 
@@ -123,6 +124,9 @@ class Picture(graphviz.Digraph):
     def write(self, path: _Path) -> None:
         file = Path(path)
         suffix = file.suffix.lower().removeprefix(".")
+        if suffix == "html":
+            svg = self._rendered("svg")
+            return save(file, _PAGE + svg[svg.index(b"<svg") :])
         if suffix not in (*_FORMATS, "dot", "gv"):
             raise GraphSurgeonError(
                 f"Cannot tell a format from {file.name!r}. End it in .svg, .png, .pdf, .dot or .html."
