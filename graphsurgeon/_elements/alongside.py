@@ -50,9 +50,8 @@ def alongside(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> Alon
     known = Known()
     known.free.update({value: everything(value) for value in step.inputs})
     links = [link for link in rule_for(step)(step, known) if type(link[0]) is Value and link[0].size and link[1].size]
-    step.outputs = [
-        out for out in step.result if out is step.out or (step.inputs[0], out) in [link[:2] for link in links]
-    ]
+    reached = {step.out, *(target for source, target, *_ in links if source is step.inputs[0])}
+    step.outputs = [out for out in step.outputs if out in reached]
     links = [link for link in links if link[1] in step.outputs]
     found = {dim: _along(step, links, dim, step in known.bounds) for dim in range(step.out.ndim)}
     apart = {dim: sources for dim, sources in found.items() if sources}

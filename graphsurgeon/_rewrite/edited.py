@@ -128,9 +128,7 @@ class _Rewrite(Engine):
     def _census_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Census | None:
         if self._extraction is not None and self._extraction.needs(None) is not None:
             return None  # The sites themselves say where the call ends.
-        if (
-            local.editors or local.sharing or local.reach
-        ):  # Outer edits may add calls, and outer guards have to see all.
+        if local.editors or local.sharing or local.reach:  # Edits may add calls, and guards have to see all.
             return None
         with self.hidden():
             template, tensors = tree.flatten((args, kwargs))

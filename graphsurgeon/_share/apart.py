@@ -171,10 +171,8 @@ def derived(kernel: Kernel) -> Tree:
 
 def run_apart(kernel: Kernel, found: Alongside) -> Tree:
     tensors, partition, axes = aligned(kernel.batch, kernel.operands, found.operands, found.shapes[0], found.apart)
-    replaced = (
-        {"N": tensors[0].shape[0]} if kernel["N"] is not None else {}
-    )  # Group norm repeats the batch size, and wants no gaps.
-    if replaced:
+    replaced = {"N": tensors[0].shape[0]} if kernel["N"] is not None else {}
+    if replaced:  # Group norm repeats the batch size, and takes no tensor with gaps.
         like = tensors[0]
         tensors[0] = like.new_empty_strided(like.shape, dense_strides(like.shape, kernel.given[0].stride())).copy_(like)
     result, shapes = kernel.run(tensors, partition, **replaced), iter(found.shapes)

@@ -161,6 +161,7 @@ def _on_rows(kernel: Kernel) -> Tree:
     if not any([isinstance(each, Rows) and each.axis_at(ndim - 2) is not None for each in operands]):
         kernel.operands[3:] = [with_ndim(each, ndim) for each in kernel.operands[3:]]
         result = run_apart(kernel, Alongside([shape], [0], [{0: 0}] * len(kernel.operands)))
+        kernel.ran_on = None  # It may have chosen a backend.
         scores = result.data.shape[:-1].numel() * operands[1].shape[-2]
         batch.tally.add(2 * scores * (query.shape[-1] + shape[-1]), result.partition)
         return result

@@ -17,16 +17,17 @@ from graphsurgeon import _torch
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, user_line
-from graphsurgeon._kernels.cost import cost_of
-from graphsurgeon._kernels.facts import FACTS, decomposed, decomposes
+from graphsurgeon._kernels.facts import FACTS
 from graphsurgeon._share import kept
 from graphsurgeon._share.batch import Batch
+from graphsurgeon._share.counting import counted
 from graphsurgeon._share.dispatch import Dispatcher
 from graphsurgeon._share.functions import Kind, kind_of
 from graphsurgeon._share.kernel import leaves, mapped
 from graphsurgeon._share.rows import Rows
 from graphsurgeon._share.seeds import Seeds
 from graphsurgeon._share.shared import Cell, Shared, made_ordinary, standing_for
+from graphsurgeon._share.shortcuts import Shortcuts
 from graphsurgeon._torch import wrappers
 
 
@@ -37,7 +38,7 @@ class Call(TorchFunctionMode):
         self.batch, self.seeds, self.dispatcher = batch, seeds, Dispatcher(batch)
         self.has_checkpoints = False
         self.had_grad = False  # The grad mode of the code that applied the latest custom Function.
-        self._counter = _Counter(batch)
+        self._shortcuts = Shortcuts(self.dispatcher)
         self._former: dict[int, tuple[Any, Cell]] = {}  # What tensors were before the call ended, by their ids.
 
     @contextlib.contextmanager
@@ -57,6 +58,8 @@ class Call(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tree:
         kwargs, (name, kind) = kwargs or {}, kind_of(func)
         if kind is Kind.SHAPE:
+            if not types or types[0] is not Shared:
+                return func(*args, **kwargs)
             with wrappers.no_function_subclasses():
                 return func(*args, **kwargs)
         if self._former and not self.batch.tally.is_open and kind is not Kind.NEEDS_WHOLE:
@@ -66,7 +69,7 @@ class Call(TorchFunctionMode):
             return self._on_shared(func, name, kind, args, kwargs, len(set(types)) > 1 + (Tensor in types))
         if kind is Kind.WRITES and torch.is_inference_mode_enabled() and args and isinstance(args[0], Tensor):
             self.batch.uncounted_writes[_torch.storage_id(args[0])] += 1
-        if kind is not Kind.WRITES and local.recorder is None and not _torch.in_custom_function():
+        if (kind is Kind.LOOKUP or self.seeds.follows) and local.recorder is None and not _torch.in_custom_function():
             with _torch.no_function_modes():
                 seeded = self.seeds.start(kind, args, kwargs)
             if seeded is not None:
@@ -75,11 +78,11 @@ class Call(TorchFunctionMode):
                 result = self._on_shared(func, name, kind, given, kwargs, False)
                 if not any([type(t) is Shared and t.cell.memory is shared.cell.memory for t in leaves(result, Tensor)]):
                     return result
-        if kind in (Kind.COSTLY, Kind.LOOKUP):
-            with self._counter:
-                return func(*args, **kwargs)
+        if kind is Kind.COSTLY:
+            return counted(self.batch.tally, name, func, args, kwargs)
         result = func(*args, **kwargs)
-        self.seeds.follow(args, result)
+        if self.seeds.follows and kind is not Kind.LOOKUP:
+            self.seeds.follow(args, result)
         return result
 
     def _on_shared(self, func: Any, name: str, kind: Kind, args: Any, kwargs: Any, has_other_types: bool) -> Tree:
@@ -94,7 +97,7 @@ class Call(TorchFunctionMode):
             if not (is_whole or has_other_types or _torch.in_custom_function() or _torch.in_func_transform()):
                 shared = list(leaves(args, Shared))
                 if not any([each.cell.memory.is_settled for each in shared]):
-                    return self.dispatcher.call(name, func, args, kwargs)
+                    return self._shortcuts.call(name, func, args, kwargs)
                 args = mapped(args, lambda each: ordinary(each) if each.cell.memory.is_settled else each, Shared)
                 if any([type(each) is Shared for each in tree_leaves((args, kwargs))]):
                     return self.dispatcher.call(name, func, args, kwargs)
@@ -206,19 +209,3 @@ def hidden(tensor: Tensor) -> Tensor:
 
 
 Shared.handle, Shared.handle_unseen = _outside_its_call, _unseen
-
-
-class _Counter(_torch.KernelMode):
-    """Counts the costly kernels that run on whole tensors, for the report."""
-
-    def __init__(self, batch: Batch) -> None:
-        self._tally = batch.tally
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tree:
-        facts, kwargs = FACTS.of(op), kwargs or {}
-        if facts.composite and decomposes(facts, args):
-            return decomposed(self, op, args, kwargs)
-        result = facts.call(*args, **kwargs)
-        if facts.costly:
-            self._tally.add(cost_of(op, args, kwargs, result), None)
-        return result

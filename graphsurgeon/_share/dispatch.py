@@ -43,15 +43,17 @@ class Dispatcher(_torch.KernelMode):
         self.live: weakref.WeakValueDictionary[int, Shared] = weakref.WeakValueDictionary()
         self._layers = Layers.now()
         self._function = ""
+        self._log: list[Kernel] = []
 
-    def call(self, name: str, func: Callable[..., Tree], args: Any, kwargs: dict[str, Any]) -> Tree:
-        outer = self._layers, self._function
-        self._layers, self._function = Layers.now(), name
+    def call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], log: list[Kernel] | None = None) -> Tree:
+        """`log` gets the kernels that had shared operands, and any others but casts."""
+        outer = self._layers, self._function, self._log
+        self._layers, self._function, self._log = Layers.now(), name, [] if log is None else log
         try:
             with self._layers.without_autograd().entered(), self:
                 return func(*args, **kwargs)
         finally:
-            self._layers, self._function = outer
+            self._layers, self._function, self._log = outer
 
     def held(self, cell: Cell) -> Shared:
         tensor = Shared.of(cell)
@@ -84,7 +86,9 @@ class Dispatcher(_torch.KernelMode):
                     self._layers = outer.without_autocast()
                 with self._layers.entered():
                     if not any([type(tensor) is Shared for tensor in tensors]):
-                        return Kernel(self.batch, facts, args, kwargs).run_as_it_is()
+                        kernel = Kernel(self.batch, facts, args, kwargs)
+                        self._log += [kernel] * (facts.name not in ("_to_copy", "to"))
+                        return kernel.run_as_it_is()
                     result = self._shared(facts, args, kwargs, tensors)
                 if result is not NotImplemented:
                     return result
@@ -98,6 +102,7 @@ class Dispatcher(_torch.KernelMode):
         if takes_apart and facts.name not in _KEPT_TOGETHER:
             return NotImplemented
         if facts.writes and torch.Tag.inplace_view in facts.op.tags and type(args[0]) is Shared:
+            self._log.append(Kernel(self.batch, facts, args, kwargs))
             return self._view_in_place(facts, args, kwargs, tensors)
         values = mapped(args, _value_of, Shared), {name: mapped(v, _value_of, Shared) for name, v in kwargs.items()}
         kernel = Kernel(self.batch, facts, *values)
@@ -113,8 +118,11 @@ class Dispatcher(_torch.KernelMode):
         except NeedsWhole as reason:
             if takes_apart and facts.name != "scaled_dot_product_attention":
                 return NotImplemented
+            kernel.ran_on, kernel.only_reshapes = None, False
             self.ends(self._function, str(reason), kernel.operands)
             result = self._whole(kernel, tensors, written)
+        kernel.result = result
+        self._log.append(kernel)
         if torch.is_grad_enabled() and not facts.view and not facts.name.endswith(_READS_NOTHING):
             for tensor, value in zip(tensors, kernel.operands, strict=True):
                 if type(tensor) is Shared and value.requires_grad:
@@ -168,7 +176,7 @@ class Dispatcher(_torch.KernelMode):
                 self.ends(self._function, _NO_REPEATS, kernel.operands)
                 return laid_out(value.expanded(strides), strides)
             if isinstance(value, Rows):
-                value.data = _no_view(value.data)
+                value.data = no_view(value.data)
             return self.held(Cell(value, strides))
 
         return mapped(self._ruled(kernel), hold)
@@ -246,7 +254,7 @@ def _repeats(value: Rows | Pending) -> bool:
     return isinstance(value, Pending) or value.partition.count < value.partition.size
 
 
-def _no_view(tensor: Tensor) -> Tensor:
+def no_view(tensor: Tensor) -> Tensor:
     """Autograd refuses a write to a view that was made without it. An op's result is none."""
     return tensor if tensor.requires_grad or _torch.view_base(tensor) is None else tensor.detach()
 

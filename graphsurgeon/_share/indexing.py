@@ -83,6 +83,7 @@ def _cat(kernel: Kernel) -> Tree:
     if lead is None:
         others = {each: each for each in range(len(shape)) if each != dim}
         tensors, partition, axes = aligned(kernel.batch, parts, [others] * len(parts), shape, list(others))
+        kernel.ran_on = None if empties else tensors
         return Rows(torch.cat([*tensors, *empties], dim), partition, axes, shape)
     if len(parts) > 1 and any([isinstance(each, Rows) and each.partition.skips for each in parts]):
         raise NeedsWhole(READS_PADDING)
@@ -141,6 +142,7 @@ def _by_experts(kernel: Kernel) -> Tree:
     partition = rows.partition.joined(kernel.batch.partitions.of(experts))
     new_ends = uploaded(np.searchsorted(partition.first, stops).astype(stops.dtype), ends.device)
     data = kernel.run([kernel.batch.rows_of(rows, rows.axes, partition), weights, new_ends], partition)
+    kernel.ran_on = None  # Its partition depends on `offs`.
     return Rows(data, partition, rows.axes, (rows.shape[0], data.shape[1]))
 
 

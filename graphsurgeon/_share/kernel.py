@@ -59,6 +59,9 @@ class Kernel:
 
     given: list[Tensor]  # Its operands as the user's code has them.
     shapes: list[Shape]  # Of a view's results.
+    ran_on: list[Tensor] | None = None  # If its rule came down to the op itself: the tensors that it got.
+    only_reshapes = False
+    result: Tree = None  # As the user's code gets it.
     target: Tensor | None = None  # The rows that it may write in place. It copies any others first.
 
     def __init__(self, batch: Batch, facts: Facts, args: Tree, kwargs: dict[str, Any]) -> None:
@@ -85,6 +88,7 @@ class Kernel:
         """On these tensors in place of its operands. They hold the rows of `on`, or else are whole."""
         if self.facts.writes and operands[0] is not self.target:
             operands = [operands[0].clone(), *operands[1:]]
+        self.ran_on = None if replaced else operands
         return self._called(*self.with_operands(operands, **replaced), on)
 
     def run_as_it_is(self) -> Tree:

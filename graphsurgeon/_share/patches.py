@@ -129,7 +129,7 @@ def _on_the_same_rows(block: wrappers.Block, args: tuple[Any, ...]) -> tuple[wra
     """The checkpoint keeps only the distinct rows of its inputs, and the block runs again as part of the same call."""
     if (call := local.sharing) is None:
         return block, args
-    call.has_checkpoints, has_started, kept, forms = True, call.seeds.has_started, list(args), {}
+    call.has_checkpoints, state, kept, forms = True, (call.seeds.has_started, call.seeds.follows), list(args), {}
     with _torch.no_function_modes():
         raw = [i for i, each in enumerate(args) if call.seeds.is_raw(each)]
         for i, each in enumerate(args):
@@ -140,7 +140,7 @@ def _on_the_same_rows(block: wrappers.Block, args: tuple[Any, ...]) -> tuple[wra
                 kept[i] = value
 
     def run(*given: Any, **kwargs: Any) -> None:
-        inputs, call.seeds.has_started = list(given), has_started
+        inputs, (call.seeds.has_started, call.seeds.follows) = list(given), state
         with _torch.no_function_modes():
             for i in raw:
                 call.seeds.add(given[i])

@@ -28,6 +28,8 @@ class Seeds:
         self._batch, self.has_started = batch, False
         self._raw: weakref.WeakSet[Any] = weakref.WeakSet()  # The storages of the inputs, and of cheap work on them.
         self._padded = padded and (batch.state_of(padded[0]), padded[1])
+        self.follows = True  # Whether the inputs may yet lead to a start other than a lookup.
+        self._are_ids = all([t.dtype in (torch.long, torch.int, torch.bool) or t.requires_grad for t in inputs])
         for tensor in inputs:
             self.add(tensor)
 
@@ -50,6 +52,7 @@ class Seeds:
     def start(self, kind: Kind, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Rows] | None:
         """The argument to share, if any, with its rows."""
         if kind is Kind.LOOKUP:
+            self.follows = not self._are_ids
             tensors = [each for each in args[:2] if type(each) is Tensor and not each.is_floating_point()]
             if not tensors or kwargs.get("scale_grad_by_freq") or kwargs.get("max_norm") is not None or any(args[3:4]):
                 return None

@@ -25,7 +25,9 @@ def _same(kernel: Kernel) -> Rows:
 def _reshape(kernel: Kernel) -> Rows:
     if kernel["dtype"] is not None:
         raise NeedsWhole("it reads the memory as another dtype")
-    return reshaped(kernel.batch, kernel["self"], kernel.shapes[0])
+    rows, shape = kernel["self"], kernel.shapes[0]
+    kernel.only_reshapes = _reshaped_axes(rows.shape, rows.axes, shape) is not None
+    return reshaped(kernel.batch, rows, shape)
 
 
 def reshaped(batch: Batch, rows: Rows, shape: Shape) -> Rows:
@@ -66,6 +68,7 @@ def _permute(kernel: Kernel) -> Rows:
     if kernel.name != "permute" and rows.ndim > 1:
         a, b = (0, 1) if kernel.name == "t" else (kernel["dim0"], kernel["dim1"])
         order[a], order[b] = order[b], order[a]
+    kernel.ran_on = [rows.data]
     return rows.permuted(order)
 
 

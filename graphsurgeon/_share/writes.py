@@ -22,12 +22,15 @@ def write(
     tensor = kernel.given[0]
     if len(written) > 1 or written[0] is not tensor or type(tensor) is not Shared or tensor.cell.memory.is_settled:
         raise NeedsWhole("it writes into a tensor that is whole")
-    cell, root = tensor.cell, tensor.cell.root
+    cell, is_held_twice = tensor.cell, has_others(tensor)
+    if cell.is_detached and not is_held_twice and not cell.get().requires_grad:
+        cell.parent, cell.is_detached = None, False
+    root = cell.root
     if 0 in cell.strides:
         raise NeedsWhole("it writes into a broadcast tensor")
     if cell.is_detached and torch.is_grad_enabled():  # What it gains of history is not its base's.
         raise NeedsWhole("it writes into a detached tensor")
-    old, is_held_twice = cell.get(), has_others(tensor)
+    old = cell.get()
     rows = _shown(old, root.value)
     if rows is not None and not any([getattr(each, "deferred", None) for each in kernel.operands]):
         kernel.target = rows.data

@@ -147,6 +147,7 @@ SIMPLE = {
     "merged": lambda a, b, m: a.reshape(4, 36).sin().view(4, 6, 6),
     "shuffled": lambda a, b, m: a.reshape(9, 16).softmax(-1).view(4, 6, 6),
     "cut": lambda a, b, m: a.reshape(2, 2, 3, 2, 6).softmax(-1).flip(3).reshape(4, 6, 6),
+    "twice": lambda a, b, m: sum(x[:4, :6, 1:].sum(-1, keepdim=True) * m.mask[..., None] for x in (a, a * 2)) + b,
     "view": lambda a, b, m: a[:],
     "contiguous": lambda a, b, m: a.contiguous(),
     "detach": lambda a, b, m: a.detach(),
@@ -174,6 +175,7 @@ class Program(nn.Module):
         super().__init__()
         choice, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.seed, self.steps = seed, choice.choices(_DRAWN, k=choice.randint(2, 7))
+        self.steps = self.steps[:3] * 2 if seed % 3 == 0 else self.steps  # As layers repeat.
         self.table = nn.Parameter(torch.randn(9, 6, generator=generator, dtype=torch.float64))
         self.weight = nn.Parameter(torch.randn(6, 6, generator=generator, dtype=torch.float64) / 2)
 

@@ -49,7 +49,7 @@ def outcome(fn, parameters, *args, order=1, **kwargs):
 
 
 def _largest(tensor):
-    has_size = tensor is not None and tensor.numel() and tensor.is_floating_point()
+    has_size = tensor is not None and tensor.numel() and (tensor.is_floating_point() or tensor.is_complex())
     return float(tensor.detach().abs().nan_to_num(0, 0, 0).max()) if has_size else 0
 
 
@@ -58,7 +58,7 @@ def assert_alike(found, expected, tolerance):
     floor = 1e-3 * max([1e-6, *map(_largest, expected)])
     for a, b in zip(found, expected, strict=True):
         if b is not None:
-            atol = tolerance * (_largest(b) + floor) * b.is_floating_point()
+            atol = tolerance * (_largest(b) + floor) * (b.is_floating_point() or b.is_complex())
             torch.testing.assert_close(a, b, rtol=0, atol=atol, equal_nan=True)
 
 
