@@ -1,6 +1,5 @@
 """What `gs.share` would save of a run. Its ops run again under it, so none of the user's Python does."""
 
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -27,17 +26,15 @@ def repeated_rows(held: Held, total: int) -> tuple[str, int] | None:
     """A description, and the FLOPs that are saved of `total`. `held` has every value."""
     if held.tape.reads_history or local.sharing is not None or not total or not _has_repeats(held):
         return None
-    with suppress(GraphSurgeonError):  # It could not take this call.
-        report = _shared(held, has_dropout=True)
-        text, saved = _described(report, total)
-        text += f"; it ends at `{report.ends[0].op}` ({report.ends[0].source})" if report.ends else ""
-        if any(map(_drops, held.tape.nodes)):
-            ideal, most = _described(_shared(held, has_dropout=False), total)
-            if most - saved >= _LEAST_SHARE * total:
-                return f"Repeated rows: {text}. Without dropout: {ideal}", saved
-        if saved >= _LEAST_SHARE * total:
-            return f"Repeated rows: {text}", saved
-    return None
+    if (report := _shared(held, has_dropout=True)) is None:
+        return None
+    text, saved = _described(report, total)
+    text += f"; it ends at `{report.ends[0].op}` ({report.ends[0].source})" if report.ends else ""
+    if any(map(_drops, held.tape.nodes)) and (report := _shared(held, has_dropout=False)) is not None:
+        ideal, most = _described(report, total)
+        if most - saved >= _LEAST_SHARE * total:
+            return f"Repeated rows: {text}. Without dropout: {ideal}", saved
+    return (f"Repeated rows: {text}", saved) if saved >= _LEAST_SHARE * total else None
 
 
 def _described(report: ShareReport, total: int) -> tuple[str, int]:
@@ -77,7 +74,8 @@ def _without_dropout(node: Node, tensors: list[Tensor]) -> Tree:
     return node.func(*args, **kwargs | {"dropout_p": 0.0})
 
 
-def _shared(held: Held, has_dropout: bool) -> ShareReport:
+def _shared(held: Held, has_dropout: bool) -> ShareReport | None:
+    """None if the ops do not run, as when a recorded size came from a value that dropout had changed."""
     tape, ends = held.tape, dict[End, None]()
     values = held.state.externals | held.state.copies(held.state.origins)
     last_use = {slot: node.index for node in tape.nodes for slot in (*node.outputs, *node.inputs)}
@@ -102,7 +100,13 @@ def _shared(held: Held, has_dropout: bool) -> ShareReport:
                     values.pop(slot, None)
 
     shared: Any = share(call)
-    with RandomState({draw.generator for node in tape.nodes for draw in node.draws}).replayed():
-        shared(*[values[slot] for slot in tape.arguments.inputs])
+    starts = {draw.generator: draw.before for node in reversed(tape.nodes) for draw in reversed(node.draws)}
+    with RandomState(starts).replayed():
+        for generator, state in starts.items():
+            generator.set_state(state)
+        try:
+            shared(*[values[slot] for slot in tape.arguments.inputs])
+        except (GraphSurgeonError, RuntimeError, IndexError):
+            return None
     shared.gs_report.ends = list(ends)
     return shared.gs_report

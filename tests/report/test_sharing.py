@@ -110,6 +110,16 @@ def test_the_forecast_says_what_dropout_costs(name, options):
     assert re.search(r"ends at `\w+` \(\w+\.py:\d+\)\. Without dropout: 48 rows to 24", finding["description"])
 
 
+def test_the_forecast_holds_where_a_size_comes_from_dropout():
+    net = nn.Linear(4, 4)
+
+    def fn(x):
+        kept = (y := torch.dropout(net(x), 0.5, True))[y != 0]
+        return kept.view(len(kept), 1)
+
+    assert [finding["share"] for finding in _forecasts(fn, torch.randn(2, 4).repeat(4, 1))] == [0.75]
+
+
 def test_the_forecast_leaves_no_mark():
     model, generator, calls = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()), torch.Generator(), []
 
