@@ -71,7 +71,7 @@ class Call(TorchFunctionMode):
             self.batch.uncounted_writes[_torch.storage_id(args[0])] += 1
         if (kind is Kind.LOOKUP or self.seeds.follows) and local.recorder is None and not _torch.in_custom_function():
             with _torch.no_function_modes():
-                seeded = self.seeds.start(kind, args, kwargs)
+                seeded = self.seeds.start(name, kind, args, kwargs)
             if seeded is not None:
                 tensor, shared = seeded[0], self.dispatcher.held(Cell(seeded[1], seeded[0].stride()))
                 given = [shared if each is tensor else each for each in args]

@@ -49,10 +49,13 @@ class Dispatcher(_torch.KernelMode):
         """`log` gets the kernels that had shared operands, and any others but casts."""
         outer = self._layers, self._function, self._log
         self._layers, self._function, self._log = Layers.now(), name, [] if log is None else log
+        caches_casts = torch.is_autocast_cache_enabled()
         try:
+            torch.set_autocast_cache_enabled(False)  # It would take a stand-in for a weight, and keep its cast.
             with self._layers.without_autograd().entered(), self:
                 return func(*args, **kwargs)
         finally:
+            torch.set_autocast_cache_enabled(caches_casts)
             self._layers, self._function, self._log = outer
 
     def held(self, cell: Cell) -> Shared:

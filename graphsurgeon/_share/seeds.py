@@ -49,7 +49,7 @@ class Seeds:
                 for tensor in made:
                     self.add(tensor)
 
-    def start(self, kind: Kind, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Rows] | None:
+    def start(self, name: str, kind: Kind, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Rows] | None:
         """The argument to share, if any, with its rows."""
         if kind is Kind.LOOKUP:
             self.follows = not self._are_ids
@@ -67,7 +67,7 @@ class Seeds:
         if not raw or (kind is Kind.OPS and any([each.requires_grad and not each.is_leaf for each in given])):
             return None
         tensor = max(raw, key=Tensor.numel)
-        return self._seeded(tensor, 2 if tensor.ndim == 3 and not _convolves(args) else 1, is_lookup=False)
+        return self._seeded(tensor, 2 if tensor.ndim == 3 and not name.startswith("conv") else 1, is_lookup=False)
 
     def _seeded(self, tensor: Tensor, dims: int, is_lookup: bool) -> tuple[Tensor, Rows] | None:
         axes = tuple(Axis(dim, size) for dim, size in enumerate(tensor.shape[:dims]) if size > 1)
@@ -90,10 +90,6 @@ class Seeds:
 
 def _is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _convolves(args: Any) -> bool:
-    return len(args) > 1 and isinstance(args[1], Tensor) and args[1].ndim == 3
 
 
 def _contexts(partition: Partition, is_lookup: bool) -> int:

@@ -96,6 +96,25 @@ def test_pytorchs_encoder(batch_first, mode):
     assert report.flops <= report.plain_flops / 2
 
 
+def test_duplicate_sequences_of_vectors():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
+    report = shared_like_eager(layer, torch.randn(3, 5, 8)[COPIES])
+    assert report.flops <= report.plain_flops / 2
+
+
+def test_autocast_casts_a_value_again_after_a_write():
+    layer, kept = nn.Linear(8, 8), []
+
+    def middle(h):
+        kept.append(h := h.float())
+        return layer(h) + layer(h.add_(3))
+
+    model = Decoder(middle)
+    with torch.autocast("cpu"):
+        assert_close(gs.share(model)(answers()), model(answers()), 0.02)
+    assert type(kept[0]) is torch.Tensor
+
+
 def test_one_image_with_many_questions():
     tower, words, head = nn.Conv2d(3, 8, 8), mlp(4, 8), nn.Linear(8, 1)
     images, questions = torch.randn(1, 3, 8, 8).expand(6, -1, -1, -1), torch.randn(6, 4)
