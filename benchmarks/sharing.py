@@ -191,7 +191,7 @@ def dpo(settings: Settings) -> Iterator[Row]:
     import trl
     from transformers import AutoModelForCausalLM, PrinterCallback
 
-    prompt, answer, count = settings.size((20, 2, 2), (200, 20, 4), (200, 20, 10))
+    prompt, answer, count = settings.size((20, 2, 2), (200, 20, 2), (200, 20, 10))
     rows = [{"prompt": _text(prompt), "chosen": _text(answer), "rejected": _text(answer)} for _ in range(8 * count)]
     quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
 
@@ -212,7 +212,7 @@ def dpo(settings: Settings) -> Iterator[Row]:
         return train
 
     with tempfile.TemporaryDirectory() as folder:
-        sizes = settings.size((32, 2, 4, 100), (256, 4, 4, 2000), (1024, 8, 16, 32_000))
+        sizes = settings.size((32, 2, 4, 100), (128, 2, 4, 256), (1024, 8, 16, 32_000))
         _llama(settings, sizes).save_pretrained(folder)
         _tokenizer(_WORDS).save_pretrained(folder)
         for is_shared in (False, True):
