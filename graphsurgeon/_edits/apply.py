@@ -1,6 +1,7 @@
 """`apply`: edit a model in place."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
 from typing import TypeVar
@@ -13,7 +14,15 @@ from graphsurgeon._edits.bypass import refuse_bypass, weight_names, within_reach
 from graphsurgeon._edits.closures import Homes, hold, homes_in
 from graphsurgeon._edits.edits import Edit
 from graphsurgeon._edits.layers import Followed, Removed, as_module, first_input, identity_for
-from graphsurgeon._edits.owners import EditedForward, Entries, Keeper, _Tally, at_risk
+from graphsurgeon._edits.owners import (
+    EditedForward,  # noqa: F401  Older pickles name it here.
+    Entries,
+    Watched,
+    _Tally,
+    at_risk,
+    own,
+    watch,
+)
 from graphsurgeon._edits.places import Places
 from graphsurgeon._edits.prepare import checked_rules, prepared
 from graphsurgeon._edits.rules import Rule, vocabulary_of
@@ -70,9 +79,9 @@ def _make(model: nn.Module, edits: tuple[Edit, ...], words: Vocabulary) -> None:
                 _check_called(rule, rule.owner, places, new)
                 places.swap(rule.owner, new, is_wrapper=is_wrap)
                 continue
-            for owner, own in _owners(rule, model, words.names, places):
+            for owner, its_rule in _owners(rule, model, words.names, places):
                 _check_called(rule, rule.owner if rule.role in ("input", "output") else owner, places)
-                owned[owner].append((own, tally))
+                owned[owner].append((its_rule, tally))
                 tally.waiting += 1
     for owner, entries in owned.items():
         places.touch(owner)
@@ -111,15 +120,18 @@ def _check_called(rule: Rule, module: nn.Module, places: Places, new: nn.Module 
 def _watch_parents(places: Places, owners: list[nn.Module], names: ModuleNames) -> None:
     """Those whose code names the weights of an edited module may use them in place of a call, on some path."""
     edited = {new: old for old, new in places.swaps.items() if not _computes_alike(old, new)}
-    edited = {new: old for new, old in edited.items() if not isinstance(new, Followed)}  # That hides its weights.
     edited |= {owner: owner for owner in owners}
+
+    def described(modules: Iterable[nn.Module]) -> Watched:
+        olds = {each: edited[each] for each in modules if each in edited}
+        return {each: (names.path(old), weight_names(old)) for each, old in olds.items() if weight_names(old)}
+
     for parent in {above for old in edited.values() if len(places.holders[old]) == 1 for above in places.above(old)}:
-        near = (each for each in within_reach(parent) if each in edited and weight_names(edited[each]))
-        watched = {each: (names.path(edited[each]), weight_names(edited[each])) for each in near}
-        if (labels := at_risk(parent, watched)) and not may_fuse(parent):
-            vars(parent)["forward"] = EditedForward(parent, [], labels)
-        elif is_saved_by_config(type(parent)) and (own := {c: watched[c] for c in parent.children() if c in watched}):
-            Keeper(parent, [], own)
+        near = [each for each in within_reach(parent) if not isinstance(each, Followed)]  # That hides its weights.
+        if at_risk(parent, watched := described(near)) and not may_fuse(parent):
+            watch(parent, watched)
+        if is_saved_by_config(type(parent)) and (watched := described(parent.children())):
+            watch(parent, watched)  # Its trainers assign a `forward` of their own.
 
 
 def _owners(rule: Rule, model: nn.Module, names: ModuleNames, places: Places) -> list[tuple[nn.Module, Rule]]:
@@ -152,6 +164,4 @@ def _install(owner: nn.Module, entries: Entries, places: Places, homes: Homes) -
     if any(_torch.tables(holder)):
         host = next((module for module in owner.modules() if not isinstance(module, _CONTAINERS)), owner)
         host.add_module(next(n for i in range(99) if not hasattr(host, n := EDITS + "_" * i)), holder)
-    vars(owner)["forward"] = EditedForward(owner, entries)
-    if is_saved_by_config(type(owner)):  # Its trainers assign a `forward` of their own.
-        Keeper(owner, entries, {})
+    own(owner, entries)

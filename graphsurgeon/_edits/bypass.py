@@ -16,8 +16,8 @@ from graphsurgeon._tape.names import global_names
 
 def refuse_bypass(label: str) -> NoReturn:
     raise GraphSurgeonError(
-        f"Cannot edit `{label}`: its parent uses its weights without calling it. Leave it out of the site, or edit "
-        "the parent."
+        f"Cannot edit `{label}`: its parent uses its weights without calling it. Leave it out of the site, and edit "
+        "the layer before it or the parent."
     )
 
 
@@ -95,6 +95,8 @@ def watching(
     except AttributeError as error:
         if not (isinstance(error.obj, nn.Module) and error.obj in labels and error.obj not in called):
             raise
+        if isinstance(error, GraphSurgeonError):  # The weights are there, behind what was inserted after them.
+            refuse_bypass(labels[error.obj])
         raise GraphSurgeonError(
             f"Cannot edit `{labels[error.obj]}`: its parent reads its `{error.name}`, which the new module lacks. "
             "Give it one, or edit the parent."

@@ -50,6 +50,7 @@ class Editor(TorchFunctionMode):
         self.applied: dict[Rule, Any] = {}  # With the shape of what each last gave.
         self.modules: list[nn.Module] = []  # Those being called, outermost first.
         self.called: set[nn.Module] = set()
+        self.ran: set[nn.Module] = set()  # Those with rules whose own code ran too.
         self.failed_in: nn.Module | None = None
         self.pending: dict[nn.Module, list[Rule]] = {}  # For a module whose wrapper is running: the earlier rules.
         self._places, self._root = places, root
@@ -247,6 +248,7 @@ class Editor(TorchFunctionMode):
     ) -> Tree:
         """Later rules go around earlier ones."""
         if not rules:
+            self.ran.add(module)
             return call(module, *args, **kwargs)
         *earlier, rule = rules
         if rule.role == "input":

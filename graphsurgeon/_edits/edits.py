@@ -68,8 +68,9 @@ def _check_removable(rule: Rule) -> None:
         raise GraphSurgeonError(f"gs.remove takes a module or an op, and `{rule.label}` is neither.")
     if rule.role == "output" and _returns_tuples(rule.owner):
         raise GraphSurgeonError(
-            f"gs.remove cannot pass one input through `{rule.label}`, which returns a tuple. Give its caller what "
-            "that expects, as in gs.replace(site, lambda x, *_, **__: (x, None))."
+            f"gs.remove cannot pass one input through `{rule.label}`, which returns a tuple. To skip it, give its "
+            "caller every item that it reads, as gs.replace(site, lambda x, *_, **__: (x, None)) does for a pair. Or "
+            "let it run for the other items: gs.wrap(site, lambda m: lambda x, *a, **k: (x, *m(x, *a, **k)[1:]))."
         )
 
 

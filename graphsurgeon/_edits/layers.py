@@ -29,7 +29,7 @@ def identity_for(module: nn.Module) -> nn.Module:
     return (nn.Identity if takes_one else Removed)().train(module.training)
 
 
-class _Hidden(GraphSurgeonError, AttributeError):
+class GraphSurgeonAttributeError(GraphSurgeonError, AttributeError):
     """A layer's weights, children and methods do not show through `Followed`, and `hasattr` says so."""
 
 
@@ -48,10 +48,11 @@ class Followed(nn.Sequential):
                 raise
             found = vars(first).get(name, self)
             if found is self or isinstance(found, Tensor):
-                raise _Hidden(
+                raise GraphSurgeonAttributeError(
                     f"{user_line()} reads `{name}` of a {type(first).__name__} that gs.insert_after has put in a "
-                    f"Sequential, and so could pass by the edit. Read `layer[0].{name}`, or keep the layer in place "
-                    "and edit the op inside it: gs.insert_after(gs.op(name, within=layer), new)."
+                    f"Sequential, and so could pass by the edit. Read `layer[0].{name}`. If that code calls the layer "
+                    "too, gs.insert_after(gs.op(name, within=layer), new) keeps the layer in place. If it does not, "
+                    "edit the layer before this one, or the parent."
                 ) from None
             return found
 

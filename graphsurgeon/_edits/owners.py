@@ -1,9 +1,8 @@
 """The `forward` of a module that owns edits, and keeping it in force when a trainer assigns another."""
 
+import copy
 import functools
 import inspect
-import sys
-import traceback
 import types
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +19,8 @@ from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._guards.reach import Private
 
 Watched = dict[nn.Module, tuple[str, set[str]]]  # Edited modules, each with its path and the names of its weights.
+Forward = Callable[..., Tree]
+_WATCHED = "_gs_watched"
 
 
 class _Tally:
@@ -41,12 +42,15 @@ class EditedForward(Private):
     """A module's own `forward`, with edits in force while it runs."""
 
     _watched: dict[nn.Module, str] | None = None
-    _is_renewed = False  # Whether another with the same edits has been put around it.
 
     def __init__(self, module: nn.Module, entries: Entries, watched: dict[nn.Module, str] | None = None) -> None:
         """It raises if the module uses the weights of a `watched` one without calling that."""
         self._module, self._inner = module, vars(module).get("forward")
         self._entries, self._watched, self._has_run = entries, watched, False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _hear_assignments(type(self._module))
 
     @property
     def __wrapped__(self) -> Callable[..., Tree]:
@@ -76,8 +80,9 @@ class EditedForward(Private):
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         rules = [rule for rule, _ in self._entries]
         if _is_running(self._entries):  # The outer call's editor sees all but this call's own arguments and result.
-            own = [rule for rule in rules if rule.role in ("arguments", "result") and not self._is_renewed]
-            return Editor(own, {}).call(self.__wrapped__, args, kwargs)
+            is_current = self in _layers(self._module, vars(self._module).get("forward"))[0]  # Or its successor has.
+            ends = [rule for rule in rules if rule.role in ("arguments", "result") and is_current]
+            return Editor(ends, {}).call(self.__wrapped__, args, kwargs)
         editor = Editor(rules, {}, owner=self._entries)
         editor.modules.append(self._module)
         call = functools.partial(editor.attended(editor.call, self._module), self.__wrapped__, args, kwargs)
@@ -99,45 +104,89 @@ def _is_running(entries: Entries) -> bool:
     return any(editor.owner is entries for editor in local.editors)
 
 
-class Keeper(Private):
-    """Puts a model's edits back around a `forward` that was assigned to it, and that need not call the old one.
+class _Watched(Private):
+    """The edited modules whose weights a parent's `forward` may use without a call, whichever that is."""
 
-    Nothing tells of the assignment, and PEFT calls `forward` past any hook. But a trainer calls `train` or `eval`
-    before each step, so that renews the edits. A call that comes sooner raises when it reaches a child.
+    def __init__(self, parent: nn.Module, watched: Watched) -> None:
+        self.parent, self.watched = parent, watched
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _hear_assignments(type(self.parent))
+
+
+def own(module: nn.Module, entries: Entries) -> None:
+    """From now on these edits go around the module's `forward`."""
+    _hear_assignments(type(module))
+    vars(module)["forward"] = EditedForward(module, entries)
+
+
+def watch(parent: nn.Module, watched: Watched) -> None:
+    """From now on a call of `parent` raises if it uses the weights of one of these without calling that."""
+    _hear_assignments(type(parent))
+    known = vars(parent)[_WATCHED].watched if _WATCHED in vars(parent) else {}
+    vars(parent)[_WATCHED] = _Watched(parent, known | watched)
+    set_forward(parent, _layers(parent, vars(parent).get("forward"))[1])
+
+
+def set_forward(module: nn.Module, forward: Forward | None) -> None:
+    """Make it the module's `forward`, inside the edits that the module owns. None stands for that of its class."""
+    layers, _ = _layers(module, vars(module).get("forward"))
+    given, inner = _layers(module, forward)
+    edits = [[id(layer._entries) for layer in each if layer._entries] for each in (given, layers)]
+    if given and edits[0] == edits[1]:  # An earlier `forward` is being put back.
+        vars(module)["forward"] = forward
+        return
+    if inner is None:
+        vars(module).pop("forward", None)
+    else:
+        vars(module)["forward"] = inner
+    if _WATCHED in vars(module) and (labels := at_risk(module, vars(module)[_WATCHED].watched)):
+        vars(module)["forward"] = EditedForward(module, [], labels)
+    for layer in layers:
+        if layer._entries:  # A copy, since the new `forward` may call the old one.
+            around = copy.copy(layer)
+            around._inner = vars(module).get("forward")
+            vars(module)["forward"] = around
+
+
+def _layers(module: nn.Module, forward: Any) -> tuple[list[EditedForward], Forward | None]:
+    """The module's own that `forward` starts with, innermost first, and what they go around."""
+    layers: list[EditedForward] = []
+    while isinstance(forward, EditedForward) and forward._module is module:
+        layers.insert(0, forward)
+        forward = forward._inner
+    return layers, forward
+
+
+def _hear_assignments(cls: Any) -> None:
+    """Hooks would miss `model.forward(x)`, which is how PEFT calls, and only a class can hear of an assignment.
+
+    A subclass would change `type(model)`, by which many tools look a model up. Instances without edits act as before.
     """
+    if hasattr(cls.__setattr__, "_gs_hears"):
+        return
+    own_set, own_delete = vars(cls).get("__setattr__"), vars(cls).get("__delattr__")
 
-    def __init__(self, model: nn.Module, entries: Entries, watched: Watched) -> None:
-        self._model, self._entries, self._watched = model, entries, watched
-        self._train, self._latest = vars(model).get("train"), vars(model).get("forward") if entries else None
-        vars(model)["train"] = self.train
-        for child in model.children():
-            child.register_forward_pre_hook(self.check)
+    def __setattr__(self: nn.Module, name: str, value: Any) -> None:
+        if name == "forward" and _has_edits(self):
+            set_forward(self, value)
+        elif own_set is None:
+            super(cls, self).__setattr__(name, value)
+        else:
+            own_set(self, name, value)
 
-    def train(self, mode: bool = True) -> nn.Module:
-        result = self._train(mode) if self._train else type(self._model).train(self._model, mode)
-        if self._is_displaced():
-            if self._latest is not None:
-                self._latest._is_renewed = True
-            self._latest = EditedForward(self._model, self._entries, at_risk(self._model, self._watched))
-            vars(self._model)["forward"] = self._latest
-        return result
+    def __delattr__(self: nn.Module, name: str) -> None:
+        if name == "forward" and _has_edits(self):
+            set_forward(self, None)
+        elif own_delete is None:
+            super(cls, self).__delattr__(name)
+        else:
+            own_delete(self, name)
 
-    def check(self, *_: object) -> None:
-        if torch.compiler.is_compiling() or _is_running(self._entries) or not self._is_displaced():
-            return
-        forward = vars(self._model).get("forward") or type(self._model).forward
-        code = getattr(getattr(forward, "func", forward), "__code__", None)
-        if any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe())):
-            label = self._entries[0][0].label if self._entries else next(iter(self._watched.values()))[0]
-            raise GraphSurgeonError(
-                f"The model's `forward` was replaced after gs.apply, and may pass by the edit of `{label}`. Call "
-                "`model.train()` or `model.eval()` after replacing it, which puts the edits back around it."
-            )
+    vars(__setattr__)["_gs_hears"] = True
+    cls.__setattr__, cls.__delattr__ = __setattr__, __delattr__
 
-    def _is_displaced(self) -> bool:
-        forward = vars(self._model).get("forward")
-        while isinstance(forward, EditedForward):
-            if forward._entries is self._entries:
-                return False
-            forward = forward._inner
-        return bool(self._entries or (forward is not None and at_risk(self._model, self._watched)))
+
+def _has_edits(module: nn.Module) -> bool:
+    return _WATCHED in vars(module) or bool(_layers(module, vars(module).get("forward"))[0])

@@ -136,12 +136,13 @@ def _is_first_process() -> bool:
 def _save_unloadable(save: Callable[..., Any], folder: pathlib.Path, kwargs: dict[str, Any], label: str) -> Any:
     """A trainer can resume from these files. `from_pretrained` would build the model without its edits."""
     if kwargs.get("push_to_hub"):
-        raise GraphSurgeonError(f"No config can state the edit of `{label}`. Use `model.push_to_hub(...)` instead.")
+        raise GraphSurgeonError(f"Found no config for the edit of `{label}`. Use `model.push_to_hub(...)` instead.")
     result = save(**kwargs)
     if kwargs.get("is_main_process", True) and (file := folder / "config.json").is_file() and _is_first_process():
         advice = (
-            f"graphsurgeon edited `{label}`, which no config can state. Build the model, make the same edits, and "
-            f"call load_state_dict. To load it without the edits, pass {_WEIGHTS_FILE}=None."
+            f"graphsurgeon edited `{label}`, and found no config that builds the edited model. Build the original, "
+            f"make the same edits, and call load_state_dict. To load it without the edits, "
+            f"pass {_WEIGHTS_FILE}=None."
         )
         file.write_text(json.dumps({**json.loads(file.read_text()), _WEIGHTS_FILE: advice}, indent=2) + "\n")
     return result

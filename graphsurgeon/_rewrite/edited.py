@@ -21,6 +21,7 @@ from graphsurgeon._edits.extractor import Extraction, Extractor
 from graphsurgeon._edits.layers import first_input
 from graphsurgeon._edits.rules import Rule, vocabulary_of
 from graphsurgeon._edits.saving import accept_closed_keys, is_saved_by_config, removed_by, saving_edits
+from graphsurgeon._edits.swaps import Covered, Shown
 from graphsurgeon._errors import GraphSurgeonError, warn
 from graphsurgeon._replay.stale import Watch
 from graphsurgeon._rewrite.census import Census
@@ -39,6 +40,8 @@ class _Rewrite(Engine):
     """The engine of `gs.rewrite`: it calls the original with the edits in force, or a graph after fx passes."""
 
     name = "gs.rewrite"
+    _covered: list[Covered] | None = None
+    _shown: Shown | None = None
 
     def __init__(
         self,
@@ -90,12 +93,26 @@ class _Rewrite(Engine):
 
     def _follow_swaps(self) -> None:
         """An edit belongs to the place of its module, which may hold another by now."""
+        if self._shown is not None:
+            self._shown.follow()
         if not isinstance(root := self.fn, nn.Module):
             return
+        if self._covered is None:
+            self._covered = [Covered(rule) for rule in self._rules if rule.replaces and rule.role == "output"]
         for rule in self._rules:
             if rule.role in ("input", "output"):
                 rule.owner = self._now_at(root, rule.owner)
             rule.within = rule.within and [self._now_at(root, module) for module in rule.within]
+        for covered in self._covered:
+            if covered.rule.call is None:
+                covered.check()
+
+    def show_in(self, holder: nn.Module) -> None:
+        """`holder` has the new modules of this rewrite, and of those under it."""
+        engines: list[Engine] = [self]
+        while (inner := getattr(engines[-1].fn, "__dict__", {}).get("_gs_engine")) is not None:
+            engines.append(inner)
+        self._shown = Shown(holder, [rule for each in engines if isinstance(each, _Rewrite) for rule in each._rules])
 
     def _now_at(self, root: nn.Module, module: nn.Module) -> nn.Module:
         if module not in self._paths:
@@ -174,6 +191,13 @@ class _Rewrite(Engine):
 
     def _check_matched(self, editor: Editor, matched: set[int]) -> None:
         matched.update(rule.edit for rule in editor.applied)
+        for covered in self._covered or ():  # An edit of one call leaves the module its others, if it has any.
+            if (
+                covered.rule.call is not None
+                and covered.rule in editor.applied
+                and covered.rule.owner not in editor.ran
+            ):
+                covered.check()
         for rule in self._rules:
             if rule.edit not in matched:
                 if rule.role == "mark":
@@ -253,6 +277,7 @@ class _Rewrite(Engine):
 
         @functools.wraps(bound)
         def edited(*args: Any, **kwargs: Any) -> Any:
+            self._follow_swaps()
             editor = Editor(rules, {}, root=self.fn, owner=self)
             with saving_edits(bound) as method:
                 result = editor.during(method, *args, **kwargs)

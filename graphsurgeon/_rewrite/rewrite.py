@@ -11,7 +11,7 @@ from graphsurgeon._edits.rules import vocabulary_of
 from graphsurgeon._errors import GraphSurgeonError, require_callable
 from graphsurgeon._rewrite.edited import _Rewrite
 from graphsurgeon._rewrite.runtime.module import Rewritten
-from graphsurgeon._tape.names import names_in
+from graphsurgeon._tape.names import EDITS, names_in
 
 
 def rewrite(fn: Callable[..., Tree], *edits: Edit | Callable[[fx.GraphModule], fx.GraphModule]) -> nn.Module:
@@ -39,4 +39,7 @@ def rewrite(fn: Callable[..., Tree], *edits: Edit | Callable[[fx.GraphModule], f
     extracted = [site for edit in edits if isinstance(edit, Edit) and edit.kind == "extract" for site in edit.sites]
     passes = [edit for edit in edits if not isinstance(edit, Edit)]
     engine = _Rewrite(fn, [rule for rules, _ in found for rule in rules], extracted, passes)
-    return Rewritten.like_original(engine, edits=new_modules if local else None)
+    rewritten = Rewritten.like_original(engine, edits=new_modules if local else None)
+    if local:
+        engine.show_in(rewritten.get_submodule(EDITS))
+    return rewritten

@@ -1,6 +1,7 @@
 """Edited models under a trainer that assigns its own `forward`, which calls the backbone and reads the head."""
 
 import copy
+import pickle
 import types
 
 import pytest
@@ -49,14 +50,55 @@ def test_sft_does_not_pass_by_an_edit_of_the_head(tmp_path, way, tied):
         _sft(model, tmp_path)
 
 
-def test_a_call_before_the_edits_are_renewed_raises(tmp_path):
+@pytest.mark.parametrize("way", [gs.apply, gs.rewrite])
+def test_the_advice_for_an_edit_after_the_head_works(tmp_path, way):
+    with pytest.raises(gs.GraphSurgeonError, match=r"`lm_head`: its parent uses.*the layer before it") as caught:
+        _sft(way(llama(tmp_path), gs.insert_after("lm_head", lambda h: h / 2)), tmp_path)
+    assert caught.type is gs.GraphSurgeonError
+    model, twin = way(llama(tmp_path), gs.insert_after("model.norm", lambda h: h / 2)), llama(tmp_path)
+    twin.model.norm.register_forward_hook(lambda _, __, h: h / 2)
+    torch.testing.assert_close(_sft(model, tmp_path), _sft(twin, tmp_path))
+
+
+def test_the_first_call_of_an_assigned_forward_has_the_edits(tmp_path):
     model, twin = _pair(tmp_path)
     model = copy.deepcopy(model)
     model.forward = types.MethodType(lambda self, ids: self.model(ids)[0], model)
-    assert model.model.embed_tokens(IDS).shape == (1, 3, 32) and model.lm_head(torch.ones(32)).shape == (64,)
-    with pytest.raises(gs.GraphSurgeonError, match=r"replaced after gs.apply.*model.eval\(\)"):
-        model(IDS)
-    assert_close(model.eval()(IDS), twin.model(IDS)[0], 1e-6)
+    assert_close(model.forward(IDS), twin.model(IDS)[0], 1e-6)
+
+
+class Plain(nn.Module):
+    def forward(self, x):
+        return x.relu()
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("copied", [lambda model: model, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_edits_stay_around_whichever_forward_is_assigned(copied, stacked):
+    model = gs.apply(Plain(), gs.replace(gs.op("relu"), torch.tanh))
+    model, x = copied(gs.apply(model, gs.insert_after(Plain, torch.exp))), torch.randn(5)
+    assert type(model) is Plain
+    model = gs.rewrite(model) if stacked else model
+    first = model.forward
+    for forward, expected in [
+        (lambda x: first(x + 1), (x + 1).tanh().exp()),
+        (types.MethodType(lambda _, x: (2 * x).relu(), model), (2 * x).tanh().exp()),
+        (first, x.tanh().exp()),
+    ]:
+        model.forward = forward
+        assert_close((model(x), model.forward(x)), (expected, expected))
+    model.forward = torch.sin
+    del model.forward
+    assert_close(model(x), x.tanh().exp())
+
+
+def test_other_instances_of_an_owners_class_are_as_before():
+    gs.apply(Plain(), gs.replace(gs.op("relu"), torch.tanh))
+    other = Plain()
+    other.forward, other.child = torch.sin, nn.ReLU()
+    assert other.forward is torch.sin and list(other.children()) == [other.child]
+    del other.forward, other.child
+    assert "forward" not in vars(other) and not list(other.children())
 
 
 def test_a_model_that_owns_an_edit_exports(tmp_path):

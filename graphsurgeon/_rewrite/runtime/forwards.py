@@ -15,6 +15,7 @@ from typing import Any
 from torch import nn
 
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._edits.owners import set_forward
 
 Forward = Callable[..., Tree]
 
@@ -92,10 +93,7 @@ def _bound_to(module: nn.Module, forward: Forward | None) -> Forward | None:
 
 
 def _put(module: nn.Module, forward: Forward | None) -> None:
-    if forward is None or getattr(forward, "__func__", None) is type(module).forward:
-        vars(module).pop("forward", None)
-    else:
-        vars(module)["forward"] = forward
+    set_forward(module, None if getattr(forward, "__func__", None) is type(module).forward else forward)
 
 
 @contextlib.contextmanager
