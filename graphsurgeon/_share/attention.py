@@ -101,13 +101,13 @@ def attended(
 
     def make_plan() -> _Plan | None:
         results = sight.partition(query.partition, keys, blind_sees_all)
-        if results.count > WORTH_SHARING * results.size and not results.skips:
+        if results.count > WORTH_SHARING * results.size and not (results.skips or keys.skips):
             return None
         stacks = stacks_for(sight, results, keys, by_shape, blind_sees_all)
         return _Plan(stacks, results, sizes[2])
 
     if (plan := query.partition.memo((sight, keys, by_shape, blind_sees_all), make_plan)) is None:
-        raise NeedsWhole("next to no two queries see the same keys")
+        raise NeedsWhole("next to no two queries have equal keys and masks, or those have a gradient for each copy")
     gathered = plan.gathered(query, "queries"), plan.gathered(key, "keys"), plan.gathered(value, "keys")
     results = [
         attend(q, k, v, stack, None if by_shape else [plan.term_for(stack, term.tensor) for term in terms])

@@ -27,7 +27,8 @@ class Batch:
 
     def __init__(self) -> None:
         self.partitions, self.tally = Partitions(), Tally()
-        self.uncounted_writes: Counter[int] = Counter()  # By storage. Inference tensors count none themselves.
+        self.uncounted_writes: Counter[int] = Counter()  # By storage.
+        self.readers: dict[int, weakref.WeakSet[Any]] = {}  # By storage: the deferred values that will read it.
         self.sights: dict[Hashable, Any] = {}  # Of the attentions that have no mask.
         self._memos: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 

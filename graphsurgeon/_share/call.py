@@ -23,9 +23,9 @@ from graphsurgeon._share.batch import Batch
 from graphsurgeon._share.counting import counted
 from graphsurgeon._share.dispatch import Dispatcher
 from graphsurgeon._share.functions import Kind, kind_of
-from graphsurgeon._share.kernel import leaves, mapped
+from graphsurgeon._share.kernel import before_write, leaves, mapped
 from graphsurgeon._share.rows import Rows
-from graphsurgeon._share.seeds import Seeds
+from graphsurgeon._share.seeds import COPIES, Seeds
 from graphsurgeon._share.shared import Cell, Shared, made_ordinary, standing_for
 from graphsurgeon._share.shortcuts import Shortcuts
 from graphsurgeon._torch import wrappers
@@ -66,15 +66,21 @@ class Call(TorchFunctionMode):
             args, kwargs = tree_map_only(Tensor, self._as_before, (args, kwargs))
             types = [type(each) for each in tree_leaves((args, kwargs)) if type(each) is Shared] or types
         if Shared in types:
+            if kind is Kind.WRITES and type(args[0]) is not Shared and isinstance(args[0], Tensor):
+                with _torch.no_function_modes():
+                    before_write(self.batch, args[0])
             return self._on_shared(func, name, kind, args, kwargs, len(set(types)) > 1 + (Tensor in types))
-        if kind is Kind.WRITES and torch.is_inference_mode_enabled() and args and isinstance(args[0], Tensor):
-            self.batch.uncounted_writes[_torch.storage_id(args[0])] += 1
-        if (kind is Kind.LOOKUP or self.seeds.follows) and local.recorder is None and not _torch.in_custom_function():
+        if (kind is Kind.WRITES or name in _ESCAPES or "out" in kwargs or kwargs.get("inplace")) and args:
+            with _torch.no_function_modes():
+                for tensor in leaves((args[0], kwargs.get("out")), Tensor):
+                    before_write(self.batch, tensor)
+        may_start = kind is Kind.LOOKUP or self.seeds.follows or (name in COPIES and self.seeds.has_started)
+        if may_start and local.recorder is None and not _torch.in_custom_function():
             with _torch.no_function_modes():
                 seeded = self.seeds.start(name, kind, args, kwargs)
             if seeded is not None:
-                tensor, shared = seeded[0], self.dispatcher.held(Cell(seeded[1], seeded[0].stride()))
-                given = [shared if each is tensor else each for each in args]
+                shared = self.dispatcher.held(Cell(seeded.rows, seeded.tensor.stride()))
+                given = [shared if each is seeded.tensor else each for each in seeded.args or args]
                 result = self._on_shared(func, name, kind, given, kwargs, False)
                 if not any([type(t) is Shared and t.cell.memory is shared.cell.memory for t in leaves(result, Tensor)]):
                     return result
@@ -152,6 +158,7 @@ class Call(TorchFunctionMode):
             ordinary(tensor)
 
 
+_ESCAPES = {"data", "numpy", "array", "dlpack", "data_ptr", "untyped_storage", "storage", "set_", "resize_"}
 _WHY = {Kind.NEEDS_GRADIENT: "each copy needs a gradient of its own"}
 
 

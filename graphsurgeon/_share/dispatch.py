@@ -74,7 +74,7 @@ class Dispatcher(_torch.KernelMode):
         if not (tally.is_open and shared):
             return
         end = End(name, user_line(), reason)
-        if any([isinstance(value, Rows) and value.partition.skips for value in shared]):
+        if reason is not _NO_REPEATS and any([isinstance(value, Rows) and value.partition.skips for value in shared]):
             tally.read_padding = tally.read_padding or end
         for value in shared:
             if (value.dtype.is_floating_point or value.dtype.is_complex) and _repeats(value):

@@ -19,7 +19,8 @@ class Kind(enum.Enum):
 
 _NAMED = {
     Kind.COSTLY: "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d matmul __matmul__ mm "
-    "bmm addmm baddbmm einsum scaled_dot_product_attention multi_head_attention_forward _grouped_mm lstm gru",
+    "bmm addmm baddbmm einsum scaled_dot_product_attention multi_head_attention_forward _grouped_mm lstm gru "
+    "rnn_tanh rnn_relu",
     Kind.LOOKUP: "embedding",
     Kind.SHAPE: "shape size dim ndim ndimension numel nelement __len__ dtype device layout is_cuda is_cpu is_mps "
     "is_xpu is_meta is_sparse is_sparse_csr is_nested is_quantized is_mkldnn is_floating_point is_complex "

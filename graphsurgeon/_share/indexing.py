@@ -1,11 +1,14 @@
 """Rules for ops that pick, join or route rows: only labels move, on the host."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._share.apart import aligned, along, derived
+from graphsurgeon._share.attention import with_shape
 from graphsurgeon._share.kernel import Kernel, rule, whole
 from graphsurgeon._share.partitions import READS_PADDING, SKIPPED, Labels, NeedsWhole, downloaded, paired, uploaded
 from graphsurgeon._share.rows import Axis, Rows, Selection, from_stack, picked
@@ -87,19 +90,42 @@ def _cat(kernel: Kernel) -> Tree:
         return Rows(torch.cat([*tensors, *empties], dim), partition, axes, shape)
     if len(parts) > 1 and any([isinstance(each, Rows) and each.partition.skips for each in parts]):
         raise NeedsWhole(READS_PADDING)
-    spanned = [_spanning(kernel, each, [dim], lead) for each in parts]
+    keys = [(id(each.data), each.partition, each.axes) if isinstance(each, Rows) else id(each) for each in parts]
+    distinct = dict(zip(keys, parts, strict=True))
+    spanned = [_spanning(kernel, each, [dim], lead) for each in distinct.values()]
     stack, place = torch.cat([*(each.stacked()[0] for each in spanned), *empties]), spanned[0].axis_at(dim)
     assert place is not None
-    partitions = [each.partition for each in spanned]
+    partitions, order = [each.partition for each in spanned], tuple(map(list(distinct).index, keys))
 
     def select() -> Selection:
         starts = np.cumsum([0, *(each.count for each in partitions)])
-        labels = [p.index + n for p, n in zip(partitions, starts, strict=False)]
-        return Selection(kernel.batch.partitions, np.concatenate(labels, place), len(stack), stack.device)
+        labels = np.concatenate([partitions[i].index + starts[i] for i in order], place)
+        return Selection(kernel.batch.partitions, labels, len(stack), stack.device)
 
     axes = (*spanned[0].axes[:place], Axis(dim, size), *spanned[0].axes[place + 1 :])
-    selection = partitions[0].memo(("cat", place, stack.device, *partitions), select)
+    selection = partitions[0].memo(("cat", order, place, stack.device, *partitions), select)
     return selection.of(stack, axes, shape, is_view=True)
+
+
+@rule("masked_scatter")
+def _scatter_rows(kernel: Kernel) -> Tree:
+    """An image's features take the places of its tokens so."""
+    old, mask, new = kernel["self"], kernel["mask"], kernel["source"]
+    if not isinstance(old, Rows) or not isinstance(mask, Tensor) or kernel.facts.writes or old.dtype != new.dtype:
+        raise NeedsWhole("it mixes rows")
+    mask, width = mask.expand(old.shape), old.shape[-1]
+    if mask.dtype != torch.bool or mask.stride(-1) or math.prod(new.shape) % width:
+        raise NeedsWhole("it mixes rows")
+    old = _spanning(kernel, old, list(range(old.ndim - 1)), old)
+    count = math.prod(new.shape) // width
+    new = along(kernel.batch, with_shape(kernel.batch, new, (count, width)), [Axis(0, count)])
+    labels, places = old.partition.index.copy(), downloaded(mask[..., 0])
+    if len(old.axes) == old.ndim or places.sum() > new.shape[0] or new.partition.skips:
+        raise NeedsWhole("it mixes rows")
+    labels[places] = old.partition.count + new.partition.index[: places.sum()]
+    stack = torch.cat([old.stacked()[0], new.stacked()[0]])
+    selection = Selection(kernel.batch.partitions, labels, len(stack), old.device)
+    return selection.of(stack, old.axes, old.shape, is_view=True)
 
 
 @rule("index_copy index_add")

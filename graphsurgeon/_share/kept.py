@@ -37,11 +37,29 @@ class _Watched:
 
     def check(self, tensor: object, what: str) -> None:
         if id(tensor) in self._refs:
-            raise GraphSurgeonError(
-                f"Cannot use `{what}` ({user_line()}) on this tensor: gs.share went on with its distinct rows, so it "
-                "has no gradient for each copy. Call `retain_grad()` on it before it is used, as in a forward hook, or "
-                "call the original module."
-            )
+            _refuse(what)
+
+
+def _refuse(what: str) -> None:
+    raise GraphSurgeonError(
+        f"Cannot use `{what}` ({user_line()}) on this tensor: gs.share went on with its distinct rows, so it has no "
+        "gradient for each copy. Call `retain_grad()` on it before it is used, as in a forward hook, or call the "
+        "original module."
+    )
+
+
+class Bypassed(torch.autograd.Function):
+    """The `grad_fn` of such a tensor. It takes no hooks."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.is_bypassed = True
+        ctx.register_hook = ctx.register_prehook = lambda hook: _refuse("grad_fn")
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 def _patch_asking() -> None:
@@ -50,6 +68,8 @@ def _patch_asking() -> None:
     def checked_backward(*args: Any, **kwargs: Any) -> Any:
         for tensor in (args[4] if len(args) > 4 else kwargs.get("inputs")) or ():
             BYPASSED.check(tensor, "torch.autograd.grad")
+            if getattr(getattr(tensor, "node", None), "is_bypassed", False):
+                _refuse("torch.autograd.grad")
         return run_backward(*args, **kwargs)
 
     BYPASSED.patches.set(torch.autograd, wrappers.RUN_BACKWARD, checked_backward)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -128,6 +129,9 @@ class Deferred:
         args, kwargs = kernel.with_operands([_HOLE] * len(self._inputs))
         self._kernel, self._number, self._run = Kernel(kernel.batch, kernel.facts, args, kwargs), number, run
         self._result: Tensor | None = None
+        for each in self._inputs:
+            if isinstance(each, Tensor):
+                kernel.batch.readers.setdefault(_torch.storage_id(each), weakref.WeakSet()).add(self)
 
     def _states_now(self, batch: Batch) -> list[Any]:
         held = [each.data if isinstance(each, Rows) else each for each in self._inputs]
@@ -179,8 +183,20 @@ def whole(value: Value, strides: Any = None) -> Tensor:
     if value.deferred is None:
         assert isinstance(value, Rows)
         return value.expanded(strides)
-    if isinstance(value, Pending) or _torch.saved_tensor_hooks() is None:
-        return value.deferred.whole()
-    # A checkpointed block will not compute this again, so it must not see what is saved for it.
+    return value.deferred.whole() if isinstance(value, Pending) else _out_of_turn(value.deferred)
+
+
+def _out_of_turn(deferred: Deferred) -> Tensor:
+    """A checkpointed block will not compute it again, so it must not see what is saved for it."""
+    if _torch.saved_tensor_hooks() is None:
+        return deferred.whole()
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        return value.deferred.whole()
+        return deferred.whole()
+
+
+def before_write(batch: Batch, tensor: Tensor) -> None:
+    """The tensor is about to be written, or may be from now on, perhaps without autograd's knowing."""
+    storage = _torch.storage_id(tensor)
+    for deferred in list(batch.readers.pop(storage, ())):
+        _out_of_turn(deferred)
+    batch.uncounted_writes[storage] += 1

@@ -73,7 +73,7 @@ def report_of(tally: Tally, notes: list[str]) -> ShareReport:
         if on is not None and on.count < on.size == shared[0].size:  # Experts have several rows for each of these.
             weights[on.index.tobytes()] += plain
     if not weights:
-        report.refused += ["no rows repeat"] * (not report.refused)
+        report.refused += ["no rows repeat in the inputs that do not require grad"] * (not report.refused)
         return report
     most = weights.most_common(1)[0][0]
     alike = [on for on in shared if on.index.tobytes() == most]

@@ -1,5 +1,6 @@
 """`share`: compute each distinct row of a batch once."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ from graphsurgeon._share.report import End, ShareReport, report_of
 from graphsurgeon._share.seeds import Seeds
 from graphsurgeon._tape.names import parameter_names
 
+_DECODING = "calls that add one token to each sequence run as they are; the figures are those of the call before"
 _PLAIN_DATA = (Tensor, bool, int, float, str, type(None), list, tuple, dict)
 
 
@@ -78,17 +80,19 @@ class _Share(Engine):
         return None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        if local.recorder is not None or local.sharing is not None:  # The trace, or the outer call, sees its work.
+        if local.recorder is not None or local.sharing is not None or torch.jit.is_tracing():
             return self.fn(*args, **kwargs)
         if _is_decoding((*args, *kwargs.values())):
-            self._step_aside("the call adds one token to each sequence")
+            if _DECODING not in self.report.refused:
+                notes = [*self.report.refused, _DECODING]
+                self.report = dataclasses.replace(self.report, served_by="original", refused=notes)
             return self.fn(*args, **kwargs)
         if _torch.in_func_transform() or _torch.in_forward_ad():
             return self._fall_back("it runs under `torch.func` or forward-mode AD", args, kwargs)
         if any([mode in local.editors for mode in _torch.mode_stacks()[0]]):
             return self._fall_back("an edit of ops is around it; write gs.share(gs.rewrite(...))", args, kwargs)
         batch = Batch()
-        notes: list[str] = []
+        notes = []
         kind = len(args), frozenset(kwargs), getattr(self.fn, "training", None)
         padded = self._padded(dict(zip(parameter_names(self.fn), args, strict=False)) | kwargs, args, notes)
         if padded is not None and kind in self._plans:
@@ -103,9 +107,6 @@ class _Share(Engine):
                 self._plans[kind] = read
                 notes.append(f"padding was computed after all, since `{read.op}` ({read.source}) reads it")
             self.report = report_of(batch.tally, notes)
-
-    def _step_aside(self, reason: str) -> None:
-        self.report = ShareReport(refused=[reason])
 
     def _note_fallback(self, reason: str) -> None:
         super()._note_fallback(reason)
@@ -122,6 +123,9 @@ class _Share(Engine):
         mask, data = given.get(name), given.get(first) if first in given or not args else args[0]
         if mask is None or not isinstance(data, Tensor):
             notes.append(f"no padding is skipped, since the call has no `{name if mask is None else first}`")
+            return None
+        if twins := [key for key, each in given.items() if each is data and key not in (first, "labels")]:
+            notes.append(f"no padding is skipped, since the same tensor is also `{twins[0]}`")
             return None
         if not isinstance(mask, Tensor):
             raise GraphSurgeonError(f"The padding mask `{name}` is a {type(mask).__name__}. Pass a tensor.")

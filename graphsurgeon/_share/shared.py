@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._share.kept import Bypassed
 from graphsurgeon._share.kernel import Value, whole
 from graphsurgeon._share.layouts import laid_out
 from graphsurgeon._share.rows import Shape
@@ -60,6 +61,8 @@ class Cell:
                 made = whole(root.value, root.strides)
                 is_kept = getattr(root.value, "deferred", None) is not None  # For others that are deferred.
                 root.value = laid_out(made.clone() if is_kept else made, root.strides)
+                if self.memory.is_read and root.value.requires_grad:
+                    root.value = Bypassed.apply(root.value)
             self.memory.is_settled = True
             self.memory.writes += 1
         value = self.get()

@@ -96,15 +96,23 @@ def _slice(kernel: Kernel) -> Tree:
         return same if is_single else [same]
     if axes[cut].size != rows.shape[dim]:
         raise NeedsWhole("it cuts across rows")
+    parts = _parts(kernel, dim)
+    inner = next((each for each, size in enumerate(rows.shape) if each > dim and size > 1), None)
+    if len(axes) == 1 and inner is not None and min(map(len, parts)) == 1:  # A single row needs an axis of its own.
+        rows = along(kernel.batch, rows, [*rows.axes, Axis(inner, rows.shape[inner])])
+        axes = (*axes, Axis(inner - drops, rows.shape[inner]))
     stack, partition, results = rows.stacked()[0], rows.partition, []
-    for part, shape in zip(_parts(kernel, dim), kernel.shapes, strict=True):
+    made: dict[bytes, Rows] = {}  # Equal parts get the same rows, so that they are still equal when joined again.
+    for part, shape in zip(parts, kernel.shapes, strict=True):
         labels = partition.index[(*[slice(None)] * cut, slice(part.start, part.stop, part.step))]
         select = functools.partial(Selection, partition.table, labels, partition.count, rows.device)
         new_axes = [*axes[:cut], Axis(dim, len(part)), *axes[cut + 1 :]]
         selection = partition.memo((cut, part, rows.device), select)
         if selection.partition.skips and len(part) == 1:  # It may be broadcast to real positions.
             raise NeedsWhole(READS_PADDING)
-        results.append(selection.of(stack, new_axes, shape, is_view=True))
+        if (key := labels.tobytes()) not in made:
+            made[key] = selection.of(stack, new_axes, shape, is_view=True)
+        results.append(made[key].with_data(made[key].data))
     return results[0] if is_single else results
 
 

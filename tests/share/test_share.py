@@ -181,6 +181,8 @@ def test_a_value_that_a_hook_kept_is_an_ordinary_tensor():
         lambda loss, h: torch.autograd.grad(loss, h, allow_unused=True),
         lambda loss, h: loss.backward(inputs=[h]),
         lambda loss, h: h.retain_grad(),
+        lambda loss, h: torch.autograd.grad(loss, torch.autograd.graph.get_gradient_edge(h)),
+        lambda loss, h: h.grad_fn.register_prehook(print),
         lambda loss, h: h.register_hook(print),
     ],
 )
@@ -284,6 +286,67 @@ def test_a_mean_over_the_real_positions_reads_no_padding():
     for pool, is_read in ((lambda h: (h * mask[..., None]).sum(1), False), (lambda h: h.mean(1), True)):
         report = shared_like_eager(lambda ids, mask, pool=pool: pool(model(ids)), ids, mask, padding_mask="mask")
         assert ("after all" in "".join(report.refused)) == is_read and report.rows <= mask.sum()
+
+
+@pytest.mark.parametrize("write", [lambda w: w.data.mul_(2), lambda w: w.detach().numpy().fill(1), nn.init.ones_])
+def test_a_write_does_not_reach_work_that_is_put_off(write):
+    def results(wrap):
+        torch.manual_seed(0)
+        embed, bias, layer = nn.Embedding(50, 8), torch.randn(16, 16), nn.Linear(8, 8)
+
+        def call(ids, mask):
+            h = layer(embed(ids))
+            scores = h @ h.mT + bias
+            write(bias), write(layer.weight)
+            return scores.softmax(-1) @ h, h.mean(1)
+
+        with torch.no_grad():
+            return wrap(call)(*padded(answers()))
+
+    for options in ({}, {"padding_mask": "mask"}):
+        assert_close(results(lambda call, options=options: gs.share(call, **options)), results(lambda call: call), 1e-5)
+
+
+def test_the_mask_says_nothing_of_another_argument_that_is_the_same_tensor():
+    model, (ids, mask) = Decoder(), padded(answers())
+    report = shared_like_eager(lambda ids, mask, target: model(target), ids, mask, ids, padding_mask="mask")
+    assert "also `target`" in report.refused[0]
+
+
+def test_cross_attention_leaves_the_sources_padding_skipped():
+    model, queries, (ids, mask) = Decoder(), torch.randn(4, 1, 5, 3), padded(answers(4, 1))
+
+    def attend(ids, mask):
+        return F.scaled_dot_product_attention(queries, *[model(ids)[:, None]] * 2, mask.bool()[:, None, None])
+
+    report = shared_like_eager(attend, ids, mask, padding_mask="mask")
+    assert report.rows <= mask.sum() and "padding" not in "".join(report.refused)
+
+
+@pytest.mark.parametrize("copied", [lambda w: w.repeat(4, 1, 1), lambda w: w[torch.arange(16).expand(4, 16)]])
+def test_copies_of_a_weight_are_equal(copied):
+    weight = nn.Parameter(torch.randn(16, 8))
+    model = Decoder(lambda h: h + copied(weight))
+    assert not shared_like_eager(model, answers(), parameters=[weight, *model.parameters()]).ends
+
+
+def test_an_images_features_take_the_place_of_its_tokens():
+    tower, images = nn.Conv2d(3, 8, 4, 4), torch.randn(1, 3, 8, 8).repeat(4, 1, 1, 1)
+    places = (torch.arange(16) < 4).expand(4, 16)[..., None]
+
+    def answer(ids, images):
+        features = torch.cat(tower(images).flatten(2).mT.unbind())
+        return model.head(model.embed(ids).masked_scatter(places, features))
+
+    model = Decoder()
+    report = shared_like_eager(answer, answers(), images)
+    assert not report.ends and report.flops < report.plain_flops / 3
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscripts_tracer_sees_the_original():
+    model, x = mlp(4, 4, 2), torch.randn(4, 4)
+    assert_close(torch.jit.trace(gs.share(model), torch.zeros(4, 4))(x), model(x), 1e-6)
 
 
 def test_copies_keys_and_edits():
