@@ -51,7 +51,7 @@ def _has_repeats(held: Held) -> bool:
         if node.kind is OP:
             args, kwargs = _arguments(node, [held.values[slot] for slot in node.inputs])
             with node.modes.entered():
-                if seeds.start(kind_of(node.func)[1], args, kwargs) is not None:
+                if seeds.start(*kind_of(node.func), args, kwargs) is not None:
                     return True
             seeds.follow(args, [held.values[slot] for slot in node.outputs])
     return False

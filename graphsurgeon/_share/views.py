@@ -102,7 +102,7 @@ def _slice(kernel: Kernel) -> Tree:
         rows = along(kernel.batch, rows, [*rows.axes, Axis(inner, rows.shape[inner])])
         axes = (*axes, Axis(inner - drops, rows.shape[inner]))
     stack, partition, results = rows.stacked()[0], rows.partition, []
-    made: dict[bytes, Rows] = {}  # Equal parts get the same rows, so that they are still equal when joined again.
+    taken: dict[bytes, Rows] = {}  # Equal parts get the same rows, so that they are still equal when joined again.
     for part, shape in zip(parts, kernel.shapes, strict=True):
         labels = partition.index[(*[slice(None)] * cut, slice(part.start, part.stop, part.step))]
         select = functools.partial(Selection, partition.table, labels, partition.count, rows.device)
@@ -110,9 +110,9 @@ def _slice(kernel: Kernel) -> Tree:
         selection = partition.memo((cut, part, rows.device), select)
         if selection.partition.skips and len(part) == 1:  # It may be broadcast to real positions.
             raise NeedsWhole(READS_PADDING)
-        if (key := labels.tobytes()) not in made:
-            made[key] = selection.of(stack, new_axes, shape, is_view=True)
-        results.append(made[key].with_data(made[key].data))
+        if (key := labels.tobytes()) not in taken:
+            taken[key] = selection.of(stack, new_axes, shape, is_view=True)
+        results.append(taken[key].with_data(taken[key].data))
     return results[0] if is_single else results
 
 
