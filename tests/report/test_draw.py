@@ -364,9 +364,10 @@ def test_an_html_path_gives_the_page(tmp_path):
     run = gs.trace(mlp(4, 4, 4), rand(2, 4))
     assert isinstance(gs.draw(run, tmp_path / "x.html", color_by="flops"), graphviz.Digraph)
     assert (tmp_path / "x.html").read_text(encoding="utf-8") == page_html(run, color_by="flops")
-    for thing, path in ((run, tmp_path / "no" / "x.html"), (gs.dependencies(run, (0, 0)), tmp_path / "y.html")):
-        with pytest.raises(gs.GraphSurgeonError):
-            gs.draw(thing, path)
+    with pytest.raises(gs.GraphSurgeonError):
+        gs.draw(run, tmp_path / "no" / "x.html")
+    gs.draw(gs.dependencies(run, (0, 0)), tmp_path / "chart.html")
+    assert "<svg" in (tmp_path / "chart.html").read_text(encoding="utf-8")
 
 
 def _gated(x):

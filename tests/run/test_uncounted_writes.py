@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import subprocess
 import sys
 import weakref
 from functools import partial
@@ -376,13 +377,20 @@ def test_a_weight_on_an_array_has():
         run.rerun({})
 
 
+_LAST_SEAL = """
+import gc, weakref, torch, graphsurgeon as gs
+run = gs.trace(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), torch.randn(4, 4))
+storage = weakref.ref(run["0"].data.untyped_storage())
+assert "data" in vars(torch.Tensor)
+del run
+gc.collect()
+assert storage() is None and torch.ones(1).data == 1 and "data" not in vars(torch.Tensor)
+"""
+
+
 def test_a_seal_keeps_no_memory_and_its_patches_go_with_it():
-    run = gs.trace(mlp(4, 4, 4), torch.randn(4, 4))
-    storage = weakref.ref(run["0"].data.untyped_storage())
-    assert "data" in vars(torch.Tensor)
-    del run
-    gc.collect()
-    assert storage() is None and torch.ones(1).data == 1 and "data" not in vars(torch.Tensor)
+    """In a process of its own, since other tests leave runs alive."""
+    subprocess.run([sys.executable, "-c", _LAST_SEAL], check=True)
 
 
 def test_torch_compile_traces_through_the_patches():

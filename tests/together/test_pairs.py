@@ -354,8 +354,8 @@ def test_pictures_of_what_a_wrapper_did(name, tmp_path):
     picture = gs.draw(module).pipe("svg", encoding="utf-8")
     if name.startswith("checkpoint"):
         assert "budget" in picture
-        with pytest.raises(gs.GraphSurgeonError, match=r"End the path in \.svg"):
-            gs.draw(module, tmp_path / "page.html")
+        gs.draw(module, tmp_path / "page.html")
+        assert "budget" in (tmp_path / "page.html").read_text(encoding="utf-8")
     else:
         gs.draw(module, tmp_path / "page.html")
         assert "after" in picture
