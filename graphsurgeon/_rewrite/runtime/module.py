@@ -204,8 +204,9 @@ class Rewritten(nn.Module):
         else:
             value = getattr(original, name)
             # A wrapper such as PEFT's hands on the methods of a module inside it.
-            is_method = isinstance(value, types.MethodType) and any(value.__self__ is m for m in original.modules())
-            if is_method and value.__self__ is original and isinstance(caller, type(original)):
+            owner = value.__self__ if isinstance(value, types.MethodType) else None
+            is_method = isinstance(owner, nn.Module) and (owner is original or owner in original.modules())
+            if owner is original and isinstance(caller, type(original)):
                 value = types.MethodType(value.__func__, caller)
         return (self._method(value) if is_method else value), is_method
 
