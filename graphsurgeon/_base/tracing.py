@@ -11,6 +11,7 @@ class _ThisThread(threading.local):
     recorder: Any = None
     reach: Any = None  # What the dry run in progress can read.
     sharing: Any = None  # The call in progress whose rows are shared.
+    following: Any = None  # The call in progress whose ops are put off.
     keeps_values = False  # Whether a sparse derivative is in progress, which holds every value of its call.
     editors: tuple[Any, ...] = ()  # Those of the rewritten modules whose original code is running, outermost first.
 
@@ -18,10 +19,12 @@ class _ThisThread(threading.local):
 local = _ThisThread()
 
 
-def unshare(value: object) -> None:
-    """Make the tensors in it ordinary, in place, if their rows are shared. A recording needs their memory."""
+def make_ordinary(value: object) -> None:
+    """Make the tensors in it ordinary, in place, if they are shared or put off. A recording needs their memory."""
     if local.sharing is not None:
         local.sharing.made_whole("a recording", "it needs ordinary tensors", value)
+    if local.following is not None:
+        local.following.run("a recording needs values", is_end=False)
 
 
 def escape_any_trace(what: str) -> None:

@@ -11,6 +11,7 @@ from graphsurgeon._kernels.graph import CHECK, SUM, Step
 
 # A rough machine, which only has to tell a saving from none: seconds for a launch, a byte and a FLOP.
 _LAUNCH, _BYTE, _FLOP = 2e-6, 1e-10, 1e-11
+_AUTOGRAD = 2e-6  # What eager PyTorch spends on a kernel's history.
 _WORTH_IT = 0.001
 
 REPEATS = "merged {count} of the {phase} at {source} into earlier equal ones"
@@ -76,9 +77,11 @@ class Account:
                 count = f"{kernels} kernel{'s' * (kernels > 1)}{flops}"
                 self.lines.append(says.format(count=count, phase=phase.value, source=source))
 
-    @property
-    def pays(self) -> bool:
+    def pays(self, overhead: float = 0) -> bool:
+        """`overhead` is the seconds that each call spends beside its kernels."""
         before, after = self.eager, self.compiled
+        if overhead:
+            return after.seconds + overhead < before.seconds + _AUTOGRAD * before.kernels
         return after.flops < before.flops or after.seconds < (1 - _WORTH_IT) * before.seconds
 
     def _by_line(self, steps: Sequence[Step]) -> dict[tuple[Source, Phase], Work]:

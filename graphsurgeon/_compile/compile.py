@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._compile.cuda_graphs import Captures
+from graphsurgeon._compile.followed import Follower
 from graphsurgeon._compile.fuse import Fused
 from graphsurgeon._compile.halves import Halves
 from graphsurgeon._compile.joint import record
@@ -18,12 +19,14 @@ from graphsurgeon._compile.script import Declined, Script
 from graphsurgeon._compile.step import Failed, RunsOriginal, TrainingStep
 from graphsurgeon._errors import require_callable
 from graphsurgeon._rewrite.claims import claims_of, site_list
-from graphsurgeon._rewrite.flow import DryFlow
+from graphsurgeon._rewrite.flow import DryFlow, Flow
 from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._rewrite.runtime.engine import Engine
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._rewrite.runtime.variant import Code, Key, RewriteReport, Variant
 from graphsurgeon._tape.grammar import Site
+
+_MAX_STATES = 5  # Recordings that differ only in Python's values, and have each served one call.
 
 
 def compile(
@@ -79,42 +82,69 @@ class _Compile(Engine):
 
     def _start(self) -> None:
         super()._start()
+        self._follower: Follower | None = None  # Once recordings have failed to stand for the user's code.
         self._pools: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if local.recorder is None and (problem := ambient_problem()) is not None:
             return self._fall_back(problem, args, kwargs)
-        return super().__call__(args, kwargs)
+        if self._follower is None or local.recorder or local.editors or local.sharing or local.following:
+            return super().__call__(args, kwargs)
+        return self._follow(args, kwargs)
+
+    def _follow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        follower = self._follower = self._follower or Follower(self._step)
+        result, self.report = follower(self.fn, args, kwargs), follower.report
+        return result
+
+    def _without_recording(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        """Sites are found in a recording of the user's code, so `assume_equal` needs one."""
+        return super()._without_recording(reason, args, kwargs) if self._assumed else self._follow(args, kwargs)
+
+    def _is_restless(self, key: Key) -> bool:
+        alike = [variant for known, variant in self._variants if known[0][1:] == key[0][1:] and not variant.calls]
+        return len(alike) >= _MAX_STATES and not self._assumed
 
     def compile(self, dry: DryRun, report: RewriteReport) -> Code | None:
         flow = DryFlow(dry)
         script = Script(flow, claims_of(dry.sites, self._assumed, *self._tolerance))
         tensors = [*dry.arguments, *(dry.recording.state.externals[slot] for slot in script.externals)]
+        step = self._step(flow, script, tensors, report, dry=dry)
+        return None if step is None else Code(step, flow, (), externals=script.externals)
+
+    def _step(
+        self,
+        flow: Flow,
+        script: Script,
+        tensors: list[Tensor],
+        report: RewriteReport,
+        overhead: float = 0,
+        dry: DryRun | None = None,
+    ) -> TrainingStep | None:
         tracked = [tensor.requires_grad for tensor in tensors]
         try:
             settings = check_tape(flow)
-            dry.recording.drop_values()
+            if dry is not None:
+                dry.recording.drop_values()
             flow.values.clear()
             halves = Halves(record(script, tensors, tracked))
         except Declined as reason:
             report.fallback = str(reason)
             return None
-        for spot, _ in settings:
-            dry.state.add_spot(*spot)
-        dry.state.accept()
+        if dry is not None:
+            for spot, _ in settings:
+                dry.state.add_spot(*spot)
+            dry.state.accept()
         report._account = halves.account
-        if not (halves.account.pays or self._fuse or self._cuda_graphs or script.claims):
+        if not (halves.account.pays(overhead) or self._fuse or self._cuda_graphs or script.claims):
             report.refused.append("calls the original: no work is repeated, and no backward passes run in parallel")
             return None
         report.changed += halves.account.lines
         checks = [claim.check for claim in script.claims]
         given, results = len(halves.joint.forward.outputs), len(halves.joint.memories)
         captures = Captures(halves.forward, given, results, self._pools, report.refused) if self._cuda_graphs else None
-        runner = Fused if self._fuse else Runner
-        step = TrainingStep(
-            script, halves, tracked, settings, checks, runner, captures, report, dry.effects is not None
-        )
-        return Code(step, flow, (), externals=script.externals)
+        runner, has_effects = Fused if self._fuse else Runner, dry is not None and dry.effects is not None
+        return TrainingStep(script, halves, tracked, settings, checks, runner, captures, report, has_effects)
 
     def _run(
         self, key: Key, variant: Variant, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from graphsurgeon._base import tree
+from graphsurgeon._base.functions import kind_of
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tables import scaled
 from graphsurgeon._base.tracing import local
@@ -12,7 +13,6 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._replay.held import Held
 from graphsurgeon._share.batch import Batch
-from graphsurgeon._share.functions import kind_of
 from graphsurgeon._share.report import End, ShareReport
 from graphsurgeon._share.seeds import Seeds
 from graphsurgeon._share.share import share

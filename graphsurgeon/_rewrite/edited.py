@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes
-from graphsurgeon._base.tracing import local, unshare
+from graphsurgeon._base.tracing import local, make_ordinary
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edits.bypass import Reads, refuse_bypass
 from graphsurgeon._edits.editor import Editor, place_of_op
@@ -136,7 +136,7 @@ class _Rewrite(Engine):
         return output
 
     def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any], census: Census | None) -> None:
-        unshare((args, kwargs))
+        make_ordinary((args, kwargs))
         with self._lock, self.hidden(), suppress(Unrecordable):
             dry = self.trace(args, kwargs, False)
             if census is not None and self._extraction is not None:
@@ -145,7 +145,7 @@ class _Rewrite(Engine):
     def _census_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Census | None:
         if self._extraction is not None and self._extraction.needs(None) is not None:
             return None  # The sites themselves say where the call ends.
-        if local.editors or local.sharing or local.reach:  # Edits may add calls, and guards have to see all.
+        if local.editors or local.sharing or local.following or local.reach:  # They have to see all calls.
             return None
         with self.hidden():
             template, tensors = tree.flatten((args, kwargs))

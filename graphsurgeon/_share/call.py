@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphsurgeon import _torch
+from graphsurgeon._base.functions import Kind, kind_of
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, user_line
@@ -22,7 +23,6 @@ from graphsurgeon._share import kept
 from graphsurgeon._share.batch import Batch
 from graphsurgeon._share.counting import counted
 from graphsurgeon._share.dispatch import Dispatcher
-from graphsurgeon._share.functions import Kind, kind_of
 from graphsurgeon._share.kernel import before_write, leaves, mapped
 from graphsurgeon._share.rows import Rows
 from graphsurgeon._share.seeds import COPIES, Seeds
@@ -37,7 +37,6 @@ class Call(TorchFunctionMode):
     def __init__(self, batch: Batch, seeds: Seeds) -> None:
         self.batch, self.seeds, self.dispatcher = batch, seeds, Dispatcher(batch)
         self.has_checkpoints = False
-        self.had_grad = False  # The grad mode of the code that applied the latest custom Function.
         self._shortcuts = Shortcuts(self.dispatcher)
         self._former: dict[int, tuple[Any, Cell]] = {}  # What tensors were before the call ended, by their ids.
 

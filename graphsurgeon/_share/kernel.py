@@ -18,6 +18,7 @@ from graphsurgeon._kernels.graph import places_of
 from graphsurgeon._share.batch import Batch
 from graphsurgeon._share.partitions import Partition
 from graphsurgeon._share.rows import Rows, Shape
+from graphsurgeon._torch.wrappers import without_saved_hooks
 
 
 class Pending:
@@ -188,9 +189,7 @@ def whole(value: Value, strides: Any = None) -> Tensor:
 
 def _out_of_turn(deferred: Deferred) -> Tensor:
     """A checkpointed block will not compute it again, so it must not see what is saved for it."""
-    if _torch.saved_tensor_hooks() is None:
-        return deferred.whole()
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+    with without_saved_hooks():
         return deferred.whole()
 
 

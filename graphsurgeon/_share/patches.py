@@ -1,57 +1,34 @@
-"""What no mode shows: custom Functions, checkpoints, and the check by which attention layers choose a fused path."""
+"""What no mode shows: custom Functions, checkpoints, and the hooks of FLOP counters."""
 
-import functools
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from graphsurgeon import _torch
 from graphsurgeon._base.interrupts import interruptible
-from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
+from graphsurgeon._base.patching import MonkeyPatches
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._share.call import Call, hidden
+from graphsurgeon._capture.stand_ins import StandIns
+from graphsurgeon._share.call import Call, hidden, ordinary
 from graphsurgeon._share.kernel import Pending, mapped, whole
 from graphsurgeon._share.rows import Rows
 from graphsurgeon._share.shared import Cell, Shared
 from graphsurgeon._torch import wrappers
 
-_wrapped: set[type] = set()
-
 
 @interruptible
 def during(call: Call, fn: Callable[..., Tree], args: Any, kwargs: dict[str, Any]) -> Tree:
-    with _patches.installed(), compiler_paused(), call.running():
+    with _patches.installed(), _stand_ins.handed_out(), call.running():
         return fn(*args, **kwargs)
 
 
 def _install() -> None:
-    has_torch_function, start = torch.overrides.has_torch_function, _torch.BackwardCFunction.__init__
-
-    def has_other_torch_function(tensors: Iterable[object]) -> bool:
-        # A layer leaves its fused path for shared rows alone. An encoder never does: its padded positions would differ.
-        caller = sys._getframe(1)
-        while caller.f_back is not None and caller.f_globals["__name__"].startswith("graphsurgeon."):
-            caller = caller.f_back
-        if local.sharing is None or not caller.f_globals["__name__"].startswith("torch.nn.modules."):
-            return has_torch_function(tensors)
-        if caller.f_code is nn.TransformerEncoder.forward.__code__:
-            tensors = [each for each in tensors if type(each) is not Shared]
-        with _torch.without_function_mode(local.sharing):
-            return has_torch_function(tensors)
-
-    def function_starts(ctx: Any, *args: Any) -> None:
-        _function_starts(ctx)
-        start(ctx, *args)
-
-    _patches.set(torch.overrides, "has_torch_function", has_other_torch_function)
-    _patches.set(_torch.BackwardCFunction, "__init__", function_starts)
     _patches.set(*wrappers.TRACKER_HOOK, _on_rows(getattr(*wrappers.TRACKER_HOOK)))
     _patches.set(*wrappers.checkpoint_patch(_on_the_same_rows))
-    _patches.undo.append(_wrapped.clear)
 
 
 _patches = MonkeyPatches(_install)
@@ -65,39 +42,23 @@ def _on_rows(register: Callable[..., Any]) -> Callable[..., Any]:
     return on_rows
 
 
-def _function_starts(ctx: Any) -> None:
-    """`apply` has made its context, under the caller's grad mode, and is about to look up `forward`."""
+def _applied(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     if (call := local.sharing) is None:
-        return
-    function, call.had_grad = _torch.function_of(ctx), torch.is_grad_enabled()
-    with _patches.lock:
-        if function not in _wrapped and not _torch.is_checkpoints_own(function):
-            _wrapped.add(function)
-            _patches.set(function, "forward", staticmethod(_applied_again(function, function.forward)))
+        args, kwargs = tree_map_only(Shared, ordinary, (args, kwargs))
+    elif wrappers.only_orders_work(function):
+        return _passed_through(call, function, args)
+    else:
+        args, kwargs = call.made_whole(function.__name__, _why(function), (args, kwargs))
+    result = function.apply(*args, **kwargs)
+    with _torch.no_function_modes():
+        return mapped(result, hidden, Tensor) if isinstance(result, (Tensor, tuple)) else result
 
 
-def _applied_again(function: Any, forward: Callable[..., Tree]) -> Callable[..., Tree]:
-    """By now `apply` has taken the stand-ins for constants. So it is applied again, inside, to real tensors.
+def _for_torchscript(value: Tree) -> Tree:
+    return local.sharing.made_whole("TorchScript", "it needs ordinary tensors", value)
 
-    The results go out in stand-ins, on which the outer `apply` can set what history it likes.
-    """
 
-    @functools.wraps(forward)
-    def again(*args: Any, **kwargs: Any) -> Tree:
-        call = local.sharing
-        if call is None or not any([type(each) is Shared for each in (*args, *kwargs.values())]):
-            return forward(*args, **kwargs)
-        is_context = bool(args) and isinstance(args[0], _torch.BackwardCFunction)
-        applied = _torch.function_of(args[0]) if is_context else function
-        with torch.set_grad_enabled(call.had_grad), _torch.forward_ad_enabled(True):
-            if wrappers.only_orders_work(applied):
-                return _passed_through(call, applied, args[is_context:])
-            args, kwargs = call.made_whole(applied.__name__, _why(applied), (args[is_context:], kwargs))
-            result = applied.apply(*args, **kwargs)
-            with _torch.no_function_modes():
-                return mapped(result, hidden, Tensor) if isinstance(result, (Tensor, tuple)) else result
-
-    return again
+_stand_ins = StandIns(Shared, lambda: local.sharing, _applied, _for_torchscript)
 
 
 def _why(function: Any) -> str:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._base.functions import Kind
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._share.attention import WORTH_SHARING
 from graphsurgeon._share.batch import Batch
-from graphsurgeon._share.functions import Kind
 from graphsurgeon._share.kernel import Given, leaves
 from graphsurgeon._share.partitions import SKIPPED, Labels, Partition, downloaded, numbered, paired
 from graphsurgeon._share.rows import Axis, Rows

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
-from graphsurgeon._base.tracing import local
+from graphsurgeon._base.tracing import local, make_ordinary
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, require_callable
 from graphsurgeon._rewrite.runtime.engine import Engine
@@ -91,6 +91,7 @@ class _Share(Engine):
             return self._fall_back("it runs under `torch.func` or forward-mode AD", args, kwargs)
         if any([mode in local.editors for mode in _torch.mode_stacks()[0]]):
             return self._fall_back("an edit of ops is around it; write gs.share(gs.rewrite(...))", args, kwargs)
+        make_ordinary(())
         batch = Batch()
         notes = []
         kind = len(args), frozenset(kwargs), getattr(self.fn, "training", None)

@@ -1,8 +1,9 @@
 """Private names for tensors without elements, and for meeting their ops above autograd."""
 
+import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ _KEY = _C.DispatchKey
 _AUTOCAST = [key for name, key in _KEY.__members__.items() if name.startswith("Autocast")]
 
 no_function_subclasses = _C.DisableTorchFunctionSubclass
+SCRIPT_CALLABLES = _C.ScriptFunction, _C.ScriptMethod
 RUN_BACKWARD = "_engine_run_backward"  # In `torch.autograd`. Both `grad` and `backward` look it up when they run.
 
 
@@ -70,6 +72,19 @@ def shell(cls: type, shape: Sequence[int], strides: Sequence[int], like: Any, re
     )
     _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+@contextlib.contextmanager
+def without_saved_hooks() -> Iterator[None]:
+    popped = []
+    try:
+        while (hooks := _C._autograd._top_saved_tensors_default_hooks(False)) is not None:
+            _C._autograd._pop_saved_tensors_default_hooks()
+            popped.append(hooks)
+        yield
+    finally:
+        for hooks in reversed(popped):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def is_held(tensor: Any) -> bool:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
 from benchmarks.losses import slope
-from tests.compile.twins import assert_same_gradients, assert_same_step, first_order
+from tests.compile.twins import always_compiled, assert_same_gradients, assert_same_step, first_order
 from tests.oracle import assert_close, kernels_run_by
 
 SEEN, SCALE = [], 2.0
@@ -44,7 +44,6 @@ DECLINED = {
     "sparse": lambda h, net: torch.eye(2).to_sparse() @ h,
     "switches off the gradient": _frozen_for_a_moment,
     "gives out a leaf": lambda h, net: (h, h.detach().requires_grad_()),
-    "NumPy": lambda h, net: h * float(h.detach().numpy().sum()),
 }
 
 
@@ -160,7 +159,7 @@ def test_an_error_for_some_values_is_eagers_own():
     assert torch.equal(before, torch.get_rng_state())
 
 
-def test_a_value_that_is_logged_at_every_step_stops_the_recording():
+def test_a_value_that_is_logged_at_every_step_is_followed():
     x = torch.zeros(3, requires_grad=True)
 
     def loss(x):
@@ -168,7 +167,6 @@ def test_a_value_that_is_logged_at_every_step_stops_the_recording():
         getLogger(__name__).debug(value.item())
         return value
 
-    step = gs.compile(loss)
-    with pytest.warns(gs.FallbackWarning, match=r"`item` at test_limits\.py"):
-        assert_close([step(x + i / 9) for i in range(20)], [loss(x + i / 9) for i in range(20)], 1e-6)
-    assert kernels_run_by(lambda: step(x + 5))["exp"] == 2
+    step = always_compiled(loss)
+    assert_close([step(x + i / 9) for i in range(24)], [loss(x + i / 9) for i in range(24)], 1e-6)
+    assert kernels_run_by(lambda: step(x + 5))["exp"] == 1

@@ -155,7 +155,7 @@ def test_state_that_guards_follow(name, rewrite, tmp_path):
 @pytest.mark.parametrize("rewrite", REWRITES)
 @pytest.mark.parametrize("name", UNGUARDABLE)
 def test_state_that_no_guard_can_follow(name, rewrite, tmp_path):
-    expected = "warned" if rewrite in SKIPS_PYTHON else "refused" if rewrite in ("pass", "split") else "same"
+    expected = {"optimize": "warned", "partial": "warned", "pass": "refused", "split": "refused"}.get(rewrite, "same")
     assert outcome(tmp_path, rewrite, *UNGUARDABLE[name]) == expected
 
 

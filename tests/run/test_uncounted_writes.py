@@ -2,10 +2,8 @@
 
 import copy
 import ctypes
-import gc
 import subprocess
 import sys
-import weakref
 from functools import partial
 
 import pytest

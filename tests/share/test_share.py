@@ -226,8 +226,7 @@ def test_a_leaf_that_the_call_made_and_kept_refuses_its_grad():
 _straight = StraightThrough.apply
 
 
-def _scripted(h):
-    return torch.jit.CompilationUnit("def f(h):\n    return h.sin() * h + 1\n").f(h)
+_scripted = torch.jit.CompilationUnit("def f(h):\n    return h.sin() * h + 1\n").f
 
 
 def _in_a_thread(h):
@@ -248,7 +247,8 @@ def _in_a_thread(h):
     ],
 )
 def test_code_that_needs_real_tensors_gets_them(middle):
-    assert shared_like_eager(Decoder(middle), answers()).served_by == "rows"
+    for _ in range(3):  # TorchScript changes its ways.
+        assert shared_like_eager(Decoder(middle), answers()).served_by == "rows"
 
 
 def test_an_error_is_eagers_and_leaves_nothing_on():

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from graphsurgeon._base import tree
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import collector_paused
-from graphsurgeon._base.tracing import local, unshare
+from graphsurgeon._base.tracing import local, make_ordinary
 from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._errors import GraphSurgeonError, Inexact, warn_fallback
 from graphsurgeon._guards.reach import Private
@@ -34,6 +34,7 @@ _TRANSIENT = (
     "_censuses",
     "_places",
     "_plans",
+    "_follower",
 )
 # Each trace adds one to a debt, and each call takes a little off. Beyond this debt, tracing is not paying for itself.
 _MAX_DEBT = 16.0
@@ -123,12 +124,12 @@ class Engine(Private):
     @interruptible
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         args, kwargs, extra = self.arguments(args, kwargs)
-        if local.recorder is not None or local.editors or local.sharing is not None:
-            if not self.needs_graph:  # Let the outer trace, edit or sharing see the modules.
+        if local.recorder is not None or local.editors or local.sharing or local.following:
+            if not self.needs_graph:  # Let the outer call see the work.
                 return self.plain(*args, **kwargs)
             if local.editors:
                 raise GraphSurgeonError(f"Edits cannot reach inside the result of {self.name}. Apply them first.")
-        unshare((args, kwargs))
+        make_ordinary((args, kwargs))
         template, tensors = tree.flatten((args, kwargs))
         key = (call_key(template, tensors), extra)
         self._debt = max(0.0, self._debt - self.repayment)
@@ -144,13 +145,13 @@ class Engine(Private):
                     failure = error
         if failure is None and not self.needs_graph and (kin := self._waits_beside(key)) is not None:
             return self._wait(kin, args, kwargs)
-        if self._debt > _MAX_DEBT and not self.needs_graph:
+        if not self.needs_graph and (self._debt > _MAX_DEBT or (failure is None and self._is_restless(key))):
             reason = self._why_retracing(key, failure)
             if failure is not None:  # Or every call would run each of these variants up to its guard.
                 state = next(variant.state for known, variant in self._variants if known == key)
                 others = [entry for entry in self._variants if entry[0] != key]
                 self._variants = [(key, Variant(state, template, None, RewriteReport(fallback=reason))), *others]
-            return self._fall_back(reason, args, kwargs)
+            return self._without_recording(reason, args, kwargs)
         variant = self._add_variant(key, template, args, kwargs, extra, failure is not None)
         try:
             return self._run(key, variant, tensors, args, kwargs)
@@ -216,6 +217,7 @@ class Engine(Private):
             except Unrecordable as reason:
                 self._refuse_without_graph(str(reason))
                 variant = Variant(reason.state, template, None, RewriteReport(fallback=str(reason)))
+                variant.is_unrecordable = True
             variant.after_failure = after_failure
             self.repayment /= 2 if self._debt > _MAX_DEBT - 1 else 1  # Each new try waits twice as long.
             is_counting = variant.counts and any(known == key and old.counts for known, old in self._variants)
@@ -269,7 +271,8 @@ class Engine(Private):
             local.reach.enter(code, namespace)
         if variant.report.fallback is not None:
             self._refuse_without_graph(variant.report.fallback)
-            return self._fall_back(variant.report.fallback, args, kwargs)
+            fall_back = self._without_recording if variant.is_unrecordable else self._fall_back
+            return fall_back(variant.report.fallback, args, kwargs)
         if variant.run is None:
             return self.plain(*args, **kwargs)
         try:
@@ -289,6 +292,14 @@ class Engine(Private):
             else "the arguments' shapes or Python values"
         )
         return f"{what} changed so often that tracing again costs more than it saves"
+
+    def _is_restless(self, key: Key) -> bool:
+        """Whether Python's values change so often that it should stop recording early."""
+        return False
+
+    def _without_recording(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        """No recording can stand for the user's code."""
+        return self._fall_back(reason, args, kwargs)
 
     def _fall_back(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         self._note_fallback(reason)

@@ -87,7 +87,7 @@ class Variant:
         self._written: list[int] = []
         self._passed: Sequence[int] = ()
         self.entered: Sequence[Any] = ()
-        self.calls, self.after_failure = 0, False
+        self.calls, self.after_failure, self.is_unrecordable = 0, False, False
         if code is not None:
             self._take_from(code)
         self._layouts = [layout(tensor) for tensor in self._externals.values()]

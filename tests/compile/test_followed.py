@@ -1,0 +1,249 @@
+"""Steps whose Python has to run at every call, beside eager PyTorch."""
+
+import copy
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import graphsurgeon as gs
+from benchmarks.losses import slope
+from tests.compile.twins import always_compiled, first_order, flops_of
+from tests.on_zoo import assert_twins_agree, state_of
+from tests.oracle import assert_close
+from tests.programs import Setup, training_steps
+from tests.searches import share_of
+from tests.zoo import StraightThrough, build, every_case, mlp
+
+
+def with_a_clock(fn):
+    """No recording can stand for it."""
+    return lambda *args, **kwargs: (time.time(), fn(*args, **kwargs))[1]
+
+
+def is_all_compiled(step):
+    return step.gs_report.served_by == "graph" and "eagerly" not in "".join(step.gs_report.refused)
+
+
+class Trainer:
+    """A whole step, with a NumPy sampler, an annealed weight, a log and the optimizer."""
+
+    def __init__(self, middle=lambda h: h):
+        torch.manual_seed(0)
+        self.net, self.middle, self.log = mlp(2, 16, 16, 1), middle, []
+        self.optimizer, self.sampler = torch.optim.Adam(self.net.parameters(), 0.01), np.random.default_rng(0)
+
+    def step(self):
+        x = torch.as_tensor(self.sampler.random((32, 2), np.float32)).requires_grad_()
+        u = self.middle(self.net(x))
+        loss = u.square().mean() + 0.9 ** len(self.log) * slope(self.net(x), x).square().mean()
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self.log.append(loss.item())
+        return u
+
+
+def trained_alike(middle=lambda h: h, steps=6):
+    ours, twin = Trainer(middle), Trainer(middle)
+    found, step = [], always_compiled(ours.step)
+    for call, trainer in ((step, ours), (twin.step, twin)):
+        torch.manual_seed(1)
+        found.append(
+            [[call() for _ in range(steps)], trainer.net.state_dict(), torch.tensor(trainer.log), torch.rand(1)]
+        )
+    assert {type(u) for u in found[0][0]} == {torch.Tensor}
+    assert_close(*found, 1e-4)
+    return step, twin
+
+
+def test_a_whole_step_is_one_program_whatever_its_python_does():
+    step, twin = trained_alike()
+    graphs = step.gs_report.graphs
+    assert flops_of(step) < 0.85 * flops_of(twin.step)
+    assert is_all_compiled(step) and step.gs_report.graphs[0] is graphs[0]
+    assert "test_followed.py" in "".join(step.gs_report.changed)
+
+
+def test_a_seeded_run_gives_the_same_bits_twice():
+    trainers = [Trainer(), Trainer()]
+    for step in (always_compiled(trainer.step) for trainer in trainers):
+        [step() for _ in range(6)]
+    assert trainers[0].log == trainers[1].log
+
+
+def _hooked(h):
+    h.register_hook(lambda gradient: 2 * gradient)
+    return h
+
+
+def _written_after_use(h):
+    scale = torch.ones(32, 1)
+    h = h + scale
+    scale.add_(1), scale.data.mul_(2), scale.numpy().fill(7)
+    return h
+
+
+def _caught(h):
+    try:
+        return h[torch.tensor([int(torch.randint(64, ()))])] + h
+    except IndexError:
+        return h
+
+
+def _in_a_thread(h):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.sin, h).result() + h
+
+
+def _own_leaf(h):
+    leaf = h.detach().requires_grad_()
+    (leaf * 3).sum().backward()
+    return h * leaf.grad
+
+
+_scripted = torch.jit.CompilationUnit("def f(h):\n    return h.sin() * h + 1\n").f
+MIDDLES = {
+    "a hook": _hooked,
+    "dropout": lambda h: F.dropout(h) + torch.rand(32, 1),
+    "a branch": lambda h: h * 2 if h.mean() > torch.randn(()) else h,
+    "NumPy": lambda h: h * float(h.detach().numpy().sum()),
+    "a mask": lambda h: h[h > h.mean()].sum() + h,
+    "a custom Function": lambda h: StraightThrough.apply(h) + h,
+    "a rare custom Function": lambda h: StraightThrough.apply(h) if torch.rand(()) < 0.4 else h,
+    "a checkpoint": lambda h: checkpoint(torch.sin, h, use_reentrant=False),
+    "a reentrant checkpoint": lambda h: checkpoint(torch.sin, h, use_reentrant=True),
+    "TorchScript": _scripted,
+    "vmap": torch.vmap(torch.sin),
+    "autocast": torch.autocast("cpu")(lambda h: (h @ torch.ones(1, 1)).float()),
+    "a write in place": lambda h: h.clone().add_(1).relu_(),
+    "a write after use": _written_after_use,
+    "an error that is caught": _caught,
+    "another thread": _in_a_thread,
+    "a backward pass of its own": _own_leaf,
+    "a reseeded generator": lambda h: (F.dropout(h), torch.manual_seed(3))[0],
+    "another rewrite": gs.optimize(lambda h: h.sin() + h.sin()),
+    "shared rows": gs.share(lambda h: h * F.linear(torch.ones(32, 2), torch.ones(1, 2))),
+}
+
+
+@pytest.mark.parametrize("name", MIDDLES)
+def test_what_cannot_be_put_off_runs_in_its_place(name):
+    trained_alike(MIDDLES[name], steps=7)
+
+
+def test_a_value_that_is_read_early_keeps_the_history_that_later_gradients_need():
+    net, log = mlp(2, 8, 1), []
+
+    def loss(x):
+        u = net(x) + net(x)
+        total = u.square().mean()
+        log.append(total.item())
+        return total + torch.autograd.grad(total, u, create_graph=True)[0].sum() + slope(u, x).square().mean()
+
+    step, x = always_compiled(with_a_clock(loss)), torch.randn(5, 2, requires_grad=True)
+    for _ in range(3):
+        assert_close(*([value, first_order(value, net.parameters())] for value in (step(x), loss(x))), 1e-5)
+    assert "`item` (test_followed.py:" in "".join(step.gs_report.refused)
+
+
+def test_the_report_names_what_kept_work_eager():
+    assert "`dropout` (test_followed.py:" in "".join(trained_alike(MIDDLES["dropout"])[0].gs_report.refused)
+
+
+def test_an_error_names_the_users_line():
+    weight = nn.Parameter(torch.ones(3))
+    step = gs.compile(with_a_clock(lambda index: (weight * 2)[index].sum()))
+    step(torch.tensor([0]))
+    with pytest.raises(IndexError) as caught:
+        step(torch.tensor([5]))
+    assert caught.traceback[-1].path.name == "test_followed.py"
+    assert not torch.overrides._get_current_function_mode_stack() and step(torch.tensor([1])) == 2
+
+
+def test_a_write_through_numpy_reaches_only_the_later_ops():
+    weight, array = nn.Parameter(torch.ones(3)), np.zeros(3, np.float32)
+
+    def step():
+        array[:], tensor, total = 0, torch.from_numpy(array), weight * 1
+        for number in range(3):
+            total = total * 2 + (tensor if number % 2 else torch.from_numpy(array))
+            array[number] += 1
+        return total, tensor.clone()
+
+    compiled = always_compiled(with_a_clock(step))
+    assert_close([compiled() for _ in range(4)], [step()] * 4, 0)
+
+
+def test_an_annealed_float_costs_a_few_recordings():
+    net, x = mlp(2, 8, 1), torch.randn(5, 2, requires_grad=True)
+
+    def loss(x, weight):
+        return net(x).mean() + slope(net(x), x).square().mean() * weight
+
+    step, programs = always_compiled(loss), set()
+    for number in range(20):
+        results = [fn(x, 1 / (1 + number)) for fn in (step, loss)]
+        assert_close(*([each, first_order(each, net.parameters())] for each in results), 1e-5)
+        programs.update(step.gs_report.graphs[:1])
+    assert step.gs_report.served_by == "graph" and len(programs) <= 6
+    assert_close(copy.deepcopy(step)(x, 2.0), loss(x, 2.0), 1e-5)
+
+
+def test_where_following_would_cost_more_than_it_saves_it_rests():
+    modes, step = [], gs.compile(with_a_clock(lambda x: modes.append(torch._C._len_torch_function_stack()) or x.sin()))
+    for _ in range(200):
+        step(torch.ones(3, requires_grad=True))
+    assert step.gs_report.served_by == "original" and sum(map(bool, modes)) < 25
+
+
+@every_case
+def test_awkward_models(name):
+    case, twin = build(name), build(name)
+    case.fn = always_compiled(with_a_clock(case.fn))
+    for _ in range(3):
+        found, state = case.call(), state_of(case)
+        expected = twin.call()
+        assert_close(state, state_of(twin), case.tolerance)
+        assert_twins_agree(found, case, expected, twin)
+
+
+@pytest.mark.search
+@settings(max_examples=share_of(600), deadline=None, derandomize=True)
+@given(training_steps)
+def test_generated_programs(steps):
+    ours, twin = Setup.of(steps), Setup.of(steps)
+    Setup.of(steps).eager_output()
+    step = always_compiled(with_a_clock(ours.program))
+    for _ in range(3):
+        torch.manual_seed(0)
+        found, state = step(ours.x, ours.y), torch.get_rng_state()
+        try:
+            expected = twin.call()
+            gradients = first_order(expected, twin.leaves)
+        except RuntimeError:  # The program has written to its inputs, and eager PyTorch cannot go on.
+            return
+        assert_close(
+            [found, state, ours.y, ours.program.state], [expected, torch.get_rng_state(), twin.y, twin.program.state]
+        )
+        assert_close(first_order(found, ours.leaves), gradients)
+
+
+def test_stock_deepxde_with_its_resampler(monkeypatch):
+    monkeypatch.setenv("DDE_BACKEND", "pytorch")
+    pytest.importorskip("deepxde")
+    from benchmarks import stock
+
+    losses = []
+    for wrap in (always_compiled, lambda step: step):
+        model = stock.model_of(stock.kovasznay, 0.02)
+        step = model.train_step = wrap(model.train_step)
+        losses.append(stock.trained(model, 9, period=3))
+        assert wrap is not always_compiled or is_all_compiled(step)
+    assert_close(*losses, 1e-3)
