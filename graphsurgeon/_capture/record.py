@@ -14,6 +14,7 @@ from graphsurgeon._base.compare import same_contents
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.randomness import RandomState, same_state
+from graphsurgeon._base.tracing import make_ordinary
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.boundaries import Boundaries
 from graphsurgeon._capture.builder import Builder, Escaped
@@ -63,6 +64,7 @@ def record(
 
     For a dry run, `dry(boundaries, args, kwargs)` makes the call, and the first escape raises `Escaped`.
     """
+    make_ordinary((args, kwargs))
     builder = Builder(stand_ins or {})
     boundaries = Boundaries(builder, changes or {}, caller_random)
     recorder = Recorder(builder, boundaries)

@@ -90,16 +90,20 @@ class _Compile(Engine):
             return self._fall_back(problem, args, kwargs)
         if self._follower is None or local.recorder or local.editors or local.sharing or local.following:
             return super().__call__(args, kwargs)
-        return self._follow(args, kwargs)
+        return self._follow(self._follower, args, kwargs)
 
-    def _follow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        follower = self._follower = self._follower or Follower(self._step)
+    def _follow(self, follower: Follower, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         result, self.report = follower(self.fn, args, kwargs), follower.report
+        if self.report.fallback is not None:
+            self._note_fallback(self.report.fallback)
         return result
 
     def _without_recording(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         """Sites are found in a recording of the user's code, so `assume_equal` needs one."""
-        return super()._without_recording(reason, args, kwargs) if self._assumed else self._follow(args, kwargs)
+        if self._assumed:
+            return super()._without_recording(reason, args, kwargs)
+        self._follower = Follower(self._step, reason)
+        return self._follow(self._follower, args, kwargs)
 
     def _is_restless(self, key: Key) -> bool:
         alike = [variant for known, variant in self._variants if known[0][1:] == key[0][1:] and not variant.calls]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._base.patching import collector_paused
+from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.record import record
 from graphsurgeon._compile.limits import ambient_problem
@@ -30,7 +31,9 @@ _PATIENCE = 8  # Calls in a row that no program serves. Then it rests for as man
 class Follower:
     """The paths that calls have taken, and the programs at their ends."""
 
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: Build, reason: str) -> None:
+        """`reason` is why no recording stands for the call."""
+        self._reason = reason
         self._build, self._root, self._size = build, Path(), 0
         self._misses, self._rest, self._next_rest = 0, 0, _PATIENCE
         self._reports: list[RewriteReport] = []
@@ -52,6 +55,8 @@ class Follower:
             self._misses = misses
         else:
             self._misses, self._rest, self._next_rest = _PATIENCE - 2, self._next_rest, 2 * self._next_rest
+            if not any([report._account for report in self._reports]):  # Else there was too little to save.
+                self.report.fallback = next(iter(call.breaks), self._reason)
         return result
 
     def _report_of(self, call: Following) -> RewriteReport:
@@ -59,6 +64,7 @@ class Follower:
         others = [line for report in self._reports for line in (*report.refused, report.fallback) if line]
         others += [f"runs the work before it eagerly: {reason}" for reason in dict.fromkeys(call.breaks)]
         others += ["runs eagerly until these ops and shapes come back"] * bool(call.learned)
+        others += [f"follows the call, since {self._reason}"] * (not served)
         changed = [line for report in served for line in report.changed]
         return dataclasses.replace(served[0] if served else RewriteReport(), changed=changed, refused=others)
 
@@ -66,8 +72,12 @@ class Follower:
         if ambient_problem() is not None:
             return None
         if held not in end.programs:
-            with collector_paused(), _torch.without_modes():
-                end.programs[held] = self._compiled(list(ops), inputs, held)
+            following, local.following = local.following, None  # Or the recording would ask it for values.
+            try:
+                with collector_paused(), _torch.without_modes():
+                    end.programs[held] = self._compiled(list(ops), inputs, held)
+            finally:
+                local.following = following
         step, report = end.programs[held]
         try:
             found = None if step is None else step(*inputs)

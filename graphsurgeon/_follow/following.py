@@ -55,6 +55,7 @@ class Following(TorchFunctionMode):
         self.breaks: list[str] = []  # Why stretches had to run as they were.
         self._ended: list[Path] = []  # The stretches whose histories are still there.
         self._has_passed_back = False
+        self._watchers = _torch.mode_stacks()[1]  # A dispatch mode that the call enters has to see its ops in time.
         self._start()
 
     def _start(self) -> None:
@@ -170,6 +171,9 @@ class Following(TorchFunctionMode):
         if modes[4] is not None or _torch.in_func_transform() or _torch.in_forward_ad() or _torch.in_custom_function():
             self._stop_at(name, False, "is checkpointed, in a custom Function, or under `torch.func`")
             return func(*args, **kwargs)
+        if _torch.count_dispatch_modes() != len(self._watchers):
+            self._stop_at(name, False, "runs under a dispatch mode")
+            return func(*args, **kwargs)
         if name in _ARITHMETIC and len(args) == 2 and type(args[1]) is float and not kwargs:
             args = args[0], self._number(func, *args)
         met: list[Any] = []
@@ -270,7 +274,13 @@ class Following(TorchFunctionMode):
             return value if (tensor := results[slot]()) is None else resolve(tensor, value)  # type: ignore[arg-type]
 
         if self._ops:
-            with _torch.no_function_modes(), without_saved_hooks(), outside_vmap(), self._arrays.as_they_were():
+            with (
+                _torch.without_modes(self._watchers),
+                _torch.no_function_modes(),
+                without_saved_hooks(),
+                outside_vmap(),
+                self._arrays.as_they_were(),
+            ):
                 self._check_inputs()
                 play(self._ops, {-1 - i: tensor for i, tensor in enumerate(self._inputs)}, kept)
 

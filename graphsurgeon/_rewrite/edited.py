@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes
-from graphsurgeon._base.tracing import local, make_ordinary
+from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edits.bypass import Reads, refuse_bypass
 from graphsurgeon._edits.editor import Editor, place_of_op
@@ -136,7 +136,6 @@ class _Rewrite(Engine):
         return output
 
     def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any], census: Census | None) -> None:
-        make_ordinary((args, kwargs))
         with self._lock, self.hidden(), suppress(Unrecordable):
             dry = self.trace(args, kwargs, False)
             if census is not None and self._extraction is not None:

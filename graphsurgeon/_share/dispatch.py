@@ -148,6 +148,8 @@ class Dispatcher(_torch.KernelMode):
         operands, facts = list(kernel.operands), kernel.facts
         if facts.name in ("_conj", "_neg_view"):
             raise NeedsWhole("it changes signs lazily")
+        if facts.name == "embedding" and kernel["scale_grad_by_freq"]:
+            raise NeedsWhole("its gradient counts the copies")
         if facts.random and facts.name not in RULES:
             raise NeedsWhole(attention.DRAWS if facts.op.namespace == "aten" else "it is a custom op")
         if any([isinstance(t, Tensor) and (type(t) not in _PLAIN or not _torch.is_dense(t)) for t in operands]):

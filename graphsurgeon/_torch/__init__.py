@@ -478,7 +478,9 @@ def has_own_dispatch_type(cls: type[Tensor]) -> bool:
 def tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A module's own parameters, buffers and children. Those of a TorchScript module are copies."""
     own = module._parameters, module._buffers, module._modules
-    return own if isinstance(own[0], dict) else (dict(own[0].items()), dict(own[1].items()), dict(own[2].items()))
+    if isinstance(own[0], dict):
+        return own
+    return dict(own[0].items()), dict(own[1].items()), own[2] if isinstance(own[2], dict) else dict(own[2].items())
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
@@ -554,10 +556,11 @@ def mode_stacks() -> tuple[list[Any], list[Any]]:
 
 
 @contextlib.contextmanager
-def without_modes() -> Iterator[None]:
+def without_modes(but: Sequence[Any] = ()) -> Iterator[None]:
+    """`but` has dispatch modes that are to be on."""
     stacks = mode_stacks()
     try:
-        set_mode_stacks(([], []))
+        set_mode_stacks(([], list(but)))
         yield
     finally:
         set_mode_stacks(stacks)

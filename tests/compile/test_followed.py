@@ -157,6 +157,13 @@ def test_the_report_names_what_kept_work_eager():
     assert "`dropout` (test_followed.py:" in "".join(trained_alike(MIDDLES["dropout"])[0].gs_report.refused)
 
 
+def test_a_step_that_never_gets_compiled_warns_with_the_reason():
+    step = gs.compile(with_a_clock(lambda x: F.dropout(x.exp())))
+    with pytest.warns(gs.FallbackWarning, match=r"`dropout` \(test_followed.py:\d+\) draws"):
+        for _ in range(12):
+            step(torch.ones(3, requires_grad=True))
+
+
 def test_an_error_names_the_users_line():
     weight = nn.Parameter(torch.ones(3))
     step = gs.compile(with_a_clock(lambda index: (weight * 2)[index].sum()))

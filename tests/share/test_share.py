@@ -122,6 +122,12 @@ def test_one_image_with_many_questions():
     assert report.rows == 1 and report.flops < report.plain_flops / 4
 
 
+def test_a_gradient_that_counts_the_copies():
+    table = nn.Embedding(8, 8, scale_grad_by_freq=True)
+    model = Decoder(lambda h: h + table(h.argmax(-1)))
+    shared_like_eager(model, answers(), parameters=[*model.parameters(), table.weight])
+
+
 def test_a_recurrent_layer_is_exact():
     lstm = nn.LSTM(8, 8, batch_first=True)
     model = Decoder(lambda h: lstm(h)[0])

@@ -370,6 +370,7 @@ def test_a_loss_that_holds_a_jacobian():
         return jacobian(x).values().square().sum()
 
     expected = torch.autograd.functional.jacobian(subject.twin, x, create_graph=True, vectorize=True).square().sum()
-    with pytest.warns(gs.FallbackWarning, match="gs.compile calls the original"):
-        subject.assert_same(gs.compile(penalty)(x), expected, order=1)
+    compiled = gs.compile(penalty)
+    for _ in range(3):
+        subject.assert_same(compiled(x), expected, order=1)
     subject.assert_same(gs.checkpoint(penalty, budget=1.0)(x), expected, order=1)
