@@ -174,7 +174,7 @@ class Following(TorchFunctionMode):
         if _torch.count_dispatch_modes() != len(self._watchers):
             self._stop_at(name, False, "runs under a dispatch mode")
             return func(*args, **kwargs)
-        if name in _ARITHMETIC and len(args) == 2 and type(args[1]) is float and not kwargs:
+        if name in _ARITHMETIC and len(args) == 2 and type(args[1]) in (float, int) and not kwargs:
             args = args[0], self._number(func, *args)
         met: list[Any] = []
         try:
@@ -207,7 +207,7 @@ class Following(TorchFunctionMode):
         return not any([not self._is_made(t) and (t.grad_fn or _torch.has_gradient_hooks(t)) for t in inputs])
 
     def _number(self, func: Any, tensor: Tensor, number: float) -> Any:
-        """A float that differs between calls becomes an input. In half precision that would round it too early."""
+        """A number that differs between calls becomes an input. In half precision that would round it too early."""
         if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.float32, torch.float64):
             return number
         if self._at.numbers.setdefault(func, number) == number:

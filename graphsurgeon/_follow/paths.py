@@ -60,7 +60,7 @@ class Path:
     def __init__(self, op: Op | None = None, reason: str | None = None) -> None:
         self.op, self.reason = op, reason
         self.next: dict[Hashable, Path] = {}
-        self.numbers: dict[Hashable, float | None] = {}  # The float that each next op has had. None once it varied.
+        self.numbers: dict[Hashable, float | None] = {}  # The number that each next op has had. None once it varied.
         self.programs: dict[tuple[int, ...], Any] = {}  # For the slots that are still held when it ends here.
         self.needs_history = False  # Whether code after it asks autograd for more than a backward pass.
 
