@@ -40,7 +40,7 @@ def work_of(step: Step) -> Work:
     """Sums are left out: merging backward passes only moves them."""
     if step.is_free or step.name in (SUM, CHECK):
         return Work()
-    size = sum([value.size * value.dtype.itemsize for value in (*step.inputs, *step.outputs)])
+    size = sum([int(value.size) * value.dtype.itemsize for value in (*step.inputs, *step.outputs)])
     return Work(1, bool(step.flops), step.flops, _LAUNCH + size * _BYTE + step.flops * _FLOP)
 
 

@@ -5,7 +5,6 @@ Checks and random draws stay as they are, between fused parts, so that a step dr
 
 from collections import defaultdict
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,11 @@ from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._compile.runners import Runner
 from graphsurgeon._errors import GraphSurgeonError, warn_fallback
 from graphsurgeon._kernels.graph import CHECK, KernelGraph, Step, Value
+from graphsurgeon._kernels.sizes.symbols import Size, Values
 from graphsurgeon._kernels.to_fx import to_fx
+from graphsurgeon._torch.inductor import Compiled, inductor, lacks_compiler
+
+_MAX_VERSIONS = 4
 
 
 class Fused(Runner):
@@ -36,12 +39,12 @@ class Fused(Runner):
             later.update(inputs)
         return parts[::-1]
 
-    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+    def __call__(self, tensors: list[Tensor], sizes: Values = ()) -> list[Tensor]:
         values = dict(zip(self.graph.inputs, tensors, strict=True))
         tensors.clear()
         for part, done in self._parts:
             given = [values.pop(value) if value in done else values[value] for value in part.graph.inputs]
-            values.update(zip(part.graph.outputs, part(given), strict=True))
+            values.update(zip(part.graph.outputs, part(given, sizes), strict=True))
         return [values[value] if value in values else value.tensor() for value in self.graph.outputs]
 
 
@@ -74,20 +77,28 @@ def _stages(graph: KernelGraph) -> list[list[Step]]:
 class _Inductor(Runner):
     """Runs one part as code that Inductor compiles at the first call."""
 
-    _compiled: Any = None
+    def __init__(self, graph: KernelGraph) -> None:
+        super().__init__(graph)
+        self._versions: list[Compiled] = []  # Inductor has guards of its own, as on what fits an index of 32 bits.
 
-    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+    def __call__(self, tensors: list[Tensor], sizes: Values = ()) -> list[Tensor]:
         with plain_kernels():
-            if self._compiled is None:
-                self._compiled = self._compile([tensor.detach() for tensor in tensors])
-            return self._compiled(tensors)
+            for admits, run in self._versions:
+                if admits(tensors, sizes):
+                    return run(tensors, sizes)
+            self._versions.append(self._compile([tensor.detach() for tensor in tensors], sizes))
+            return self._versions[-1].run(tensors, sizes)
 
-    def _compile(self, examples: list[Tensor]) -> Any:
+    def _compile(self, examples: list[Tensor], sizes: Values) -> Compiled:
+        unfused = Compiled(lambda *_: True, super().__call__)
+        if len(self._versions) == _MAX_VERSIONS:
+            return unfused
+        varying = [[type(size) is Size for size in value.shape] for value in self.graph.inputs]
         try:
             with _torch.without_modes(), torch.inference_mode(False), torch.no_grad():
-                return _torch.inductor(to_fx(self.graph), examples)
+                return inductor(to_fx(self.graph, symbols=len(sizes)), examples, varying, sizes)
         except Exception as error:
-            if _torch.lacks_compiler(error):
+            if lacks_compiler(error):
                 raise GraphSurgeonError(
                     "gs.compile(fuse=True) needs a compiler, and Inductor found none. For a CPU install a C++ "
                     "compiler, such as `g++` or `clang++`, or name it in the environment variable CXX. For a GPU "
@@ -95,4 +106,4 @@ class _Inductor(Runner):
                 ) from error
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             warn_fallback(f"gs.compile runs part of this step unfused, as Inductor failed on it with `{cause}`.")
-        return Runner(self.graph)
+        return unfused

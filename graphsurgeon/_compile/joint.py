@@ -15,12 +15,14 @@ from graphsurgeon._base.randomness import same_state, take_back
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._compile.limits import check_wrt
 from graphsurgeon._compile.script import SETS_FLAG, Declined, Script
+from graphsurgeon._compile.varying import SizedWatcher, Varying
 from graphsurgeon._compile.watcher import Phase, StepWatcher
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.graph import ASSUMED, KernelGraph, Value
 from graphsurgeon._kernels.passes import PASSES, KernelStage
 from graphsurgeon._kernels.passes.dead import drop_dead
+from graphsurgeon._kernels.sizes.sizing import placement_of
 from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._tape.tape import GRAD, Node
 
@@ -50,12 +52,23 @@ class Joint:
     statistics: set[int] = field(default_factory=set)  # The written inputs whose version eager leaves as it is.
 
 
-def record(script: Script, tensors: Sequence[Tensor], tracked: Sequence[bool], pattern: Pattern | None = None) -> Joint:
+def record(
+    script: Script,
+    tensors: Sequence[Tensor],
+    tracked: Sequence[bool],
+    pattern: Pattern | None = None,
+    varying: Varying | None = None,
+) -> Joint:
     """By default every result gets a gradient. It works on stand-ins, and leaves no mark."""
-    random = script.random_state()
+    random, first = script.random_state(), script.tape.arguments
+    watcher = StepWatcher(first) if varying is None else SizedWatcher(first, varying)
     try:
         with _torch.without_modes(), torch.autograd.set_multithreading_enabled(False), torch.inference_mode(False):
-            return _JointRecorder(script, tensors, tracked, is_first=pattern is None).finish(pattern)
+            return _JointRecorder(script, tensors, tracked, watcher, is_first=pattern is None).finish(pattern)
+    except Exception as error:  # Any op may refuse a `SymInt`, in any way.
+        if varying is None or isinstance(error, Declined):
+            raise
+        raise Declined(f"{script.tape.locate(watcher.origin.node)} needs fixed sizes: {error}") from error
     finally:
         script.set_random_state(random)
 
@@ -63,10 +76,12 @@ def record(script: Script, tensors: Sequence[Tensor], tracked: Sequence[bool], p
 class _JointRecorder:
     """Runs a script forward and backward once, and writes the kernels of both into a `Joint`."""
 
-    def __init__(self, script: Script, tensors: Sequence[Tensor], tracked: Sequence[bool], is_first: bool) -> None:
+    def __init__(
+        self, script: Script, tensors: Sequence[Tensor], tracked: Sequence[bool], watcher: StepWatcher, is_first: bool
+    ) -> None:
         self._script, self._tracked, self._joint = script, tracked, Joint()
         self._originals = tensors if is_first else ()
-        self._watcher = StepWatcher(script.tape.arguments)
+        self._watcher = watcher
         written = {script.tape.storages[slot] for node in script.tape.nodes for slot in node.writes}
         seen: set[Hashable] = set()
         self._inputs: list[Tensor] = []
@@ -75,7 +90,7 @@ class _JointRecorder:
             is_own = script.tape.storages[slot] not in written and place not in seen
             seen.add(place)
             own = tensor.detach() if is_own and not tensor.is_inference() else exact_copy(tensor.detach())
-            self._inputs.append(own.requires_grad_(is_tracked))
+            self._inputs.append(watcher.stand_in(own, len(self._inputs)).requires_grad_(is_tracked))
         self._positions = {id(tensor): position for position, tensor in enumerate(self._inputs)}
         self._sources = [self._watcher.source(tensor) for tensor in self._inputs]
         self._versions = _torch.versions(self._inputs)
@@ -157,7 +172,7 @@ class _JointRecorder:
         joint, states = self._joint, []
         for position, (tensor, source) in enumerate(zip(self._inputs, self._sources, strict=True)):
             name = self._script.name_of(position)
-            if (tuple(tensor.shape), tensor.stride()) != (source.shape, source.strides):
+            if placement_of(tensor)[:2] != (source.shape, source.strides):
                 raise Declined(f"the call at {self._script.tape.result.source} reshapes {name} in place")
             if tensor.requires_grad and not self._tracked[position]:
                 joint.flagged.append(position)
@@ -207,7 +222,7 @@ class _JointRecorder:
         joint, watcher = self._joint, self._watcher
         if not (results and joint.reached):
             return [], []
-        seeds = [torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in results]
+        seeds = list(map(watcher.seed_for, results))
         cotangents = [watcher.source(seed) for seed in seeds]
         writes, draws = [len(source.memory.writes) for source in self._sources], Audit()
         watcher.start_backward()

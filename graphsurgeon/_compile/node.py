@@ -14,9 +14,11 @@ from graphsurgeon._base.seals import WRITTEN, Seal, verify
 from graphsurgeon._compile.cuda_graphs import Lease
 from graphsurgeon._compile.halves import Halves
 from graphsurgeon._compile.joint import Pattern
-from graphsurgeon._compile.script import Script, call_unless_guard
+from graphsurgeon._compile.script import Script
 from graphsurgeon._compile.ties import outside_part, tied
+from graphsurgeon._compile.varying import calling_at
 from graphsurgeon._errors import GraphSurgeonError, Inexact
+from graphsurgeon._kernels.sizes.symbols import Values
 from graphsurgeon._torch.batching import is_batched, outside_vmap
 from graphsurgeon._torch.memory import DATA
 
@@ -31,7 +33,7 @@ class Runnable(Protocol):
     watched: set[int]  # The inputs, and then the results, whose memory it reads.
     eager_reads: set[int]  # And those that eager PyTorch would read.
 
-    def run(self, tensors: list[Tensor], lease: Lease | None) -> list[Tensor]: ...
+    def run(self, tensors: list[Tensor], lease: Lease | None, sizes: Values) -> list[Tensor]: ...
 
 
 class StepOwner(Protocol):
@@ -60,6 +62,7 @@ class StepCall:
         self._spent: set[int] = set()
         self.saved: list[Any] = []
         self.lease: Lease | None = None  # On the memory of `saved`, if that is a CUDA graph's.
+        self.sizes: Values = ()  # Those of the step's symbols.
         self._given: list[tuple[weakref.ref[Tensor], int]] = []
 
     def attach(self, results: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
@@ -136,7 +139,7 @@ class StepCall:
             self._release_saved(pattern)  # The half frees each after its last use, as eager does.
         tensors += given
         try:
-            return dict(zip(half.targets, half.run(tensors, lease), strict=True))
+            return dict(zip(half.targets, half.run(tensors, lease, self.sizes), strict=True))
         except Inexact:
             return None
 
@@ -193,7 +196,7 @@ class StepCall:
                 for i, twin in enumerate(twins)
             ]
             with script.drawing_from(self.random):
-                outputs = script.run(tensors, call_unless_guard, tracked=twins)
+                outputs = script.run(tensors, calling_at(self.sizes), tracked=twins)
             made = dict(zip(joint.returned, outputs, strict=True))
             # Where eager saved an input itself, backward reads its new `.data`. Where it saved a view, the old one.
             follow = functools.partial(_point, [twins, tensors], self.inputs, joint.written)

@@ -7,6 +7,7 @@ from torch import Tensor, fx
 from graphsurgeon import _torch
 from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._kernels.graph import KernelGraph
+from graphsurgeon._kernels.sizes.symbols import Values
 from graphsurgeon._kernels.to_fx import to_fx
 
 
@@ -21,7 +22,7 @@ class Runner:
         with collector_paused():
             return to_fx(self.graph, tuned=True)
 
-    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+    def __call__(self, tensors: list[Tensor], sizes: Values = ()) -> list[Tensor]:
         forward = self.module.forward
         with _torch.bare_kernels():
-            return forward(tensors)
+            return forward(tensors, sizes)

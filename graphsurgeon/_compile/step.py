@@ -19,8 +19,10 @@ from graphsurgeon._compile.limits import check_written, check_wrt
 from graphsurgeon._compile.node import StepCall
 from graphsurgeon._compile.runners import Runner
 from graphsurgeon._compile.script import Declined, Script
+from graphsurgeon._compile.varying import Varying
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.graph import KernelGraph
+from graphsurgeon._kernels.sizes.symbols import Values, formula
 from graphsurgeon._kernels.strides import laid_out
 from graphsurgeon._rewrite.claims import Check, Unverified
 from graphsurgeon._rewrite.runtime.variant import RewriteReport
@@ -51,8 +53,10 @@ class TrainingStep:
         captures: Captures | None,
         report: RewriteReport,
         has_effects: bool,
+        varying: Varying | None = None,
     ) -> None:
         self.script, self.halves, self.tracked = script, halves, tracked
+        self.varying, self._layouts = varying, formula(halves.joint.layouts)
         self.has_rebuilt, self._rebuilds = False, 0
         self._settings, self._checks, self._runner, self._captures = settings, checks, runner, captures
         self._report, self._has_effects = report, has_effects
@@ -64,19 +68,22 @@ class TrainingStep:
         if halves.whole is not None and halves.whole.targets:
             self._backwards[halves.joint.pattern, tuple(halves.joint.reached)] = self._ready(halves.whole)
 
-    def __call__(self, *given: Tensor) -> Tree:
+    def __call__(self, *given: Tensor, sizes: Values = ()) -> Tree:
+        """`sizes` are the values of the symbols, which `varying` has to admit."""
         tensors, joint = list(given), self.halves.joint
         self._before(tensors)
         random = self.script.random_state()
         # Before the half makes views of them, which a seal cannot tell from other aliases.
         seal = Seal().add(t for i, t in enumerate(tensors) if i not in joint.written) if joint.differentiable else None
         try:
-            outputs, lease = self._run(tensors)
+            outputs, lease = self._run(tensors, sizes)
             count, states = len(joint.memories), len(joint.memories) + len(joint.written)
             with plain_kernels():
                 if self._checks:  # A GPU waits for this. Any later, a wrong loss would be out and statistics updated.
                     Unverified(self._checks, outputs[states : len(joint.forward.outputs)])()
-                results = [laid_out(t, strides).detach() for t, strides in zip(outputs, joint.layouts, strict=False)]
+                results = [
+                    laid_out(t, strides).detach() for t, strides in zip(outputs, self._layouts(sizes), strict=False)
+                ]
         except BaseException:
             self.script.set_random_state(random)
             raise
@@ -85,7 +92,7 @@ class TrainingStep:
             tensors[position].requires_grad_()
         if seal is not None:
             call = StepCall(self, found, results, random, seal)
-            call.saved, call.lease = outputs[len(joint.forward.outputs) :], lease
+            call.saved, call.lease, call.sizes = outputs[len(joint.forward.outputs) :], lease, sizes
             with torch.enable_grad():
                 tracked = call.attach([results[i] for i in joint.differentiable], [tensors[i] for i in joint.reached])
             for i, result in zip(joint.differentiable, tracked, strict=True):
@@ -94,6 +101,10 @@ class TrainingStep:
         leaves, tape = [tensors[i] for i in joint.returned], self.script.tape
         output = tree.build(tape.result.result, leaves)
         return (output, leaves[len(tape.result.outputs) :]) if self._has_effects else output
+
+    def admits(self, sizes: Values) -> bool:
+        """Each new backward half may add guards."""
+        return self.varying is None or self.varying.sizes.admits(sizes)
 
     def _before(self, tensors: list[Tensor]) -> None:
         joint = self.halves.joint
@@ -113,10 +124,10 @@ class TrainingStep:
         if joint.written:
             check_written(tensors, joint.written)
 
-    def _run(self, tensors: list[Tensor]) -> tuple[list[Tensor], Any]:
+    def _run(self, tensors: list[Tensor], sizes: Values) -> tuple[list[Tensor], Any]:
         try:
             captured = None if self._captures is None else self._captures.forward(self._forward, tensors)
-            return captured or (self._forward(list(tensors)), None)
+            return captured or (self._forward(list(tensors), sizes), None)
         except GraphSurgeonError:
             raise
         except (RuntimeError, IndexError) as error:
@@ -133,7 +144,7 @@ class TrainingStep:
         return found
 
     def backward_for(self, pattern: Pattern, wanted: tuple[int, ...], call: StepCall) -> "_Ready | None":
-        if have_changed(self._settings):
+        if have_changed(self._settings) or not self.admits(call.sizes):
             return None
         if (pattern, wanted) not in self._backwards and len(self._backwards) < _MAX_BACKWARDS:
             with collector_paused():
@@ -145,10 +156,12 @@ class TrainingStep:
         return ready
 
     def _backward_half(self, pattern: Pattern, wanted: tuple[int, ...], call: StepCall) -> Backward | None:
+        if self.varying is not None:
+            self.varying.sizes.move_to(call.sizes)
         if pattern not in self._joints:
             try:
                 with self.script.drawing_from(call.random):
-                    self._joints[pattern] = record(self.script, call.inputs, self.tracked, pattern)
+                    self._joints[pattern] = record(self.script, call.inputs, self.tracked, pattern, self.varying)
             except Declined:
                 self._joints[pattern] = None
         joint = self._joints[pattern]
@@ -164,10 +177,10 @@ class _Ready:
     def __init__(self, half: Backward, runner: Runner, watched: set[int]) -> None:
         self.reads, self.targets, self.runner, self.watched = half.reads, half.targets, runner, watched
         self.eager_reads = half.eager_reads
-        self._cotangents = list(enumerate(half.graph.inputs))[len(half.reads) :]
+        self._cotangents = formula([value.strides for value in half.graph.inputs[len(half.reads) :]])
 
-    def run(self, tensors: list[Tensor], lease: Lease | None) -> list[Tensor]:
-        for i, value in self._cotangents:
-            tensors[i] = laid_out(tensors[i].resolve_conj().resolve_neg(), value.strides or ())
-        found = self.runner(tensors) if lease is None else lease.backward(self.runner, tensors, len(self.reads))
+    def run(self, tensors: list[Tensor], lease: Lease | None, sizes: Values) -> list[Tensor]:
+        for i, strides in enumerate(self._cotangents(sizes), len(self.reads)):
+            tensors[i] = laid_out(tensors[i].resolve_conj().resolve_neg(), strides)
+        found = self.runner(tensors, sizes) if lease is None else lease.backward(self.runner, tensors, len(self.reads))
         return [gradient.contiguous() if 0 in gradient.stride() else gradient.detach() for gradient in found]

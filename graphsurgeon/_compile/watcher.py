@@ -68,7 +68,7 @@ class StepWatcher(WeakLowering):
             self._check(_same_result(node), inputs)
             return None
         with self:
-            result = node.call(tensors)
+            result = self._call(node, tensors)
         if node.kind is OP and (outputs := tree.flatten(result)[1]) and not _passes_on(outputs, tensors):
             unseen = self.read_unseen(node.name, inputs, first)
             if self._has_filled:  # It may have filled that from any input that no kernel took.
@@ -79,6 +79,16 @@ class StepWatcher(WeakLowering):
         if node.name == "as_strided" and inputs[0].memory.root.step is None:
             self.refuse("calls `as_strided` on an input")
         return result
+
+    def _call(self, node: Node, tensors: list[Tensor]) -> Tree:
+        return node.call(tensors)
+
+    def stand_in(self, tensor: Tensor, position: int) -> Tensor:
+        """What the script gets for an input."""
+        return tensor
+
+    def seed_for(self, result: Tensor) -> Tensor:
+        return torch.ones(result.shape, dtype=result.dtype, device=result.device)
 
     def start_backward(self) -> None:
         self.origin, self.may_draw = Origin(self.origin.node, Phase.BACKWARD), False
@@ -209,9 +219,9 @@ class StepWatcher(WeakLowering):
     def check_overlays(self) -> None:
         """A copy of elements keeps neither another dtype's view of them nor a conjugate bit."""
         for step in self.graph.steps:
-            if step.name == OVERLAY and (step.args[1].dtype != step.out.dtype or step.out.dtype.is_complex):
+            if step.name == OVERLAY and len({(v.dtype, v.is_lazy) for v in (step.args[1], step.out)}) > 1:
                 self.origin = step.origin
-                self.refuse("reads memory that was written under another dtype, or through a complex view")
+                self.refuse("reads memory that was written under another dtype, or through a conjugate view")
 
 
 def _passes_on(outputs: list[Tensor], inputs: list[Tensor]) -> bool:

@@ -31,12 +31,14 @@ ASSUMED = "<assumed>"  # `args` is (value, other), and the result is `value`. La
 class Value:
     """A tensor as it was at one moment."""
 
-    __slots__ = ("device", "dtype", "held", "memory", "offset", "parent", "seen", "shape", "step", "strides")
+    __slots__ = ("device", "dtype", "held", "is_lazy", "memory", "offset", "parent", "seen", "shape", "step", "strides")
 
     def __init__(self, like: Tensor | Value) -> None:
         self.dtype: torch.dtype = like.dtype
         self.device: torch.device = like.device
-        self.shape: tuple[int, ...]
+        # Whether it shows the conjugates or the negatives of what its memory holds.
+        self.is_lazy: bool = like.is_lazy if isinstance(like, Value) else like.is_conj() or like.is_neg()
+        self.shape: tuple[int, ...]  # Like the strides and the offset, it may hold a `Size`, which is a formula.
         self.strides: tuple[int, ...] | None  # None for a sparse, nested or quantized tensor.
         self.offset: int
         if isinstance(like, Value):
@@ -68,7 +70,8 @@ class Value:
         return self.shape, self.dtype, self.device
 
     def lies_as(self, other: Value) -> bool:
-        return (self.shape, self.strides, self.offset) == (other.shape, other.strides, other.offset)
+        is_alike = self.offset == other.offset and self.is_lazy == other.is_lazy
+        return is_alike and self.shape == other.shape and self.strides == other.strides
 
     def descends_from(self, other: Value) -> bool:
         value: Value | None = self
@@ -228,7 +231,7 @@ def _type(value: Value) -> str:
 
 
 def _shape(value: Value) -> torch.Size:
-    return torch.Size(value.shape)
+    return torch.Size(map(int, value.shape))
 
 
 def _put(args: list[Any], kwargs: dict[str, Any], position: int, name: str, value: object) -> None:

@@ -52,14 +52,23 @@ class Lowering(_torch.KernelMode):
         """What a tensor holds now. Call it with this mode off."""
         known = self._names.get(id(tensor))
         value = self._meet(tensor) if known is None else self.refreshed(known[1])
-        if value.strides is not None and (value.shape != tensor.shape or value.strides != tensor.stride()):
+        if value.strides is not None and self._is_reshaped(tensor, value):
             value = self._located(tensor, value)  # It was reshaped in place, under another name.
         if known is None or value is not known[1]:
             self.bind(tensor, value)
         return value
 
+    def _value(self, tensor: Tensor) -> Value:
+        return Value(tensor)
+
+    def _is_reshaped(self, tensor: Tensor, value: Value) -> bool:
+        return value.shape != tensor.shape or value.strides != tensor.stride()
+
+    def _execute(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        return facts.call(*args, **kwargs)
+
     def source(self, tensor: Tensor) -> Value:
-        value = self._place(Value(tensor), tensor)
+        value = self._place(self._value(tensor), tensor)
         if tensor.requires_grad or isinstance(tensor, nn.Parameter):
             self.graph.weights.append(value)
         self.bind(tensor, value)
@@ -109,12 +118,12 @@ class Lowering(_torch.KernelMode):
 
     def _located(self, tensor: Tensor, near: Value) -> Value:
         """The value of a tensor that shares memory with `near`, whose elements it need not be limited to."""
-        value, root = Value(tensor), near.memory.root
+        value, root = self._value(tensor), near.memory.root
         if value.lies_as(near) and value.dtype == near.dtype:
             return self.renamed(near)
         rest = None
         if near.size != root.size or 0 in (near.strides or ()):
-            rest = self._add(OVERLAY, (None, self.refreshed(root)), Value(tensor), near)
+            rest = self._add(OVERLAY, (None, self.refreshed(root)), Value(value), near)
         return self._place(self._add(OVERLAY, (rest, near), value, near), tensor)
 
     def refreshed(self, value: Value) -> Value:
@@ -174,7 +183,7 @@ class Lowering(_torch.KernelMode):
         before = {id(tensor): self._names[id(tensor)][1] for tensor in written}
         for value in before.values():
             self._before_write(value.memory)
-        result = facts.call(*args, **kwargs)
+        result = self._execute(facts, args, kwargs)
         outputs = outputs_of(result, written)
         if not outputs:
             self._read(step, result)
@@ -185,7 +194,7 @@ class Lowering(_torch.KernelMode):
         else:
             self.graph.steps.append(step)
             for tensor in outputs:
-                value = Value(tensor)
+                value = self._value(tensor)
                 value.step, value.parent = step, inputs[0] if facts.view or reshapes else before.get(id(tensor))
                 if id(tensor) in before:
                     before[id(tensor)].memory.writes.append(value)

@@ -8,6 +8,7 @@ from torch import Tensor
 from graphsurgeon._base import tree
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.graph import SUM, Value
+from graphsurgeon._kernels.sizes.symbols import SYMBOLIC
 
 _COMMUTATIVE = frozenset(("add", "mul", SUM))
 _TENSORS = (Value, Tensor)
@@ -25,7 +26,7 @@ def argument_key(argument: Tree, number_of: Callable[[Any], Hashable]) -> Hashab
         return number_of(argument)
     if type(argument) in (list, tuple):
         return tuple([argument_key(item, number_of) for item in argument])
-    return tree.frozen(argument)
+    return (type(argument), argument) if type(argument) in SYMBOLIC else tree.frozen(argument)
 
 
 def kernel_key(

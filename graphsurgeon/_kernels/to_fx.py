@@ -14,6 +14,7 @@ from graphsurgeon._kernels.buffers import Buffers
 from graphsurgeon._kernels.facts import Facts, updates_statistics
 from graphsurgeon._kernels.graph import OVERLAY, RESHAPES, KernelGraph, Step, Value, substituted, values_in
 from graphsurgeon._kernels.passes.sums import expand_sums
+from graphsurgeon._kernels.sizes.symbols import Real, Size, formula_of, mapped
 from graphsurgeon._kernels.strides import Placement, copy_as, laid_out, overlay
 
 aten = torch.ops.aten
@@ -34,13 +35,14 @@ _BINDINGS = {
 }
 
 
-def to_fx(graph: KernelGraph, *, tuned: bool = False) -> fx.GraphModule:
+def to_fx(graph: KernelGraph, *, tuned: bool = False, symbols: int = 0) -> fx.GraphModule:
     """The module takes the inputs' tensors, and returns a list of the outputs'. It never writes to an input.
 
     `tuned` code takes its inputs in one list, which it empties. It writes results over tensors that are no longer
-    needed, and so has to run where autograd does not see it.
+    needed, and so has to run where autograd does not see it. After that list it takes the values of the graph's
+    symbols, in a tuple. Other code takes so many `symbols` after the tensors.
     """
-    return _Writer(expand_sums(graph), tuned).module()
+    return _Writer(expand_sums(graph), tuned).module(symbols)
 
 
 class _Writer:
@@ -51,13 +53,16 @@ class _Writer:
         self._buffers = Buffers(graph) if tuned else None
         self._nodes: dict[Value, fx.Node] = {}
         self._constants = 0
+        self._symbols: Any = ()
+        self._numbers: dict[str, fx.Node] = {}
 
-    def module(self) -> fx.GraphModule:
+    def module(self, symbols: int) -> fx.GraphModule:
         graph, code = self._graph, self._fx
         if self._buffers is None:
             self._nodes.update((value, code.placeholder(f"input_{i}")) for i, value in enumerate(graph.inputs))
+            self._symbols = [code.placeholder(f"n_{i}") for i in range(symbols)]
         else:
-            given = code.placeholder("inputs")
+            given, self._symbols = code.placeholder("inputs"), code.placeholder("sizes", default_value=())
             self._nodes.update((value, self._call(operator.getitem, given, i)) for i, value in enumerate(graph.inputs))
             code.call_method("clear", (given,))
         for step in graph.steps:
@@ -69,7 +74,13 @@ class _Writer:
         return fx.GraphModule(self._root, code)
 
     def _call(self, function: Callable[..., Tree], *args: Any, **kwargs: Any) -> fx.Node:
-        return self._fx.call_function(function, args, kwargs)
+        named = {name: mapped(value, self._number) for name, value in kwargs.items()}
+        return self._fx.call_function(function, mapped(args, self._number), named)
+
+    def _number(self, number: Size | Real) -> fx.Node:
+        if number.text not in self._numbers:
+            self._numbers[number.text] = self._call(_size, number.text, self._symbols)
+        return self._numbers[number.text]
 
     def _constant(self, value: object) -> fx.Node:
         name, self._constants = f"constant_{self._constants}", self._constants + 1
@@ -98,7 +109,8 @@ class _Writer:
         is_pointwise = torch.Tag.pointwise in facts.op.tags or step.name in _ELEMENTWISE
         is_view = facts.view and all(value.dtype == step.inputs[0].dtype for value in step.outputs)
         if is_view and step.name in RESHAPES:
-            self._nodes[step.out] = self._fx.call_method("reshape", (self._node(step.inputs[0]), step.out.shape))
+            shape = mapped(step.out.shape, self._number)
+            self._nodes[step.out] = self._fx.call_method("reshape", (self._node(step.inputs[0]), shape))
             return
         is_strict = not (is_pointwise or is_view or step.name in _ANY_STRIDES)
         places = [*facts.writes, *(facts.statistics if updates_statistics(facts, step.args) else ())]
@@ -143,6 +155,10 @@ class _Writer:
             for i, item in enumerate(result):
                 if values_in([item]):
                     self._unpack(self._call(operator.getitem, made, i), item)
+
+
+def _size(text: str, symbols: Any) -> Any:
+    return formula_of(text)(symbols)
 
 
 def _overlay(old: Any, new: torch.Tensor, at: Placement, out: Any, in_place: bool) -> torch.Tensor:

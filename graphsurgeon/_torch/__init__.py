@@ -251,29 +251,6 @@ def bare_kernels() -> Iterator[None]:
         yield
 
 
-def inductor(module: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
-    """The compiled module takes its tensors in a list, which it empties."""
-    from torch._inductor import compile
-
-    compiled: Any = compile(module, list(examples))
-
-    def run(tensors: list[Tensor]) -> list[Tensor]:
-        try:
-            return compiled(*tensors)
-        finally:
-            tensors.clear()
-
-    return run
-
-
-def lacks_compiler(error: BaseException | None) -> bool:
-    from torch._inductor.exc import InvalidCxxCompiler, TritonMissing
-
-    while error is not None and not isinstance(error, (InvalidCxxCompiler, TritonMissing)):
-        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
-    return error is not None
-
-
 @functools.cache
 def device_controls() -> list[tuple[Any, str]]:
     """The functions that order or launch a device's work without a kernel. Names that users import lead to these."""

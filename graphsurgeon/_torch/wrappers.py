@@ -11,7 +11,7 @@ import torch.utils.checkpoint
 import torch.utils.module_tracker
 from torch import Tensor
 
-from graphsurgeon._torch import OpOverload, become
+from graphsurgeon._torch import OpOverload, become, set_lazy_bits
 
 _C: Any = torch._C
 _KEY = _C.DispatchKey
@@ -72,6 +72,21 @@ def shell(cls: type, shape: Sequence[int], strides: Sequence[int], like: Any, re
     )
     _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def placed(cls: type, like: Tensor, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> Any:
+    """A shell whose sizes may be `SymInt`s."""
+    tensor: Tensor = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=like.dtype, device=like.device)
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    if like.is_conj() or like.is_neg():
+        set_lazy_bits(tensor, like.is_conj(), like.is_neg())
+    return tensor
+
+
+def move(tensor: Tensor, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> None:
+    """Give a shell other sizes. Call it below autograd."""
+    with _C._DisableTorchDispatch(), _C._IncludeDispatchKeyGuard(_KEY.Meta):
+        torch.ops.aten.as_strided_.default(tensor, shape, strides, offset)
 
 
 @contextlib.contextmanager

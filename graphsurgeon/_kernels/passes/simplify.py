@@ -7,6 +7,7 @@ import torch
 from graphsurgeon import _torch
 from graphsurgeon._kernels.graph import OVERLAY, RENAME, RESHAPES, SUM, KernelGraph, Step, Value
 from graphsurgeon._kernels.passes import PASSES, KernelStage
+from graphsurgeon._kernels.sizes.symbols import SYMBOLIC
 from graphsurgeon._kernels.strides import overlaps
 
 aten = torch.ops.aten
@@ -74,7 +75,7 @@ def fills_in(graph: KernelGraph) -> dict[Value, float]:
     for step in graph.steps:
         if len(step.outputs) != 1 or step.facts is None or step.out.dtype.is_complex:
             continue
-        if step.facts.op is aten.full.default:
+        if step.facts.op is aten.full.default and type(step.args[1]) not in SYMBOLIC:
             fills[step.out] = step.args[1]
         elif step.facts.view and (source := step.inputs[0]) in fills and source.dtype == step.out.dtype:
             fills[step.out] = fills[source]

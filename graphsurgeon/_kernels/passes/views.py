@@ -7,6 +7,8 @@ import torch
 
 from graphsurgeon._kernels.graph import KernelGraph, Step, Value
 from graphsurgeon._kernels.passes import PASSES, KernelStage
+from graphsurgeon._kernels.sizes.shapes import broadcast
+from graphsurgeon._kernels.sizes.symbols import packed_strides
 
 aten = torch.ops.aten
 
@@ -48,10 +50,10 @@ def _trimmed(step: Step, makers: dict[Value, Step]) -> Value | list[Step]:
     if not narrow:
         return [step]
     smaller, small = step.reading(narrow), Value(out)
-    small.shape = tuple(torch.broadcast_shapes(*[value.shape for value in smaller.inputs]))
+    small.shape = broadcast(value.shape for value in smaller.inputs)
     if small.shape == out.shape:
         return [smaller]
-    small.strides, small.offset = torch.empty(small.shape, device="meta").stride(), 0
+    small.strides, small.offset = packed_strides(small.shape), 0
     smaller.result, smaller.outputs = small, [small]
     return [smaller, _expanded(step, small)]
 
