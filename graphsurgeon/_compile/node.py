@@ -111,11 +111,11 @@ class StepCall:
         """Whether bare kernels on what was saved do all that this pass does in eager PyTorch."""
         if torch.is_grad_enabled() or _torch.in_func_transform() or _torch.in_forward_ad():
             return False
-        return (
-            all([type(tensor) is Tensor and _torch.has_plain_memory(tensor) for tensor in given])
-            and _places(self.inputs) == _places(self._contents)
-            and not self._replaced_results()
-        )
+        if not all([type(tensor) is Tensor and _torch.has_plain_memory(tensor) for tensor in given]):
+            return False
+        if self._seal is not None and not self._seal.is_suspect:  # It has heard of no assignment to `.data`.
+            return _torch.storage_ids(self.inputs) == _torch.storage_ids(self._contents)
+        return _places(self.inputs) == _places(self._contents) and not self._replaced_results()
 
     def _replaced_results(self) -> dict[int, Tensor]:
         """Those whose `.data` has been set, by their place among the results."""
@@ -147,6 +147,9 @@ class StepCall:
         """Eager keeps the saved tensors of results that share no history with these."""
         halves = self._owner.halves
         gone = set().union(*[halves.joint.entangled[i] for i in (*pattern, *self._spent)])
+        if len(gone) == len(halves.joint.entangled):
+            self.saved, self.lease = [None] * len(self.saved), None
+            return
         kept = set().union(
             *[needs for i, needs in zip(halves.joint.pattern, halves.needs, strict=False) if i not in gone]
         )

@@ -78,12 +78,10 @@ class TrainingStep:
         try:
             outputs, lease = self._run(tensors, sizes)
             count, states = len(joint.memories), len(joint.memories) + len(joint.written)
-            with plain_kernels():
-                if self._checks:  # A GPU waits for this. Any later, a wrong loss would be out and statistics updated.
+            if self._checks:  # A GPU waits for this. Any later, a wrong loss would be out and statistics updated.
+                with plain_kernels():
                     Unverified(self._checks, outputs[states : len(joint.forward.outputs)])()
-                results = [
-                    laid_out(t, strides).detach() for t, strides in zip(outputs, self._layouts(sizes), strict=False)
-                ]
+            results = [laid_out(t.detach(), strides) for t, strides in zip(outputs, self._layouts(sizes), strict=False)]
         except BaseException:
             self.script.set_random_state(random)
             raise

@@ -29,6 +29,7 @@ _BINDINGS = {
     op: getattr(torch, op.overloadpacket.__name__)
     for op in (
         *(each.default for each in (aten.t, aten.mm, aten.addmm, aten.bmm, aten.addcmul, aten.neg, aten.tanh)),
+        *(getattr(aten, name).default for name in "sin cos exp log sqrt abs sigmoid reciprocal sgn".split()),
         *(each.Tensor for each in (aten.add, aten.sub, aten.mul, aten.div)),
         *(aten.mul.Scalar, aten.div.Scalar, aten.pow.Tensor_Scalar, aten.sum.dim_IntList),
     )

@@ -245,9 +245,10 @@ def without_vendor_kernels() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def bare_kernels() -> Iterator[None]:
+def bare_kernels(links_views: bool = True) -> Iterator[None]:
     """Kernels run as they are written, unseen by autograd. Grad mode is on, or a CPU LSTM would keep no workspace."""
-    with no_function_modes(), _C._DisableAutocast(), _C._AutoDispatchBelowAutograd(), torch.enable_grad():
+    below = _C._AutoDispatchBelowAutograd if links_views else _C._AutoDispatchBelowADInplaceOrView
+    with no_function_modes(), _C._DisableAutocast(), below(), torch.enable_grad():
         yield
 
 

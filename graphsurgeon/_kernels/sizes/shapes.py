@@ -10,6 +10,7 @@ from graphsurgeon._kernels.sizes.views import Arguments, require
 Shape = Sequence[int]
 Rule = Callable[[Arguments], list[Shape]]  # The last shape stands for any further results too.
 SHAPES: dict[str, Rule] = {}
+_UPSAMPLINGS = [f"upsample_{kind}" for kind in "nearest1d nearest2d linear1d bilinear2d bicubic2d".split()]
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
@@ -42,18 +43,19 @@ _like(
     "_to_copy clone zeros_like ones_like empty_like full_like rand_like randn_like zero fill uniform normal bernoulli "
     "native_dropout _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data cumsum "
     "cumprod logcumsumexp flip roll tril triu sort index_put _index_put_impl _unsafe_index_put index_add index_copy "
-    "index_fill scatter scatter_add scatter_reduce slice_scatter select_scatter masked_scatter _fft_c2c "
-    "log_sigmoid_forward"
+    "index_fill scatter scatter_add scatter_reduce slice_scatter select_scatter diagonal_scatter _fft_c2c "
+    "log_sigmoid_forward cummax cummin index_reduce renorm"
 )
 _like("empty zeros ones full rand randn new_empty new_zeros new_ones new_full", "size")
 _like("slice_backward select_backward diagonal_backward unfold_backward", "input_sizes")
-_like("upsample_nearest1d_backward upsample_nearest2d_backward upsample_bilinear2d_backward", "input_size")
+_like(" ".join(f"{name}_backward" for name in _UPSAMPLINGS), "input_size")
 _like(
     "nll_loss_backward nll_loss2d_backward mse_loss_backward smooth_l1_loss_backward huber_loss_backward glu_backward "
     "binary_cross_entropy_backward max_pool2d_with_indices_backward avg_pool2d_backward _adaptive_avg_pool2d_backward "
     "reflection_pad1d_backward reflection_pad2d_backward replication_pad1d_backward replication_pad2d_backward",
     "self",
 )
+_like("_cdist_backward", "x1")
 _like("native_layer_norm_backward", "input", "normalized_shape")
 _like("native_group_norm_backward", "input", "weight")
 _like("convolution_backward", "input", "weight", "bias_sizes")
@@ -78,14 +80,14 @@ def _with(shape: Shape, dim: int, size: int) -> Shape:
 @_rule(
     "copy where masked_fill complex polar linalg_cross floor_divide rsub _prelu_kernel _prelu_kernel_backward "
     "softplus_backward leaky_relu leaky_relu_backward elu_backward hardtanh_backward gelu gelu_backward mish_backward "
-    "hardswish hardswish_backward hardsigmoid_backward log_sigmoid_backward native_dropout_backward"
+    "hardshrink_backward softshrink_backward hardswish hardswish_backward hardsigmoid_backward log_sigmoid_backward native_dropout_backward"
 )
 def pointwise(a: Arguments) -> list[Shape]:
     return [broadcast(tensor.shape for tensor in a.tensors)]
 
 
 @_rule("sum nansum mean prod amax amin max min argmax argmin any all var std var_mean std_mean logsumexp norm")
-@_rule("linalg_vector_norm")
+@_rule("linalg_vector_norm aminmax trace")
 def _reduction(a: Arguments) -> list[Shape]:
     shape, dims = a.first.shape, [a["dim"]] if type(a["dim"]) is int else a["dim"]
     gone = {dim % max(1, len(shape)) for dim in dims or range(len(shape))}
@@ -164,6 +166,31 @@ def _arange(a: Arguments) -> list[Shape]:
     start, end, step = a.get("start", 0), a["end"], a.get("step", 1)
     require(all([isinstance(each, int) for each in (start, end, step)]) and step > 0)
     return [[(end - start + step - 1) // step]]
+
+
+@_rule("linspace logspace")
+def _spaced(a: Arguments) -> list[Shape]:
+    return [[a["steps"]]]
+
+
+@_rule("eye")
+def _eye(a: Arguments) -> list[Shape]:
+    return [(a["n"], a.get("m", a["n"]))]
+
+
+@_rule("diag_embed")
+def _diag_embed(a: Arguments) -> list[Shape]:
+    *shape, length = a.first.shape
+    for dim in sorted(a[name] % (len(a.first.shape) + 1) for name in ("dim1", "dim2")):
+        shape.insert(dim, length + max(a["offset"], -a["offset"]))
+    return [shape]
+
+
+@_rule("_cdist_forward")
+def _distances(a: Arguments) -> list[Shape]:
+    first, second = a["x1"].shape, a["x2"].shape
+    require(equal(first[-1], second[-1]))
+    return [(*broadcast([first[:-2], second[:-2]]), first[-2], second[-2])]
 
 
 @_rule("embedding")
@@ -247,7 +274,7 @@ def _pool(a: Arguments) -> list[Shape]:
     return [(*shape[:-2], *lengths)]
 
 
-@_rule("_adaptive_avg_pool2d upsample_nearest1d upsample_nearest2d upsample_bilinear2d")
+@_rule(" ".join(["_adaptive_avg_pool2d", *_UPSAMPLINGS]))
 def _resized(a: Arguments) -> list[Shape]:
     return [(*a.first.shape[: -len(a["output_size"])], *a["output_size"])]
 
