@@ -80,7 +80,8 @@ def _with(shape: Shape, dim: int, size: int) -> Shape:
 @_rule(
     "copy where masked_fill complex polar linalg_cross floor_divide rsub _prelu_kernel _prelu_kernel_backward "
     "softplus_backward leaky_relu leaky_relu_backward elu_backward hardtanh_backward gelu gelu_backward mish_backward "
-    "hardshrink_backward softshrink_backward hardswish hardswish_backward hardsigmoid_backward log_sigmoid_backward native_dropout_backward"
+    "hardshrink_backward softshrink_backward hardswish hardswish_backward hardsigmoid_backward "
+    "log_sigmoid_backward native_dropout_backward"
 )
 def pointwise(a: Arguments) -> list[Shape]:
     return [broadcast(tensor.shape for tensor in a.tensors)]
