@@ -1,12 +1,13 @@
 """What each pass took out of a step, by the user's lines."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from graphsurgeon._base.tables import scaled
 from graphsurgeon._compile.watcher import Phase
 from graphsurgeon._errors import Source
+from graphsurgeon._forward.history import CHEAPER
 from graphsurgeon._kernels.graph import CHECK, SUM, Step
 
 # A rough machine, which only has to tell a saving from none: seconds for a launch, a byte and a FLOP.
@@ -35,6 +36,9 @@ class Work:
         self.flops += other.flops
         self.seconds += other.seconds
 
+    def __str__(self) -> str:
+        return _count(self.kernels, "kernel") + f" and {scaled(self.flops, 'FLOP')}" * bool(self.flops)
+
 
 def work_of(step: Step) -> Work:
     """Sums are left out: merging backward passes only moves them."""
@@ -57,6 +61,8 @@ class Account:
     def __init__(self, steps: Sequence[Step]) -> None:
         self.before = self.after = steps
         self.lines: list[str] = []
+        self.refused: list[str] = []
+        self.carried: set[Source] = set()  # The lines whose gradients are in forward mode.
         self._works: dict[tuple[object, ...], Work] = {}  # By name and outputs, which a step's successors keep.
         self._left = self._by_line(steps)
         self.eager = total(self._left.values())
@@ -74,8 +80,25 @@ class Account:
             kernels = work.products - left.products if says is SCALED else work.kernels - left.kernels
             if says is not None and kernels > 0:
                 flops = f" ({scaled(work.flops - left.flops, 'FLOP')})" if work.flops > left.flops else ""
-                count = f"{kernels} kernel{'s' * (kernels > 1)}{flops}"
+                count = _count(kernels, "kernel") + flops
                 self.lines.append(says.format(count=count, phase=phase.value, source=source))
+
+    def replace(self, eager: Sequence[Step], carried: Sequence[Source], terms: int) -> None:
+        """These were not eager's steps, but those that carry the derivatives at some lines forward, in `terms`."""
+        self._works.clear()
+        self.before, self.eager, self.carried = eager, total(self._by_line(eager).values()), set(carried)
+        self.lines = [
+            *(f"carried {_count(n, 'inner gradient')} at {at} in forward mode" for at, n in Counter(carried).items()),
+            f"with {_count(terms, 'term')} beside the value, the step takes {self.compiled}, not {self.eager}",
+        ]
+
+    def stay_reverse(self, reasons: dict[Source, str]) -> None:
+        """One line for each reason, unless that is only the price."""
+        places = defaultdict(list)
+        for source, reason in reasons.items():
+            places[reason].append(str(source))
+        places.pop(CHEAPER, None)
+        self.refused += [f"keeps the gradient at {', '.join(at)} in reverse mode: {why}" for why, at in places.items()]
 
     def pays(self, overhead: float = 0) -> bool:
         """`overhead` is the seconds that each call spends beside its kernels."""
@@ -92,3 +115,7 @@ class Account:
                 work = self._works.get(key) or self._works.setdefault(key, work_of(step))
                 found[step.origin.node.source, step.origin.phase].add(work)
         return found
+
+
+def _count(count: int, thing: str) -> str:
+    return f"{count} {thing}{'s' * (count != 1)}"

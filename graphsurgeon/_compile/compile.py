@@ -11,9 +11,8 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._compile.cuda_graphs import Captures
 from graphsurgeon._compile.followed import Follower
 from graphsurgeon._compile.fuse import Fused
-from graphsurgeon._compile.halves import Halves
-from graphsurgeon._compile.joint import record
 from graphsurgeon._compile.limits import ambient_problem, check_tape
+from graphsurgeon._compile.modes import cheaper_mode
 from graphsurgeon._compile.runners import Runner
 from graphsurgeon._compile.script import Declined, Script
 from graphsurgeon._compile.step import Failed, RunsOriginal, TrainingStep
@@ -131,7 +130,7 @@ class _Compile(Engine):
             if dry is not None:
                 dry.recording.drop_values()
             flow.values.clear()
-            halves = Halves(record(script, tensors, tracked))
+            script, halves = cheaper_mode(script, tensors, tracked)
         except Declined as reason:
             report.fallback = str(reason)
             return None
@@ -140,6 +139,7 @@ class _Compile(Engine):
                 dry.state.add_spot(*spot)
             dry.state.accept()
         report._account = halves.account
+        report.refused += halves.account.refused
         if not (halves.account.pays(overhead) or self._fuse or self._cuda_graphs or script.claims):
             report.refused.append("calls the original: no work is repeated, and no backward passes run in parallel")
             return None

@@ -64,13 +64,14 @@ def record(
     watcher = StepWatcher(first) if varying is None else SizedWatcher(first, varying)
     try:
         with _torch.without_modes(), torch.autograd.set_multithreading_enabled(False), torch.inference_mode(False):
-            return _JointRecorder(script, tensors, tracked, watcher, is_first=pattern is None).finish(pattern)
+            joint = _JointRecorder(script, tensors, tracked, watcher, is_first=pattern is None).finish(pattern)
     except Exception as error:  # Any op may refuse a `SymInt`, in any way.
         if varying is None or isinstance(error, Declined):
             raise
         raise Declined(f"{script.tape.locate(watcher.origin.node)} needs fixed sizes: {error}") from error
     finally:
         script.set_random_state(random)
+    return script.settled(joint, lambda other: record(other, tensors, tracked, joint.pattern, varying))
 
 
 class _JointRecorder:

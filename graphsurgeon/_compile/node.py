@@ -199,7 +199,7 @@ class StepCall:
                 for i, twin in enumerate(twins)
             ]
             with script.drawing_from(self.random):
-                outputs = script.run(tensors, calling_at(self.sizes), tracked=twins)
+                outputs = script.eager.run(tensors, calling_at(self.sizes), tracked=twins)
             made = dict(zip(joint.returned, outputs, strict=True))
             # Where eager saved an input itself, backward reads its new `.data`. Where it saved a view, the old one.
             follow = functools.partial(_point, [twins, tensors], self.inputs, joint.written)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,12 +10,13 @@ from torch import Tensor
 from graphsurgeon._base import tree
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._forward.survey import Around
 from graphsurgeon._rewrite.claims import Claim
 from graphsurgeon._rewrite.flow import Flow
 from graphsurgeon._tape.tape import BOUNDARY, GUARD, LAYOUT_GUARD, Node
 
 SETS_FLAG = frozenset("requires_grad_ set_requires_grad detach_".split())
-Around = Callable[[Node, list[Tensor]], Tree]
+Joint: TypeAlias = Any  # What `joint.py` makes of a script.
 
 
 class Declined(GraphSurgeonError):
@@ -25,7 +27,7 @@ class Script:
     """Its inputs are the call's tensors, and then the weights and buffers. It holds none of them."""
 
     def __init__(self, flow: Flow, claims: Sequence[Claim]) -> None:
-        self.tape, self.claims, self._real = flow.tape, claims, flow.real
+        self.tape, self.claims, self.real = flow.tape, claims, flow.real
         self.outputs = [*flow.outputs, *flow.assigned]
         used = {slot for node in flow.tape.nodes[1:] for slot in node.inputs}
         self.externals = [slot for slot in flow.tape.externals if slot in used]
@@ -41,6 +43,15 @@ class Script:
         self._done: dict[Node, list[int]] = {}  # The slots that nothing after a node reads.
         for slot in last.keys() - set(self.outputs):
             self._done.setdefault(last[slot], []).append(slot)
+
+    @property
+    def eager(self) -> "Script":
+        """The script that builds eager PyTorch's own history."""
+        return self
+
+    def settled(self, joint: Joint, record: Callable[["Script"], Joint]) -> Joint:
+        """A recording of this script, with what only eager's history can say. `record` makes a like one of another."""
+        return joint
 
     def _slots(self, node: Node) -> Sequence[int]:
         return (*node.inputs, *node.outputs) if node in self._run else self._claimed[node]
@@ -58,7 +69,7 @@ class Script:
         tracked: Sequence[Tensor] = (),
     ) -> list[Tensor]:
         """`around` calls each node. Where the call makes an input require grad, one of `tracked` takes its place."""
-        real, values = self._real, dict(zip(self.inputs, tensors, strict=True))
+        real, values = self.real, dict(zip(self.inputs, tensors, strict=True))
         twins = {
             id(tensor): twin for pair in zip(tensors, tracked, strict=False) for twin in pair[1:] for tensor in pair
         }

@@ -47,6 +47,13 @@ def alongside(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> Alon
         [v.dtype in (torch.bool, torch.uint8) for v in values_in(step["indices"])]
     ):
         return None  # Its rule reads the mask.
+    apart = lined_up(step)
+    operands = [{dim: own[value] for dim, own in apart.items() if value in own} for value in step.inputs]
+    return Alongside([value.shape if value in step.outputs else () for value in step.result], list(apart), operands)
+
+
+def lined_up(step: Step) -> dict[int, dict[Value, int]]:
+    """For each dimension that it treats apart, the inputs that run along it. It trims the step's `outputs`."""
     known = Known()
     known.free.update({value: everything(value) for value in step.inputs})
     links = [link for link in rule_for(step)(step, known) if type(link[0]) is Value and link[0].size and link[1].size]
@@ -54,9 +61,7 @@ def alongside(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> Alon
     step.outputs = [out for out in step.outputs if out in reached]
     links = [link for link in links if link[1] in step.outputs]
     found = {dim: _along(step, links, dim, step in known.bounds) for dim in range(step.out.ndim)}
-    apart = {dim: sources for dim, sources in found.items() if sources}
-    operands = [{dim: own[value] for dim, own in apart.items() if value in own} for value in step.inputs]
-    return Alongside([value.shape if value in step.outputs else () for value in step.result], list(apart), operands)
+    return {dim: sources for dim, sources in found.items() if sources}
 
 
 def _along(step: Step, links: list[Any], dim: int, is_loose: bool) -> dict[Value, int]:

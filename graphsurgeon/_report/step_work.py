@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphsurgeon._compile.account import total, work_of
-from graphsurgeon._compile.halves import Halves
-from graphsurgeon._compile.joint import record
 from graphsurgeon._compile.limits import ambient_problem, check_tape
+from graphsurgeon._compile.modes import cheaper_mode
 from graphsurgeon._compile.script import Declined, Script
 from graphsurgeon._compile.watcher import Phase
 from graphsurgeon._rewrite.claims import Claim
@@ -33,7 +32,7 @@ def step_work(flow: Flow, claims: Sequence[Claim] = ()) -> StepWork | None:
         return None
     try:
         check_tape(flow)
-        account = Halves(record(script, tensors, [tensor.requires_grad for tensor in tensors])).account
+        account = cheaper_mode(script, tensors, [tensor.requires_grad for tensor in tensors])[1].account
     except Declined:
         return None
     steps = [step for step in account.before if step.origin is not None]

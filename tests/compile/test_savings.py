@@ -10,6 +10,7 @@ import graphsurgeon as gs
 from benchmarks import losses
 from benchmarks.losses import mlp, slope
 from graphsurgeon import _torch
+from graphsurgeon._forward import plan
 from tests.compile.twins import assert_same_step, flat_backward, flops_of
 from tests.oracle import assert_close, costly_kernels_run_by, kernels_run_by
 
@@ -196,7 +197,8 @@ def test_with_nothing_to_gain_the_original_runs():
     assert "no work is repeated" in report.refused[0]
 
 
-def test_the_report_names_the_lines():
+def test_the_report_names_the_lines(monkeypatch):
+    monkeypatch.setattr(plan, "smallest_basis", lambda *_: None)  # It would choose forward mode.
     work = losses.burgers(4)
     step = gs.compile(work.loss)
     step(*work.inputs).backward()

@@ -1,0 +1,129 @@
+"""The partial derivatives of an elementwise op, of any order. Nearly all come from PyTorch's own backward formulas."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from graphsurgeon._elements.rules.pointwise import is_tagged_pointwise
+from graphsurgeon._forward.history import CUSTOM, History, StaysReverse, in_order
+from graphsurgeon._forward.products import Scaled, Term, scaled_total
+from graphsurgeon._kernels.graph import Step, Value
+from graphsurgeon._kernels.linearity import linear_positions
+
+# For these f' = a + b f + c f², so each higher derivative is a few products of lower ones.
+_QUADRATIC = {"tanh": (1, 0, -1), "sigmoid": (0, 1, -1), "exp": (0, 1, 0), "tan": (1, 0, 1)}
+_PIECEWISE_LINEAR = frozenset(
+    "relu leaky_relu abs hardtanh threshold clamp clamp_min clamp_max maximum minimum hardshrink softshrink".split()
+)
+_UNTAGGED = frozenset(
+    "hardswish hardsigmoid log_sigmoid_forward _prelu_kernel softplus elu celu mish gelu silu".split()
+)
+# Their slopes are finite wherever their values are.
+_REGULAR = frozenset(
+    """sin cos sinh cosh erf erfc atan asinh expm1 exp2 log log2 log10 log1p reciprocal rsqrt div sinc lerp addcmul
+    addcdiv logaddexp""".split()
+).union(_QUADRATIC, _PIECEWISE_LINEAR, _UNTAGGED)
+
+
+def is_elementwise(step: Step) -> bool:
+    if step.facts is None:  # A custom Function. `Slopes` checks that it is what it seems.
+        return step.name == CUSTOM and len(step.outputs) == 1 and not step.origin.writes
+    return not step.facts.random and (
+        is_tagged_pointwise(step.name) or step.name in _UNTAGGED or step.name in _PIECEWISE_LINEAR
+    )
+
+
+def may_be_infinite(step: Step) -> bool:
+    """As the slope of a root is at zero."""
+    is_whole_power = step.name == "pow" and type(power := step["exponent"]) in (int, float) and power % 1 == 0
+    return not (is_whole_power or step.name in _REGULAR)
+
+
+class Slopes:
+    """Of one step. A partial derivative is named by a tuple of inputs."""
+
+    def __init__(self, step: Step, history: History) -> None:
+        self._step, self._history = step, history
+        self._found: dict[tuple[Value, ...], Scaled | None] = {}
+        self._handles: dict[Value, Tensor] = {}  # What autograd differentiates by, for each input.
+
+    def __getitem__(self, by: tuple[Value, ...]) -> Scaled | None:
+        if by not in self._found:
+            name = self._step.name
+            rule = self._quadratic if name in _QUADRATIC else self._wave if name in ("sin", "cos") else self._autograd
+            self._found[by] = rule(by)
+        return self._found[by]
+
+    def _quadratic(self, by: tuple[Value, ...]) -> Scaled | None:
+        y, (a, b, c) = self._history.tensor_of(self._step.out), _QUADRATIC[self._step.name]
+        if not by:
+            return Scaled(1.0, y)
+        lower = [slope for k in range(len(by)) if (slope := self[by[:k]]) is not None]
+        terms: list[Term] = [(a, y.new_ones(()), None)] if len(by) == 1 and a else []
+        terms.append((b * lower[-1].factor, lower[-1].tensor, None))
+        for k, (f, g) in enumerate(zip(lower, reversed(lower), strict=True)):
+            terms.append((c * math.comb(len(by) - 1, k) * f.factor * g.factor, f.tensor, g.tensor))
+        return scaled_total(terms)
+
+    def _wave(self, by: tuple[Value, ...]) -> Scaled | None:
+        if len(by) > 1 and (earlier := self[by[2:]]) is not None:
+            return Scaled(-earlier.factor, earlier.tensor)
+        if not by:
+            return Scaled(1.0, self._history.tensor_of(self._step.out))
+        x = self._history.tensor_of(by[0])
+        return Scaled(1.0, x.cos()) if self._step.name == "sin" else Scaled(-1.0, x.sin())
+
+    def _autograd(self, by: tuple[Value, ...]) -> Scaled | None:
+        if not by:
+            return Scaled(1.0, self._custom() if self._step.name == CUSTOM else self._again())
+        if (lower := self[by[:-1]]) is None or not lower.tensor.requires_grad:
+            return None
+        slope = self._checked(lower.tensor, by[-1]) if self._step.name == CUSTOM else self._slope(lower.tensor, by[-1])
+        if slope is None:
+            return None
+        return Scaled(1.0, (slope.detach() if self._step.name in _PIECEWISE_LINEAR else slope).to(self._step.out.dtype))
+
+    def _slope(self, y: Tensor, by: Value, seed: Tensor | None = None) -> Tensor | None:
+        seed = torch.ones_like(y) if seed is None else seed
+        return torch.autograd.grad(y, self._handles[by], seed, create_graph=True, allow_unused=True)[0]
+
+    def _again(self) -> Tensor:
+        """On views of the inputs, so that none is computed from another, and none is broadcast."""
+        step, history = self._step, self._history
+        for value in filter(history.is_tracked, step.inputs):
+            self._handles[value] = history.tensor_of(value).expand(step.out.shape)
+        return step.run(lambda value: self._handles[value] if value in self._handles else history.tensor_of(value))[0]
+
+    def _custom(self) -> Tensor:
+        """Its forward is not run again, since it may draw random numbers."""
+        self._handles = {value: self._history.tensor_of(value) for value in self._step.inputs}
+        return self._history.tensor_of(self._step.out)
+
+    def _checked(self, y: Tensor, by: Value) -> Tensor | None:
+        """A custom backward has to scale each element of the gradient that it gets, with ops that autograd sees."""
+        probe, seed = History(), torch.ones_like(y).requires_grad_()
+        start = probe.value_of(seed)
+        slope = probe.during(None, self._slope, y, by, seed)
+        if slope is not None and not _only_scales(start, probe.value_of(slope), probe.is_tracked):
+            raise StaysReverse(f"the backward of `{self._step.origin.name}` does more than scale each element")
+        return None if slope is None else self._slope(y, by)
+
+
+def _only_scales(seed: Value, result: Value, is_tracked: Callable[[Value], bool]) -> bool:
+    scaled = {seed}
+    for value in in_order([result]):
+        if (step := value.step) is None:
+            continue
+        if not (is_elementwise(step) or step.name == "_to_copy"):
+            if value.shape == seed.shape or not scaled.isdisjoint(step.inputs):
+                return False
+            continue
+        if places := [i for i, argument in enumerate(step.args) if type(argument) is Value and argument in scaled]:
+            is_sum = step.name in ("add", "sub") and places == [0, 1]
+            is_choice = step.name == "where" and all(i in places or not is_tracked(step.args[i]) for i in (1, 2))
+            if not (is_sum or (len(places) == 1 and places[0] in linear_positions(step, {})) or is_choice):
+                return False
+            scaled.add(value)
+    return result in scaled
