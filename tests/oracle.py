@@ -78,6 +78,5 @@ def assert_same_at_every_order(found, found_leaves, expected, expected_leaves, o
 
 
 def ran_a_graph(module):
-    """In its latest call. While a new shape waits to be traced, the report still has an earlier shape's graphs."""
-    report = module.gs_report
-    return bool(report.graphs) and not any("until this shape has come back" in reason for reason in report.refused)
+    """In its latest call."""
+    return module.gs_report.served_by == "graph"

@@ -451,3 +451,7 @@ _NAMES = [pytest.param(Name(name), id=name) for name in BUILDERS] + [
     if precision == "float32" or name not in _FAIL_UNDER_AUTOCAST
 ]
 every_case = pytest.mark.parametrize("name", _NAMES)
+
+
+# Some of their ops cannot be put off, so a followed call has several stretches.
+IN_PARTS = "custom_functions", "data_dependent_shape", "checkpointed", "transformer_encoder_fast_path"

@@ -1,6 +1,6 @@
 """An exception can land inside the `__enter__` or `__exit__` of a mode or patch, ours or PyTorch's, and leave it on.
 
-Ctrl-C does, and so does whatever a signal handler or a profiler hook raises, such as a timeout or a dry run's end.
+Ctrl-C does, and so does whatever a signal handler or a profiler hook raises, such as a timeout.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
         handled, modes, patches, grad = sys.exception(), _torch.mode_stacks(), held_patches(), torch.is_grad_enabled()
-        tracing = local.recorder, local.editors
+        tracing = local.recorder, local.editors, local.following
         try:
             return function(*args, **kwargs)
         except BaseException as error:
@@ -36,7 +36,7 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
                 _finish_context_managers(each)
             _torch.set_mode_stacks(modes)
             hold_patches(patches)
-            local.recorder, local.editors = tracing
+            local.recorder, local.editors, local.following = tracing
             torch.set_grad_enabled(grad)
             cause = next((each for each in chain if not _torch.is_empty_stack_error(each)), error)
             if cause is not error:  # That only came of cleaning up after the cause.

@@ -64,10 +64,6 @@ def _remove(owner: object, name: str) -> None:
         delattr(owner, name)
 
 
-def any_patched() -> bool:
-    return any([patches.spots for patches in _every])
-
-
 def patched_names(owner: object) -> set[str]:
     return {name for patches in _every for other, name, _ in patches.spots if other is owner}
 

@@ -58,7 +58,7 @@ class Draw(NamedTuple):
 def take_back(draws: Iterable[Draw]) -> None:
     """Undo these draws, except from a generator that another thread has used since: it would get its numbers twice.
 
-    A generator may have gone back to an earlier state between them, as it does after a dry run within the call.
+    A generator may have gone back to an earlier state between them, as it does after a recording within the call.
     """
     reached: dict[Generator, list[Tensor]] = {}
     shared: set[Generator] = set()

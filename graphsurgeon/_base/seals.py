@@ -371,7 +371,6 @@ def _install() -> None:
     _hook_optimizers()  # For good: a step may be going through the table of hooks.
     for replacement in _REPLACEMENTS:
         _patches.set(*replacement)
-    _patches.spots.clear()  # No guard looks at these, and each would search for them at every call.
 
 
 _patches = MonkeyPatches(_install)

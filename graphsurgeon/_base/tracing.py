@@ -9,7 +9,6 @@ class _ThisThread(threading.local):
     """What the library has in progress in the current thread."""
 
     recorder: Any = None
-    reach: Any = None  # What the dry run in progress can read.
     sharing: Any = None  # The call in progress whose rows are shared.
     following: Any = None  # The call in progress whose ops are put off.
     keeps_values = False  # Whether a sparse derivative is in progress, which holds every value of its call.
@@ -24,7 +23,7 @@ def make_ordinary(value: object) -> None:
     if local.sharing is not None:
         local.sharing.made_whole("a recording", "it needs ordinary tensors", value)
     if local.following is not None:
-        local.following.run("a recording needs values", is_end=False)
+        local.following.need_values("a recording needs values")
 
 
 def escape_any_trace(what: str) -> None:

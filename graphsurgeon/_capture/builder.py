@@ -39,7 +39,7 @@ class Builder(Audit):
 
     def __init__(self, stand_ins: dict[int, Tensor]) -> None:
         super().__init__()
-        self.is_dry = False  # A dry run stops at its first escape, before that can do anything irreversible.
+        self.is_undone = False  # If so it stops at its first escape, before that can do anything irreversible.
         self.stopped_by: str | None = None
         self.serves_reruns = True
         self.active = False
@@ -88,15 +88,15 @@ class Builder(Audit):
             layer = "" if self.module is None else self.tape.names.path(self.module)
             source = source or user_line()
             self.tape.escape = f"`{layer}` ({source}) {what}" if layer else f"{source} {what}"
-        if self.is_dry:
+        if self.is_undone:
             self.stopped_by = self.tape.escape
             raise Escaped(self.tape.escape)
 
     def note_error(self, node: Node) -> None:
         """An op raised. If the call goes on, its code caught the error, and that is a branch without a guard."""
-        is_dry, self.is_dry = self.is_dry, False
+        is_undone, self.is_undone = self.is_undone, False
         self.escape(f"catches an error from `{node.name}`")
-        self.is_dry = is_dry
+        self.is_undone = is_undone
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -238,8 +238,8 @@ class Builder(Audit):
     def before_write(self, tensor: Tensor) -> None:
         storage = _torch.storage_id(tensor)
         if storage not in self.born:
-            if self.is_dry and set(self.state.has_history_on(storage)) - set(self.tape.arguments.inputs):
-                self.escape("writes to state that has an autograd history, which a dry run cannot undo")
+            if self.is_undone and set(self.state.has_history_on(storage)) - set(self.tape.arguments.inputs):
+                self.escape("writes to state that has an autograd history, which cannot be undone")
             self.state.save_contents(storage, tensor)
             if self.tape.escape is None:  # Until then, all that the call made came from a kernel or is private.
                 self.older.add(storage)
@@ -287,7 +287,7 @@ class Builder(Audit):
 
 
 class Escaped(BaseException):
-    """Ends a dry run. The user's `except Exception` must not catch it."""
+    """Ends a call that is to be undone. The user's `except Exception` must not catch it."""
 
 
 class LazyTensor(Exception):

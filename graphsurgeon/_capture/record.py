@@ -58,11 +58,13 @@ def record(
     changes: Changes | None = None,
     stand_ins: dict[int, Tensor] | None = None,
     caller_random: RandomState | None = None,
-    dry: Callable[..., Tree] | None = None,
+    is_undone: bool = False,
+    call: Callable[..., Tree] | None = None,
 ) -> Recording:
     """Call `fn`, with `changes` applied as hooks and with `stand_ins` for some externals. An error undoes the call.
 
-    For a dry run, `dry(boundaries, args, kwargs)` makes the call, and the first escape raises `Escaped`.
+    A call that `is_undone` leaves tensors and generators as they were, and its first escape raises `Escaped`.
+    `call` may stand for `fn`, which then only gives the names.
     """
     make_ordinary((args, kwargs))
     builder = Builder(stand_ins or {})
@@ -71,13 +73,16 @@ def record(
     builder.state.add_modules(builder.tape.names.add_reached(fn, args, kwargs))
     try:
         try:
-            output = _call(recorder, fn, args, dict(kwargs), dry)
+            output = _call(recorder, call or fn, args, dict(kwargs), is_undone)
             _check_python_code(recorder, output)
         finally:
             boundaries.close()
-        return _finished(builder, boundaries, output)
+        recording = _finished(builder, boundaries, output)
+        if is_undone:
+            recording.roll_back(own_draws=True)
+        return recording
     except BaseException as error:
-        builder.state.roll_back(_users_storages(builder), own_draws=dry is not None)
+        builder.state.roll_back(_users_storages(builder), own_draws=is_undone)
         if builder.stopped_by is not None and isinstance(error, Exception):  # TorchScript wraps what passes through it.
             raise Escaped(builder.stopped_by) from None
         raise
@@ -107,18 +112,18 @@ def _call(
     fn: Callable[..., Tree],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    dry: Callable[..., Tree] | None,
+    is_undone: bool,
 ) -> Tree:
     builder, boundaries = recorder.builder, recorder.boundaries
     with collector_paused(), recording_with(recorder), builder, recorder:
-        builder.is_dry, builder.serves_reruns = dry is not None, dry is None
+        builder.is_undone, builder.serves_reruns = is_undone, not is_undone
         args, kwargs = boundaries.cross((args, kwargs), Place("arguments"), boundaries.undo)
-        output = fn(*args, **kwargs) if dry is None else dry(boundaries, args, kwargs)
+        output = fn(*args, **kwargs)
         output = boundaries.cross(output, Place("result"), [])
         # Arguments that the call filled, such as a cache, hold tags too.
         template, leaves = tree.flatten((args, kwargs))
         tree.swap_leaves((args, kwargs), template, boundaries.reals(leaves), [])
-        builder.is_dry = False
+        builder.is_undone = False
     return output
 
 

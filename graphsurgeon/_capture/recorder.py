@@ -60,7 +60,7 @@ class Recorder(TorchFunctionMode):
         node = builder.start(OP, described.name, role is _ATTENTION)
         node.func = func
         if described.name in OPERATORS:
-            node.is_operator = _is_called_by_operator()
+            node.is_operator = is_called_by_operator(sys._getframe())
         flatten = tree.Flattener()
         node.args = [value if type(value) in _ATOMS else flatten(value) for value in args]
         if kwargs:
@@ -311,8 +311,8 @@ def _copy_arrays(node: Node) -> None:
     node.kwargs = {key: frozen(value) for key, value in node.kwargs.items()}
 
 
-def _is_called_by_operator() -> bool:
-    frame: Any = sys._getframe(2)
+def is_called_by_operator(frame: Any) -> bool:
+    """`frame` is that of a function mode."""
     while (
         frame.f_code.co_name in ("__torch_function__", "handle_torch_function", "wrapped")
         or frame.f_code.co_name[:3] == "__r"

@@ -26,17 +26,33 @@ Apply = Callable[[Any, tuple[Any, ...], dict[str, Any]], Tree]
 class StandIns(MonkeyPatches):
     """The patches for stand-ins of one `kind`, whose function mode in this thread is `mode()`."""
 
-    def __init__(self, kind: type, mode: Callable[[], Any], apply: Apply, made_real: Callable[[Tree], Tree]) -> None:
-        """`apply(function, args, kwargs)` stands for a Function that is given one."""
+    def __init__(
+        self,
+        kind: type,
+        mode: Callable[[], Any],
+        apply: Apply,
+        made_real: Callable[[Tree], Tree],
+        is_wanted: Callable[[Any], bool] = lambda _: False,
+    ) -> None:
+        """`apply(function, args, kwargs)` stands for a Function that is given one, or that `is_wanted` anyway."""
         super().__init__(self._patch)
         self._kind, self._mode, self._apply, self._caller = kind, mode, apply, threading.local()
-        self._made_real = made_real
+        self._made_real, self._is_wanted = made_real, is_wanted
         self._wrapped: set[type] = set()
 
     @contextmanager
     def handed_out(self) -> Iterator[None]:
         with self.installed(), compiler_paused():
             yield
+
+    @contextmanager
+    def passing(self, function: Any) -> Iterator[None]:
+        """For a block in which `apply` calls the Function itself."""
+        outer, self._caller.passes = getattr(self._caller, "passes", None), function
+        try:
+            yield
+        finally:
+            self._caller.passes = outer
 
     def _patch(self) -> None:
         start, has_torch_function = _torch.BackwardCFunction.__init__, torch.overrides.has_torch_function
@@ -81,7 +97,9 @@ class StandIns(MonkeyPatches):
     def _again(self, function: Any, forward: Callable[..., Tree]) -> Callable[..., Tree]:
         @functools.wraps(forward)
         def again(*args: Any, **kwargs: Any) -> Tree:
-            if not any([isinstance(each, self._kind) for each in (*args, *kwargs.values())]):
+            if not any([isinstance(each, self._kind) for each in (*args, *kwargs.values())]) and (
+                getattr(self._caller, "passes", None) is not None or not self._is_wanted(function)
+            ):
                 return forward(*args, **kwargs)
             is_context = bool(args) and isinstance(args[0], _torch.BackwardCFunction)
             with torch.set_grad_enabled(self._caller.had_grad), _torch.forward_ad_enabled(True):

@@ -1,31 +1,39 @@
 """`compile`: speed up a whole training step."""
 
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._compile.cuda_graphs import Captures
-from graphsurgeon._compile.followed import Follower
 from graphsurgeon._compile.fuse import Fused
+from graphsurgeon._compile.halves import Halves
 from graphsurgeon._compile.limits import ambient_problem, check_tape
 from graphsurgeon._compile.modes import cheaper_mode
 from graphsurgeon._compile.runners import Runner
 from graphsurgeon._compile.script import Declined, Script
 from graphsurgeon._compile.step import Failed, RunsOriginal, TrainingStep
-from graphsurgeon._errors import require_callable
-from graphsurgeon._rewrite.claims import claims_of, site_list
-from graphsurgeon._rewrite.flow import DryFlow, Flow
-from graphsurgeon._rewrite.runtime.dry_run import DryRun
-from graphsurgeon._rewrite.runtime.engine import Engine
+from graphsurgeon._errors import Inexact, require_callable
+from graphsurgeon._follow.following import Ending
+from graphsurgeon._follow.stretch import Stretch
+from graphsurgeon._rewrite.assuming import Assuming
+from graphsurgeon._rewrite.claims import Tolerance
+from graphsurgeon._rewrite.flow import Flow, Helper
+from graphsurgeon._rewrite.passes.dead import drop_dead
+from graphsurgeon._rewrite.passes.narrow import narrow_reads
+from graphsurgeon._rewrite.runtime.follower import Program
 from graphsurgeon._rewrite.runtime.module import Rewritten
-from graphsurgeon._rewrite.runtime.variant import Code, Key, RewriteReport, Variant
+from graphsurgeon._rewrite.staging import Call
+from graphsurgeon._tape.fx_runtime import named
 from graphsurgeon._tape.grammar import Site
 
-_MAX_STATES = 5  # Recordings that differ only in Python's values, and have each served one call.
+_WORTH_NARROWING = 0.2  # Of the step's time. Its program then holds for these sizes alone.
+_AUTOGRAD = 4e-6  # The seconds that eager PyTorch spends on a kernel's history.
 
 
 def compile(
@@ -59,108 +67,101 @@ def compile(
         (1.0, True)
     """
     require_callable("gs.compile", fn)
-    return Rewritten.like_original(_Compile(fn, site_list(assume_equal), (rtol, atol), fuse, bool(cuda_graphs)))
+    return Rewritten.like_original(_Compile(fn, assume_equal, (rtol, atol), fuse, bool(cuda_graphs)))
 
 
-class _Compile(Engine):
-    """The engine of `gs.compile`: it makes a `TrainingStep` of each dry run."""
+class _Compile(Assuming):
+    """The engine of `gs.compile`: it makes a `TrainingStep` of each stretch."""
 
     name = "gs.compile"
-    repayment = 0.002  # Getting ready costs as much as hundreds of calls save.
 
     def __init__(
-        self,
-        fn: Callable[..., Tree],
-        assumed: list[Site],
-        tolerance: tuple[float | None, float | None],
-        fuse: bool,
-        cuda_graphs: bool,
+        self, fn: Callable[..., Tree], assume_equal: Site, tolerance: Tolerance, fuse: bool, cuda_graphs: bool
     ) -> None:
-        super().__init__(fn)
-        self._assumed, self._tolerance, self._fuse, self._cuda_graphs = assumed, tolerance, fuse, cuda_graphs
+        super().__init__(fn, assume_equal, tolerance)
+        self._fuse, self._cuda_graphs = fuse, cuda_graphs
 
     def _start(self) -> None:
         super()._start()
-        self._follower: Follower | None = None  # Once recordings have failed to stand for the user's code.
         self._pools: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        if local.recorder is None and (problem := ambient_problem()) is not None:
-            return self._fall_back(problem, args, kwargs)
-        if self._follower is None or local.recorder or local.editors or local.sharing or local.following:
-            return super().__call__(args, kwargs)
-        return self._follow(self._follower, args, kwargs)
+    def ambient_problem(self) -> str | None:
+        return ambient_problem()
 
-    def _follow(self, follower: Follower, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        result, self.report = follower(self.fn, args, kwargs), follower.report
-        if self.report.fallback is not None:
-            self._note_fallback(self.report.fallback)
-        return result
+    def serves(self, stretch: Stretch, ending: Ending) -> bool:
+        """Its results get one autograd node. A first eager run shows whether the code after them needs more."""
+        leaves = [path for slot, path in stretch.leaves.items() if stretch.tensor_in(slot) is not None]
+        for path in leaves:  # It has to gather its own gradient, so from now on it is an input.
+            path.gives_out_leaf = True
+        is_known = ending.is_final or stretch.at.ends > 1
+        return is_known and not (leaves or ending.needs_nodes or stretch.at.needs_history)
 
-    def _without_recording(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        """Sites are found in a recording of the user's code, so `assume_equal` needs one."""
-        if self._assumed:
-            return super()._without_recording(reason, args, kwargs)
-        self._follower = Follower(self._step, reason)
-        return self._follow(self._follower, args, kwargs)
-
-    def _is_restless(self, key: Key) -> bool:
-        alike = [variant for known, variant in self._variants if known[0][1:] == key[0][1:] and not variant.calls]
-        return len(alike) >= _MAX_STATES and not self._assumed
-
-    def compile(self, dry: DryRun, report: RewriteReport) -> Code | None:
-        flow = DryFlow(dry)
-        script = Script(flow, claims_of(dry.sites, self._assumed, *self._tolerance))
-        tensors = [*dry.arguments, *(dry.recording.state.externals[slot] for slot in script.externals)]
-        step = self._step(flow, script, tensors, report, dry=dry)
-        return None if step is None else Code(step, flow, (), externals=script.externals)
-
-    def _step(
-        self,
-        flow: Flow,
-        script: Script,
-        tensors: list[Tensor],
-        report: RewriteReport,
-        overhead: float = 0,
-        dry: DryRun | None = None,
-    ) -> TrainingStep | None:
-        tracked = [tensor.requires_grad for tensor in tensors]
+    def build(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
+        flow: Flow
+        flow, report = self.flow_of(stretch, held, call)
+        flow.claims = self.claims_of(flow, call)
+        flow = _narrowed(flow)
+        script, tracked = Script(flow, flow.claims), [tensor.requires_grad for tensor in stretch.inputs]
         try:
             settings = check_tape(flow)
-            if dry is not None:
-                dry.recording.drop_values()
             flow.values.clear()
-            script, halves = cheaper_mode(script, tensors, tracked)
+            flow.results.clear()
+            script, halves = cheaper_mode(script, stretch.inputs, tracked)
         except Declined as reason:
             report.fallback = str(reason)
-            return None
-        if dry is not None:
-            for spot, _ in settings:
-                dry.state.add_spot(*spot)
-            dry.state.accept()
-        report._account = halves.account
-        report.refused += halves.account.refused
-        if not (halves.account.pays(overhead) or self._fuse or self._cuda_graphs or script.claims):
+            return Program(None, report)
+        account = report._account = halves.account
+        report.refused += account.refused
+        is_asked_for = self._fuse or self._cuda_graphs or script.claims
+        if not (account.pays() or flow.saves or is_asked_for):
             report.refused.append("calls the original: no work is repeated, and no backward passes run in parallel")
-            return None
-        report.changed += halves.account.lines
+            return Program(None, report)
+        report.changed += [*flow.changed, *account.lines]
         checks = [claim.check for claim in script.claims]
         given, results = len(halves.joint.forward.outputs), len(halves.joint.memories)
         captures = Captures(halves.forward, given, results, self._pools, report.refused) if self._cuda_graphs else None
-        runner, has_effects = Fused if self._fuse else Runner, dry is not None and dry.effects is not None
-        return TrainingStep(script, halves, tracked, settings, checks, runner, captures, report, has_effects)
+        runner = Fused if self._fuse else Runner
+        step = TrainingStep(script, halves, tracked, settings, checks, runner, captures, report)
+        saves = flow.saves + account.eager.seconds - account.compiled.seconds + _AUTOGRAD * account.eager.kernels
+        return _Compiled(step, report, float("inf") if is_asked_for else saves, parents=_parents(halves, held))
 
-    def _run(
-        self, key: Key, variant: Variant, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Tree:
+    def run(self, program: Program, stretch: Stretch, ending: Ending, **options: Any) -> list[Tensor] | None:
+        if isinstance(program, _Compiled) and ending.hooked in program.parents:
+            return None
         try:
-            return super()._run(key, variant, tensors, args, kwargs)
+            return super().run(program, stretch, ending, heirs=list(stretch.held().values()))
         except Declined as reason:
-            problem = str(reason)
+            raise Inexact(str(reason)) from None
         except RunsOriginal:
-            problem = None
+            program.report.served_by = "original"
         except Failed as failure:
-            problem, output = f"the compiled code failed with `{failure}`", self.plain(*args, **kwargs)
-            self._note_fallback(problem)
-            return output
-        return self.plain(*args, **kwargs) if problem is None else self._fall_back(problem, args, kwargs)
+            if not any([op.may_fail for op in stretch.ops]):  # Else the eager ops will raise it, from the user's line.
+                raise Inexact(f"the compiled code failed with `{failure}`") from None
+        return None
+
+
+@dataclass(eq=False)
+class _Compiled(Program):
+    """The gradient at one of its `parents` is never formed, since another result is computed from that slot."""
+
+    parents: Collection[int] = ()
+
+
+def _parents(halves: Halves, held: tuple[int, ...]) -> set[int]:
+    joint, count = halves.joint, len(halves.joint.forward.inputs)
+    results = {count + joint.differentiable[i] for parents in joint.parents for i in parents}
+    return {slot for slot, place in zip(held, joint.returned, strict=True) if place in results}
+
+
+def _narrowed(flow: Flow) -> Flow:
+    """No kernel pass can compute only what is indexed. The positions that it takes become ops of the flow."""
+    if not any([node.name == "getitem" for node in flow.nodes]):
+        return flow
+    alive = drop_dead(flow)
+    narrowed = narrow_reads(alive)
+    if narrowed.saves - alive.saves <= _WORTH_NARROWING * sum(map(flow.seconds, flow.nodes)):
+        return flow
+    for slot, positions in narrowed.constants.items():
+        make = functools.partial(torch.tensor, positions.tolist(), device=positions.device)
+        narrowed.nodes.insert(0, Helper(narrowed.nodes[0], named("positions", make), ()).giving(slot))
+    return narrowed

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon import _torch
-from graphsurgeon._compile.functions import Impure, Settings, settings_of
 from graphsurgeon._compile.script import Declined
+from graphsurgeon._follow.functions import Impure, Settings, settings_of
 from graphsurgeon._rewrite.flow import Flow
+from graphsurgeon._rewrite.runtime import follower
 from graphsurgeon._tape.tape import FUNCTION, Node
 
 
@@ -20,7 +21,7 @@ def check_tape(flow: Flow) -> Settings:
         problem = _problem_with(node, flow)
         if problem is None and node.kind is FUNCTION:
             try:
-                settings += settings_of(node)
+                settings += settings_of(node.func.__self__)
             except Impure as reason:
                 problem = f"calls `{node.name}`, which {reason}, so its Python code has to run"
         if problem is not None:
@@ -49,13 +50,7 @@ def _problem_with(node: Node, flow: Flow) -> str | None:
 
 def ambient_problem() -> str | None:
     """What around a call needs eager PyTorch's own autograd nodes."""
-    if _torch.in_func_transform() or _torch.in_forward_ad():
-        return "it is called under a `torch.func` transform or forward-mode differentiation"
-    if torch.is_anomaly_enabled():
-        return "anomaly detection is on"
-    if torch.is_grad_enabled() and _torch.saved_tensor_hooks() is not None:
-        return "it is called under hooks on saved tensors, as in a checkpointed block"
-    return None
+    return "anomaly detection is on" if torch.is_anomaly_enabled() else follower.ambient_problem()
 
 
 def check_wrt(tensors: Sequence[Tensor], wrt: dict[int, str]) -> None:

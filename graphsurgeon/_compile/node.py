@@ -75,8 +75,11 @@ class StepCall:
                 if i not in done and done.issuperset(parents):
                     given[i] = tied(given[i], [given[parent] for parent in parents])
                     done.add(i)
-        self._given = [(weakref.ref(tensor), _torch.version(tensor)) for tensor in given]
         return given
+
+    def watch(self, objects: list[Tensor], results: list[Tensor]) -> None:
+        """The user's code will hold the differentiable results as these objects."""
+        self._given = list(zip(map(weakref.ref, objects), _torch.versions(results), strict=True))
 
     def backward(self, cotangents: list[Tensor | None], nodes: list[_torch.AutogradNode]) -> list[Tensor | None]:
         joint = self._owner.halves.joint

@@ -28,7 +28,7 @@ class Script:
 
     def __init__(self, flow: Flow, claims: Sequence[Claim]) -> None:
         self.tape, self.claims, self.real = flow.tape, claims, flow.real
-        self.outputs = [*flow.outputs, *flow.assigned]
+        self.outputs = list(flow.outputs)
         used = {slot for node in flow.tape.nodes[1:] for slot in node.inputs}
         self.externals = [slot for slot in flow.tape.externals if slot in used]
         self.inputs = [*flow.inputs, *self.externals]
@@ -37,8 +37,8 @@ class Script:
         for claim in claims:
             self._claimed.setdefault(claim.first_target.node, []).append(claim.first)
             self._claimed.setdefault(claim.target.node, []).append(claim.slot)
-        self._run = {node for node in flow.nodes if node.kind is not LAYOUT_GUARD}
-        self._nodes = sorted({*self._run, *self._claimed}, key=lambda node: node.index)
+        self._run = dict.fromkeys(node for node in flow.nodes if node.kind is not LAYOUT_GUARD)
+        self._nodes = sorted({**self._run, **self._claimed}, key=lambda node: node.index)
         last = {flow.real[slot]: node for node in self._nodes for slot in self._slots(node)}
         self._done: dict[Node, list[int]] = {}  # The slots that nothing after a node reads.
         for slot in last.keys() - set(self.outputs):

@@ -1,18 +1,16 @@
 """A compiled step: what runs at each call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from graphsurgeon._base import tree
 from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.seals import Seal
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._compile.cuda_graphs import Captures, Lease
-from graphsurgeon._compile.functions import Settings, have_changed
 from graphsurgeon._compile.halves import Backward, Halves
 from graphsurgeon._compile.joint import Joint, Pattern, record
 from graphsurgeon._compile.limits import check_written, check_wrt
@@ -21,11 +19,12 @@ from graphsurgeon._compile.runners import Runner
 from graphsurgeon._compile.script import Declined, Script
 from graphsurgeon._compile.varying import Varying
 from graphsurgeon._errors import GraphSurgeonError
+from graphsurgeon._follow.functions import Settings, have_changed
 from graphsurgeon._kernels.graph import KernelGraph
 from graphsurgeon._kernels.sizes.symbols import Values, formula
 from graphsurgeon._kernels.strides import laid_out
 from graphsurgeon._rewrite.claims import Check, Unverified
-from graphsurgeon._rewrite.runtime.variant import RewriteReport
+from graphsurgeon._rewrite.runtime.engine import RewriteReport
 
 _MAX_BACKWARDS = 32
 _MAX_REBUILDS = 8  # In a row. After that the step is evidently one whose flat backward never serves.
@@ -52,14 +51,13 @@ class TrainingStep:
         runner: Callable[[KernelGraph], Runner],
         captures: Captures | None,
         report: RewriteReport,
-        has_effects: bool,
         varying: Varying | None = None,
     ) -> None:
         self.script, self.halves, self.tracked = script, halves, tracked
         self.varying, self._layouts = varying, formula(halves.joint.layouts)
         self.has_rebuilt, self._rebuilds = False, 0
         self._settings, self._checks, self._runner, self._captures = settings, checks, runner, captures
-        self._report, self._has_effects = report, has_effects
+        self._report = report
         self._owners = halves.owners()
         self._forward = runner(halves.forward)
         self._joints: dict[Pattern, Joint | None] = {halves.joint.pattern: halves.joint}
@@ -68,8 +66,8 @@ class TrainingStep:
         if halves.whole is not None and halves.whole.targets:
             self._backwards[halves.joint.pattern, tuple(halves.joint.reached)] = self._ready(halves.whole)
 
-    def __call__(self, *given: Tensor, sizes: Values = ()) -> Tree:
-        """`sizes` are the values of the symbols, which `varying` has to admit."""
+    def __call__(self, *given: Tensor, sizes: Values = (), heirs: Sequence[Tensor] = ()) -> Tree:
+        """`sizes` are the values of the symbols, which `varying` has to admit. `heirs` will become the outputs."""
         tensors, joint = list(given), self.halves.joint
         self._before(tensors)
         random = self.script.random_state()
@@ -95,10 +93,10 @@ class TrainingStep:
                 tracked = call.attach([results[i] for i in joint.differentiable], [tensors[i] for i in joint.reached])
             for i, result in zip(joint.differentiable, tracked, strict=True):
                 results[i] = result
+            objects = dict(zip(joint.returned, heirs, strict=False))
+            call.watch([objects.get(len(tensors) + i, results[i]) for i in joint.differentiable], tracked)
         tensors += results
-        leaves, tape = [tensors[i] for i in joint.returned], self.script.tape
-        output = tree.build(tape.result.result, leaves)
-        return (output, leaves[len(tape.result.outputs) :]) if self._has_effects else output
+        return [tensors[i] for i in joint.returned]
 
     def admits(self, sizes: Values) -> bool:
         """Each new backward half may add guards."""

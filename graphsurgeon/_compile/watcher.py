@@ -17,7 +17,7 @@ from graphsurgeon._kernels.facts import Facts, written_by
 from graphsurgeon._kernels.graph import CHECK, OVERLAY, Step, Value, outputs_of, substituted
 from graphsurgeon._kernels.lowering import WeakLowering
 from graphsurgeon._kernels.strides import overlaps
-from graphsurgeon._tape.dynamic import may_count_elements
+from graphsurgeon._tape.dynamic import has_shape_rule, may_count_elements
 from graphsurgeon._tape.fx_runtime import guard
 from graphsurgeon._tape.tape import GRAD, GUARD, OP, Node
 
@@ -71,6 +71,8 @@ class StepWatcher(WeakLowering):
             result = self._call(node, tensors)
         if node.kind is OP and (outputs := tree.flatten(result)[1]) and not _passes_on(outputs, tensors):
             unseen = self.read_unseen(node.name, inputs, first)
+            if node.modes.autocast:  # Its cache has the cast of a weight that an earlier node read.
+                unseen = [value for value in unseen if not value.dtype.is_floating_point]
             if self._has_filled:  # It may have filled that from any input that no kernel took.
                 used, self._has_filled = {value for step in self.graph.steps[first:] for value in step.inputs}, False
                 unseen = [value for value in inputs if value not in used]
@@ -211,7 +213,7 @@ class StepWatcher(WeakLowering):
             self.refuse("makes a sparse, nested or quantized tensor")
         elif step.has_dynamic_shape or facts.op.namespace != "aten":
             self._check_shapes(step)
-        elif may_count_elements(facts, (args, kwargs)) and not _has_shape_rule(facts, args, kwargs):
+        elif may_count_elements(facts, (args, kwargs)) and not has_shape_rule(facts, args, kwargs):
             for value, tensor in zip(step.inputs, outputs_of([*args, *kwargs.values()], ()), strict=False):
                 if not value.dtype.is_floating_point:
                     self._check_contents(value, tensor)
@@ -240,13 +242,3 @@ def _same_result(node: Node) -> Callable[..., None]:
 def _only_validates(node: Node) -> bool:
     """`one_hot` reads the range of its input to check it, which its scatter does too."""
     return node.name == "one_hot" and node.kwargs.get("num_classes", (*node.args, -1)[1]) != -1
-
-
-def _has_shape_rule(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    template, tensors = tree.flatten((args, kwargs))
-    args, kwargs = tree.build(template, [torch.empty_like(tensor, device="meta") for tensor in tensors])
-    try:
-        facts.call(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-    except RuntimeError:
-        return False
-    return True

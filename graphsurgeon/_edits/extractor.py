@@ -25,8 +25,8 @@ from graphsurgeon._tape.tape import Place
 class Extraction:
     """The sites, and how often the latest whole call reached each."""
 
-    def __init__(self, sites: list[Site], words: Vocabulary, fn: Callable[..., Tree]) -> None:
-        self.words, self.fn = words, fn
+    def __init__(self, sites: list[Site], words: Vocabulary, fn: Callable[..., Tree], verb: str = "extract") -> None:
+        self.words, self.fn, self.verb = words, fn, verb
         self.sites = [(site, rules_for(site, words)) for site in sites]
         self.wanted = {rule: rule.call for _, rules in self.sites for rule in rules}
         for rule in self.wanted:  # Every call is seen, and one is chosen at the end.
@@ -58,7 +58,7 @@ class _Taken:
     rule: Rule
     name: str  # Without the number of the call.
     template: Template
-    tensors: list[Tensor]
+    tensors: list[Any]
     versions: list[int]
     copies: list[Tensor]
 
@@ -74,10 +74,12 @@ class Extractor(Editor):
 
     changes_values = edits_values = False
 
-    def __init__(self, extraction: Extraction, places: dict[Rule, Place], known: Counter[Rule] | None) -> None:
+    def __init__(self, extraction: Extraction, places: dict[Rule, Place], at_last: Callable[[], None]) -> None:
+        """`at_last` is called once the sites have come as often as in the call before, if more might follow."""
         super().__init__(list(extraction.wanted), places)
-        self._extraction, self._known = extraction, known
-        self._needs = None if extraction.counts is None else extraction.needs(known)  # The first call checks the sites.
+        self._extraction, self._at_last = extraction, at_last
+        self._needs = None if extraction.counts is None else extraction.needs(None)  # The first call checks the sites.
+        self._expected = extraction.counts
         self._late = {key: rules for key, rules in self._rules.items() if key == "mark" or not isinstance(key, str)}
         self._rules.update({key: [r for r in rules if r.role == "input"] for key, rules in self._late.items()})
         self._taken: list[_Taken] = []
@@ -90,7 +92,8 @@ class Extractor(Editor):
     ) -> dict[str, Any]:
         with suppress(Done):
             self.during(self._call, self._extraction.fn, args, kwargs, call)
-        return self._named_values()
+        _need_values()
+        return {label: taken.value() for found in self.chosen() for label, taken in found.items()}
 
     def _act(self, rule: Rule, first: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         self._take(rule, first, args[0], self._op if rule.role == "op" else None)
@@ -125,21 +128,27 @@ class Extractor(Editor):
         elif rule.role == "arguments" and isinstance(rule.arg, int):
             name = parameter_name(self._extraction.fn, rule.arg)
         template, tensors = tree.flatten(value)
-        with _torch.no_function_modes():
-            versions = _torch.versions(tensors)
-        name = name or rule.label.removesuffix(rule.leaf)
-        self._taken.append(_Taken(rule, name, template, tensors, versions, [tensor.clone() for tensor in tensors]))
+        self._taken.append(_Taken(rule, name or rule.label.removesuffix(rule.leaf), template, *self._kept(tensors)))
         self.counts[first] += 1
         if rule.role != "output" and rule.role != "mark":
             self._stop_if_done()
+
+    def _kept(self, tensors: list[Tensor]) -> tuple[list[Any], list[int], list[Tensor]]:
+        _need_values()
+        with _torch.no_function_modes():
+            versions = _torch.versions(tensors)
+        return tensors, versions, [tensor.clone() for tensor in tensors]
 
     def _stop_if_done(self) -> None:
         if self._needs and self.counts >= self._needs:
             self.has_stopped = True
             raise Done
+        if self._expected and self.counts >= self._expected:
+            self._at_last()
 
-    def _named_values(self) -> dict[str, Any]:
-        values, counts = {}, self._known or self._extraction.counts or self.counts
+    def chosen(self, is_whole: bool = True) -> list[dict[str, _Taken]]:
+        """The values of each site, by their labels. A call that `is_whole` has to have reached each."""
+        values, counts = [], self._expected or self.counts
         totals = Counter((taken.rule, taken.name) for taken in self._taken)
         for site, rules in self._extraction.sites:
             seen: Counter[Hashable] = Counter()
@@ -153,11 +162,42 @@ class Extractor(Editor):
                         is_repeated = total > 1 or (call is not None and counts[first] > 1)
                         label = f"{taken.name}#{number}" if is_repeated else taken.name
                         found[repr(InputOf(label, rule.arg)) if rule.role == "input" else label + rule.leaf] = taken
-            if not found:
+            if is_whole and not found:
                 if isinstance(site, str) and rules[0].role == "mark":
                     no_such_site(site, self._extraction.words)
-                raise GraphSurgeonError(f"Cannot extract `{short(site)}`: this call never reaches it. Check the site.")
+                verb = self._extraction.verb
+                raise GraphSurgeonError(f"Cannot {verb} `{short(site)}`: this call never reaches it. Check the site.")
             if isinstance(site, str) and len(found) == 1 and not is_pattern(site):
                 found = {site: found.popitem()[1]}
-            values.update({label: taken.value() for label, taken in found.items()})
+            values.append(found)
         return values
+
+
+def _need_values() -> None:
+    """A placeholder does not count the writes to it."""
+    if local.following is not None:
+        local.following.need_values("`extract` takes a value")
+
+
+class Finder(Extractor):
+    """Finds the sites' tensors, and holds none. What `keep(tensor, a new name)` gives stands for each."""
+
+    def __init__(
+        self,
+        extraction: Extraction,
+        places: dict[Rule, Place],
+        keep: Callable[[Tensor, str], Any],
+        counts: Counter[Rule] | None = None,
+        at_last: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`counts` is how often a call reaches each site."""
+        super().__init__(extraction, places, at_last)
+        self._keep, self._needs, self._expected = keep, None, counts
+        self._enough = counts and extraction.needs(counts)
+
+    def _kept(self, tensors: list[Tensor]) -> tuple[list[Any], list[int], list[Tensor]]:
+        return [self._keep(tensor, f"{len(self._taken)}.{i}") for i, tensor in enumerate(tensors)], [], []
+
+    def _stop_if_done(self) -> None:
+        if self._enough and self.counts >= self._enough:
+            self._at_last()

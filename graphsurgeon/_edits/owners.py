@@ -16,7 +16,6 @@ from graphsurgeon._edits.bypass import names_in_forward, watching
 from graphsurgeon._edits.editor import Editor
 from graphsurgeon._edits.rules import Rule
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._guards.reach import Private
 
 Watched = dict[nn.Module, tuple[str, set[str]]]  # Edited modules, each with its path and the names of its weights.
 Forward = Callable[..., Tree]
@@ -38,7 +37,7 @@ def at_risk(parent: nn.Module, watched: Watched) -> dict[nn.Module, str]:
     return {module: label for module, (label, weights) in watched.items() if not names.isdisjoint(weights)}
 
 
-class EditedForward(Private):
+class EditedForward:
     """A module's own `forward`, with edits in force while it runs."""
 
     _watched: dict[nn.Module, str] | None = None
@@ -104,7 +103,7 @@ def _is_running(entries: Entries) -> bool:
     return any(editor.owner is entries for editor in local.editors)
 
 
-class _Watched(Private):
+class _Watched:
     """The edited modules whose weights a parent's `forward` may use without a call, whichever that is."""
 
     def __init__(self, parent: nn.Module, watched: Watched) -> None:

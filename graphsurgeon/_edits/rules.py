@@ -1,7 +1,7 @@
 """A site with what is to be done there, resolved against the model before any call is made."""
 
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import nn
 
 from graphsurgeon._base import tree
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._guards.code import Author, mentions_of, owner_of
+from graphsurgeon._errors import is_user_code
 from graphsurgeon._portable import portable
 from graphsurgeon._tape.grammar import Selector, Site, Vocabulary, select
 from graphsurgeon._tape.names import ModuleNames, parameter_names, variables
@@ -49,9 +49,17 @@ def vocabulary_of(fn: Callable[..., Tree], names: ModuleNames, keywords: Collect
     """Its marks are the strings of those functions that call `gs.mark`."""
     arguments = dict.fromkeys(keywords) | {name: i for i, name in enumerate(parameter_names(fn))}
     classes = dict.fromkeys(map(type, names.modules.values()))
-    mentions = [mentions_of(code) for code in _codes([fn, *classes], set())]
-    marks = {text for each in mentions if "mark" in each.attributes | each.globals for text in ("", *each.strings)}
+    marking = (code for code in _codes([fn, *classes], set()) if "mark" in code.co_names)
+    marks = {text for code in marking for text in ("", *_strings(code.co_consts))}
     return Vocabulary(names, arguments, marks)
+
+
+def _strings(constants: Iterable[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, (tuple, frozenset)):
+            yield from _strings(constant)
+        elif isinstance(constant, str):
+            yield constant
 
 
 def _codes(values: list[Any], seen: set[int]) -> Iterator[types.CodeType]:
@@ -62,7 +70,7 @@ def _codes(values: list[Any], seen: set[int]) -> Iterator[types.CodeType]:
             continue
         seen.add(id(value))
         code = value.__code__ if type(value) is types.FunctionType else value
-        if type(code) is types.CodeType and owner_of(code.co_filename) is Author.USER:
+        if type(code) is types.CodeType and is_user_code(code) and "-packages" not in code.co_filename:
             yield code
             values += [*code.co_consts, *(found for _, found in variables(value))]
         elif tree.is_a(value, type):

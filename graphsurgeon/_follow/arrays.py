@@ -37,12 +37,13 @@ class Arrays:
         return True
 
     @contextmanager
-    def as_they_were(self) -> Iterator[None]:
+    def as_they_were(self) -> Iterator[bool]:
+        """It gives whether any has changed."""
         present = self.written()
         try:
             for span in present:
                 ctypes.memmove(span[0], self._copies[span], span[1])
-            yield
+            yield bool(present)
         finally:
             for (address, size), now in present.items():
                 ctypes.memmove(address, now, size)

@@ -2,314 +2,461 @@
 
 from __future__ import annotations
 
-import math
-import sys
-import types
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from graphsurgeon import _torch
-from graphsurgeon._base.functions import Kind, kind_of
+from graphsurgeon._base import tree
 from graphsurgeon._base.interrupts import interruptible
-from graphsurgeon._base.modes import Modes, current_modes
+from graphsurgeon._base.modes import current_modes
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._errors import GraphSurgeonError, is_user_code, user_line
-from graphsurgeon._follow.arrays import Arrays
-from graphsurgeon._follow.learning import READS, Trial, described
-from graphsurgeon._follow.paths import Like, Op, Path, Spec, play
-from graphsurgeon._follow.pending import STAND_INS, Held, Pending, release, resolve
+from graphsurgeon._errors import GraphSurgeonError, user_line
+from graphsurgeon._follow import callers, draws, numbers
+from graphsurgeon._follow.functions import Impure, Settings, have_changed, settings_of
+from graphsurgeon._follow.inner import passes_outside
+from graphsurgeon._follow.learning import COUNTS, DRAWS, READS
+from graphsurgeon._follow.paths import Alone, Like, Op, Path, Paths, Where, slots_in, tensors_in
+from graphsurgeon._follow.pending import STAND_INS, TRACKERS, Held, Pending, release
+from graphsurgeon._follow.stretch import ASKS_SHAPES, Odd, Stretch
+from graphsurgeon._follow.ways import Way, way_of
+from graphsurgeon._torch import wrappers
 from graphsurgeon._torch.batching import outside_vmap
 from graphsurgeon._torch.wrappers import without_saved_hooks
 
-# It takes a path's end, ops and inputs, and the slots that are held. It gives their tensors, or None to run eagerly.
-Serve = Callable[[Path, list[Op], list[Tensor], tuple[int, ...]], Sequence[Tensor] | None]
-
-_CONSTANTS = {int, bool, str, complex, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
-_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "radd", "rsub", "rmul", "rdiv", "rtruediv"}
-_QUIET_WRITERS = {"batch_norm", "instance_norm", "embedding", "embedding_bag"}  # No name or keyword says so.
-_PUT_OFF = (Kind.OPS, Kind.COSTLY, Kind.LOOKUP, Kind.WRITES)
-_BACKWARDS = (Tensor.backward, torch.autograd.backward)
+_MAX_PEEKS = 256  # Ops of one stretch that may run twice, so that a value can be read without ending it.
+_MAX_LITERAL = 64
+_SHAPE, _PLAIN, _OP, _GRAD = Way.SHAPE, Way.PLAIN, Way.OP, Way.GRAD
+_ODD = Alone("takes an unusual argument, or an array that has just been written")
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
-class _Odd(Exception):
-    """An argument that no spec can stand for."""
+class Ending(NamedTuple):
+    """What the code after a stretch does with its results."""
+
+    is_final: bool = False  # If so, at most a backward pass follows.
+    needs_nodes: bool = False  # Whether it looks into their histories.
+    hooked: int | None = None  # The slot whose gradient it wants to see.
+    returned: Tree = None
+
+
+# It gives the tensors of the slots that are held, or None if the ops are to run as they are.
+Serve = Callable[[Stretch, tuple[int, ...], Ending], list[Tensor] | None]
 
 
 class Following(TorchFunctionMode):
-    """It puts off each op that has or starts a history, for as long as an earlier call made the same ones.
+    """It puts off every op that can wait. A *stretch* is the ops since values were last needed."""
 
-    Off a known path the ops run at once, and extend the tree. A *stretch* is the ops since values were last needed.
-    """
+    excuse = "an op before it has failed"  # Why a placeholder may never get a value.
 
-    def __init__(self, root: Path, serve: Serve) -> None:
-        self._root, self._serve = root, serve
+    def __init__(self, paths: Paths, serve: Serve, is_whole: bool = False) -> None:
+        """Where it `is_whole`, the graph has to show random draws too, and so they wait."""
+        self._paths, self._serve, self._is_whole = paths, serve, is_whole
+        self.stretch = Stretch(paths.root, self)
+        self.is_on = True
         self.held: list[Held] = []
-        self.learned = 0  # The paths that it added to the tree.
-        self.breaks: list[str] = []  # Why stretches had to run as they were.
+        self.learned = 0  # The ops that it added to the tree.
+        self.breaks: list[str] = []  # Why stretches ended early.
+        self.unseen: list[str] = []  # The ops on tensors that ran at once, and the values that were read.
+        self.hidden: list[str] = []  # Those of them that gave or wrote tensors, which no graph shows.
         self._ended: list[Path] = []  # The stretches whose histories are still there.
-        self._has_passed_back = False
-        self._watchers = _torch.mode_stacks()[1]  # A dispatch mode that the call enters has to see its ops in time.
-        self._start()
-
-    def _start(self) -> None:
-        self._at, self._has_run = self._root, False
-        self._ops: list[Op] = []
-        self._inputs: list[Tensor] = []
-        self._versions: list[int] = []
-        self._storages: dict[int, int] = {}  # Of the inputs, each with the first slot that has it.
-        self._slots: dict[int, int] = {}  # By id. That of a result may since have gone to another tensor.
-        self._results: list[weakref.ref[Tensor]] = []
-        self._arrays = Arrays()
-        self._has_older_history = False
+        self._has_passed_back, self._count = False, 0
+        self._calls: Counter[nn.Module] = Counter()
+        self._settings: Settings = []
+        self._patches = ExitStack()
+        self._backends = _torch.backend_flags()
+        self._around, self._hooks, self._recorder = _torch.mode_stacks(), _torch.saved_tensor_hooks(), local.recorder
 
     @interruptible
     def during(self, fn: Callable[..., Tree], args: Any, kwargs: dict[str, Any]) -> Tree:
         outer = local.following
-        with STAND_INS.handed_out():
+        with STAND_INS.handed_out(), TRACKERS.installed(), self._patches:
             try:
-                local.following = self
+                local.following, local.recorder = self, None
                 with self:
                     result = fn(*args, **kwargs)
-                self.run(None, is_end=True)
+                self.end(None, Ending(is_final=True, returned=result))
+                if self.held:
+                    template, leaves = tree.flatten(result)
+                    result = tree.swap_leaves(result, template, [t.value if type(t) is Held else t for t in leaves], [])
                 return result
             except Exception:
-                self.run(None, is_end=False)  # If one of these fails, that came first.
+                self.after_error()
                 raise
             finally:
-                local.following = outer
+                local.following, local.recorder = outer, self._recorder
+                self.stretch.drop_shadows()
                 release(self.held)
 
-    def _slot_of(self, tensor: Tensor) -> int | None:
-        slot = self._slots.get(id(tensor))
-        return slot if slot is None or slot < 0 or self._results[slot]() is tensor else None
+    def after_error(self) -> None:
+        """If one of the ops so far fails too, that came first."""
+        self.end(None, Ending(needs_nodes=True))
 
-    def _is_made(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and (slot := self._slot_of(value)) is not None and slot >= 0
+    @property
+    def is_listening(self) -> bool:
+        """Whether the user's own code is running, rather than an op, a backward pass or a program."""
+        is_free = local.following is self and local.recorder is None and local.sharing is None
+        return is_free and self.is_on and self in _torch.mode_stacks()[0]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tree:
-        if self._has_passed_back and not self._ops and not torch.is_grad_enabled():  # An optimizer's work.
-            return func(*args, **kwargs or {})
-        kwargs, (name, kind) = kwargs or {}, kind_of(func)
-        if local.recorder is not None or local.sharing is not None:
+        name, way = way_of(func)
+        kwargs = kwargs or {}
+        if way is _SHAPE:
+            return func(*args, **kwargs) if self._recorder is None else _unwatched(func, args, kwargs)
+        if not self.stretch.ops and (not self.is_on or (self._has_passed_back and _has_no_history(args))):
+            return func(*args, **kwargs)  # Such as an optimizer's work.
+        if local.following is not self or local.recorder is not None or local.sharing is not None:
             return func(*args, **kwargs)
-        if kind is Kind.SHAPE or (kind is Kind.ASKS_OF_ROWS and name == "requires_grad"):
-            return func(*args, **kwargs)
-        tensors = _tensors_in((*args, *kwargs.values()))
-        has_made = bool(self._results) and any(map(self._is_made, tensors))
-        if func is torch.autograd.grad or (func is Tensor.requires_grad_ and has_made):
-            return self._put_off(func, name, args, kwargs)
-        if kind in _PUT_OFF:
-            writes = kind is Kind.WRITES or "out" in kwargs or bool(kwargs.get("inplace"))
-            if has_made or (not writes and any([tensor.requires_grad for tensor in tensors])):
-                return self._put_off(func, name, args, kwargs)
-            touches = writes or name in _QUIET_WRITERS or _torch.is_custom_op(func)
-        else:
-            touches = name != "grad" and kind is not Kind.ASKS_OF_ROWS
-        if func in _BACKWARDS:
-            self.run(None, is_end=not kwargs.get("create_graph"))
-            self._ended, self._has_passed_back = [], True
-        elif has_made or (touches and self._ops and not self._storages.keys().isdisjoint(_torch.storage_ids(tensors))):
-            if func is not Tensor.requires_grad_ or not (args[0].requires_grad and (*args, *kwargs.values(), True)[1]):
-                self._stop_at(name, kind is not Kind.NEEDS_GRADIENT and name != "grad_fn", "needs a value")
-        elif kind is Kind.NEEDS_GRADIENT and touches and any([tensor.grad_fn for tensor in tensors]):
+        if way is _PLAIN or way is _OP:
+            return self.put_off(func, name, args, kwargs, way is _PLAIN)
+        return self._special(func, name, way, args, kwargs)
+
+    def _special(self, func: Any, name: str, way: Way, args: Any, kwargs: dict[str, Any]) -> Tree:
+        stretch, first = self.stretch, args[0] if args else None
+        is_made = type(first) is Pending
+        if way is _GRAD:
+            if not passes_outside(stretch, tensors_in(args[:1]), tensors_in(args[1:2])):
+                return self.put_off(func, name, args, kwargs)
+            self._end_at(name, "differentiates work from before the last value was needed", Ending(needs_nodes=True))
             self._need_histories()
+        elif way is Way.BACKWARD:
+            self.end(None, Ending(not kwargs.get("create_graph"), bool(kwargs.get("create_graph"))))
+            self._ended, self._has_passed_back = [], not self._is_whole
+        elif way is Way.FLAG:
+            return self._flag(func, args, kwargs)
+        elif way is Way.FIELD or way is Way.HOOK:
+            if is_made and name == "is_leaf":
+                return not first.requires_grad or first.slot in stretch.leaves
+            if is_made and (first.requires_grad or name not in ("grad", "grad_fn")):
+                self._end_at(name, "needs a history", Ending(needs_nodes=way is Way.FIELD, hooked=first.slot))
+            elif way is Way.HOOK and stretch.slot_of(first) is not None:  # An earlier inner gradient must not run it.
+                self._end_at(name, "needs a history", Ending())
+            elif way is Way.HOOK and first.grad_fn is not None:
+                self._need_histories()
+        elif way is Way.RESHAPES and is_made and not wrappers.is_held(first):
+            view = self.put_off(getattr(Tensor, name[:-1]), name[:-1], args, kwargs)
+            if type(first) is Pending and type(view) is Pending:
+                stretch.hand_over(first, view)
+                return first
+        elif (self._is_whole or stretch.random is not None) and way in (Way.DROPOUT, Way.NOISE):
+            return self.put_off(func, name, args, kwargs)
+        elif way is Way.DROPOUT:
+            if (noise := draws.noise_of(func, args, kwargs)) is None:
+                return self.put_off(func, name, args, kwargs)
+            return self.put_off(Tensor.mul_ if kwargs.get("inplace") else Tensor.mul, name, (first, noise), {})
+        elif (
+            (name == "as_tensor" and isinstance(first, Tensor))
+            or (is_made and name == "data" and func.__name__ == "__get__")
+            or (name == "tensor" and _is_small(first) and not kwargs.get("requires_grad"))
+        ):
+            return self.put_off(_DATA if name == "data" else func, name, args, kwargs)
+        elif is_made and (way is Way.NOISE or name.startswith("new")):
+            return self._alone(func, name, (Like.of(first).blank(), *args[1:]), kwargs, Alone(READS, True))
+        else:
+            return self._alone(func, name, args, kwargs, Alone("needs a value", way in (Way.READS, Way.NOISE)))
+        return func(*args, **kwargs)
+
+    def _flag(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
+        tensor, wanted = args[0], bool((*args[1:], *kwargs.values(), True)[0])
+        if tensor.requires_grad == wanted:
+            return func(*args, **kwargs) if type(tensor) is not Pending else tensor
+        if type(tensor) is Pending:
+            self.put_off(Tensor.requires_grad_, "requires_grad_", (tensor, wanted), {})
+            if type(tensor) is Pending:
+                self.stretch.leaves[tensor.slot] = self.stretch.at
+            return tensor
+        if wanted:
+            self.stretch.detach_input(tensor)
+        elif self.stretch.slot_of(tensor) is not None:
+            self._end_at("requires_grad_", "switches off a gradient", Ending(needs_nodes=True))
         return func(*args, **kwargs)
 
     def _need_histories(self) -> None:
         for path in self._ended:
             path.needs_history = True
 
-    def _stop_at(self, name: str, is_end: bool, why: str) -> None:
-        self.run(f"`{name}` ({user_line()}) {why}" if self._ops else None, is_end)
-
-    def _spec(self, value: Any, met: list[Any]) -> Spec:
-        """`met` gets what is to be known of each new input."""
-        kind = type(value)
-        if kind in _CONSTANTS:
-            return kind, value
-        if kind is float:
-            return float, value, math.copysign(1, value)
-        if kind is tuple or kind is list:
-            return kind, *[self._spec(item, met) for item in value]
-        if kind is Pending or kind is Tensor or kind is nn.Parameter:
-            slot = self._slot_of(value)
-            if kind is not Pending and not self._has_run and not self._arrays.still_hold(value):
-                raise _Odd
-            return self._new_input(value, met) if slot is None else slot
-        if kind is slice:
-            return slice, *[self._spec(item, met) for item in (value.start, value.stop, value.step)]
-        if kind is torch.Size or isinstance(value, np.number):
-            return kind, value
-        raise _Odd
-
-    def _new_input(self, tensor: Tensor, met: list[Any]) -> int:
-        """A tensor from anywhere else is an input, so no weight or array can be stale."""
-        if type(tensor) is Pending or not _torch.has_plain_memory(tensor):
-            raise _Odd
-        slot = self._slots[id(tensor)] = -1 - len(self._inputs)
-        self._inputs.append(tensor)
-        self._versions.append(_torch.version(tensor))
-        first = self._storages.setdefault(_torch.storage_id(tensor), slot)
-        is_leaf = _torch.is_leaf(tensor)
-        self._has_older_history |= not is_leaf
-        met += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, is_leaf, first
-        return slot
-
-    def _put_off(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tree:
-        modes = current_modes("attention" in name)
-        if func is torch.autograd.grad and not self._stays_inside(args):
-            self._stop_at("autograd.grad", False, "differentiates work from before the last value was needed")
-            self._need_histories()
-            return func(*args, **kwargs)
-        if modes[4] is not None or _torch.in_func_transform() or _torch.in_forward_ad() or _torch.in_custom_function():
-            self._stop_at(name, False, "is checkpointed, in a custom Function, or under `torch.func`")
-            return func(*args, **kwargs)
-        if _torch.count_dispatch_modes() != len(self._watchers):
-            self._stop_at(name, False, "runs under a dispatch mode")
-            return func(*args, **kwargs)
-        if name in _ARITHMETIC and len(args) == 2 and type(args[1]) in (float, int) and not kwargs:
-            args = args[0], self._number(func, *args)
-        met: list[Any] = []
+    def could_put_off(self, function: Any) -> bool:
+        """Only a custom Function that is nothing but its kernels can wait."""
         try:
-            specs = tuple([self._spec(each, met) for each in args])
-            named = tuple([(key, self._spec(each, met)) for key, each in kwargs.items()]) if kwargs else ()
-        except _Odd:
-            self._stop_at(name, False, "takes an unusual argument, or an array that has just been written")
-            return func(*args, **kwargs)
-        key = func, specs, named, modes, *met
-        path = self._at.next.get(key)
-        if path is None:
-            return self._learn(key, name, args, kwargs)
-        if (op := path.op) is None or (op.may_fail and _is_in_try()):
-            self._stop_at(name, path.reason == READS, path.reason or "may raise inside a `try`")
-            return func(*args, **kwargs)
-        self._at = path
-        self._ops.append(op)
-        if self._has_run:
-            return self._noted(op, func(*args, **kwargs))
-        if func is Tensor.requires_grad_:
-            return func(*args, **kwargs)
-        items = [Pending.of(item, self) if type(item) is Like else self._in(item) for item in op.items]
-        return self._noted(op, items[0] if op.container is None else op.container(items))
-
-    def _stays_inside(self, args: Any) -> bool:
-        """Whether an inner gradient passes only through this stretch, and runs no hook."""
-        outputs, inputs = _tensors_in(args[:1]), _tensors_in(args[1:2])
-        if self._has_older_history or not all(map(self._is_made, outputs)):
+            return self.is_listening and settings_of(function) is not None
+        except Impure:
             return False
-        return not any([not self._is_made(t) and (t.grad_fn or _torch.has_gradient_hooks(t)) for t in inputs])
 
-    def _number(self, func: Any, tensor: Tensor, number: float) -> Any:
-        """A number that differs between calls becomes an input. In half precision that would round it too early."""
-        if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.float32, torch.float64):
-            return number
-        if self._at.numbers.setdefault(func, number) == number:
-            return number
-        self._at.numbers[func] = None
-        return torch.tensor(number, dtype=tensor.dtype, device="cpu")
-
-    def _in(self, slot: Any) -> Tensor | None:
-        return None if slot is None else self._inputs[-1 - slot] if slot < 0 else self._results[slot]()
-
-    def _noted(self, op: Op, result: Tree) -> Tree:
-        for item, tensor in zip(op.items, [result] if op.container is None else result, strict=True):
-            if type(item) is Like:
-                self._slots[id(tensor)] = len(self._results)
-                self._results.append(weakref.ref(tensor))
+    def put_off_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
+        """None unless it waits. Autograd is about to give the placeholders a false history, and so their flags."""
+        try:
+            settings = settings_of(function)
+        except Impure as reason:
+            if any([type(each) is Pending for each in args]):
+                self._end_at(function.__name__, f"{reason}, so its Python code has to run", Ending())
+            return None
+        result = self._try(function.apply, function.__name__, args, kwargs, False, [v for _, v in settings])
+        if type(result) is Alone:
+            return None
+        self._settings += settings
+        for tensor in tensors_in([result]):
+            tensor.requires_grad_(False)
         return result
 
-    def _learn(self, key: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tree:
-        """The stretch goes on, with real tensors."""
-        if not self._has_run:
-            self._play()
-        trial = Trial(self._storages)
-        result = trial.run(key[0], args, kwargs)
-        given = {id(t): slot for t in _tensors_in((*args, *kwargs.values())) if (slot := self._slot_of(t)) is not None}
-        self.learned += 1
-        if trial.reason is not None or (made := described(result, given)) is None:
-            path = self._at.next[key] = Path(reason=trial.reason or "gives something other than tensors")
-            self._stop_at(name, path.reason == READS, str(path.reason))
-            return result
-        op = Op(key[0], key[1], key[2], Modes(*key[3]), user_line(), *made, trial.may_fail)
-        self._at.next[key] = self._at = Path(op)
-        self._ops.append(op)
-        return self._noted(op, result)
+    def note(self, func: Callable[..., Tree], *args: Any) -> None:
+        """Put a function of ours among the ops, unless it could not wait there. It gives nothing new."""
+        with self.unheard():
+            self._try(func, func.__name__, args, {}, True, [])
 
-    def run(self, reason: str | None, is_end: bool) -> None:
-        """Give values to all that is held. Only at an `is_end` may their histories be one compiled node."""
-        at = self._at
+    @staticmethod
+    def unheard() -> AbstractContextManager[None]:
+        return _torch.without_modes(_torch.mode_stacks()[1])
+
+    def put_off(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], is_plain: bool = False) -> Tree:
+        result = self._try(func, name, args, kwargs, is_plain, [])
+        return self._alone(func, name, args, kwargs, result) if type(result) is Alone else result
+
+    def _try(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], is_plain: bool, met: list[Any]) -> Tree:
+        """The op's placeholders, or why it has to run alone."""
+        stretch, self._count = self.stretch, self._count + 1
+        modes = current_modes("attention" in name, self._backends if is_plain else None)
+        self._backends = modes[5]
+        if modes[4] is not None or _torch.is_transformed() or _torch.count_dispatch_modes() != len(self._around[1]):
+            if (alone := self._why_not_here(name, modes[4])) is not None:
+                return alone
+            modes = (*modes[:4], None, *modes[5:])
+        if not is_plain and _torch.takes_default_device(func) and kwargs.get("device") is None:
+            kwargs = kwargs if (device := _torch.default_device()) is None else {**kwargs, "device": device}
+        count, spec = len(stretch.inputs), stretch.spec
         try:
-            if self._ops:
-                self._ended.append(at)
-                self.breaks += [reason] * (reason is not None and (not is_end or at.needs_history))  # type: ignore[list-item]
-            if self._ops and not self._has_run:
-                self._finish(is_end and not at.needs_history)
-        finally:
-            self._start()
+            specs = tuple([spec(each, met) for each in args])
+            named = tuple([(key, spec(each, met)) for key, each in kwargs.items()]) if kwargs else ()
+            key = func, specs, named, modes, *met
+            path = stretch.at.next.get(key)
+            if type(path) is Path and not (path.op.may_fail or path.gives_out_leaf):
+                return stretch.add(path)
+            result = self._off_the_path(path, key, name, args, kwargs, count)
+        except Odd:
+            result = _ODD
+        except BaseException:
+            stretch.forget_inputs(count)
+            raise
+        if type(result) is Alone:
+            stretch.forget_inputs(count)
+        return result
 
-    def _finish(self, may_compile: bool) -> None:
-        held = {slot: tensor for slot, ref in enumerate(self._results) if (tensor := ref()) is not None}
-        found = None
-        if may_compile and held and not self._arrays.written():
-            self._check_inputs()
-            found = self._serve(self._at, self._ops, self._inputs, tuple(held))
-        if found is None:
-            self._play()
+    def _why_not_here(self, name: str, hooks: Any) -> Alone | None:
+        if _torch.in_custom_function():
+            return Alone("is in a custom Function")
+        if _torch.is_transformed():
+            why = "runs under `torch.func` or forward-mode AD"
+        elif _torch.count_dispatch_modes() != len(self._around[1]):
+            why = "runs under a dispatch mode"
+        elif self.takes_hooks(hooks):
+            return None
+        else:
+            why = "is checkpointed"
+        self._end_at(name, why, Ending())
+        return Alone(why)
+
+    def takes_hooks(self, hooks: Any) -> bool:
+        """Whether an op can wait that runs under these hooks on saved tensors."""
+        return hooks == self._hooks
+
+    def _off_the_path(self, path: Any, key: Any, name: str, args: Any, kwargs: dict[str, Any], count: int) -> Tree:
+        stretch, results = self.stretch, None
+        if path is None:
+            if kwargs.get("requires_grad") or any([not out.numel() for out in tensors_in([kwargs.get("out")])]):
+                return Alone("makes a leaf, or resizes its result")
+            if (changed := self._with_inputs(key[0], name, args, kwargs)) is not None:
+                stretch.forget_inputs(count)
+                return changed if type(changed) is Alone else self._try(key[0], name, *changed, False, [])
+            path, results = self._learn(key)
+        if type(path) is Alone:
+            path, results = self.on_second_thought(path, key, name)
+        if type(path) is Alone:
+            return path
+        if path.op.may_fail and self.may_stop() and callers.is_in_try(_DURING):
+            path = Alone("may raise inside a `try`")
+        elif path.gives_out_leaf:
+            path = Alone("makes a leaf that outlives the step")
+        else:
+            return stretch.add(path, results)
+        if results is not None and stretch.at.next[key].op.writes:  # type: ignore[union-attr]
+            stretch.drop_shadows()
+        return path
+
+    def _with_inputs(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Arguments with inputs in place of a mask, or of numbers that have varied. Or the op is to run at once."""
+        if name == "getitem" and _is_mask(args[0], args[1]) and self.may_stop():
+            self._count -= 1
+            return (args[0], self._alone(_positions, name, args[1:], {}, Alone(COUNTS, True))), kwargs
+        values, can_take = (*args, *kwargs.values()), numbers.takes_tensors(name, args)
+        found = numbers.numbers_in(values) if can_take or name == "tensor" else numbers.numbers_in(values, (float,))
+        if not numbers.have_varied(self._paths.numbers, (self._count, func), found):
+            return None
+        if can_take:
+            self._count -= 1
+            with _torch.without_modes():
+                args, kwargs = numbers.as_inputs(name, args, kwargs)
+            return None if numbers.numbers_in((*args, *kwargs.values())) == found else (args, kwargs)
+        is_apart = not any([type(t) is Pending or t.requires_grad for t in tensors_in(values)])
+        return Alone("takes a number that varies") if is_apart and not self._is_whole else None
+
+    def on_second_thought(self, alone: Alone, key: Any, name: str) -> tuple[Path | Alone, Any]:
+        return alone, None
+
+    def where(self) -> Where:
+        return callers.where(_DURING, self._calls)
+
+    def _learn(self, key: Any) -> tuple[Path | Alone, list[Any]]:
+        # A draw waits only if it needs a value that does, or comes after one.
+        needs_value = any([slot >= 0 for slot in slots_in((tuple, *key[1], *dict(key[2]).values()))])
+        may_draw = self._is_whole or needs_value or self.stretch.random is not None
+        op, results = self.stretch.learn(key, self.where(), may_draw, ())
+        is_function = isinstance(getattr(key[0], "__self__", None), type)
+        if type(op) is Op and is_function and (op.writes or any([type(item) is not Like for item in op.items])):
+            self.stretch.drop_shadows()
+            op = Alone("is a custom Function that gives back or writes an input")  # Autograd has to see that itself.
+        self.learned += 1
+        self._paths.size += 1
+        path = self.stretch.at.next[key] = Path(op) if type(op) is Op else op  # type: ignore[assignment]
+        return path, results  # type: ignore[return-value]
+
+    def hear_generators(self) -> None:
+        """A draw has been put off."""
+        self._patches.enter_context(draws.heard())
+
+    def may_stop(self) -> bool:
+        return True
+
+    def _alone(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], alone: Alone) -> Tree:
+        """Run an op now. The stretch goes on if what the op reads is cheap to make, and has no history to lose."""
+        if alone is ASKS_SHAPES:
+            return _unwatched(func, args, kwargs)
+        stretch = self.stretch
+        tensors = [t.value if type(t) is Held else t for t in tensors_in((*args, *kwargs.values()))]
+        made = {t.slot: t for t in tensors if type(t) is Pending and t.stretch is stretch}
+        shown = _torch.storage_ids([t for t in tensors if type(t) is not Pending])
+        is_in_the_way = not (stretch.written if alone.only_reads else stretch.storages.keys()).isdisjoint(shown)
+        is_in_the_way |= stretch.random is not None and (alone.reason == DRAWS or not alone.only_reads)
+        if tensors and alone.reason != "is in a custom Function":
+            self.unseen.append(f"`{name}` ({user_line()}) {alone.reason}")
+            self.hidden += self.unseen[-1:] if alone.gives_tensors or alone is _ODD else ()
+        if is_in_the_way and alone.reason == "is in a custom Function" and stretch.written.isdisjoint(shown):
+            is_in_the_way = stretch.random is not None or name.endswith("_")
+        if made and not is_in_the_way and (values := self.peek(made, alone.only_reads)) is not None:
+            args, kwargs = tree_map_only(Pending, lambda t: values.get(t.slot, t), (args, kwargs))
+        elif made or is_in_the_way:
+            self._end_at(name, alone.reason, Ending())
+        return func(*args, **kwargs)
+
+    def peek(self, made: dict[int, Any], only_reads: bool) -> dict[int, Tensor] | None:
+        """Values for these placeholders, by slot. Unless the op `only_reads`, they become those values for good."""
+        stretch = self.stretch
+        ops, shapes = stretch.ancestors(made)
+        is_cheap = stretch.peeks + len(ops) <= _MAX_PEEKS and not any([op.is_costly for op in ops])
+        tracked = [op for op in ops if any([type(item) is Like and item.requires_grad for item in op.items])]
+        is_cheap &= self._is_whole or len(tracked) <= max(2, len(stretch.ops) // 2)  # Else they are the step itself.
+        if any([op.has_effects for op in ops]) or not (is_cheap or stretch.at.needs_history):
+            return None
+        roots = stretch.roots()
+        if not stretch.written.isdisjoint(
+            _torch.storage_ids([stretch.inputs[-1 - s] for o in ops for s in o.reads if s < 0])
+        ):
+            return None
+        if not only_reads:
+            own = {roots[slot] for slot in made if roots[slot] >= 0}
+            others = [slot for slot in stretch.held() if roots[slot] in own and slot not in made]
+            if others or self._is_whole or any([t.requires_grad or roots[s] < 0 for s, t in made.items()]):
+                return None
+        stretch.peeks += len(ops)
+        with self.outside(), stretch.arrays.as_they_were():
+            values = stretch.values_of(made, ops, shapes)
+            if only_reads:
+                return dict(zip(made, values, strict=True))
+            stretch.give(made, values)
+        return {}
+
+    def need_values(self, reason: str) -> None:
+        self.end(reason, Ending())
+
+    def _end_at(self, name: str, why: str, ending: Ending) -> None:
+        if self.stretch.ops:
+            self.end(f"`{name}` ({user_line()}) {why}", ending)
+
+    @contextmanager
+    def outside(self) -> Iterator[None]:
+        """Ops that were put off run under the modes and hooks around the call, and none from inside it."""
+        stacks, tracing = _torch.mode_stacks(), (local.recorder, local.editors, local.following)
+        with ExitStack() as stack:
+            if (hooks := _torch.saved_tensor_hooks()) is not None and hooks != self._hooks:
+                stack.enter_context(without_saved_hooks(self._hooks))
+            if _torch.in_func_transform():
+                stack.enter_context(outside_vmap())
+            stack.enter_context(_torch.with_function_modes())
+            stack.enter_context(_torch.forward_ad_enabled(not torch.is_inference_mode_enabled()))
+            try:
+                _torch.set_mode_stacks(self._around)
+                local.recorder, local.editors, local.following = self._recorder, (), self
+                yield
+            finally:
+                _torch.set_mode_stacks(stacks)
+                local.recorder, local.editors, local.following = tracing
+
+    def end(self, reason: str | None, ending: Ending) -> None:
+        """Give values to all that is held."""
+        stretch = self.stretch
+        if not stretch.ops:
             return
-        for tensor, value in zip(held.values(), found, strict=True):
-            resolve(tensor, value)  # type: ignore[arg-type]
-
-    def _play(self) -> None:
-        """Each placeholder becomes its result at once, so that the later ops' histories lead to it."""
-        results, self._has_run = self._results, True
-
-        def kept(slot: int, value: Tensor) -> Tensor:
-            return value if (tensor := results[slot]()) is None else resolve(tensor, value)  # type: ignore[arg-type]
-
-        if self._ops:
-            with (
-                _torch.without_modes(self._watchers),
-                _torch.no_function_modes(),
-                without_saved_hooks(),
-                outside_vmap(),
-                self._arrays.as_they_were(),
-            ):
-                self._check_inputs()
-                play(self._ops, {-1 - i: tensor for i, tensor in enumerate(self._inputs)}, kept)
-
-    def _check_inputs(self) -> None:
-        if _torch.versions(self._inputs) != self._versions:
-            raise GraphSurgeonError(
-                f"gs.compile put off the ops from {self._ops[0].source} on, and an input of theirs was written "
-                f"by native code before {user_line()}. Write to a copy, or after the step."
-            )
+        self.stretch, settings, self._settings = Stretch(self._paths.root, self), self._settings, []
+        stretch.at.ends += 1
+        self._ended.append(stretch.at)
+        self.breaks += [reason] if reason is not None else []
+        with self.outside(), stretch.arrays.as_they_were() as were_written:
+            if have_changed(settings):
+                stretch.drop_shadows()
+                raise GraphSurgeonError(
+                    f"A value that a custom Function reads was changed before {user_line()}, while the Function had "
+                    "yet to run. Pass that value to it as an argument."
+                )
+            draws.check(stretch)
+            held = stretch.held()
+            found = None
+            if self._is_whole or not were_written:
+                found = self._serve(stretch, tuple(held), ending)
+            if found is None:
+                stretch.run_eagerly(may_adopt=not self._around[1] and self._hooks is None)
+            else:
+                stretch.give(held, found)
 
 
-def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif type(value) is tuple or type(value) is list:
-            found += _tensors_in(value)
-    return found
+def _unwatched(func: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
+    with _torch.no_function_modes():
+        return func(*args, **kwargs)
 
 
-def _is_in_try() -> bool:
-    """Whether any of the user's functions under the followed call might catch an error. A `with` counts too."""
-    frame: types.FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not _DURING:
-        if frame.f_code.co_exceptiontable and is_user_code(frame.f_code):
-            return True
-        frame = frame.f_back
-    return False
+def _has_no_history(args: Any) -> bool:
+    return not (torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors_in(args)]))
+
+
+def _is_small(data: Any) -> bool:
+    items = data if type(data) in (list, tuple) else [data]
+    return len(items) <= _MAX_LITERAL and all([type(item) in (int, float, bool) for item in items])
+
+
+def _is_mask(tensor: Tensor, index: Any) -> bool:
+    first = index[0] if type(index) is tuple and index else index
+    if not (isinstance(first, Tensor) and first.dtype is torch.bool and first.ndim):
+        return False
+    return first.shape == tensor.shape[: first.ndim] and (first is index or len(tensors_in(index)) == 1)
+
+
+def _positions(index: Any) -> tuple[Any, ...]:
+    mask, *rest = index if type(index) is tuple else (index,)
+    return (*mask.nonzero(as_tuple=True), *rest)
 
 
 _DURING = Following.during.__wrapped__.__code__  # type: ignore[attr-defined]

@@ -1,64 +1,114 @@
-"""Whether an op can be put off, found by running it for the first time."""
+"""Ops that no earlier call has made. They run on *shadows*, hidden values of the placeholders, and can be undone."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._base.randomness import take_back
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._follow.paths import Like
+from graphsurgeon._follow.paths import Like, tensors_in
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.facts import FACTS
+from graphsurgeon._tape.dynamic import has_shape_rule, may_count_elements
 
-READS = "reads a value"
+READS, DRAWS, COUNTS = "reads a value", "draws random numbers", "gives a size that depends on values"
 # These raise for some elements, beside the ops that take indices.
 _CHECKED = ("linalg_", "_linalg_", "cholesky", "_assert", "binary_cross_entropy", "bincount", "histc")
 _HARMLESS = ("linalg_vector_norm", "linalg_cross")
+_COPIES = frozenset("_to_copy clone lift_fresh".split())
+
+
+class Refused(BaseException):
+    """A kernel was about to do what cannot be undone. The user's `except Exception` must not catch it."""
+
+
+class Shadows:
+    """The values of a stretch so far, and what its inputs held before those were computed."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, Tensor] = {}
+        self.contents: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}  # By storage id.
+
+    def save(self, tensor: Tensor) -> None:
+        if (key := _torch.storage_id(tensor)) not in self.contents:
+            self.contents[key] = tensor.untyped_storage(), tensor.untyped_storage().clone()
+
+    def undo(self) -> None:
+        for storage, contents in self.contents.values():
+            if storage.nbytes() == contents.nbytes():  # Else it was resized for a result.
+                storage.copy_(contents)
 
 
 class Trial(Audit):
-    """Runs one op, and notes what would show if it ran later."""
+    """Runs ops on shadows, and notes what would show if they ran later."""
 
-    def __init__(self, inputs: Collection[int]) -> None:
-        """`inputs` are the storages that others can see."""
+    def __init__(self, shadows: Shadows, inputs: Mapping[int, Tensor], gives_history: bool = False) -> None:
+        """`inputs` has a tensor on each storage that others can see. A write by this op `gives_history`, or not."""
         super().__init__()
-        self._inputs, self.may_fail = inputs, False
+        self._shadows, self._inputs, self._gives_history = shadows, inputs, gives_history
+        self._taken: set[int] = set()
+        self.may_fail = False
         self.reason: str | None = None
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            with self:
+                yield
+        finally:
+            take_back(self.draws)
+
+    def before_write(self, tensor: Tensor) -> None:
+        if (outer := self._inputs.get(_torch.storage_id(tensor))) is not None:
+            if self._gives_history or outer.requires_grad or not tensor.untyped_storage().resizable():
+                raise Refused("writes to a tensor from outside")
+            self._shadows.save(tensor)
+
+    def before_statistics(self, tensor: Tensor) -> None:
+        if _torch.storage_id(tensor) in self._inputs:
+            self._shadows.save(tensor)
+
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Tree:
-        facts, tags = FACTS.of(op), getattr(op, "tags", ())
-        given = [t for each in args for t in (each if type(each) is list else [each]) if isinstance(t, Tensor)]
+        facts, tags, kwargs = FACTS.of(op), getattr(op, "tags", ()), kwargs or {}
+        if getattr(op, "namespace", None) != "aten":
+            raise Refused("is a custom op")
+        given = tensors_in([*args, *kwargs.values()])
+        self._taken.update(map(id, given))
         takes_mask = any([tensor.dtype in (torch.bool, torch.uint8) for tensor in given[1:]])
         if torch.Tag.data_dependent_output in tags:
             self.reason = READS
-        elif torch.Tag.dynamic_output_shape in tags and (takes_mask or facts.name != "index"):
-            self.reason = "gives a size that depends on values"
-        elif getattr(op, "namespace", None) != "aten":
-            self.reason = "is a custom op"
-        takes_indices = not facts.view and any([not (t.is_floating_point() or t.dtype == torch.bool) for t in given])
-        self.may_fail |= takes_indices or (facts.name.startswith(_CHECKED) and facts.name not in _HARMLESS)
+        elif torch.Tag.dynamic_output_shape in tags:
+            self.reason = COUNTS if takes_mask or facts.name != "index" else self.reason
+        elif not facts.composite and may_count_elements(facts, (args, kwargs)):
+            self.reason = self.reason if has_shape_rule(facts, args, kwargs) else COUNTS
+        if not (facts.view or facts.name in _COPIES or torch.Tag.pointwise in tags):
+            self.may_fail |= any([not (t.is_floating_point() or t.dtype == torch.bool) for t in given])
+        self.may_fail |= facts.name.startswith(_CHECKED) and facts.name not in _HARMLESS
         return super().__torch_dispatch__(op, types, args, kwargs)
 
-    def run(self, func: Callable[..., Tree], args: Any, kwargs: dict[str, Any]) -> Tree:
-        first = args[0] if args and isinstance(args[0], Tensor) and _torch.is_dense(args[0]) else None
-        before = None if first is None else Like.of(first)
-        with self:
-            result = func(*args, **kwargs)
-        if self.draws:
-            self.reason = "draws random numbers"
-        elif any([_torch.storage_id(tensor) in self._inputs for tensor in (*self.written, *self.updated)]):
-            self.reason = "writes to a tensor from outside"
-        elif first is not None and Like.of(first) != before and func is not Tensor.requires_grad_:
-            self.reason = "changes a tensor's shape or history in place"
+    def run(self, call: Callable[[], Tree], operands: Sequence[Tensor], reads_elements: bool) -> Tree:
+        with self.watching():
+            result = call()
+        results = tensors_in([result])
+        # `tensor_split` and packed sequences read their lengths straight from memory, so no kernel shows it.
+        unseen = [t for t in operands if t.dtype in (torch.int64, torch.int32) and id(t) not in self._taken]
+        if reads_elements and self._taken and any([all([t is not r for r in results]) for t in unseen]):
+            self.reason = self.reason or COUNTS
         return result
+
+    @property
+    def ran_nothing(self) -> bool:
+        return not (self._taken or self.born)
 
 
 def described(result: Tree, slots: Mapping[int, int]) -> tuple[Any, tuple[Like | int | None, ...]] | None:
     """The container and items of an `Op`. None for a result that no placeholder can stand for.
 
-    `slots` has those of the op's arguments, by their ids.
+    `slots` has those of the op's operands, by their ids.
     """
     is_single = not isinstance(result, (tuple, list))
     items = [result] if is_single else list(result)
@@ -72,4 +122,4 @@ def described(result: Tree, slots: Mapping[int, int]) -> tuple[Any, tuple[Like |
 
 
 def _is_ordinary(value: object) -> bool:
-    return type(value) is Tensor and _torch.has_plain_memory(value) and not (value.is_conj() or value.is_neg())
+    return type(value) is Tensor and _torch.has_plain_memory(value)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import builtins
 import functools
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.tree import Tree
@@ -19,7 +19,6 @@ from graphsurgeon._errors import Source
 # An argument. An int is a slot: the ops' results count up from 0, and the inputs down from -1. Anything else is a
 # tuple of a type and then a constant, or the items of a sequence or slice.
 Spec = Any
-Program = Callable[..., Sequence[Tensor]]
 
 
 class Like(NamedTuple):
@@ -35,43 +34,95 @@ class Like(NamedTuple):
     def of(tensor: Tensor) -> Like:
         return Like(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
 
+    def blank(self) -> Tensor:
+        """An operand for an op that reads no elements."""
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+class Where(NamedTuple):
+    """The code that first called an op, for reports and pictures."""
+
+    source: Source
+    calls: tuple[tuple[nn.Module, int], ...]  # The modules around it, outermost first, and which call of each.
+    is_operator: bool
+
 
 class Op(NamedTuple):
-    """A call of a torch function."""
+    """A call of a torch function. A tensor's *root* is the first slot that lies in the same memory."""
 
     func: Callable[..., Tree]
     args: tuple[Spec, ...]
     kwargs: tuple[tuple[str, Spec], ...]
     modes: Modes
-    source: Source
+    where: Where
     container: Any  # What makes its result of a list of items. None for a single item.
     items: tuple[Like | int | None, ...]  # A new tensor, the slot of an old one, or None.
+    reads: tuple[int, ...]
+    made: range
+    roots: tuple[int, ...]  # Of what it made.
+    writes: tuple[int, ...]  # Roots.
+    flags: tuple[tuple[int, bool], ...]  # The earlier slots whose `requires_grad` it changes.
+    draws: bool
+    is_costly: bool
     may_fail: bool  # Whether that depends on the elements, as with an index.
 
+    @property
+    def has_effects(self) -> bool:
+        return self.draws or any([root < 0 for root in self.writes])
+
     def call(self, values: dict[int, Tensor]) -> list[Any]:
-        args = [filled(spec, values) for spec in self.args]
-        result = _from_line(self.source)(self.func, args, {name: filled(spec, values) for name, spec in self.kwargs})
+        result = call_from(self.where.source, self.func, self.args, self.kwargs, values)
         return [result] if self.container is None else list(result)
 
 
+class Alone(NamedTuple):
+    """An op that cannot be put off."""
+
+    reason: str
+    only_reads: bool = False  # Whether its result has no history, and shares no memory with its operands.
+    gives_tensors: bool = False
+
+
 class Path:
-    """The ops so far. It ends with `op`, or where that is None, before an op that cannot be put off."""
+    """The ops so far, of which `op` is the last."""
 
-    def __init__(self, op: Op | None = None, reason: str | None = None) -> None:
-        self.op, self.reason = op, reason
-        self.next: dict[Hashable, Path] = {}
-        self.numbers: dict[Hashable, float | None] = {}  # The number that each next op has had. None once it varied.
-        self.programs: dict[tuple[int, ...], Any] = {}  # For the slots that are still held when it ends here.
+    def __init__(self, op: Op | None = None) -> None:
+        self.op: Any = op
+        self.next: dict[Hashable, Path | Alone] = {}
+        self.programs: dict[Hashable, Any] = {}  # For the stretches that end here.
+        self.ends = 0  # How many have.
         self.needs_history = False  # Whether code after it asks autograd for more than a backward pass.
+        self.gives_out_leaf = False  # Whether its op makes a leaf that outlives the stretch.
 
 
-def filled(spec: Spec, values: dict[int, Tensor]) -> Any:
+class Paths:
+    """What the calls of one function have done so far."""
+
+    def __init__(self) -> None:
+        self.root, self.size = Path(), 0
+        self.numbers: dict[Hashable, Any] = {}  # By an op's place in the call. None once they have varied.
+
+
+def filled(spec: Spec, values: Any) -> Any:
     if type(spec) is int:
         return values[spec]
     kind = spec[0]
     if kind is tuple or kind is list:
         return kind([filled(item, values) for item in spec[1:]])
     return slice(*[filled(item, values) for item in spec[1:]]) if kind is slice else spec[1]
+
+
+def slots_in(spec: Spec) -> list[int]:
+    if type(spec) is int:
+        return [spec]
+    return [slot for item in spec[1:] for slot in slots_in(item)] if spec[0] in (tuple, list, slice) else []
+
+
+def call_from(
+    source: Source, func: Callable[..., Tree], args: Iterable[Spec], kwargs: Iterable[tuple[str, Spec]], values: Any
+) -> Tree:
+    given = [filled(spec, values) for spec in args]
+    return _from_line(source)(func, given, {name: filled(spec, values) for name, spec in kwargs})
 
 
 _CALL = (lambda func, args, kwargs: func(*args, **kwargs)).__code__
@@ -85,26 +136,34 @@ def _from_line(source: Source) -> Callable[..., Tree]:
     )
 
 
-def play(ops: Sequence[Op], values: dict[int, Tensor], kept: Callable[[int, Tensor], Tensor] | None = None) -> None:
-    """Run the ops, and add their results to `values`. `kept(slot, result)` gives what stands for each."""
-    slot, modes = 0, None
+def play(
+    ops: Sequence[Op], values: dict[int, Tensor], kept: Collection[int], after: Callable[[Op], None] | None = None
+) -> None:
+    """Run the ops, and leave in `values` those results that are to be `kept`. `after` sees each op's."""
+    modes, last = None, {slot: op for op in ops for slot in (*op.reads, *op.made) if slot >= 0 and slot not in kept}
     with ExitStack() as outer:
         torch.autocast_increment_nesting()  # Weights are cast once, as in the block that the ops came from.
         outer.callback(_leave_autocast)
         stack = outer.enter_context(ExitStack())
-        for op, done in zip(ops, _last_uses(ops), strict=True):
+        for op in ops:
             if op.modes != modes:
                 stack.close()
                 modes = op.modes
                 if modes != Modes(*current_modes(modes.attention is not None)):
                     modes.enter(stack)
-            results = op.call(values)
-            for i, item in enumerate(op.items):
-                if type(item) is Like:
-                    values[slot], results[i] = results[i] if kept is None else kept(slot, results[i]), None
-                    slot += 1
-            for each in done if kept is not None else ():
-                del values[each]
+            put(op, op.call(values), values)
+            if after is not None:
+                after(op)
+            for slot in (*op.reads, *op.made):
+                if last.get(slot) is op:
+                    values.pop(slot, None)
+
+
+def put(op: Op, results: list[Any], values: dict[int, Tensor]) -> None:
+    slots = iter(op.made)
+    for item, result in zip(op.items, results, strict=True):
+        if item is not None:
+            values[next(slots) if type(item) is Like else item] = result  # type: ignore[index]
 
 
 def _leave_autocast() -> None:
@@ -112,30 +171,13 @@ def _leave_autocast() -> None:
         torch.clear_autocast_cache()
 
 
-def _last_uses(ops: Sequence[Op]) -> list[list[int]]:
-    """For each op, the results that no later one reads."""
-    last, slot = {}, 0
-    for i, op in enumerate(ops):
-        made = range(slot, slot := slot + sum(type(item) is Like for item in op.items))
-        last.update(dict.fromkeys((*made, *slots_in((tuple, *op.args, *(spec for _, spec in op.kwargs)))), i))
-    found: list[list[int]] = [[] for _ in ops]
-    for each, i in last.items():
-        found[i] += [each] * (each >= 0)
+def tensors_in(values: Sequence[Any]) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            found += tensors_in(value)
+        elif type(value) is slice:
+            found += tensors_in((value.start, value.stop, value.step))
     return found
-
-
-def slots_in(spec: Spec) -> list[int]:
-    if type(spec) is int:
-        return [spec]
-    return [slot for item in spec[1:] for slot in slots_in(item)] if spec[0] in (tuple, list, slice) else []
-
-
-def program_of(ops: Sequence[Op], held: Sequence[int]) -> Program:
-    """A function of the path's inputs that gives the tensors in these slots."""
-
-    def program(*inputs: Tensor) -> list[Tensor]:
-        values = {-1 - i: tensor for i, tensor in enumerate(inputs)}
-        play(ops, values)
-        return [values[slot] for slot in held]
-
-    return program

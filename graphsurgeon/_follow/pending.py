@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from graphsurgeon import _torch
+from graphsurgeon._autograd.history import twin
+from graphsurgeon._base.patching import MonkeyPatches
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.stand_ins import StandIns
@@ -22,13 +24,14 @@ from graphsurgeon._torch import wrappers
 class Pending(Tensor):
     """It has a shape and no elements. Once its op has run it becomes an ordinary tensor, in place."""
 
-    owner: Any  # The `Following` that can run its op.
+    stretch: Any  # The one whose op makes it.
+    slot: int
     __torch_function__ = _torch.no_torch_function
 
     @staticmethod
-    def of(like: Like, owner: Any) -> Pending:
+    def of(like: Like, stretch: Any, slot: int) -> Pending:
         tensor = wrappers.shell(Pending, like.shape, like.strides, like, like.requires_grad)
-        tensor.owner = owner
+        tensor.stretch, tensor.slot = stretch, slot
         return tensor
 
     @classmethod
@@ -44,11 +47,11 @@ class Pending(Tensor):
             args, kwargs = tree_map_only(Pending, noted, (args, kwargs or {}))
             if facts.writes and torch.is_grad_enabled() and id(args[0]) not in given:
                 raise GraphSurgeonError(
-                    f"gs.compile cannot follow native code that writes with `{facts.name}` ({user_line()}). Call that "
-                    "outside the compiled function, or inside a custom autograd Function."
+                    f"Cannot follow native code that writes with `{facts.name}` ({user_line()}). Call that outside "
+                    "the rewritten function, or inside a custom autograd Function."
                 )
-            owner, result = next(iter(given.values())).owner, op(*args, **kwargs)
-            return tree_map_only(Tensor, lambda t: given[id(t)] if id(t) in given else Held.over(t, owner), result)
+            stretch, result = next(iter(given.values())).stretch, op(*args, **kwargs)
+            return tree_map_only(Tensor, lambda t: given[id(t)] if id(t) in given else Held.over(t, stretch), result)
 
 
 class Held(Pending):
@@ -57,11 +60,11 @@ class Held(Pending):
     value: Tensor
 
     @staticmethod
-    def over(value: Tensor, owner: Any) -> Tensor:
+    def over(value: Tensor, stretch: Any) -> Tensor:
         """It hides a tensor's history from a layer of autograd that would overwrite it."""
         if not _torch.is_dense(value):
             return value
-        return _holding(Pending.of(Like.of(value)._replace(requires_grad=False), owner), value)
+        return _holding(Pending.of(Like.of(value)._replace(requires_grad=False), stretch, -1), value)
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Tree], types: Any, args: Any = (), kwargs: Any = None) -> Tree:
@@ -71,26 +74,36 @@ class Held(Pending):
 
 def _holding(tensor: Any, value: Tensor) -> Tensor:
     tensor.__class__, tensor.value = Held, value
-    tensor.owner.held.append(tensor)
+    tensor.stretch.owner.held.append(tensor)
     return tensor
 
 
 def real(tensor: Any) -> Tensor:
     """The tensor that stands where `tensor` did, with elements."""
+    if type(tensor) is Pending and (owner := tensor.stretch.owner).stretch is tensor.stretch:
+        owner.need_values(f"native code, a custom Function or another thread uses a value at {user_line()}")
     if type(tensor) is Pending:
-        tensor.owner.run("native code, a custom Function or another thread uses a value", is_end=False)
-    if type(tensor) is Pending:
-        raise GraphSurgeonError(f"The tensor at {user_line()} has no value: an op before it failed in gs.compile.")
+        raise GraphSurgeonError(f"A tensor that {user_line()} uses has no value: {tensor.stretch.owner.excuse}.")
     return tensor.value if type(tensor) is Held else tensor
 
 
-def resolve(tensor: Pending, value: Tensor) -> Tensor:
-    """Make `tensor` be `value`, which nobody else may hold. It gives what later ops are to use."""
+def resolve(tensor: Any, value: Tensor, may_twin: bool) -> Tensor:
+    """Make `tensor` be `value`, which no other code may hold. It gives what later ops are to use.
+
+    Autograd may hold it. A twin then serves, unless a write through a view would have to reach its history.
+    """
     if not wrappers.turn_into(tensor, value):
-        _holding(tensor, value)
-        return value
-    del vars(tensor)["owner"]
+        is_leaf = value.requires_grad and _torch.is_leaf(value)
+        if not may_twin or is_leaf or not wrappers.turn_into(tensor, _twin(value)):
+            _holding(tensor, value)
+            return value
+    del vars(tensor)["stretch"], vars(tensor)["slot"]
     return tensor
+
+
+def _twin(value: Tensor) -> Tensor:
+    with _torch.without_modes():
+        return twin(value) if value.requires_grad else value.detach()
 
 
 def release(tensors: list[Any]) -> None:
@@ -98,24 +111,52 @@ def release(tensors: list[Any]) -> None:
     while tensors:
         value = (tensor := tensors.pop()).value
         if not (value.requires_grad and _torch.is_leaf(value)):  # A view of that would not get its `.grad`.
-            with torch.enable_grad():
+            with torch.enable_grad(), _torch.without_modes():
                 if wrappers.turn_into(tensor, value.view_as(value)):
-                    del vars(tensor)["owner"], vars(tensor)["value"]
+                    del vars(tensor)["stretch"], vars(tensor)["slot"], vars(tensor)["value"]
 
 
 def _all_real(value: Tree) -> Tree:
+    if local.following.stretch.has_effects:
+        local.following.need_values(f"{user_line()} calls TorchScript")
     with _torch.no_function_modes():
         return tree_map_only(Pending, real, value)
 
 
 def _applied(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-    owner = next(each.owner for each in (*args, *kwargs.values()) if isinstance(each, Pending))
-    args, kwargs = _all_real((args, kwargs))
-    result = function.apply(*args, **kwargs)
+    following = local.following
+    if following is not None and following.is_listening:
+        with following.unheard():
+            if (result := following.put_off_function(function, args, kwargs)) is not None:
+                return result
+    stretch = next((each.stretch for each in (*args, *kwargs.values()) if isinstance(each, Pending)), None)
     with _torch.no_function_modes():
-        if isinstance(result, tuple):
-            return tuple(Held.over(each, owner) if isinstance(each, Tensor) else each for each in result)
-        return Held.over(result, owner) if isinstance(result, Tensor) else result
+        args, kwargs = tree_map_only(Pending, real, (args, kwargs))
+    with STAND_INS.passing(function):
+        result = function.apply(*args, **kwargs)
+
+    def hidden(each: Any) -> Any:
+        return Held.over(each, stretch or following.stretch) if isinstance(each, Tensor) else each
+
+    with _torch.no_function_modes():
+        return tuple(map(hidden, result)) if isinstance(result, tuple) else hidden(result)
 
 
-STAND_INS = StandIns(Pending, lambda: local.following, _applied, _all_real)
+def _could_wait(function: Any) -> bool:
+    return local.following is not None and local.following.could_put_off(function)
+
+
+STAND_INS = StandIns(Pending, lambda: local.following, _applied, _all_real, _could_wait)
+
+
+def _spare_placeholders() -> None:
+    """`FlopCounterMode` hooks each module's tensors only to tell modules apart in backward, which a program cannot."""
+    register = getattr(*wrappers.TRACKER_HOOK)
+
+    def on_ordinary(tensors: Iterable[Tensor], hook: Callable[..., None]) -> Any:
+        return register([] if local.following is not None and local.following.is_on else tensors, hook)
+
+    TRACKERS.set(*wrappers.TRACKER_HOOK, on_ordinary)
+
+
+TRACKERS = MonkeyPatches(_spare_placeholders)

@@ -158,3 +158,8 @@ def _fused_attention(query: Size, key: Size, *_: object, **__: object) -> int:
 def _fused_encoder_layer(source: Size, *rest: Any, **_: object) -> int:
     feed_forward_weight = rest[13]
     return _fused_attention(source, source) + 4 * math.prod(source[:-1]) * math.prod(feed_forward_weight)
+
+
+def rough_seconds(size: int, flops: int) -> float:
+    """For a kernel that moves `size` bytes, on a rough machine. It only has to tell a saving from none."""
+    return 2e-6 + size * 1e-10 + flops * 1e-11

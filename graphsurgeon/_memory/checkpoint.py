@@ -26,12 +26,14 @@ from graphsurgeon._memory.report import MemoryReport, report_of
 from graphsurgeon._memory.simulator import Forecast
 from graphsurgeon._memory.stash import Decisions, Stash
 from graphsurgeon._memory.survey import Survey
-from graphsurgeon._rewrite.runtime.engine import MAX_VARIANTS, Engine
+from graphsurgeon._rewrite.runtime.engine import Engine
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._tape.names import names_in
 
 _EXACT_SHAPES = 4  # After this many plans, a call takes the plan of a larger one.
 _MARGIN = 0.002  # Of the budget, for scalars and other small things that the log does not have.
+
+_MAX_PLANS = 16
 
 
 def checkpoint(fn: Callable[..., Tree], *, budget: float | str, strict: bool = True) -> nn.Module:
@@ -91,7 +93,7 @@ class _DropPlan:
 
 
 class _Checkpoint(Engine):
-    """It runs the user's code at every call, so it has plans in place of variants and guards."""
+    """It keeps a plan for each kind of call."""
 
     name = "gs.checkpoint"
     serves_methods = True
@@ -104,9 +106,6 @@ class _Checkpoint(Engine):
         super()._start()
         self._plans: list[_DropPlan] = []
         self._patience = 1  # How many calls a stale plan serves. It doubles, since some models never repeat a course.
-
-    def graph_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        return None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if local.recorder is not None or not torch.is_grad_enabled():
@@ -173,7 +172,7 @@ class _Checkpoint(Engine):
         course, refs = (survey.kernels, survey.bytes), [weakref.ref(leaf) for leaf in leaves]
         plan = _DropPlan(setting, shapes, _decisions(survey.log, chosen), course, refs, False, report)
         plan.had_gradients = plan.has_gradients()
-        self._plans = [plan, *self._plans[: MAX_VARIANTS - 1]]
+        self._plans = [plan, *self._plans[: _MAX_PLANS - 1]]
         return output
 
     def _miss(self, log: Log, lowest: Forecast, report: MemoryReport) -> None:

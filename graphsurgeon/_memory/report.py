@@ -7,7 +7,7 @@ from graphsurgeon._base.tables import Table, Tabular, percent, scaled
 from graphsurgeon._memory.log import Log
 from graphsurgeon._memory.planner import DropPlanner
 from graphsurgeon._memory.simulator import Forecast
-from graphsurgeon._rewrite.runtime.variant import RewriteReport
+from graphsurgeon._rewrite.runtime.engine import RewriteReport
 
 _MAX_ROWS = 12
 

@@ -93,7 +93,7 @@ def forward_sketch(graph: fx.Graph, prefix: str = "") -> Sketch:
         ]
         meta = node.meta
         op = meta.get("op") or _foreign_op(node)
-        if op is None or node.op == "get_attr":
+        if op in (None, "parameter") or node.op == "get_attr":
             origins[node] = list(dict.fromkeys(inputs))
             continue
         key = prefix + node.name

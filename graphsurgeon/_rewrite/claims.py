@@ -1,5 +1,6 @@
 """What `assume_equal` claims about a call, and the check of each claim."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,8 +11,14 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._base.compare import difference, differs
 from graphsurgeon._errors import GraphSurgeonError
-from graphsurgeon._tape.grammar import Site, short
+from graphsurgeon._tape.grammar import Site
 from graphsurgeon._tape.sites import Sites, Target
+
+Tolerance = tuple[float | None, float | None]
+
+
+class FalseClaim(GraphSurgeonError):
+    """Two values that `assume_equal` names are not equal."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class Check:
 
     def __call__(self, new: Tensor, old: Tensor) -> None:
         if (problem := difference(new, old, self.rtol, self.atol, self.precision)) is not None:
-            raise GraphSurgeonError(
+            raise FalseClaim(
                 f"{self.failure}: {problem}. Take it out of `assume_equal=`, or widen `rtol=` and `atol=` if it is "
                 "only rounding."
             )
@@ -63,23 +70,15 @@ class Claim(NamedTuple):
     check: Check
 
 
-def claims_of(
-    sites: Sites, assumed: Sequence[Site], rtol: float | None = None, atol: float | None = None
-) -> list[Claim]:
+def claims_of(sites: Sites, assumed: Sequence[Site]) -> list[Claim]:
+    """In a recording of the whole call. Each site occurs several times there."""
+    return [claim for site in assumed for claim in claims_among(sites.all(site), (None, None), sites.tape.precision)]
+
+
+def claims_among(targets: Sequence[Target], tolerance: Tolerance, precision: torch.dtype | None) -> list[Claim]:
+    """That the later ones equal the first."""
     found = []
-    for site in assumed:
-        first, *others = sites.all(site)
-        if not others or any(len(other.slots) != len(first.slots) for other in others):
-            raise GraphSurgeonError(
-                f"`assume_equal` needs a site that occurs several times with one structure, and `{short(site)}` does "
-                "not. To equate different sites, put them in a list of their own: `assume_equal=[[a, b]]`."
-            )
-        for other in others:
-            failure = f"`{other.label}` ({other.node.source}) is not equal to `{first.label}`"
-            check = Check(failure, rtol, atol, sites.tape.precision)
-            found += [Claim(s, other, f, first, check) for s, f in zip(other.slots, first.slots, strict=True)]
+    for first, other in itertools.product(targets[:1], targets[1:]):
+        check = Check(f"`{other.label}` ({other.node.source}) is not equal to `{first.label}`", *tolerance, precision)
+        found += [Claim(s, other, f, first, check) for s, f in zip(other.slots, first.slots, strict=True)]
     return found
-
-
-def site_list(assume_equal: Site) -> list[Site]:
-    return list(assume_equal) if isinstance(assume_equal, (list, tuple, set)) else [assume_equal]

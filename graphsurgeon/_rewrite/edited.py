@@ -1,9 +1,8 @@
-"""The engine of `rewrite`. Edits apply while the user's code runs. Only an fx pass needs a graph, and guards."""
+"""The engine of `rewrite`. Edits apply while the user's code runs. Only an fx pass needs a graph."""
 
+import dataclasses
 import functools
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -12,31 +11,35 @@ from torch import Tensor, fx, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._capture.builder import Escaped
 from graphsurgeon._edits.bypass import Reads, refuse_bypass
-from graphsurgeon._edits.editor import Editor, place_of_op
+from graphsurgeon._edits.editor import Editor
 from graphsurgeon._edits.extractor import Extraction, Extractor
 from graphsurgeon._edits.layers import first_input
 from graphsurgeon._edits.rules import Rule, vocabulary_of
 from graphsurgeon._edits.saving import accept_closed_keys, is_saved_by_config, removed_by, saving_edits
 from graphsurgeon._edits.swaps import Covered, Shown
+from graphsurgeon._edits.undo import undone_on_error
 from graphsurgeon._errors import GraphSurgeonError, warn
-from graphsurgeon._replay.stale import Watch
-from graphsurgeon._rewrite.census import Census
-from graphsurgeon._rewrite.emit import Emitter
-from graphsurgeon._rewrite.flow import DryFlow
+from graphsurgeon._follow.following import Following
+from graphsurgeon._follow.stretch import Stretch
+from graphsurgeon._rewrite.emit import graph_of
+from graphsurgeon._rewrite.fx_passes import passed
 from graphsurgeon._rewrite.passes.dead import drop_dead
-from graphsurgeon._rewrite.runtime.dry_run import DryRun, Unrecordable, dry_run
-from graphsurgeon._rewrite.runtime.engine import MAX_VARIANTS, Engine
-from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport, call_key
+from graphsurgeon._rewrite.runtime.engine import Engine, RewriteReport
+from graphsurgeon._rewrite.runtime.follower import Follower, Program, is_watched
+from graphsurgeon._rewrite.staging import Call
+from graphsurgeon._rewrite.undone import Writes, find_places, recorded, undone, whole_graph
 from graphsurgeon._tape.grammar import Site, unknown
 from graphsurgeon._tape.names import names_in
 from graphsurgeon._tape.tape import Place
 
 
-class _Rewrite(Engine):
+class _Rewrite(Follower):
     """The engine of `gs.rewrite`: it calls the original with the edits in force, or a graph after fx passes."""
 
     name = "gs.rewrite"
@@ -67,11 +70,7 @@ class _Rewrite(Engine):
         self._is_checked = False
         self._editor = Editor([], {})  # The latest call's.
         self._extraction: Extraction | None = None
-        self._censuses: list[Census] = []
-        self.needs_graph = bool(vars(self).get("_passes"))
-
-    def roots(self) -> Sequence[object]:
-        return [rule.action for rule in self._rules]
+        self.changes_graph = bool(vars(self).get("_passes"))
 
     def removed(self) -> Collection[nn.Module]:
         gone = {module for owner in removed_by(self._rules) for module in owner.modules()}
@@ -124,69 +123,105 @@ class _Rewrite(Engine):
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         self._follow_swaps()
+        self._find_sites(args, kwargs)
+        example = Example(args, kwargs)
+        if self._is_checked or is_watched() or _torch.is_transformed() or _torch.saved_tensor_hooks() is not None:
+            output = self._edited(args, kwargs)
+        else:
+            output = self._checked(args, kwargs)
+        changed, refused = self._notes(self._editor)
         if self._passes:
+            original = (lambda: (self.original_graph(example), False)) if self._rules else self.report._original
+            refused += self.report.refused
+            self.report = dataclasses.replace(self.report, changed=changed, refused=refused, _original=original)
+        else:
+            self.report = _LiveReport(self, example, changed, refused)
+        return output
+
+    def _edited(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        """A call that might reach a site of `extract` again has to run on. Its rest is followed, and dropped."""
+        extraction = self._extraction
+        runs_on = extraction is not None and extraction.counts is not None and extraction.needs(None) is None
+        if self._passes or (runs_on and not is_watched() and self.ambient_problem() is None):
             return super().__call__(args, kwargs)
-        census = self._census_for(args, kwargs) if self._extracted else None
-        if not self._is_checked:  # An edit that cannot apply is to raise before the call has any effect.
-            self._rehearse(args, kwargs, census)
-            self._is_checked = True
-        example, known = Example(args, kwargs), None if census is None else self._known_counts(census, args, kwargs)
-        output, editor = self._run_edited(args, kwargs, known)
-        self.report = _LiveReport(self, example, *self._notes(editor))
+        return self.plain(*args, **kwargs)
+
+    @interruptible
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        """The first call is undone if an edit turns out not to apply."""
+        names = names_in(self.fn, args, kwargs)
+        try:
+            with undone_on_error(list(dict.fromkeys(names.modules.values()))), Writes().undone(only_on_error=True):
+                with Reads() as reads:
+                    output = self._edited(args, kwargs)
+                self._check_not_bypassed(reads.storages, self._editor)
+        except GraphSurgeonError:
+            raise
+        except Exception as error:
+            editor = self._editor
+            try:
+                with undone(self.fn, args, kwargs) as copies, Writes().undone():
+                    self.fn(*copies[0], **copies[1])
+            except Exception:
+                raise error from None  # The original fails too, so the edits are not to blame.
+            last = [f" after `{r.label}` gave {shape or 'its value'}" for r, shape in editor.applied.items()][-1:]
+            layer = "the call" if editor.failed_in is None else f"`{names.path(editor.failed_in) or 'the call'}`"
+            raise GraphSurgeonError(
+                f"Cannot apply these edits: {layer} fails{''.join(last)}, with {type(error).__name__}: {error}. "
+                "An edit has to take the site's arguments, and to give what the next layer needs."
+            ) from error
+        self._is_checked = True
         return output
 
-    def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any], census: Census | None) -> None:
-        with self._lock, self.hidden(), suppress(Unrecordable):
-            dry = self.trace(args, kwargs, False)
-            if census is not None and self._extraction is not None:
-                census.take(dry, self._extraction.counts)
-
-    def _census_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Census | None:
-        if self._extraction is not None and self._extraction.needs(None) is not None:
-            return None  # The sites themselves say where the call ends.
-        if local.editors or local.sharing or local.following or local.reach:  # They have to see all calls.
-            return None
-        with self.hidden():
-            template, tensors = tree.flatten((args, kwargs))
-            key = call_key(template, tensors)
-        census = next((each for each in self._censuses if each.key == key), None)
-        if census is None and len(self._censuses) < MAX_VARIANTS:
-            self._censuses.append(census := Census(key, template))
-        return census
-
-    def _known_counts(self, census: Census, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Counter[Rule] | None:
-        if (counts := census.counts()) is not None:
-            return counts
-        census.misses += 1
-        if census.is_due:
-            self._rehearse(args, kwargs, census)
-        return census.counts()
-
-    def plain(self, *args: Any, **kwargs: Any) -> Tree:
-        output, self._editor = self._run_edited(args, kwargs)
-        return output
-
-    def _run_edited(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], known: Counter[Rule] | None = None
-    ) -> tuple[Tree, Editor]:
+    def _find_sites(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._extracted and self._extraction is None:
             self._extraction = Extraction(self._extracted, vocabulary_of(self.fn, names_in(self.fn), kwargs), self.fn)
         every = [*self._rules, *(self._extraction.wanted if self._extraction else ())]
-        if missing := [rule for rule in every if rule.role == "node" and rule not in self._places]:
-            with self.hidden():  # fx names are those of the unedited call.
-                dry = dry_run(self.fn, self.fn, (), args, kwargs)
-            self._places.update({rule: place_of_op(dry.tape, dry.sites.one(rule.label).node) for rule in missing})
+        find_places(every, self._places, self.fn, (args, kwargs))
+
+    def followed(self, call: Call) -> Tree:
+        following = local.following
+        if self._passes and (tensors := tree.flatten((call.args, call.kwargs))[1]):
+            following.note(_given, *tensors)
+        following.is_on = bool(self._passes)
+        return self._run_edited(call.args, call.kwargs, lambda: setattr(following, "is_on", True))
+
+    def plain(self, *args: Any, **kwargs: Any) -> Tree:
+        self._find_sites(args, kwargs)
+        return self._run_edited(args, kwargs, lambda: None)
+
+    def _run_edited(self, args: tuple[Any, ...], kwargs: dict[str, Any], at_last: Callable[[], None]) -> Tree:
         self._editor = editor = Editor(self._rules, self._places, owner=self)
         if self._extraction is None:
             output = editor.call(self.fn, args, kwargs)
         else:
-            extractor = Extractor(self._extraction, self._places, known)
+            extractor = Extractor(self._extraction, self._places, at_last)
             output = extractor.extract(functools.partial(editor.call, self.fn), args, kwargs)
             if extractor.has_stopped:
-                return output, editor
+                return output
             self._extraction.counts = extractor.counts
         self._check_matched(editor, self._matched)
-        return output, editor
+        return output
+
+    def build(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
+        flow, report = self.flow_of(stretch, held, call, owns_weights=bool(self._passes))
+        flow = drop_dead(flow) if self._extracted else flow
+        if self._passes:
+            return passed(flow, self._passes, stretch, report)
+        return Program(graph_of(flow).forward if flow.saves else None, report, flow.saves)
+
+    def conclude(self, call: Call, following: Following) -> None:
+        super().conclude(call, following)
+        for line in following.hidden if self._passes else ():
+            self._warn_once(f"The fx passes of gs.rewrite do not see {line}.")
+
+    def _warn_once(self, message: str) -> None:
+        if self._passes:  # Without them, the original is what is meant to run.
+            super()._warn_once(message)
+
+    def original_graph(self, example: "Example") -> fx.Graph:
+        with example.modes.entered():
+            return whole_graph(self.fn, recorded(self.fn, example.arguments())).graph
 
     def _check_matched(self, editor: Editor, matched: set[int]) -> None:
         matched.update(rule.edit for rule in editor.applied)
@@ -209,65 +244,14 @@ class _Rewrite(Engine):
             [f"left `{rule.label}`: it is not called" for rule in self._rules if rule not in editor.applied],
         )
 
-    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], after_failure: bool) -> DryRun:
-        try:
-            dry = super().trace(args, kwargs, after_failure)
-            self._check_not_bypassed(dry, self._editor)
-            return dry
-        except GraphSurgeonError:
-            raise
-        except Exception as error:
-            try:
-                dry = dry_run(self.fn, self.fn, (), args, kwargs)
-            except Exception:
-                raise error from None  # The original fails too, so the edits are not to blame.
-            editor = self._editor
-            last = [f" after `{r.label}` gave {shape or 'its value'}" for r, shape in editor.applied.items()][-1:]
-            layer = (
-                "the call" if editor.failed_in is None else f"`{dry.tape.names.path(editor.failed_in) or 'the call'}`"
-            )
-            raise GraphSurgeonError(
-                f"Cannot apply these edits: {layer} fails{''.join(last)}, with {type(error).__name__}: {error}. "
-                "An edit has to take the site's arguments, and to give what the next layer needs."
-            ) from error
+    def _check_not_bypassed(self, storages: set[int], editor: Editor) -> None:
+        def memory(modules: Any) -> set[int]:
+            weights = (p for module in modules for p in module.parameters(recurse=False))
+            return {_torch.storage_id(p) for p in weights if not nn.parameter.is_lazy(p)}
 
-    def original_graph(self, dry: DryRun) -> Callable[[], tuple[fx.Graph, bool]]:
-        """The dry run was of the edited call, so the original needs one of its own."""
-        if not (self._rules or self._extracted):
-            return super().original_graph(dry)
-        fn, source = self.fn, dry.tape.arguments.source
-        example = Example(*tree.build(dry.tape.arguments.result, dry.arguments))
-
-        def trace() -> tuple[fx.Graph, bool]:
-            with example.modes.entered():
-                plain = dry_run(fn, fn, (), *example.arguments())
-            for node in plain.tape.nodes[::-1]:  # PyTorch's own layers cite the line that made the call.
-                if node.source == plain.tape.arguments.source:
-                    node.source = source
-            return plain.outline()(), False
-
-        return trace
-
-    def compile(self, dry: DryRun, report: RewriteReport) -> Code:
-        flow = drop_dead(DryFlow(dry)) if self._extracted else DryFlow(dry)
-        report.changed, report.refused = self._notes(self._editor)
-        emitter = Emitter(flow, flow.inputs)
-        emitter.add(flow.nodes)
-        module = emitter.finish(emitter.result())
-        with Reads() as reads:  # What a pass computes from a weight holds only until that changes.
-            for fx_pass in self._passes:
-                module = _run_pass(fx_pass, module)
-        weights = {slot: t for slot, t in dry.recording.state.externals.items() if slot in dry.tape.labels}
-        baked = {slot: tensor for slot, tensor in weights.items() if _torch.storage_id(tensor) in reads.storages}
-        report.graphs.append(module)
-        return Code(module, flow, flow.nodes, rebinds=not self._passes, watch=Watch(baked) if baked else None)
-
-    def _check_not_bypassed(self, dry: DryRun, editor: Editor) -> None:
-        used = {id(tensor) for tensor in dry.recording.state.externals.values()}
-        shared = {id(p) for module in editor.called for p in module.parameters(recurse=False)}
+        used = storages - memory(editor.called)
         for rule in self._rules:
-            skipped = (module for module in rule.modules if module not in editor.called)
-            if any(id(p) in used and id(p) not in shared for m in skipped for p in m.parameters(recurse=False)):
+            if not used.isdisjoint(memory(module for module in rule.modules if module not in editor.called)):
                 refuse_bypass(rule.label)
 
     def method(self, bound: Callable[..., Tree]) -> Callable[..., Tree]:
@@ -316,42 +300,26 @@ class Example:
 
 
 class _LiveReport(RewriteReport):
-    """The call made no graph. One is made, by a dry run, for whoever asks."""
+    """The call made no graph. For whoever asks, one is made by a call that is undone."""
 
     def __init__(self, engine: _Rewrite, example: Example, changed: list[str], refused: list[str]) -> None:
         self.changed, self.refused, self._engine, self._example = changed, refused, engine, example
 
     @cached_property
-    def _recorded(self) -> RewriteReport:
+    def graphs(self) -> list[fx.GraphModule]:  # type: ignore[override]
         engine, example = self._engine, self._example
         try:
-            with engine.hidden(), example.modes.entered():
-                dry = engine.trace(*example.arguments(), False)
-                report = RewriteReport(_original=engine.original_graph(dry))
-                engine.compile(dry, report)
-        except Unrecordable as reason:
-            return RewriteReport(fallback=str(reason) if reason.escapes else None)
-        return report
+            with example.modes.entered():
+                return [whole_graph(engine.fn, recorded(engine.fn, example.arguments(), engine.plain))]
+        except Escaped as reason:
+            self.fallback = str(reason)
+            return []
 
-    fallback = property(lambda self: self._recorded.fallback)
-    graphs = property(lambda self: self._recorded.graphs)
-    _original = property(lambda self: self._recorded._original)
+    @property
+    def _original(self) -> Callable[[], tuple[fx.Graph, bool]] | None:  # type: ignore[override]
+        return (lambda: (self._engine.original_graph(self._example), False)) if self.graphs else None
 
 
-def _run_pass(fx_pass: Callable[..., Tree], module: fx.GraphModule) -> fx.GraphModule:
-    name, before = getattr(fx_pass, "__name__", repr(fx_pass)), {id(p) for p in module.parameters()}
-    result = fx_pass(module)
-    result = module if result is None else getattr(result, "graph_module", result)  # In place, or a `PassResult`.
-    if not isinstance(result, fx.GraphModule):
-        raise GraphSurgeonError(f"The pass `{name}` returned a {type(result).__name__}. Return the GraphModule.")
-    if any(p.requires_grad and id(p) not in before for p in result.parameters()):
-        raise GraphSurgeonError(
-            f"The pass `{name}` made or copied a trainable parameter, which no optimizer would know of. Add parameters "
-            "with gs.replace, gs.insert_after or gs.wrap, and do not deep-copy the GraphModule."
-        )
-    try:
-        result.graph.lint()
-    except RuntimeError as error:
-        raise GraphSurgeonError(f"The pass `{name}` left a broken graph: {error}") from error
-    result.recompile()
-    return result
+def _given(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """As a first op it makes a graph take the call's tensors first, in their order."""
+    return tensors

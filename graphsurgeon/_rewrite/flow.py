@@ -1,6 +1,7 @@
 """A tape's data flow without its boundaries, which is what passes work on."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -11,9 +12,9 @@ from torch import Tensor
 from graphsurgeon._base import tree
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.audit import Kernels
+from graphsurgeon._kernels.cost import count_flops, rough_seconds
 from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._rewrite.claims import Claim
-from graphsurgeon._rewrite.runtime.dry_run import DryRun
 from graphsurgeon._tape.aliases import Group
 from graphsurgeon._tape.dynamic import has_dynamic_shape
 from graphsurgeon._tape.tape import BOUNDARY, FUNCTION, GRAD, GUARD, HELPER, LAYOUT_GUARD, Node, Tape
@@ -57,12 +58,11 @@ class Flow:
         self.constants: dict[int, Tensor] = {}  # By slot, for those that no node gives any more.
         self.shared: dict[int, Any] = {}  # By recorded storage: the one that now stands for it, or `KEPT`.
         self.shares_history = False  # If so, an inner `autograd.grad` must free nothing.
-        self.saves = False  # Whether it does less work than the tape.
+        self.saves = 0.0  # Roughly how many seconds less it takes than the tape.
         self.changed: list[str] = []  # For the report, like the next.
         self.refused: list[str] = []
         self.real = real = list(range(len(tape.producers)))  # By slot: the first slot that held its tensor.
         self.nodes: list[Node] = []
-        self.fragile: set[int] = set()  # The nodes that may find that the recording does not hold for a call.
         self.varying: set[int] = set()  # The slots whose shapes may depend on values.
         varying = self.varying
         for node in tape.nodes[1:]:
@@ -76,11 +76,10 @@ class Flow:
                 self.nodes.append(node)
                 if varies:
                     varying.update(node.outputs)
-                if node.kind in (GUARD, LAYOUT_GUARD) or (varies and len(node.outputs) > 1):
-                    self.fragile.add(node.index)
         self.inputs = list(tape.arguments.outputs)
         self.outputs = [real[slot] for slot in tape.result.outputs]
-        self.assigned: list[int] = []  # Slots that the call stores in attributes and containers.
+        self.arguments: dict[int, str] = {}  # The names of those inputs that the call was given.
+        self.externals: dict[int, Tensor] = {}
 
     def fork(self) -> Self:
         """A copy that can be changed. The tape and the nodes themselves are shared."""
@@ -110,10 +109,17 @@ class Flow:
         """
         self.real = [others.get(slot, slot) for slot in self.real]
 
-    def drop(self, node: Node, note: str) -> None:
-        """Tell the report that `node` no longer runs."""
-        self.saves = self.saves or not self.is_free(node)
+    def drop(self, node: Node, note: str, share: float = 1) -> None:
+        """Tell the report that `node`, or a share of its work, no longer runs."""
+        self.saves += share * self.seconds(node)
         self.changed.append(note)
+
+    def seconds(self, node: Node) -> float:
+        """Roughly, with its backward."""
+        metas = [self.metas[slot] for slot in (*node.inputs, *node.outputs)]
+        size = sum([math.prod(meta.shape or ()) * meta.dtype.itemsize for meta in metas])
+        passes = 3 if any([(v := self.values[slot]) is not None and v.requires_grad for slot in node.outputs]) else 1
+        return 0 if self.is_free(node) else passes * rough_seconds(size, count_flops(node.costs))
 
     def __str__(self) -> str:
         def spelled(slots: Iterable[int]) -> str:
@@ -134,7 +140,7 @@ class Flow:
         Each needs an autograd node of its own, with the very users that it has in the original.
         """
         values, storages = self.values, self.storages
-        given = {s for s in (*self.outputs, *self.assigned) if (v := values[s]) is not None and v.requires_grad}
+        given = {s for s in self.outputs if (v := values[s]) is not None and v.requires_grad}
         memory = {storages[slot] for slot in given}
         makers = (node for node in self.nodes if not self._aliases_input(node))
         return given.union(slot for node in makers for slot in node.outputs if storages[slot] in memory)
@@ -175,7 +181,8 @@ class Flow:
 
     def has_effects(self, node: Node) -> bool:
         """Whether it has to run even if nothing uses its result."""
-        return bool(node.draws or node.writes) or node.kind in (GUARD, LAYOUT_GUARD, FUNCTION)
+        is_seen = any([self.storages[slot] in self.tape.external_storages for slot in node.writes])
+        return bool(node.draws) or is_seen or node.kind in (GUARD, LAYOUT_GUARD, FUNCTION)
 
     def groups(self, node: Node) -> set[Group]:
         """The groups of aliases that its tensors belong to. There are none unless something writes to one of them."""
@@ -186,16 +193,6 @@ class Flow:
 
 
 AnyFlow = TypeVar("AnyFlow", bound=Flow)
-
-
-class DryFlow(Flow):
-    """The flow of a dry run, which also knows what the call assigns to Python state."""
-
-    def __init__(self, dry: DryRun) -> None:
-        super().__init__(dry.tape, dry.recording.values, dry.recording.results)
-        self.dry = dry
-        if dry.effects is not None:
-            self.assigned = [self.real[slot] for slot in dry.effects.node.outputs]
 
 
 def tracked_copy(tensor: Tensor) -> Tensor:

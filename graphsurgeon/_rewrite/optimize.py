@@ -6,14 +6,14 @@ from torch import nn
 
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import require_callable
-from graphsurgeon._rewrite.claims import claims_of, site_list
-from graphsurgeon._rewrite.emit import Emitter
-from graphsurgeon._rewrite.flow import DryFlow
+from graphsurgeon._follow.stretch import Stretch
+from graphsurgeon._rewrite.assuming import Assuming
+from graphsurgeon._rewrite.emit import graph_of
+from graphsurgeon._rewrite.flow import Flow
 from graphsurgeon._rewrite.passes import PASSES, TapeStage
-from graphsurgeon._rewrite.runtime.dry_run import DryRun
-from graphsurgeon._rewrite.runtime.engine import Engine
+from graphsurgeon._rewrite.runtime.follower import Program
 from graphsurgeon._rewrite.runtime.module import Rewritten
-from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
+from graphsurgeon._rewrite.staging import Call
 from graphsurgeon._tape.grammar import Site
 
 
@@ -35,28 +35,24 @@ def optimize(
         (tensor([2.]), 1)
     """
     require_callable("gs.optimize", fn)
-    return Rewritten.like_original(_Optimize(fn, site_list(assume_equal), rtol, atol))
+    return Rewritten.like_original(_Optimize(fn, assume_equal, (rtol, atol)))
 
 
-class _Optimize(Engine):
-    """The engine of `gs.optimize`: it runs the tape passes on each dry run, and generates code from the last."""
+class _Optimize(Assuming):
+    """The engine of `gs.optimize`: it runs the tape passes on each stretch, and generates code from the last."""
 
     name = "gs.optimize"
+    yields_to_dynamo = True
 
-    def __init__(self, fn: Callable[..., Tree], assumed: list[Site], rtol: float | None, atol: float | None) -> None:
-        super().__init__(fn)
-        self._assumed, self._tolerance = assumed, (rtol, atol)
-
-    def compile(self, dry: DryRun, report: RewriteReport) -> Code | None:
-        flow = DryFlow(dry)
-        flow.claims = claims_of(dry.sites, self._assumed, *self._tolerance)
+    def build(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
+        flow: Flow
+        flow, report = self.flow_of(stretch, held, call)
+        flow.claims = self.claims_of(flow, call)
         for each in PASSES.at(*TapeStage):
             flow = each.run(flow)
         report.refused += flow.refused
         if not (flow.saves or flow.claims):
-            return None
+            return Program(None, report)
         report.changed += flow.changed
-        emitter = Emitter(flow, flow.inputs)
-        emitter.add(flow.nodes)
-        report.graphs.append(emitter.finish(emitter.result()))
-        return Code(report.graphs[0], flow, flow.nodes)
+        report.graphs.append(graph_of(flow))
+        return Program(report.graphs[0].forward, report, flow.saves)

@@ -1,7 +1,7 @@
 """`partial`: do once the work that depends only on bound arguments and weights."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -11,13 +11,14 @@ from graphsurgeon._autograd.history import HistoryCheck
 from graphsurgeon._base import tree
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import require_callable
+from graphsurgeon._follow.stretch import Stretch
 from graphsurgeon._replay.stale import Watch
 from graphsurgeon._rewrite.emit import Emitter
-from graphsurgeon._rewrite.flow import KEPT, DryFlow
-from graphsurgeon._rewrite.runtime.dry_run import DryRun
-from graphsurgeon._rewrite.runtime.engine import Engine
+from graphsurgeon._rewrite.flow import KEPT, Flow
+from graphsurgeon._rewrite.runtime.engine import RewriteReport
+from graphsurgeon._rewrite.runtime.follower import Follower, Program
 from graphsurgeon._rewrite.runtime.module import Rewritten, signature_of
-from graphsurgeon._rewrite.runtime.variant import Code, RewriteReport
+from graphsurgeon._rewrite.staging import Call
 from graphsurgeon._tape.names import parameter_name
 from graphsurgeon._tape.tape import FUNCTION, Node
 
@@ -49,7 +50,7 @@ class Partial(Rewritten):
         self._gs_engine.reset()
 
 
-class _Bind(Engine):
+class _Bind(Follower):
     """The engine of `gs.partial`: it adds the bound arguments, and parts their work from that of each call."""
 
     name = "gs.partial"
@@ -59,13 +60,8 @@ class _Bind(Engine):
         super().__init__(fn)
         self._args, self._kwargs = args, kwargs
 
-    def arguments(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any], object]:
-        return (*self._args, *args), {**self._kwargs, **kwargs}, frozenset(self._kwargs.keys() - kwargs.keys())
-
-    def reaches(self) -> Sequence[object]:
-        return self.fn, self._args, self._kwargs
+    def plain(self, *args: Any, **kwargs: Any) -> Tree:
+        return self.fn(*self._args, *args, **{**self._kwargs, **kwargs})
 
     def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
         super().convert(convert)
@@ -74,46 +70,46 @@ class _Bind(Engine):
         if any(new is not old for new, old in zip(moved, tensors, strict=True)):
             self._args, self._kwargs = tree.build(template, moved)
 
-    def compile(self, dry: DryRun, report: RewriteReport) -> Code | None:
-        flow = DryFlow(dry)
-        args, kwargs = dry.tape.arguments.result.items
-        parts = [
-            *args.items[: len(self._args)],
-            *(v for k, v in zip(kwargs.keys, kwargs.items, strict=True) if k in self.extra),
-        ]
-        positions = sorted({int(ref) for part in parts for ref in tree.refs(part)})
-        bound = [flow.inputs[position] for position in positions]
+    def build(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
+        whole = Call(self.fn, (*self._args, *call.args), {**self._kwargs, **call.kwargs})
+        flow, report = self.flow_of(stretch, held, whole)
+        attributes = [value for module in whole.names.modules.values() for value in vars(module).values()]
+        lasting = {*whole.names.tensors, *map(id, (*attributes, *tree.flatten((self._args, self._kwargs))[1]))}
+        lasting -= set(map(id, tree.flatten((call.args, call.kwargs))[1])) - set(map(id, self._args))
+        bound = [slot for slot, tensor in zip(flow.inputs, stretch.inputs, strict=True) if id(tensor) in lasting]
         fixed = _fixed_nodes(flow, bound, report)
         if all(map(flow.is_free, fixed)):
-            return None
+            return Program(None, report)
         report.changed += [f"kept the result of {flow.name(node)}" for node in fixed if not flow.is_free(node)]
         rest = [node for node in flow.nodes if node not in fixed]
         made = {slot for node in fixed for slot in node.outputs}
-        used = (*flow.outputs, *flow.assigned, *(flow.real[slot] for node in rest for slot in node.inputs))
+        used = (*flow.outputs, *(flow.real[slot] for node in rest for slot in node.inputs))
         kept = sorted(made.intersection(used))
 
         flow.shares_history = True
-        once = Emitter(flow, bound)
+        read = {flow.real[slot] for node in fixed for slot in node.inputs}
+        positions = [i for i, slot in enumerate(flow.inputs) if slot in read]
+        once = Emitter(flow, [flow.inputs[i] for i in positions])
         once.add(list(fixed))
         each = Emitter(flow, [*flow.inputs, *kept])
         for slot in sorted(flow.exposed.intersection(kept)):
             each.put(slot, each.copy(each.get(slot)))
         each.add(rest)
-        storages = {dry.tape.storages[slot] for slot in made - flow.exposed} - dry.tape.external_storages
+        storages = {flow.storages[slot] for slot in made - flow.exposed} - flow.tape.external_storages
         flow.shared = dict.fromkeys(storages, KEPT)
-        report.graphs += [once.finish(tuple(map(once.get, kept))), each.finish(each.result())]
+        report.graphs += [once.finish(tuple(map(once.get, kept))), each.finish(each.results())]
         norms = {node.module for node in fixed if node.name in ("batch_norm", "instance_norm")}
         cache = _Cache(report.graphs[0], report.graphs[1], positions, list(norms))
-        return Code(cache, flow, [*fixed, *rest], reset=cache.reset)
+        return Program(cache, report, reset=cache.reset)
 
 
-def _fixed_nodes(flow: DryFlow, bound: list[int], report: RewriteReport) -> dict[Node, None]:
+def _fixed_nodes(flow: Flow, bound: list[int], report: RewriteReport) -> dict[Node, None]:
     """The nodes whose results are the same at every call, and are left alone by the other nodes."""
     tape, values = flow.tape, flow.values
     updated = {tape.storages[slot] for node in flow.nodes for slot in node.writes} & tape.external_storages
     moving_groups: set[Any] = set()
     while True:
-        slots = {slot for slot in (*bound, *tape.externals) if tape.storages[slot] not in updated}
+        slots = {slot for slot in bound if tape.storages[slot] not in updated}
         fixed: dict[Node, None] = {}
         refused, count = [], len(moving_groups)
         for node in flow.nodes:
@@ -121,8 +117,6 @@ def _fixed_nodes(flow: DryFlow, bound: list[int], report: RewriteReport) -> dict
                 outputs = [value for slot in node.outputs if (value := values[slot]) is not None]
                 if node.draws:
                     reason = "it draws random numbers"
-                elif node.kind is FUNCTION and flow.dry.recording.hidden_reads:
-                    reason = "a custom Function uses tensors that are not its arguments"
                 elif node.kind is FUNCTION and any(value.requires_grad for value in outputs):
                     reason = "a custom backward need not be linear in its gradient"
                 elif flow.groups(node) & moving_groups or any(
@@ -170,14 +164,11 @@ class _Cache:
             entry = self._entry = self._compute(bound, watch)
         return self._each.forward(*tensors, *entry[1])
 
-    def _used(self, bound: list[Tensor]) -> list[Tensor]:
-        return [*bound, *self._once.parameters(), *self._once.buffers()]
-
     def _watch(self, bound: list[Tensor]) -> Watch:
         # A norm writes its statistics without a trace. `nn.BatchNorm` counts its batches in a buffer beside them.
         counters = [norm.num_batches_tracked for norm in self._norms if isinstance(norm, _COUNTING)]
-        watch = Watch(dict(enumerate([*(used := self._used(bound)), *(t for t in counters if t is not None)])))
-        for tensor in used if len(counters) < len(self._norms) else ():
+        watch = Watch(dict(enumerate([*bound, *(t for t in counters if t is not None)])))
+        for tensor in bound if len(counters) < len(self._norms) else ():
             if tensor.ndim == 1 and not tensor.requires_grad:
                 watch.seal.suspect(tensor)
         return watch
@@ -186,7 +177,7 @@ class _Cache:
         self, bound: list[Tensor], watch: Watch
     ) -> tuple[list[Tensor], tuple[Tensor, ...], Watch, HistoryCheck]:
         kept = self._once.forward(*bound)
-        history = HistoryCheck(map(_torch.history_of, self._used(bound)))
+        history = HistoryCheck(map(_torch.history_of, bound))
         if not all([history.intact(tensor) for tensor in kept]):
             history = _Unknowable(())
         return bound, kept, watch, history

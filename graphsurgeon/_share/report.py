@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from graphsurgeon._base.tables import Table, Tabular, percent, scaled
 from graphsurgeon._errors import Source
 from graphsurgeon._kernels.cost import Cost, count_flops
-from graphsurgeon._rewrite.runtime.variant import RewriteReport
+from graphsurgeon._rewrite.runtime.engine import RewriteReport
 from graphsurgeon._share.partitions import Labels, Partition
 
 _MAX_ROWS = 12

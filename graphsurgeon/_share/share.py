@@ -76,9 +76,6 @@ class _Share(Engine):
         self.report = ShareReport()
         self._plans: dict[Hashable, End] = {}  # The kinds of call that turned out to read their padding, and where.
 
-    def graph_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        return None
-
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if local.recorder is not None or local.sharing is not None or torch.jit.is_tracing():
             return self.fn(*args, **kwargs)

@@ -1,5 +1,7 @@
 """Whether the shapes of a node's results may depend on its inputs' values. When in doubt, they may."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -54,3 +56,13 @@ def may_count_elements(facts: Facts, arguments: Tree) -> bool:
     if facts.view or _WELL_KNOWN.intersection(facts.op.tags) or facts.op.overloadpacket.__name__ in _ALSO_STATIC:
         return False
     return any(map(_may_count, tree.flatten(arguments)[1]))
+
+
+def has_shape_rule(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    template, tensors = tree.flatten((args, kwargs))
+    args, kwargs = tree.build(template, [torch.empty_like(tensor, device="meta") for tensor in tensors])
+    try:
+        facts.call(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+    except RuntimeError:
+        return False
+    return True

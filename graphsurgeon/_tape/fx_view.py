@@ -38,7 +38,6 @@ class FxBuilder:
         self._tape, self._externals, self._metas, self._report = tape, externals, metas, report
         self._storages = tape.storages
         self._changes: NodeChanges = {}
-        self.paths: dict[int, str] = {}  # Where the module keeps each external, by slot.
         self.graph = fx.Graph()
         self._attributes: dict[str, Any] = {}
         self._nodes: dict[int, fx.Node] = {}
@@ -111,7 +110,6 @@ class FxBuilder:
             label = self._tape.labels.get(slot)
             node = self._nodes[slot] = self._attribute(label or f"constant{len(self._attributes)}", tensor)
             self._describe(node, "parameter" if isinstance(tensor, nn.Parameter) else "buffer", None, [slot])
-            self.paths[slot] = str(node.target)
             node.meta["module"] = (label or "").rpartition(".")[0]
         return self._nodes[slot]
 

@@ -28,6 +28,7 @@ CheckpointFrame = _CheckpointFrame
 FxNamespace = _Namespace
 fx_name = _get_qualified_name
 no_function_modes = _C.DisableTorchFunction
+with_function_modes = _C._EnableTorchFunction
 no_torch_function = _C._disabled_torch_function_impl
 no_dispatch_modes = _C._DisableTorchDispatch
 any_autocast = _C._is_any_autocast_enabled
@@ -405,6 +406,11 @@ def in_custom_function() -> bool:
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func`, forward-mode AD or a custom Function."""
+    return in_func_transform() or in_forward_ad() or in_custom_function()
+
+
 def hook_tables() -> list[dict[Any, Any]]:
     everywhere = vars(torch.nn.modules.module)
     return [everywhere[f"_global_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre")]
@@ -500,6 +506,11 @@ takes_default_device = _device_constructors().__contains__
 def default_device() -> torch.device | None:
     """The one that `torch.device` or `torch.set_default_device` has set, if any."""
     return next((mode.device for mode in reversed(mode_stacks()[0]) if type(mode) is DeviceContext), None)
+
+
+def foreign_function_mode() -> TorchFunctionMode | None:
+    """One that does more than to set the default device."""
+    return next((mode for mode in mode_stacks()[0] if type(mode) is not DeviceContext), None)
 
 
 def is_custom_op(func: object) -> bool:

@@ -90,10 +90,11 @@ def move(tensor: Tensor, shape: Sequence[Any], strides: Sequence[Any], offset: A
 
 
 @contextlib.contextmanager
-def without_saved_hooks() -> Iterator[None]:
+def without_saved_hooks(but: Any = None) -> Iterator[None]:
+    """The hooks `but`, and those under them, stay."""
     popped = []
     try:
-        while (hooks := _C._autograd._top_saved_tensors_default_hooks(False)) is not None:
+        while (hooks := _C._autograd._top_saved_tensors_default_hooks(False)) not in (None, but):
             _C._autograd._pop_saved_tensors_default_hooks()
             popped.append(hooks)
         yield

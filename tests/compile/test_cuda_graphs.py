@@ -95,11 +95,11 @@ def test_only_shapes_that_come_back_hold_a_pool_and_only_a_few(device, replays):
     assert "hold a memory pool already" in step.gs_report.refused[0]
 
 
-def test_a_read_on_the_host_runs_uncaptured_and_the_report_says_so(device, replays):
+def test_a_kernel_that_waits_runs_uncaptured_and_the_report_says_so(device, replays):
     x = torch.ones(3, device=device, requires_grad=True)
 
     def loss(x):
-        return x.exp().sum() if x.sum() > 0 else x.sum()
+        return torch.linalg.inv(x.exp().diag()).sum()
 
     step = gs.compile(loss, cuda_graphs=True)
     for _ in range(4):

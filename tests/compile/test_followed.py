@@ -1,34 +1,24 @@
 """Steps whose Python has to run at every call, beside eager PyTorch."""
 
 import copy
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
 from benchmarks.losses import slope
 from tests.compile.twins import always_compiled, first_order, flops_of
-from tests.on_zoo import assert_twins_agree, state_of
 from tests.oracle import assert_close
-from tests.programs import Setup, training_steps
-from tests.searches import share_of
-from tests.zoo import StraightThrough, build, every_case, mlp
-
-
-def with_a_clock(fn):
-    """No recording can stand for it."""
-    return lambda *args, **kwargs: (time.time(), fn(*args, **kwargs))[1]
+from tests.zoo import StraightThrough, mlp
 
 
 def is_all_compiled(step):
-    return step.gs_report.served_by == "graph" and "eagerly" not in "".join(step.gs_report.refused)
+    return step.gs_report.served_by == "graph" and "early" not in "".join(step.gs_report.refused)
 
 
 class Trainer:
@@ -90,6 +80,13 @@ def _written_after_use(h):
     return h
 
 
+def _filled(h):
+    table = torch.zeros(32, 2)
+    table[:, 1:] = h
+    assert table.requires_grad
+    return table.sum(1, keepdim=True)
+
+
 def _caught(h):
     try:
         return h[torch.tensor([int(torch.randint(64, ()))])] + h
@@ -115,6 +112,9 @@ MIDDLES = {
     "a branch": lambda h: h * 2 if h.mean() > torch.randn(()) else h,
     "NumPy": lambda h: h * float(h.detach().numpy().sum()),
     "a mask": lambda h: h[h > h.mean()].sum() + h,
+    "a mask of the input": lambda h: h[torch.arange(32) % 3 == 0].sum() + h,
+    "a filled tensor": _filled,
+    "batch norm": lambda h: F.batch_norm(h.sin() + h, torch.zeros(1), torch.ones(1)),
     "a custom Function": lambda h: StraightThrough.apply(h) + h,
     "a rare custom Function": lambda h: StraightThrough.apply(h) if torch.rand(()) < 0.4 else h,
     "a checkpoint": lambda h: checkpoint(torch.sin, h, use_reentrant=False),
@@ -147,26 +147,28 @@ def test_a_value_that_is_read_early_keeps_the_history_that_later_gradients_need(
         log.append(total.item())
         return total + torch.autograd.grad(total, u, create_graph=True)[0].sum() + slope(u, x).square().mean()
 
-    step, x = always_compiled(with_a_clock(loss)), torch.randn(5, 2, requires_grad=True)
+    step, x = always_compiled(loss), torch.randn(5, 2, requires_grad=True)
     for _ in range(3):
         assert_close(*([value, first_order(value, net.parameters())] for value in (step(x), loss(x))), 1e-5)
-    assert "`item` (test_followed.py:" in "".join(step.gs_report.refused)
+    assert is_all_compiled(step)
 
 
-def test_the_report_names_what_kept_work_eager():
-    assert "`dropout` (test_followed.py:" in "".join(trained_alike(MIDDLES["dropout"])[0].gs_report.refused)
+def test_the_report_names_what_ended_a_program():
+    assert "`register_hook` (test_followed.py:" in "".join(trained_alike(MIDDLES["a hook"])[0].gs_report.refused)
 
 
-def test_a_step_that_never_gets_compiled_warns_with_the_reason():
-    step = gs.compile(with_a_clock(lambda x: F.dropout(x.exp())))
-    with pytest.warns(gs.FallbackWarning, match=r"`dropout` \(test_followed.py:\d+\) draws"):
-        for _ in range(12):
-            step(torch.ones(3, requires_grad=True))
+WAITS = ["dropout", "a mask of the input", "a custom Function", "autocast", "a write in place", "a filled tensor"]
+WAITS += ["a reseeded generator", "another rewrite", "batch norm"]
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_what_leaves_the_step_in_one_program(name):
+    assert is_all_compiled(trained_alike(MIDDLES[name])[0])
 
 
 def test_an_error_names_the_users_line():
     weight = nn.Parameter(torch.ones(3))
-    step = gs.compile(with_a_clock(lambda index: (weight * 2)[index].sum()))
+    step = gs.compile(lambda index: (weight * 2)[index].sum())
     step(torch.tensor([0]))
     with pytest.raises(IndexError) as caught:
         step(torch.tensor([5]))
@@ -184,11 +186,11 @@ def test_a_write_through_numpy_reaches_only_the_later_ops():
             array[number] += 1
         return total, tensor.clone()
 
-    compiled = always_compiled(with_a_clock(step))
+    compiled = always_compiled(step)
     assert_close([compiled() for _ in range(4)], [step()] * 4, 0)
 
 
-def test_an_annealed_float_costs_a_few_recordings():
+def test_an_annealed_float_is_an_input():
     net, x = mlp(2, 8, 1), torch.randn(5, 2, requires_grad=True)
 
     def loss(x, weight):
@@ -199,47 +201,15 @@ def test_an_annealed_float_costs_a_few_recordings():
         results = [fn(x, 1 / (1 + number)) for fn in (step, loss)]
         assert_close(*([each, first_order(each, net.parameters())] for each in results), 1e-5)
         programs.update(step.gs_report.graphs[:1])
-    assert step.gs_report.served_by == "graph" and len(programs) <= 6
+    assert step.gs_report.served_by == "graph" and len(programs) == 2
     assert_close(copy.deepcopy(step)(x, 2.0), loss(x, 2.0), 1e-5)
 
 
 def test_where_following_would_cost_more_than_it_saves_it_rests():
-    modes, step = [], gs.compile(with_a_clock(lambda x: modes.append(torch._C._len_torch_function_stack()) or x.sin()))
+    modes, step = [], gs.compile(lambda x: modes.append(torch._C._len_torch_function_stack()) or x.sin())
     for _ in range(200):
         step(torch.ones(3, requires_grad=True))
     assert step.gs_report.served_by == "original" and sum(map(bool, modes)) < 25
-
-
-@every_case
-def test_awkward_models(name):
-    case, twin = build(name), build(name)
-    case.fn = always_compiled(with_a_clock(case.fn))
-    for _ in range(3):
-        found, state = case.call(), state_of(case)
-        expected = twin.call()
-        assert_close(state, state_of(twin), case.tolerance)
-        assert_twins_agree(found, case, expected, twin)
-
-
-@pytest.mark.search
-@settings(max_examples=share_of(600), deadline=None, derandomize=True)
-@given(training_steps)
-def test_generated_programs(steps):
-    ours, twin = Setup.of(steps), Setup.of(steps)
-    Setup.of(steps).eager_output()
-    step = always_compiled(with_a_clock(ours.program))
-    for _ in range(3):
-        torch.manual_seed(0)
-        found, state = step(ours.x, ours.y), torch.get_rng_state()
-        try:
-            expected = twin.call()
-            gradients = first_order(expected, twin.leaves)
-        except RuntimeError:  # The program has written to its inputs, and eager PyTorch cannot go on.
-            return
-        assert_close(
-            [found, state, ours.y, ours.program.state], [expected, torch.get_rng_state(), twin.y, twin.program.state]
-        )
-        assert_close(first_order(found, ours.leaves), gradients)
 
 
 def test_stock_deepxde_with_its_resampler(monkeypatch):

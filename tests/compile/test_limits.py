@@ -1,5 +1,6 @@
-"""A step that cannot be compiled exactly runs as it is, with a warning that names the line."""
+"""What cannot be compiled exactly runs as it is, and the report names the line."""
 
+import re
 from logging import getLogger
 
 import pytest
@@ -35,35 +36,58 @@ def _frozen_for_a_moment(h, net):
 logging = _function(lambda ctx, g: (SEEN.append(g), g)[1])
 through_numpy = _function(lambda ctx, g: torch.from_numpy(g.numpy() * 2))
 noisy = _function(lambda ctx, g: g + torch.rand_like(g))
-DECLINED = {
+ALONE = {
     "register_hook": lambda h, net: _hooked(h),
     "uses `SEEN`": lambda h, net: logging(h),
     "uses `numpy`": lambda h, net: through_numpy(h),
-    "draws random numbers": lambda h, net: noisy(h),
     "checkpointed": lambda h, net: checkpoint(net, h, use_reentrant=False),
-    "sparse": lambda h, net: torch.eye(2).to_sparse() @ h,
-    "switches off the gradient": _frozen_for_a_moment,
-    "gives out a leaf": lambda h, net: (h, h.detach().requires_grad_()),
+    "unusual argument": lambda h, net: torch.eye(2).to_sparse() @ h,
+    "switches off a gradient": _frozen_for_a_moment,
 }
 
 
-@pytest.mark.parametrize("reason", DECLINED)
-def test_what_a_flat_graph_cannot_hold(reason):
+def _results(fn, x, net):
+    SEEN.clear()
+    torch.manual_seed(0)
+    output = fn(x)
+    return output, first_order(output, net.parameters()), list(SEEN), torch.rand(1)
+
+
+@pytest.mark.parametrize("reason", ALONE)
+def test_what_a_flat_graph_cannot_hold_runs_between_two(reason):
     net, x = nn.Linear(3, 3), torch.randn(2, 3)
 
     def loss(x):
-        return DECLINED[reason](net(x) * net(x), net)
+        h = ALONE[reason](net(x) * net(x), net)
+        return h.sin() + h.sin()
 
-    step, found = gs.compile(loss), []
-    with pytest.warns(gs.FallbackWarning, match=rf"test_limits\.py:\d+.*{reason}"):
-        step(x)
-    for fn in (loss, step):
-        SEEN.clear()
-        torch.manual_seed(0)
-        output = fn(x)
-        found.append((output, first_order(output, net.parameters()), list(SEEN), torch.rand(1)))
-    assert_close(*found, 0)
-    assert reason in step.gs_report.fallback
+    step = gs.compile(loss)
+    for _ in range(3):
+        assert_close(_results(step, x, net), _results(loss, x, net), 1e-6)
+    assert re.search(rf"test_limits\.py:\d+.*{reason}|{reason}.*test_limits", "".join(step.gs_report.refused))
+    counts, eager = kernels_run_by(lambda: step(x)), kernels_run_by(lambda: loss(x))
+    assert counts["sin"] == 1 and counts["addmm"] == eager["addmm"] - ("switches" not in reason)
+
+
+def test_a_backward_that_draws_falls_back():
+    net, x = nn.Linear(3, 3), torch.randn(2, 3)
+    step = gs.compile(loss := lambda x: noisy(net(x) * net(x)))
+    with pytest.warns(gs.FallbackWarning, match=r"test_limits\.py:\d+.*draws random numbers"):
+        assert_close(_results(step, x, net), _results(loss, x, net), 0)
+
+
+def test_a_leaf_that_the_step_gives_out_gathers_its_gradient():
+    net, x = nn.Linear(3, 3), torch.randn(2, 3)
+
+    def loss(x):
+        leaf = net(x).detach().requires_grad_()
+        return (net(leaf) * net(leaf)).sum(), leaf
+
+    step = gs.compile(loss)
+    for _ in range(4):
+        found = [(value.backward(), leaf.grad, leaf.is_leaf) for value, leaf in (step(x), loss(x))]
+        assert_close(*found, 1e-6)
+    assert kernels_run_by(lambda: step(x))["addmm"] == 2
 
 
 def test_a_setting_that_a_custom_backward_reads_may_change_before_backward(monkeypatch):
@@ -102,11 +126,9 @@ def test_an_inner_gradient_through_a_history_from_outside():
     step = gs.compile(residual)
     assert_same_step(step, residual, (x, torch.randn(2, 1, requires_grad=True)), [x], 1e-5)
     step(x, torch.randn(2, 1, requires_grad=True) * 2)
-    with pytest.warns(gs.FallbackWarning, match="another input was computed from"):
-        found = step(x, x[:, :1] * 2)
-    assert_close(found, residual(x, x[:, :1] * 2), 0)
-    with pytest.warns(gs.FallbackWarning, match="another input was computed from"):
-        assert_close(gs.compile(lambda x, y: slope(y, x))(x, x.sin()), x.cos())
+    assert_close(step(x, x[:, :1] * 2), residual(x, x[:, :1] * 2), 0)
+    assert "differentiates work from before" in "".join(step.gs_report.refused)
+    assert_close(gs.compile(lambda x, y: slope(y, x))(x, x.sin()), x.cos())
 
 
 def test_a_hook_on_what_an_inner_gradient_is_taken_by():
@@ -114,8 +136,7 @@ def test_a_hook_on_what_an_inner_gradient_is_taken_by():
     step = gs.compile(lambda x: slope(x.exp() + x.exp(), x))
     step(x)
     x.register_hook(lambda g: 10 * g)
-    with pytest.warns(gs.FallbackWarning, match="has a hook"):
-        assert_close(step(x), torch.full((3,), 20.0))
+    assert_close(step(x), torch.full((3,), 20.0))
 
 
 def test_a_written_argument_that_comes_to_share_memory_with_a_buffer():
@@ -151,12 +172,10 @@ def test_calls_under_transforms_and_checkpoints(around):
 
 def test_an_error_for_some_values_is_eagers_own():
     table = torch.randn(3, requires_grad=True)
-    step = gs.compile(lambda index: table[index].exp() * table[index].exp() + torch.rand(()))
+    step = gs.compile(lambda index: table[index].exp() * table[index].exp())
     step(torch.tensor([1]))
-    before = torch.get_rng_state()
     with pytest.raises(IndexError, match="out of bounds"):
         step(torch.tensor([7]))
-    assert torch.equal(before, torch.get_rng_state())
 
 
 def test_a_value_that_is_logged_at_every_step_is_followed():

@@ -17,9 +17,7 @@ from tests.on_zoo import assert_twins_agree, flip_mode, new_attribute, other_inp
 from tests.oracle import assert_close, assert_same_at_every_order, tensors_in
 from tests.programs import Setup
 from tests.searches import share_of
-from tests.zoo import build, every_case, random_state
-
-DECLINED = {"checkpointed": "is checkpointed", "transformer_encoder_fast_path": "nested"}
+from tests.zoo import IN_PARTS, build, every_case, random_state
 
 
 def twice(fn):
@@ -35,10 +33,10 @@ def test_a_compiled_model_follows_its_twin(name, repeat):
         pytest.skip("a second call would need a longer mask")
     case, twin = build(name), build(name)
     case.fn, twin.fn = always_compiled(repeat(case.fn)), repeat(twin.fn)
-    if name in DECLINED:
-        with pytest.warns(gs.FallbackWarning, match=DECLINED[name]):
-            found = case.call()
-        return assert_twins_agree(found, case, twin.call(), twin)
+    if name in IN_PARTS:
+        for _ in range(3):
+            assert_twins_agree(case.call(), case, twin.call(), twin)
+        return
     fresh = copy.deepcopy((case.args[1:], case.kwargs)) if name.endswith("cached") else None
     events = [lambda case: None, other_input, flip_mode, new_attribute]
     for event in events[:2] if name.startswith("resnet") else events:

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._rewrite.runtime.engine import MAX_VARIANTS
 from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by, ran_a_graph
 from tests.zoo import mlp, rand
 
@@ -70,7 +69,7 @@ def train(model, seed=1, prepare=lambda *both: both):
 def test_it_trains_step_for_step_like_its_twin(kind):
     module, twin = pair(kind)
     assert_close(train(module), train(twin), 1e-5)
-    assert ran_a_graph(module)
+    assert ran_a_graph(module) == (kind != "rewrite") and module.gs_report.changed
 
 
 @every_kind
@@ -131,7 +130,7 @@ def test_a_replaced_buffer_costs_no_new_trace():
     assert kernels_run_by(lambda: module(x))["addmm"] == 2
 
 
-def test_each_branch_gets_a_variant_and_a_failed_guard_leaves_no_mark():
+def test_each_branch_draws_and_updates_once():
     def build():
         norm = nn.BatchNorm1d(2)
         return (
@@ -158,25 +157,29 @@ def test_a_hooks_side_effects_happen_once_a_call():
     assert_same_at_every_order(kept, [x], outputs, [x])
 
 
-def test_what_has_no_graph_falls_back_with_one_warning():
+def test_a_call_may_hold_its_own_backward_pass():
     layer = nn.Linear(1, 1)
-    fast = gs.optimize(lambda x: layer(x).backward())
-    with pytest.warns(gs.FallbackWarning, match=r"test_module.py:\d+ calls `backward`") as caught:
-        fast(torch.ones(1)), fast(torch.ones(1))
-    assert (len(caught), layer.bias.grad.item()) == (1, 2)
+    fast = gs.optimize(lambda x: (layer(x) + layer(x)).backward())
+    fast(torch.ones(1))
+    assert kernels_run_by(lambda: fast(torch.ones(1)))["addmm"] == 1
+    assert layer.bias.grad.item() == 4
 
 
-def test_the_cache_is_bounded_and_endless_tracing_stops():
-    fast = gs.optimize(lambda x: x.sin() + x.sin())
+def test_calls_that_never_repeat_get_few_programs():
+    fast, graphs = gs.optimize(lambda x, count: sum([x.sin() for _ in range(count)])), set()
     with pytest.warns(gs.FallbackWarning, match="changed so often"):
-        for size in range(1, 40):
-            assert_close(fast(torch.ones(size)), 2 * torch.ones(size).sin())
-    assert len(fast._gs_engine._variants) == 3
-    fast = gs.optimize(lambda x, scale: (x.sin() + x.sin()) * scale)
-    with pytest.warns(gs.FallbackWarning, match="changed so often"):
-        for scale in range(40):
-            assert_close(fast(torch.ones(1), scale), 2 * torch.ones(1).sin() * scale)
-    assert len(fast._gs_engine._variants) == MAX_VARIANTS
+        for count in range(2, 60):
+            assert_close(fast(torch.ones(1), count), count * torch.ones(1).sin(), 1e-5)
+            graphs.update(fast.gs_report.graphs)
+    assert len(graphs) < 20
+
+
+def test_a_number_that_changes_is_an_input():
+    fast, graphs = gs.optimize(lambda x, scale: ((x.sin() + x.sin()) * scale).clamp(max=scale / 2) - scale), set()
+    for scale in range(20):
+        assert_close(fast(torch.ones(1), scale), fast._gs_engine.fn(torch.ones(1), scale))
+        graphs.update(fast.gs_report.graphs)
+    assert len(graphs) == 2 and ran_a_graph(fast)
 
 
 def test_a_new_shape_is_traced_once_it_comes_back():
@@ -199,7 +202,7 @@ def test_rewrites_stack_and_can_be_traced():
     assert [key for key in stacked.state_dict() if "gs_edits" in key] == ["gs_edits.0.head.delta", "gs_edits.1.weight"]
 
 
-def test_an_outer_rewrite_guards_what_the_inner_one_reaches():
+def test_an_outer_rewrite_follows_what_the_inner_one_reaches():
     net, options, x = mlp(4, 4, 4), {"scale": 1}, torch.randn(2, 4)
     inner = gs.partial(lambda settings, x: net(x) * settings["scale"] + net(x), options)
     for outer in (gs.optimize(inner), gs.optimize(nn.Sequential(*gs.split(inner, x, at=net[1])))):
@@ -226,7 +229,7 @@ def _train_distributed(rank, store):
     for kind in ("optimize", "partial", "rewrite"):
         module, twin = pair(kind)
         assert_close(*(train(nn.parallel.DistributedDataParallel(model), seed=rank) for model in (module, twin)), 1e-5)
-        assert ran_a_graph(module)
+        assert ran_a_graph(module) == (kind != "rewrite") and module.gs_report.changed
     dist.destroy_process_group()
 
 
@@ -241,7 +244,7 @@ def test_while_a_shape_waits_the_report_says_so_and_keeps_the_last_graphs():
         fast(torch.ones(size))
     graphs, picture = fast.gs_report.graphs, gs.draw(fast).source
     assert_close(fast(torch.ones(4)), 2 * torch.ones(4).sin())
-    assert "until this shape has come back" in fast.gs_report.refused[0] and not fast.gs_report.changed
+    assert "have come back" in fast.gs_report.refused[0] and not fast.gs_report.changed
     assert graphs and fast.gs_report.graphs == graphs
     assert gs.draw(fast).source == picture
     assert not ran_a_graph(fast)

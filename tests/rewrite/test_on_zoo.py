@@ -16,7 +16,7 @@ from tests.on_zoo import (
     other_input,
 )
 from tests.oracle import assert_close, ran_a_graph, tensors_in
-from tests.zoo import build, every_case, random_state
+from tests.zoo import IN_PARTS, build, every_case, random_state
 
 
 def optimized(case, twin, name):
@@ -83,6 +83,5 @@ def test_a_rewrite_follows_its_twin_through_changes(name, rewrite):
         assert torch.equal(state, random_state())
         assert_close(*([list(c.model.buffers()), tensors_in((c.args, c.kwargs))] for c in (case, twin)), case.tolerance)
         assert_twins_agree(found, case, expected, twin)
-        if rewrite is not halved:
-            assert case.fn.gs_report.graphs
+        if rewrite in (optimized, bound) and name not in IN_PARTS:
             assert ran_a_graph(case.fn) or (event is other_batch_size and name.endswith("padded"))

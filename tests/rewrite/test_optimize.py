@@ -111,7 +111,7 @@ def unused_draw(x):
         (read_around_a_write, None),
         (other_grad_mode, None),
         (differentiated, "autograd.grad"),
-        (unused_draw, "random"),
+        (unused_draw, None),
         (lambda x: StraightThrough.apply(x) * StraightThrough.apply(x), "custom backward"),
     ],
 )

@@ -51,7 +51,7 @@ def test_edits_apply_where_no_graph_can_be_made():
     net, x = mlp(4, 4), torch.randn(4)
     edited = gs.rewrite(lambda x: net(torch.from_numpy(x.numpy())), gs.insert_after(net, torch.sin))
     assert_close(edited(x), net(x).sin())
-    assert "NumPy" in edited.gs_report.fallback
+    assert not edited.gs_report.graphs and "NumPy" in edited.gs_report.fallback
 
 
 def test_an_edit_in_a_checkpointed_block_is_recomputed_too_or_refused():
@@ -80,6 +80,7 @@ def test_extract_gives_values_as_they_were_and_runs_nothing_further():
     found = extractor(x)
     assert list(found) == ["block.first", "input_of('block.second')"]
     assert_same_at_every_order(found, [x], [net.block.first(x), net.block.first(x).relu()], [x], tolerance=1e-5)
+    assert_close(extractor(x), found)
     assert kernels_run_by(lambda: extractor(x))["addmm"] == 1
 
 

@@ -39,6 +39,10 @@ def test_each_feature_is_exact(feature, setting):
     falls_back = "subclass" in setting and feature in ("rerun", "partial rerun", "sweep")
     with mode():
         x, y = convert(torch.randn(3, 4)), convert(torch.randn(3, 4))
+        if "subclass" in setting and feature == "split":
+            with pytest.raises(gs.GraphSurgeonError, match=r"as_subclass\(torch.Tensor\)"):
+                FEATURES[feature](model, x, y)
+            return
         with pytest.warns(gs.FallbackWarning, match="a tensor subclass") if falls_back else contextlib.nullcontext():
             found = FEATURES[feature](model, x, y)
         tolerance = 2e-2 if setting == "autocast" else 1e-6

@@ -6,7 +6,7 @@
 from enum import IntEnum, auto
 
 from graphsurgeon._kernels.pipeline import Pipeline
-from graphsurgeon._rewrite.flow import DryFlow
+from graphsurgeon._rewrite.flow import Flow
 
 
 class TapeStage(IntEnum):
@@ -19,4 +19,4 @@ class TapeStage(IntEnum):
     NARROW = auto()  # Nodes compute only what is read, so their values no longer have the recorded shapes.
 
 
-PASSES = Pipeline[DryFlow](__name__)
+PASSES = Pipeline[Flow](__name__)

@@ -13,7 +13,7 @@ def fold_constants(flow: AnyFlow) -> AnyFlow:
         values = {slot: v for slot in node.outputs if (v := flow.values[slot]) is not None and not v.requires_grad}
         if (
             node.kind is OP
-            and not (node.draws or node.writes or flow.groups(node) or node.modes.region is not None)
+            and not (node.draws or node.writes or flow.groups(node))
             and all(flow.real[slot] in flow.constants for slot in node.inputs)
             and len(values) == len(node.outputs)
         ):

@@ -6,8 +6,8 @@ from graphsurgeon._rewrite.passes import PASSES, TapeStage
 
 @PASSES.add(TapeStage.DROP)
 def drop_dead(flow: AnyFlow) -> AnyFlow:
-    """Writes and random draws stay even if their results are unused."""
-    wanted = [*flow.outputs, *flow.assigned, *(slot for claim in flow.claims for slot in (claim.slot, claim.first))]
+    """Writes to older memory, and random draws, stay even if their results are unused."""
+    wanted = [*flow.outputs, *(slot for claim in flow.claims for slot in (claim.slot, claim.first))]
     roots = flow.sources(wanted, len(flow.tape.nodes)) | {node.index for node in flow.nodes if flow.has_effects(node)}
     live, flow = flow.with_ancestors(roots), flow.fork()
     for node in flow.nodes:

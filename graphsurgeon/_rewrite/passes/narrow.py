@@ -1,5 +1,6 @@
 """The pass that pushes indexing back through the graph, so that a linear layer computes only what is read of it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ class _Narrowing:
         self._boxes: dict[int, Region] = {}  # By slot, where the emitted tensor holds only this box.
         self._reads: dict[Node, dict[int, Region]] = {}  # By the position of the input.
         self._narrowed: set[Node] = set()
-        demands = {self._slot(slot): self._whole(slot) for slot in (*flow.outputs, *flow.assigned)}
+        demands = {self._slot(slot): self._whole(slot) for slot in flow.outputs}
         for node in reversed(nodes):
             reads = None
             if self._is_eligible(node, demands):
@@ -99,7 +100,8 @@ class _Narrowing:
                     self._boxes[slot] = demands[slot]
                 if is_smaller and node.name == "linear":
                     sizes = f"{self._sizes(slot, demands[slot])} of {self._shape(slot)}"
-                    flow.drop(node, f"narrowed {flow.name(node)} to the {sizes} elements that are read")
+                    share = math.prod(self._sizes(slot, demands[slot])) / math.prod(self._shape(slot))
+                    flow.drop(node, f"narrowed {flow.name(node)} to the {sizes} elements that are read", 1 - share)
 
     def _slot(self, slot: int) -> int:
         return self._flow.real[slot]
@@ -124,7 +126,7 @@ class _Narrowing:
             return False
         values = [flow.values[slot] for slot in (*node.inputs, *node.outputs)]
         return (
-            not (flow.has_effects(node) or flow.groups(node) or node.modes.region is not None)
+            not (flow.has_effects(node) or flow.groups(node))
             and (node.modes.grad, node.modes.inference) == (modes.grad, modes.inference)
             and flow.varying.isdisjoint(map(flow.real.__getitem__, node.inputs))
             and all(v is not None and v.layout is torch.strided and not v.is_nested and v.numel() for v in values)

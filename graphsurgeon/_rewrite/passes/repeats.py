@@ -132,8 +132,6 @@ class _Repeats:
             return "it updates state"
         if node.kind is FUNCTION:
             return "a custom backward need not be linear in its gradient"
-        if node.modes.region is not None:
-            return "it is checkpointed"
         if any(flow.tape.aliases.overwritten(slot, flow.tape.producers[slot]) for slot in outputs):
             return "its value is written later"
         if self._differentiated.intersection(outputs):

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit, Kernels
 from graphsurgeon._kernels.numbering import Numbering
 from graphsurgeon._replay.playback import Playback
@@ -24,7 +23,7 @@ def splice_claims(flow: AnyFlow) -> AnyFlow:
     """The first of each set of repeats records its kernels, and the others play them back."""
     repeats, flow = find_repeats(flow), flow.fork()
     firsts, recorded = set(repeats.values()), {}
-    given = {flow.storages[slot] for slot in (*flow.outputs, *flow.assigned)}
+    given = {flow.storages[slot] for slot in flow.outputs}
     unsafe = [n for n in (*repeats, *firsts) if any(s in flow.group_of or flow.storages[s] in given for s in n.outputs)]
     copied = {repeats.get(node, node) for node in unsafe}
     nodes, flow.nodes = flow.nodes, []
@@ -82,7 +81,7 @@ def find_repeats(flow: Flow) -> dict[Node, Node]:
             of_slot.update((slot, number((own, "output", i))) for i, slot in enumerate(node.outputs))
             for group in flow.tape.aliases.written_by.get(node.index, ()):
                 contents[group] = own
-            if node.index in present and node.outputs and not node.writes and node.modes.region is None:
+            if node.index in present and node.outputs and not node.writes:
                 first = seen.setdefault(own, present[node.index])
                 if first.index != node.index and not flow.is_free(node):
                     repeats[present[node.index]] = first
@@ -115,10 +114,6 @@ def check_claims(flow: AnyFlow) -> AnyFlow:
     flow, slots = flow.fork(), []
     for claim in flow.claims:
         for node, slot in ((claim.target.node, claim.slot), (claim.first_target.node, claim.first)):
-            if node.modes.region is not None:
-                raise GraphSurgeonError(
-                    f"`assume_equal` cannot check a value in the checkpointed block at {node.source}."
-                )
             slots.append(flow.new_slot(slot) if slot in flow.group_of else slot)
             if slot in flow.group_of:  # It may be written before the check.
                 flow.nodes.append(Helper(node, tracked_copy, [slot]).giving(slots[-1]))
@@ -126,6 +121,5 @@ def check_claims(flow: AnyFlow) -> AnyFlow:
         last = max((claim.target.node for claim in flow.claims), key=lambda node: node.index)
         checks = [claim.check for claim in flow.claims]
         flow.nodes.append(Helper(last, named("assume_equal", lambda *tensors: Unverified(checks, tensors)()), slots))
-        flow.fragile.add(last.index)
     flow.nodes.sort(key=lambda node: node.index)
     return flow

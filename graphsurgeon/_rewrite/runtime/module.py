@@ -14,10 +14,9 @@ from graphsurgeon import _torch
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._rewrite.runtime import forwards
-from graphsurgeon._rewrite.runtime.engine import Engine
+from graphsurgeon._rewrite.runtime.engine import Engine, RewriteReport
 from graphsurgeon._rewrite.runtime.forwards import signature_of
 from graphsurgeon._rewrite.runtime.repeats import drop_repeats, forgive_repeats
-from graphsurgeon._rewrite.runtime.variant import RewriteReport
 from graphsurgeon._tape.names import EDITS, reachable
 
 _OWN = (EDITS, "__class__", _torch.COMPILED_CALL)
@@ -131,13 +130,10 @@ class Rewritten(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Tree:
         if not torch.compiler.is_compiling():
             return _call(self, args, kwargs)
-        if not (torch.compiler.is_dynamo_compiling() or self._gs_engine.needs_graph):  # An export may have open sizes.
-            args, kwargs, _ = self._gs_engine.arguments(args, kwargs)
-            return self._gs_engine.plain(*args, **kwargs)
-        found = torch.compiler.disable(_graph_for)(self, args, kwargs)
-        if found is None:
-            return torch.compiler.disable(_call)(self, args, kwargs)
-        return found[0](*found[1])
+        engine, is_dynamo = self._gs_engine, torch.compiler.is_dynamo_compiling()
+        if engine.yields_to_dynamo if is_dynamo else not engine.changes_graph:  # An export may have open sizes.
+            return engine.plain(*args, **kwargs)
+        return torch.compiler.disable(_call)(self, args, kwargs)
 
     @property
     def gs_report(self) -> RewriteReport:
@@ -304,11 +300,6 @@ def _class_like(original: type) -> type[Rewritten]:
 
 def _wraps(module: object, original: nn.Module) -> bool:
     return isinstance(module, Rewritten) and vars(module).get("_gs_original") is original
-
-
-def _graph_for(module: Rewritten, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    module._keep_children_alike()
-    return module._gs_engine.graph_for(args, kwargs)
 
 
 def _call(module: Rewritten, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:

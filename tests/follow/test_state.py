@@ -1,11 +1,8 @@
 """Warm rewritten modules beside eager PyTorch, while Python state changes."""
 
-import dis
-import gc
-import os
 import random
 import threading
-import types
+import warnings
 
 import numpy as np
 import pytest
@@ -14,15 +11,12 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import graphsurgeon as gs
-from graphsurgeon._capture.builder import Escaped
-from graphsurgeon._guards import code, observer
-from graphsurgeon._guards.reach import StateFinder
-from tests.guards.programs import REWRITES, generated, outcome
-from tests.oracle import assert_close, kernels_run_by
+from tests.follow.programs import REWRITES, generated, load, outcome
+from tests.oracle import assert_close
 from tests.searches import share_of
 
 # Each has what sets the state up, what forward multiplies by, and what changes between calls.
-GUARDED = {
+SETTINGS = {
     "slots": ("class S:\n    __slots__ = ('v',)\nnet.s = S()\nnet.s.v = 1", "self.s.v", "net.s.v = k"),
     "class defaults": ("class S:\n    v = 1\nnet.s = S()", "self.s.v", "net.s.v = k"),
     "empty namespace": ("ns = types.SimpleNamespace()", "getattr(ns, 'v', 1)", "ns.v = k"),
@@ -119,7 +113,7 @@ GUARDED = {
         "s.v = k",
     ),
 }
-UNGUARDABLE = {
+ACTIONS = {
     "NumPy generator": ("net.r = np.random.default_rng(0)", "self.r.random()"),
     "NumPy's global generator": ("np.random.seed(0)", "np.random.beta(1, 1)"),
     "Python generator": ("r = random.Random(0)", "r.random()"),
@@ -137,7 +131,7 @@ UNGUARDABLE = {
     "imported seed": ("", "(manual_seed(1), torch.rand(3))[1]"),
     "huge list": ("net.v = [1] * 60_000", "self.v[-1]", "net.v[-1] = k"),
 }
-SKIPS_PYTHON = ("optimize", "compile", "partial")
+SAVES = ("optimize", "compile", "partial")
 
 
 @pytest.fixture(autouse=True)
@@ -147,16 +141,9 @@ def _ambient(monkeypatch):
 
 
 @pytest.mark.parametrize("rewrite", REWRITES)
-@pytest.mark.parametrize("name", GUARDED)
-def test_state_that_guards_follow(name, rewrite, tmp_path):
-    assert outcome(tmp_path, rewrite, *GUARDED[name]) == ("saved" if rewrite in SKIPS_PYTHON else "same")
-
-
-@pytest.mark.parametrize("rewrite", REWRITES)
-@pytest.mark.parametrize("name", UNGUARDABLE)
-def test_state_that_no_guard_can_follow(name, rewrite, tmp_path):
-    expected = {"optimize": "warned", "partial": "warned", "pass": "refused", "split": "refused"}.get(rewrite, "same")
-    assert outcome(tmp_path, rewrite, *UNGUARDABLE[name]) == expected
+@pytest.mark.parametrize("name", SETTINGS | ACTIONS)
+def test_python_behaves_as_in_eager(name, rewrite, tmp_path):
+    assert outcome(tmp_path, rewrite, *(SETTINGS | ACTIONS)[name]) == ("saved" if rewrite in SAVES else "same")
 
 
 @pytest.mark.search
@@ -164,89 +151,16 @@ def test_state_that_no_guard_can_follow(name, rewrite, tmp_path):
 def test_generated_state(seed, tmp_path):
     chooser = random.Random(seed)
     rewrite, program = chooser.choice(list(REWRITES)), generated(chooser)
-    assert outcome(tmp_path, rewrite, *program) == ("saved" if rewrite in SKIPS_PYTHON else "same"), program
+    assert outcome(tmp_path, rewrite, *program) == ("saved" if rewrite in SAVES else "same"), program
 
 
-@pytest.mark.parametrize("name", ["global in __init__", "function attribute", "slots", "name in a variable"])
-def test_unknown_opcodes_leave_nothing_unguarded(name, tmp_path, monkeypatch):
-    def renamed(function):
-        steps = dis.get_instructions(function)
-        if not function.co_filename.startswith(str(tmp_path)):
-            return steps
-        return [types.SimpleNamespace(opname="NEW", opcode=-1, arg=step.arg, argval=None) for step in steps]
-
-    monkeypatch.setattr(code, "dis", types.SimpleNamespace(get_instructions=renamed, hasname=dis.hasname))
-    code.mentions_of.cache_clear()
-    try:
-        assert outcome(tmp_path, "optimize", *GUARDED[name]) == "saved"
-    finally:
-        code.mentions_of.cache_clear()
-
-
-@pytest.mark.parametrize("error", [ValueError, Escaped])
-def test_guards_that_fail_at_any_function_leave_no_patch_on(error, monkeypatch):
-    """The guards run inside a profiler hook, so what they raise can land in any `__exit__`."""
-    model, x, enter = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.ones(2), StateFinder.enter
-    edited, call = gs.rewrite(model, gs.replace("1", torch.tanh)), nn.Module._call_impl
-    expected, failed = edited(x), []
-
-    def fail_somewhere_new(self, function, namespace):
-        if function not in failed:
-            failed.append(function)
-            raise error("no such opcode")
-        enter(self, function, namespace)
-
-    monkeypatch.setattr(StateFinder, "enter", fail_somewhere_new)
-    kept = []  # A notebook keeps the traceback, and the frames in it.
-    while True:
-        try:
-            front, back = gs.split(edited, x, at="0")
-            break
-        except gs.GraphSurgeonError as refusal:
-            assert "no such opcode" in str(refusal)
-            kept.append(refusal)
-        assert nn.Module._call_impl is call and gc.isenabled()
-        assert_close([edited(x), model(x)], [expected, model[0](x).relu()])
-    assert len(kept) == len(failed) > 3
-    assert_close(back(front(x)), expected)
-
-
-@pytest.fixture
-def unseen(monkeypatch):
-    """State that the guards miss: the native functions of `os` pass for pure."""
-    monkeypatch.setattr(observer, "_PURE", observer._PURE | {"posix", "nt", "os"})
-
-
-def test_a_second_recording_has_to_agree(unseen):
-    fast = gs.optimize(lambda x: (x.sin() + x.sin()) * os.urandom(6).__hash__())
-    with pytest.warns(gs.FallbackWarning, match=r"test_state.py:\d+ does not do the same in two recordings"):
-        assert fast(torch.ones(1)) != fast(torch.ones(1))
-
-
-def test_a_recording_is_checked_again_at_growing_intervals(unseen, tmp_path):
-    folder, x = str(tmp_path), torch.ones(1)
-    fast = gs.optimize(lambda x: (x.sin() + x.sin()) * len(os.listdir(folder)))
-    extra = [call for call in range(300) if kernels_run_by(lambda: fast(x))["sin"] > 1]
-    assert extra == [0, 64, 128, 256]
-    (tmp_path / "new").touch()
-    with pytest.warns(gs.FallbackWarning, match="Up to 256 earlier results may be stale"):
-        results = [fast(x) for _ in range(300)]
-    assert_close(results[-1], 2 * x.sin())
-
-
-def test_a_counter_stops_the_tracing_early():
-    layer = nn.Tanh()
-    layer.calls = 0
-
-    def counted(x):
-        layer.calls += 1
-        return layer(x) + layer(x)
-
-    fast = gs.optimize(counted)
-    with pytest.warns(gs.FallbackWarning, match=r"`Tanh\.calls` changed so often"):
-        for _ in range(6):
-            fast(torch.ones(1))
-    assert layer.calls == 6
+@pytest.mark.parametrize("rewrite", [name for name in REWRITES if name != "split"])
+def test_each_call_runs_the_code_once(rewrite, tmp_path):
+    program, x = load(tmp_path, "calls = itertools.count()", "next(calls) * 0 + 1", "pass"), torch.ones(2, 3)
+    fn = REWRITES[rewrite](program.net, x)
+    for _ in range(6):
+        fn(x, x + 1)
+    assert next(program.calls) == 6
 
 
 def test_counting_flops_costs_no_new_trace():
@@ -260,7 +174,7 @@ def test_counting_flops_costs_no_new_trace():
 
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("rewrite", [gs.optimize, gs.compile, lambda fn: gs.rewrite(fn, gs.extract("output"))])
-def test_a_dry_run_inside_another_leaves_no_draw_behind(rewrite, threads, monkeypatch):
+def test_a_rewrite_inside_another_leaves_no_draw_behind(rewrite, threads, monkeypatch):
     monkeypatch.setattr(threading, "active_count", lambda: threads)
     model, x = nn.Sequential(nn.Dropout(), nn.ReLU()), torch.ones(99)
     torch.manual_seed(0)
@@ -285,7 +199,8 @@ def test_another_threads_generator_is_never_rewound(rewrite, draw):
     fast, idle = rewrite(lambda x: torch.cos(nn.functional.dropout(x)) + x.exp() + x.exp()), threading.Event()
     (other := threading.Thread(target=idle.wait)).start()
     try:
-        with Meanwhile():
+        with Meanwhile(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*under the function mode `Meanwhile`", gs.FallbackWarning)
             fast(torch.ones(3))
     finally:
         idle.set(), other.join()

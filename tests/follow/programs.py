@@ -4,7 +4,6 @@ import importlib.util
 import itertools
 import sys
 import textwrap
-import warnings
 
 import torch
 
@@ -64,22 +63,19 @@ def _calls(program, fn, x, y):
 
 
 def outcome(folder, rewrite, setup, read, change="pass"):
-    """Asserts eager's results. Gives "warned" or "refused", or else whether work was "saved" at the end."""
+    """Asserts eager's results. Gives whether work was "saved" at the end."""
     x, y = torch.randn(2, 2, 3, generator=torch.Generator().manual_seed(1))
-    twin = load(folder, setup, read, change)
-    expected = _calls(twin, twin.net, x, y)
-    program = load(folder, setup, read, change)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", gs.FallbackWarning)
-        try:
-            fn = REWRITES[rewrite](program.net, x)
-            found = _calls(program, fn, x, y)
-        except gs.GraphSurgeonError as error:
-            assert rewrite in ("pass", "split") and "needs a graph" in str(error)
-            return "refused"
-        assert_close(found, expected, 1e-5)
-        is_saved = kernels_run_by(lambda: fn(x, y))["addmm"] < 3
-    return "warned" if any(w.category is gs.FallbackWarning for w in caught) else "saved" if is_saved else "same"
+    found = []
+    for is_rewritten in (False, True):
+        program = load(folder, setup, read, change)
+        fn = REWRITES[rewrite](program.net, x) if is_rewritten else program.net
+        if rewrite == "split":  # It calls the model to find the cut, so that both start afresh from here.
+            fn(x, y)
+            torch.manual_seed(0)
+            exec(textwrap.dedent(setup), vars(program))
+        found.append(_calls(program, fn, x, y))
+    assert_close(*found, 1e-5)
+    return "saved" if kernels_run_by(lambda: fn(x, y))["addmm"] < 3 else "same"
 
 
 # Where a value lives: what makes the place, and the expression for it.

@@ -4,14 +4,14 @@ import builtins
 import dis
 import inspect
 import types
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
 from graphsurgeon._base import tree
-from graphsurgeon._guards.state import MISSING, Spot, peek
-from graphsurgeon._tape.tape import Node
+from graphsurgeon._base.patching import unpatched
 
 _PURE_PACKAGES = frozenset("torch math operator _operator functools _functools itertools typing".split())
 _IMPURE_BUILTINS = frozenset("print open input breakpoint eval exec setattr delattr globals vars __import__".split())
@@ -20,22 +20,38 @@ _IMPURE_NAMES = frozenset(
     "numpy tolist data_ptr untyped_storage storage backward grad_fn next_functions register_hook distributed cuda "
     "manual_seed seed set_rng_state fork_rng save load backends".split()
 )
-Settings = list[tuple[Spot, Any]]
+_MISSING = object()
+Settings = list[tuple[tuple[Any, Any], Any]]  # A dict or class and a key, or a closure's cell, with what it holds.
+_read: weakref.WeakKeyDictionary[type, Settings | str] = weakref.WeakKeyDictionary()
 
 
 class Impure(Exception):
     """Its message says what the Function does besides running kernels."""
 
 
-def settings_of(node: Node) -> Settings:
-    """The plain values that its code reads from outside, as they are now. Backward has to find the same."""
-    for argument in (*node.args, *node.kwargs.values()):
-        for _, part in tree.walk(argument):
-            if type(part) is not tree.Ref and not _is_plain(part):
-                raise Impure(f"takes a {type(part).__name__}")
-    reader = _BackwardReader()
-    reader.read_class(node.func.__self__, ())
-    return reader.settings
+def settings_of(function: type) -> Settings:
+    """The plain values that its code reads from outside, as they are now. Whenever it runs, it has to find the same."""
+    known = _read.get(function)
+    if known is None or (not isinstance(known, str) and have_changed(known)):
+        reader = _BackwardReader()
+        try:
+            reader.read_class(function, ())
+            known = reader.settings
+        except Impure as reason:
+            known = str(reason)
+        _read[function] = known
+    if isinstance(known, str):
+        raise Impure(known)
+    return known
+
+
+def peek(owner: Any, key: Any) -> Any:
+    if type(owner) is types.CellType:
+        try:
+            return owner.cell_contents
+        except ValueError:
+            return _MISSING
+    return (owner if type(owner) is dict else unpatched(owner, dict(vars(owner)))).get(key, _MISSING)
 
 
 def have_changed(settings: Settings) -> bool:
@@ -97,7 +113,7 @@ class _BackwardReader:
         loaded = None
         for instruction in dis.get_instructions(code):
             kind, name = instruction.opname, instruction.argval
-            if kind == "LOAD_GLOBAL" and peek(function.__globals__, name) is not MISSING:
+            if kind == "LOAD_GLOBAL" and peek(function.__globals__, name) is not _MISSING:
                 self._read_spot(function.__globals__, name, name, names)
             elif kind == "LOAD_GLOBAL" and (name in _IMPURE_BUILTINS or not hasattr(builtins, name)):
                 raise Impure(f"uses `{name}`")
