@@ -3,17 +3,20 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from graphsurgeon._base.tables import scaled
 from graphsurgeon._compile.watcher import Phase
 from graphsurgeon._errors import Source
 from graphsurgeon._forward.history import CHEAPER
-from graphsurgeon._kernels.graph import CHECK, SUM, Step
+from graphsurgeon._kernels.graph import CHECK, SUM, KernelGraph, Step
+from graphsurgeon._kernels.passes.sums import expand_sums
+from graphsurgeon._tape.tape import Node
 
 # A rough machine, which only has to tell a saving from none: seconds for a launch, a byte and a FLOP.
 _LAUNCH, _BYTE, _FLOP = 2e-6, 1e-10, 1e-11
-_AUTOGRAD = 2e-6  # What eager PyTorch spends on a kernel's history.
-_WORTH_IT = 0.001
+_AUTOGRAD = 4e-6  # What eager PyTorch spends on a kernel's history.
+_FEWER_FLOPS, _QUICKER = 0.01, 0.05  # The least shares that are worth compiling for.
 
 REPEATS = "merged {count} of the {phase} at {source} into earlier equal ones"
 DEAD = "removed {count} of the {phase} at {source}: nothing uses them"
@@ -85,35 +88,48 @@ class Account:
 
     def replace(self, eager: Sequence[Step], carried: Sequence[Source], terms: int) -> None:
         """These were not eager's steps, but those that carry the derivatives at some lines forward, in `terms`."""
-        self._works.clear()
         self.before, self.eager, self.carried = eager, total(self._by_line(eager).values()), set(carried)
         self.lines = [
             *(f"carried {_count(n, 'inner gradient')} at {at} in forward mode" for at, n in Counter(carried).items()),
             f"with {_count(terms, 'term')} beside the value, the step takes {self.compiled}, not {self.eager}",
         ]
 
-    def stay_reverse(self, reasons: dict[Source, str]) -> None:
+    def stay_reverse(self, reasons: dict[Node, str]) -> None:
         """One line for each reason, unless that is only the price."""
-        places = defaultdict(list)
-        for source, reason in reasons.items():
-            places[reason].append(str(source))
+        places: dict[str, dict[str, None]] = defaultdict(dict)
+        for node, reason in reasons.items():
+            places[reason][str(node.source)] = None
         places.pop(CHEAPER, None)
         self.refused += [f"keeps the gradient at {', '.join(at)} in reverse mode: {why}" for why, at in places.items()]
 
-    def pays(self, overhead: float = 0) -> bool:
-        """`overhead` is the seconds that each call spends beside its kernels."""
-        before, after = self.eager, self.compiled
-        if overhead:
-            return after.seconds + overhead < before.seconds + _AUTOGRAD * before.kernels
-        return after.flops < before.flops or after.seconds < (1 - _WORTH_IT) * before.seconds
+    @cached_property
+    def prices(self) -> tuple[float, float]:
+        """The seconds of eager's kernels and of the finished step's. Sums count here, since products absorb some."""
+        return self._price(self.before), self._price(expand_sums(KernelGraph(list(self.after))).steps)
+
+    @property
+    def saves(self) -> float:
+        return self.prices[0] - self.prices[1] + _AUTOGRAD * self.eager.kernels
+
+    def pays(self) -> bool:
+        """A saving within the error of the prices, as in a GAN's gradient penalty, may turn out a loss."""
+        eager, compiled = self.prices
+        return self.compiled.flops < (1 - _FEWER_FLOPS) * self.eager.flops or compiled < (1 - _QUICKER) * eager
+
+    def _price(self, steps: Sequence[Step]) -> float:
+        sums = [(len(step.inputs) - 1, step.out) for step in steps if step.name == SUM]
+        adding = sum([count * (_LAUNCH + 3 * int(out.size) * out.dtype.itemsize * _BYTE) for count, out in sums])
+        return adding + sum([self._work(step).seconds for step in steps])
+
+    def _work(self, step: Step) -> Work:
+        key = step.name, *step.outputs
+        return self._works.get(key) or self._works.setdefault(key, work_of(step))
 
     def _by_line(self, steps: Sequence[Step]) -> dict[tuple[Source, Phase], Work]:
         found: dict[tuple[Source, Phase], Work] = defaultdict(Work)
         for step in steps:
             if step.origin is not None:
-                key = step.name, *step.outputs
-                work = self._works.get(key) or self._works.setdefault(key, work_of(step))
-                found[step.origin.node.source, step.origin.phase].add(work)
+                found[step.origin.node.source, step.origin.phase].add(self._work(step))
         return found
 
 

@@ -33,7 +33,6 @@ from graphsurgeon._tape.fx_runtime import named
 from graphsurgeon._tape.grammar import Site
 
 _WORTH_NARROWING = 0.2  # Of the step's time. Its program then holds for these sizes alone.
-_AUTOGRAD = 4e-6  # The seconds that eager PyTorch spends on a kernel's history.
 
 
 def compile(
@@ -122,7 +121,7 @@ class _Compile(Assuming):
         captures = Captures(halves.forward, given, results, self._pools, report.refused) if self._cuda_graphs else None
         runner = Fused if self._fuse else Runner
         step = TrainingStep(script, halves, tracked, settings, checks, runner, captures, report)
-        saves = flow.saves + account.eager.seconds - account.compiled.seconds + _AUTOGRAD * account.eager.kernels
+        saves = flow.saves + account.saves
         return _Compiled(step, report, float("inf") if is_asked_for else saves, parents=_parents(halves, held))
 
     def run(self, program: Program, stretch: Stretch, ending: Ending, **options: Any) -> list[Tensor] | None:

@@ -19,7 +19,9 @@ from graphsurgeon._forward.survey import Around, Survey
 from graphsurgeon._kernels.graph import KernelGraph, Step, Value
 from graphsurgeon._tape.tape import GRAD
 
-_CLEAR_WIN = 0.6  # Of eager's price. Below it, reverse mode is not worth the time of its passes.
+# Forward mode's share of the passes through the network, and of eager's price. Below it in both, reverse mode cannot
+# catch up, and the time to merge its kernels is saved.
+_CLEAR_WIN = 0.8
 
 
 def cheaper_mode(
@@ -37,14 +39,15 @@ def cheaper_mode(
             halves = Halves(recorded(forward, pattern=eager.pattern))
             account = halves.account
             account.replace([*eager.forward.steps, *eager.backward.steps], [n.source for n in plan.carried], plan.terms)
-            price = account.compiled.seconds
-            if price < _CLEAR_WIN * account.eager.seconds or price < reverse().account.compiled.seconds:
-                account.stay_reverse({node.source: why for node, why in plan.reverse.items()})
+            before, price = account.prices
+            is_clear = max((1 + plan.terms) / (1 + plan.limit), price / before) < _CLEAR_WIN
+            if is_clear or price < reverse().account.prices[1]:
+                account.stay_reverse(plan.reverse)
                 return forward, halves
     except (StaysReverse, Declined) as reason:
         cause = reason.__cause__ if isinstance(reason.__cause__, StaysReverse) else reason
         plan.reverse.update(dict.fromkeys(plan.carried, str(cause)))
-    reverse().account.stay_reverse({node.source: why for node, why in plan.reverse.items()})
+    reverse().account.stay_reverse(plan.reverse)
     return script, reverse()
 
 
@@ -52,7 +55,7 @@ def _surveyed(script: Script, recorded: Callable[[Script], Joint]) -> tuple[Join
     survey = Survey()
     eager = recorded(_Through(script, lambda: survey))
     with _torch.without_modes():
-        return eager, plan_of(survey, script.tape, script.real, script.outputs)
+        return eager, plan_of(survey, script)
 
 
 class _Through(Script):

@@ -28,6 +28,7 @@ class Script:
 
     def __init__(self, flow: Flow, claims: Sequence[Claim]) -> None:
         self.tape, self.claims, self.real = flow.tape, claims, flow.real
+        self.storages, self.group_of = flow.storages, flow.group_of
         self.outputs = list(flow.outputs)
         used = {slot for node in flow.tape.nodes[1:] for slot in node.inputs}
         self.externals = [slot for slot in flow.tape.externals if slot in used]

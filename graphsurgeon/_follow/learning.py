@@ -74,6 +74,8 @@ class Trial(Audit):
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Tree:
         facts, tags, kwargs = FACTS.of(op), getattr(op, "tags", ()), kwargs or {}
+        if getattr(op, "namespace", None) == "prims" and all([t.is_meta for t in tensors_in(args)] or [False]):
+            return facts.call(*args, **kwargs)  # PyTorch works out the shape of a gradient that is all zeros.
         if getattr(op, "namespace", None) != "aten":
             raise Refused("is a custom op")
         given = tensors_in([*args, *kwargs.values()])

@@ -43,7 +43,7 @@ class Carrier:
         plan, history = self._plan, self.history
         history.node = node
         for position, tensor in enumerate(tensors):
-            if (place := (node.index, position)) in plan.places:
+            if (place := (node, position)) in plan.places:
                 value = self._values[place] = history.value_of(tensor)
                 self._roots.update({value: plan.roots[place]} if place in plan.roots else {})
         if node not in plan.skipped:

@@ -3,9 +3,10 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import Protocol
 
 from graphsurgeon._base import tree
 from graphsurgeon._forward.history import CHEAPER, GRADIENT, StaysReverse, in_order
@@ -14,7 +15,8 @@ from graphsurgeon._forward.samples import Derived, Dims, Samples, moved
 from graphsurgeon._forward.sums import Base, Entry, Place, Sum, added, per_sample, through
 from graphsurgeon._forward.survey import Survey
 from graphsurgeon._kernels.graph import Value
-from graphsurgeon._tape.tape import GRAD, OP, Node, Tape
+from graphsurgeon._tape.aliases import Group
+from graphsurgeon._tape.tape import GRAD, OP, Node
 
 _MAX_FEATURES = 1024  # Of a sample. Beyond it, not even the formulas are worth their time.
 _LAYER_NORM = (
@@ -38,11 +40,19 @@ class Plan:
     limit: int = 0  # With more operators than this, reverse mode is cheaper.
 
 
-def plan_of(survey: Survey, tape: Tape, real: Sequence[int], outputs: Sequence[int]) -> Plan:
-    """`real` has the first name of each slot, and `outputs` are the slots that the script gives out."""
+class Slots(Protocol):
+    """What a script knows of its slots, as a `Flow` does."""
+
+    real: list[int]
+    storages: list[int]
+    group_of: dict[int, Group]
+    outputs: list[int]
+
+
+def plan_of(survey: Survey, slots: Slots) -> Plan:
     reverse: dict[Node, str] = {}
     while True:
-        planner = _Planner(survey, tape, real, outputs, reverse)
+        planner = _Planner(survey, slots, reverse)
         if not (refused := planner.refused()):
             return planner.plan
         reverse = planner.plan.reverse | refused
@@ -51,21 +61,18 @@ def plan_of(survey: Survey, tape: Tape, real: Sequence[int], outputs: Sequence[i
 class _Planner:
     """Carries every gradient that it can but those of `reverse`, and then looks at what that would take."""
 
-    def __init__(
-        self, survey: Survey, tape: Tape, real: Sequence[int], outputs: Sequence[int], reverse: dict[Node, str]
-    ) -> None:
-        self._survey, self._tape, self._real, self._outputs = survey, tape, real, set(outputs)
-        self.plan = Plan(reverse=dict(reverse))
+    def __init__(self, survey: Survey, slots: Slots, reverse: dict[Node, str]) -> None:
+        self._survey, self._slots, self.plan = survey, slots, Plan(reverse=dict(reverse))
         self._places: dict[Value, Place] = {}
-        self._slots: dict[Place, int] = {}
         self._last_reader: dict[int, float] = {}
+        self._makers: dict[int, int] = {}
         for node, inputs in survey.inputs.items():
+            self._makers.update(dict.fromkeys(node.outputs, node.index))
             for position, value in enumerate(inputs):
-                self._places.setdefault(value, (node.index, position))
-                self._slots[node.index, position] = slot = real[node.inputs[position]]
-                self._last_reader[slot] = node.index
-        self._last_reader.update(dict.fromkeys(outputs, math.inf))
-        self._given_out = Counter(tape.storages[slot] for slot in self._outputs)
+                self._places.setdefault(value, (node, position))
+                self._last_reader[self._slot_at((node, position))] = node.index
+        self._last_reader.update(dict.fromkeys(slots.outputs, math.inf))
+        self._given_out = Counter(slots.storages[slot] for slot in set(slots.outputs))
         self._gradients = [node for node in survey.inputs if node.kind is GRAD]
         self._wrt = {value for node in self._gradients for value in self._argument(node, node.args[1])}
         self._samples: dict[Value, Samples] = {}
@@ -73,6 +80,7 @@ class _Planner:
         self._memo: dict[Hashable, Dims | None] = {}
         self._sums: dict[Value, Sum] = {}  # Those that readers may take as formulas.
         self._made: dict[Node, list[Sum]] = {}
+        self._passes: dict[Node, Hashable] = {}  # Equal for the gradients that one backward pass would give.
         self._directions = 0
         for node in survey.inputs:
             if node.kind is GRAD and node not in reverse:
@@ -83,6 +91,9 @@ class _Planner:
             elif node.kind is OP and not self._sums.keys().isdisjoint(survey.inputs[node]):
                 self._put_off(node)
         self._find_skipped()
+
+    def _slot_at(self, place: Place) -> int:
+        return self._slots.real[place[0].inputs[place[1]]]
 
     def _argument(self, node: Node, template: tree.Template) -> list[Value]:
         return [self._survey.inputs[node][ref] for ref in tree.refs(template)]
@@ -114,6 +125,7 @@ class _Planner:
             sources = {value: dims for part, dims in reached for value in part[:2] if value is not None}
             self._derived[result] = samples.dims, sources
         self.plan.carried.append(node)
+        self._passes[node] = tuple(parts)
         self._note(node, made)
 
     def _note(self, node: Node, made: list[Sum]) -> None:
@@ -173,27 +185,27 @@ class _Planner:
 
     def _may_skip(self, node: Node) -> bool:
         """A sum that is formed has memory of its own, so nobody may be able to tell that eager's is shared."""
-        storages, group_of = self._tape.storages, self._tape.aliases.group_of
+        storages, group_of = self._slots.storages, self._slots.group_of
         if node.writes:  # As in `total += u_xx`, after which nothing reads the old `total`.
             group = group_of.get(node.writes[0])
             return (
                 group is not None
                 and list(node.writes) == [node.inputs[0]]
                 and not group.externals
-                and all([self._is_done(self._real[slot], node) for slot in group.slots])
+                and all([self._is_done(self._slots.real[slot], node) for slot in group.slots])
             )
         viewed = {storages[slot] for slot in node.inputs}
         views = [slot for slot in node.outputs if storages[slot] in viewed]
         return not any([slot in group_of or self._given_out[storages[slot]] > 1 for slot in views])
 
     def _is_done(self, slot: int, node: Node) -> bool:
-        producer = self._tape.producers[slot]
-        return producer >= node.index or (producer > 0 and self._last_reader.get(slot, 0) <= node.index)
+        maker = self._makers.get(slot, -1)
+        return maker >= node.index or (maker >= 0 and self._last_reader.get(slot, 0) <= node.index)
 
     def _find_skipped(self) -> None:
-        plan, live, tape = self.plan, set(self._outputs), self._tape
+        plan, slots, live = self.plan, self._slots, set(self._slots.outputs)
         plan.places.update(plan.roots)
-        live.update(self._slots[place] for place in plan.roots)
+        live.update(self._slot_at(place) for place in plan.roots)
         for node in reversed(self._survey.inputs):
             if node in self._made:
                 sums = [
@@ -202,15 +214,13 @@ class _Planner:
                 plan.skipped[node] = sums
                 named = {place for each in sums if each is not None for place in _places_in(each)}
                 plan.places.update(named)
-                live.update(self._slots[place] for place in named)
-                if any(
-                    [slot in tape.aliases.group_of or self._given_out[tape.storages[slot]] for slot in node.outputs]
-                ):
+                live.update(self._slot_at(place) for place in named)
+                if any([slot in slots.group_of or self._given_out[slots.storages[slot]] for slot in node.outputs]):
                     plan.copied.add(node)
             elif node.kind is OP and node.outputs and not (node.writes or node.draws) and live.isdisjoint(node.outputs):
                 plan.skipped[node] = [None] * len(node.outputs)
             else:
-                live.update(self._real[slot] for slot in node.inputs)
+                live.update(self._slots.real[slot] for slot in node.inputs)
 
     def refused(self) -> dict[Node, str]:
         """The gradients that had better stay in reverse mode after all. If there are none, the plan is complete."""
@@ -234,7 +244,7 @@ class _Planner:
         refused, single, by_order = dict[Node, str](), frozenset[Partial](), False
         for _, nodes in families:
             # A gradient passes back through the work of all earlier ones, and an operator passes forward once.
-            limit = sum([2 ** (orders[self._survey.outputs[node][0]] - 1) for node in nodes])
+            limit = sum({self._passes[n]: 2 ** (orders[self._survey.outputs[n][0]] - 1) for n in nodes}.values())
             if (basis := smallest_basis(self._wanted(set(nodes)), limit)) is None:
                 refused.update(dict.fromkeys(nodes, CHEAPER))
             else:

@@ -1,6 +1,5 @@
 """Sums of products of tensors, in as few kernels as their forward and backward allow."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ class Scaled(NamedTuple):
     """A tensor with a factor that no kernel has applied yet."""
 
     factor: float
-    tensor: Tensor
+    tensor: Any  # A slope that is the same everywhere has None.
 
 
 def total(terms: Iterable[Term]) -> Tensor | None:
@@ -55,32 +54,26 @@ class _Products(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.terms = terms
         ctx.save_for_backward(*tensors)
-        found: Tensor | None = None
-        for c, i, j in terms:
-            a = tensors[i]
-            if j is None:
-                found = (a if c == 1 else a * c) if found is None else found.add(a, alpha=c)
-            elif found is None and c == 1:
-                found = a * tensors[j]
-            else:
-                found = torch.addcmul(a.new_zeros(()) if found is None else found, a, tensors[j], value=c)
-        assert found is not None
+        (c, a, b), *others = [(c, tensors[i], None if j is None else tensors[j]) for c, i, j in terms]
+        found = _term(c, a, b)
+        for c, a, b in others:
+            found = found.add(a, alpha=c) if b is None else found.addcmul(a, b, value=c)
         return found
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         found: list[Tensor | None] = [None] * len(tensors)
-        times = functools.cache(lambda c: gradient if c == 1 else gradient * c)
         for c, i, j in ctx.terms if gradient is not None else ():
             for to, other in [(i, j)] if j in (None, i) else [(i, j), (j, i)]:
                 if ctx.needs_input_grad[1 + to]:
-                    part = times(c) if other is None else _product(times, c * (1 + (i == j)), tensors[other], gradient)
+                    part = _term(c * (1 + (i == j)), gradient, None if other is None else tensors[other])
                     found[to] = part if (earlier := found[to]) is None else earlier + part
         return None, *found
 
 
-def _product(times: Any, c: float, tensor: Tensor, gradient: Any) -> Tensor:
-    """The factor goes to the tensor if that is broadcast, and so smaller."""
-    is_smaller = c != 1 and tensor.shape != gradient.shape
-    return gradient * (tensor * c) if is_smaller else times(c) * tensor
+def _term(c: float, a: Any, b: Tensor | None) -> Tensor:
+    """In one kernel, which can also add it to a sum."""
+    if b is None:
+        return a if c == 1 else a * c
+    return a * b if c == 1 else torch.addcmul(a.new_zeros(()), a, b, value=c)

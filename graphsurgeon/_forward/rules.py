@@ -206,8 +206,11 @@ def _elementwise(carried: Carried, key: Key, step: Step) -> Sequence[Tensor | No
                 steep = slope.tensor
                 if may_be_infinite(step):  # Reverse mode never multiplies it by a change that a mask has cut off.
                     steep = torch.where(power.tensor == 0, steep.nan_to_num(0, 0, 0), steep)
-                terms.append((factor, steep, power.tensor))
-    return [total(terms)]
+                terms.append((factor, power.tensor, steep))
+    if not terms or (common := slopes.common) is None:
+        return [total(terms)]
+    inner = total([(common.factor * factor, a, b) for factor, a, b in terms])
+    return [None if inner is None else inner * common.tensor]
 
 
 def _power(carried: Carried, key: Key, by: tuple[Value, ...], out: Value) -> Scaled | None:

@@ -1,8 +1,10 @@
 """The partial derivatives of an elementwise op, of any order. Nearly all come from PyTorch's own backward formulas."""
 
-import math
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from graphsurgeon._forward.products import Scaled, Term, scaled_total
 from graphsurgeon._kernels.graph import Step, Value
 from graphsurgeon._kernels.linearity import linear_positions
 
-# For these f' = a + b f + c f², so each higher derivative is a few products of lower ones.
+# For these f' = a + b f + c f², so each higher derivative is f' times a polynomial in f.
 _QUADRATIC = {"tanh": (1, 0, -1), "sigmoid": (0, 1, -1), "exp": (0, 1, 0), "tan": (1, 0, 1)}
 _PIECEWISE_LINEAR = frozenset(
     "relu leaky_relu abs hardtanh threshold clamp clamp_min clamp_max maximum minimum hardshrink softshrink".split()
@@ -48,6 +50,7 @@ class Slopes:
         self._step, self._history = step, history
         self._found: dict[tuple[Value, ...], Scaled | None] = {}
         self._handles: dict[Value, Tensor] = {}  # What autograd differentiates by, for each input.
+        self._powers: list[Any] = [None]  # Of the result.
 
     def __getitem__(self, by: tuple[Value, ...]) -> Scaled | None:
         if by not in self._found:
@@ -56,16 +59,23 @@ class Slopes:
             self._found[by] = rule(by)
         return self._found[by]
 
+    @functools.cached_property
+    def common(self) -> Scaled | None:
+        """A factor that is left out of all the others, so that it is applied once."""
+        return self._of_result(_QUADRATIC[self._step.name]) if self._step.name in _QUADRATIC else None
+
     def _quadratic(self, by: tuple[Value, ...]) -> Scaled | None:
-        y, (a, b, c) = self._history.tensor_of(self._step.out), _QUADRATIC[self._step.name]
-        if not by:
-            return Scaled(1.0, y)
-        lower = [slope for k in range(len(by)) if (slope := self[by[:k]]) is not None]
-        terms: list[Term] = [(a, y.new_ones(()), None)] if len(by) == 1 and a else []
-        terms.append((b * lower[-1].factor, lower[-1].tensor, None))
-        for k, (f, g) in enumerate(zip(lower, reversed(lower), strict=True)):
-            terms.append((c * math.comb(len(by) - 1, k) * f.factor * g.factor, f.tensor, g.tensor))
-        return scaled_total(terms)
+        return self._of_result(_polynomial(self._step.name, len(by)))
+
+    def _of_result(self, factors: Sequence[float]) -> Scaled | None:
+        """A polynomial in the op's result."""
+        y, powers = self._history.tensor_of(self._step.out), self._powers
+        while len(powers) < len(factors) - 1:
+            powers.append(y if len(powers) == 1 else powers[-1] * y)
+        terms: list[Term] = [(c, y, power) for c, power in zip(factors[1:], powers, strict=False)]
+        if not any(factors[1:]):
+            return Scaled(factors[0], None)
+        return scaled_total([(factors[0], y.new_ones(()), None), *terms])
 
     def _wave(self, by: tuple[Value, ...]) -> Scaled | None:
         if len(by) > 1 and (earlier := self[by[2:]]) is not None:
@@ -109,6 +119,15 @@ class Slopes:
         if slope is not None and not _only_scales(start, probe.value_of(slope), probe.is_tracked):
             raise StaysReverse(f"the backward of `{self._step.origin.name}` does more than scale each element")
         return None if slope is None else self._slope(y, by)
+
+
+@functools.cache
+def _polynomial(name: str, order: int) -> list[float]:
+    """What the slope is multiplied by to give this derivative."""
+    if order == 1:
+        return [1.0]
+    product = np.convolve(_polynomial(name, order - 1), _QUADRATIC[name])
+    return [power * float(factor) for power, factor in enumerate(product)][1:]
 
 
 def _only_scales(seed: Value, result: Value, is_tracked: Callable[[Value], bool]) -> bool:

@@ -18,8 +18,9 @@ from graphsurgeon._forward.operators import Operator, Partial
 from graphsurgeon._forward.samples import Dims
 from graphsurgeon._kernels.graph import RESHAPES, Step, Value
 from graphsurgeon._kernels.sizes.symbols import is_symbolic
+from graphsurgeon._tape.tape import Node
 
-Place = tuple[int, int]  # A node's index and a position among its inputs, which name a value in any run of a script.
+Place = tuple[Node, int]  # A node and a position among its inputs, which name a value in any run of a script.
 
 _MOVES = frozenset(
     "select slice unbind split split_with_sizes t transpose permute diagonal flip alias clone cat stack".split()
@@ -69,7 +70,7 @@ class Sum:
     dims: Dims
     root: Place  # An input that has these samples, along `root_dims`.
     root_dims: Dims
-    node: Any  # The last `autograd.grad` that it comes from.
+    node: Node  # The last `autograd.grad` that it comes from.
     others: Sequence[tuple[float, Place]] = ()
     number: float = 0
 

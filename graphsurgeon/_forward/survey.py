@@ -11,7 +11,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._forward.history import History
 from graphsurgeon._kernels.graph import Step, Value
-from graphsurgeon._tape.tape import FUNCTION, GRAD, OP, Node
+from graphsurgeon._tape.tape import BOUNDARY, GUARD, Node
 
 Around = Callable[[Node, list[Tensor]], Tree]
 
@@ -28,7 +28,7 @@ def call_as(node: Node, around: Around, func: Callable[..., Tree], tensors: list
 
 def watched(history: History, around: Around, node: Node, tensors: list[Tensor], func: Any = None) -> Tree:
     """Calls a node, with the history as the innermost of the modes that `around` enters."""
-    if node.kind not in (OP, FUNCTION, GRAD):
+    if node.kind in (GUARD, BOUNDARY):
         return around(node, tensors)
     flags = [tensor.requires_grad for tensor in tensors]
     result = call_as(node, around, func or functools.partial(history.during, node, node.func), tensors)

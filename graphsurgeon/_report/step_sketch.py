@@ -17,10 +17,12 @@ Line = tuple[Source, Phase]
 def step_sketches(account: Account) -> dict[str, Sketch]:
     old, new = _works(account.before), _works(account.after)
     lines = {line: number for number, line in enumerate({**old, **new})}
-    fates = {line: _fate(work, new.get(line)) for line, work in old.items()}
+    carried = {(source, Phase.INNER) for source in account.carried}
+    fates = {line: "changed mode" if line in carried else _fate(work, new.get(line)) for line, work in old.items()}
+    added = dict[Line, str | None].fromkeys(carried, "added")
     return {
         f"before: {_amount(total(old.values()))}": _sketch(account.before, old, lines, fates, "before"),
-        f"after: {_amount(total(new.values()))}": _sketch(account.after, new, lines, {}, "after"),
+        f"after: {_amount(total(new.values()))}": _sketch(account.after, new, lines, added, "after"),
     }
 
 
@@ -54,6 +56,7 @@ def _sketch(
     for line, work in works.items():
         place = os.path.basename(str(line[0]))
         title = f"{line[1].value} at {place}" if line[1] is not Phase.BACKWARD else f"backward of {place}"
+        title = f"forward mode at {place}" if fates.get(line) == "added" else title
         sketch.items.append(Item(f"{side}_{numbers[line]}", title, shape=_amount(work), status=fates.get(line)))
     # Lines feed each other in cycles, and backward reads nearly all of forward. The picture keeps the order alone.
     order, graph = {line: i for i, line in enumerate(works)}, nx.DiGraph()

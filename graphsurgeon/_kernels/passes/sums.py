@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 import torch
 
 from graphsurgeon._kernels.graph import SUM, KernelGraph, Step, Value
+from graphsurgeon._kernels.passes.simplify import fills_in
 
 aten = torch.ops.aten
 # A product, and the kernel that adds it to a total in the same pass over memory.
@@ -22,6 +23,7 @@ def expand_sums(graph: KernelGraph) -> KernelGraph:
                 waiting[value].append(step)
     totals: dict[Step, Value] = {}
     steps: list[Step] = []
+    fills = fills_in(graph)
 
     def arrive(values: list[Value]) -> None:
         while values:
@@ -32,9 +34,9 @@ def expand_sums(graph: KernelGraph) -> KernelGraph:
                     totals[step] = term
                     continue
                 out = Value(step.out) if missing[step] else step.out
-                if steps and reads[term] == 1 and (op := _accumulating(steps[-1], term)):
+                if steps and reads[term] == 1 and (op := _accumulating(steps[-1], term, fills)):
                     product = steps.pop()
-                    steps.append(product.replaced(op, totals[step], *product.args, out=out))
+                    steps.append(product.replaced(op, totals[step], *product.args[-2:], out=out, **product.kwargs))
                 else:
                     steps.append(step.replaced(aten.add.Tensor, totals[step], term, out=out))
                 totals[step] = out
@@ -49,8 +51,11 @@ def expand_sums(graph: KernelGraph) -> KernelGraph:
     return graph.with_steps(steps)
 
 
-def _accumulating(step: Step, term: Value) -> object | None:
-    if step.facts is None or step.outputs != [term] or len(step.inputs) != 2:
+def _accumulating(step: Step, term: Value, fills: dict[Value, float]) -> object | None:
+    if step.facts is None or step.outputs != [term]:
+        return None
+    is_scaled = step.facts.op is aten.addcmul.default and fills.get(step.args[0]) == 0  # A product times a number.
+    if len(step.inputs) != 2 + is_scaled:
         return None
     is_plain = all((value.dtype, value.device) == (term.dtype, term.device) for value in step.inputs)
-    return _ACCUMULATING.get(step.facts.op) if is_plain else None
+    return (step.facts.op if is_scaled else _ACCUMULATING.get(step.facts.op)) if is_plain else None
