@@ -19,7 +19,8 @@ from graphsurgeon._follow.stretch import Stretch
 def noise_of(dropout: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """What a dropout multiplies by. None where it draws nothing, or where half precision would round its scale."""
     tensor = args[0] if args else None
-    rate, is_training = (*args[1:3], *(kwargs.get("p"), kwargs.get("training", kwargs.get("train")))[len(args) - 1 :])
+    given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
+    rate, is_training = given.get("p"), given.get("training", given.get("train"))
     if not (isinstance(tensor, Tensor) and tensor.layout is torch.strided and not tensor.is_nested):
         return None
     if not (rate and is_training and tensor.is_floating_point() and (tensor.is_cpu or tensor.itemsize > 2)):

@@ -119,7 +119,8 @@ class Following(TorchFunctionMode):
         return self._special(func, name, way, args, kwargs)
 
     def _special(self, func: Any, name: str, way: Way, args: Any, kwargs: dict[str, Any]) -> Tree:
-        stretch, first = self.stretch, args[0] if args else None
+        stretch = self.stretch
+        first: Any = args[0] if args else None
         is_made = type(first) is Pending
         if way is _GRAD:
             if not passes_outside(stretch, tensors_in(args[:1]), tensors_in(args[1:2])):
@@ -272,7 +273,7 @@ class Following(TorchFunctionMode):
                 return Alone("makes a leaf, or resizes its result")
             if (changed := self._with_inputs(key[0], name, args, kwargs)) is not None:
                 stretch.forget_inputs(count)
-                return changed if type(changed) is Alone else self._try(key[0], name, *changed, False, [])
+                return changed if type(changed) is Alone else self._try(key[0], name, changed[0], changed[1], False, [])
             path, results = self._learn(key)
         if type(path) is Alone:
             path, results = self.on_second_thought(path, key, name)
@@ -403,8 +404,9 @@ class Following(TorchFunctionMode):
                 local.recorder, local.editors, local.following = self._recorder, (), self
                 yield
             finally:
-                _torch.set_mode_stacks(stacks)
-                local.recorder, local.editors, local.following = tracing
+                if local.following is self:  # Else an interrupt cut this short, and it has been made up for.
+                    _torch.set_mode_stacks(stacks)
+                    local.recorder, local.editors, local.following = tracing
 
     def end(self, reason: str | None, ending: Ending) -> None:
         """Give values to all that is held."""

@@ -1,7 +1,6 @@
 """Ops that no earlier call has made. They run on *shadows*, hidden values of the placeholders, and can be undone."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,13 +53,9 @@ class Trial(Audit):
         self.may_fail = False
         self.reason: str | None = None
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        try:
-            with self:
-                yield
-        finally:
-            take_back(self.draws)
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        take_back(self.draws)
 
     def before_write(self, tensor: Tensor) -> None:
         if (outer := self._inputs.get(_torch.storage_id(tensor))) is not None:
@@ -93,7 +88,7 @@ class Trial(Audit):
         return super().__torch_dispatch__(op, types, args, kwargs)
 
     def run(self, call: Callable[[], Tree], operands: Sequence[Tensor], reads_elements: bool) -> Tree:
-        with self.watching():
+        with self:
             result = call()
         results = tensors_in([result])
         # `tensor_split` and packed sequences read their lengths straight from memory, so no kernel shows it.

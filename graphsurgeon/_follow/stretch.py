@@ -134,7 +134,7 @@ class Stretch:
             return tensor
         if self.shadows is not None:
             if results is None:
-                with self._on_shadows() as values, Trial(self.shadows, {}).watching():
+                with self._on_shadows() as values, Trial(self.shadows, {}):
                     self._save_inputs(op.writes)
                     results = op.call(values)
             put(op, results, self.shadows.values)
@@ -256,7 +256,7 @@ class Stretch:
                 with self._on_shadows() as values, self.arrays.as_they_were():
                     self._save_inputs([root for op in self.ops for root in op.writes])
                     if self.random is not None:
-                        with Trial(self.shadows, {}).watching():
+                        with Trial(self.shadows, {}):
                             play(self.ops, values, held)
                     else:
                         play(self.ops, values, held)
@@ -299,6 +299,7 @@ class Stretch:
                 raise
             memory = dict(zip(_torch.storage_ids(operands), reads, strict=True))
             written = [memory[key] for key in _torch.storage_ids([*trial.written, *trial.updated]) if key in memory]
+            may_draw &= not any([draw.is_private for draw in trial.draws])
             reason = DRAWS if trial.draws and not may_draw else None if trial.reason in allowed else trial.reason
             if [like[:4] for like in before] != [Like.of(tensor)[:4] for tensor in operands]:
                 reason, written = "changes a tensor's shape in place", list(reads)
@@ -325,7 +326,7 @@ class Stretch:
         is_costly = bool(trial.costs) or func is torch.autograd.grad
         writes = tuple(dict.fromkeys(map(self._root, written)))
         traits = reads, slots, tuple(roots), writes, tuple(flags), bool(trial.draws), is_costly, trial.may_fail
-        op = Op(func, args, kwargs, Modes(*modes), where, *made, *traits)
+        op = Op(func, args, kwargs, Modes(*modes), where, made[0], made[1], *traits)
         return op, [result] if op.container is None else list(result)
 
     def _root(self, slot: int) -> int:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 from graphsurgeon._base.tables import percent, scaled
 from graphsurgeon._errors import GraphSurgeonError
@@ -27,6 +27,9 @@ def before_and_after(module: Rewritten) -> dict[str, Sketch]:
     if not graphs:
         return {"unchanged": _marked(original, "", {})}
     old = _identities([original], is_same_tape)
+    if report._skipped is not None:  # Its own graph ends at the cut, where the user's code takes over.
+        skipped = [old[each] for each in _identities([report._skipped], is_same_tape) if each in old]
+        return {"after the cut": _marked(original, "", dict.fromkeys(skipped, "removed"))}
     new = _identities(graphs, is_same_tape)
     statuses = {node: "removed" for identity, node in old.items() if identity not in new}
     statuses.update({node: "added" for identity, node in new.items() if identity not in old})
@@ -84,7 +87,9 @@ def _identities(graphs: list[fx.Graph], is_same_tape: bool) -> dict[Hashable, fx
         meta = node.meta
         if node.op.startswith("call_") and ("op" in meta or not meta.get("helper")):
             target = None if meta.get("helper") or meta.get("target") is node.target else node.target  # Set by a pass.
-            place = meta.get("index") if is_same_tape else (meta.get("op"), meta.get("module"), meta.get("source"))
+            is_layers = hasattr(nn, getattr(meta.get("scope"), "kind", ""))  # It cites whichever line made the call.
+            source = None if is_layers else meta.get("source")
+            place = meta.get("index") if is_same_tape else (meta.get("op"), meta.get("module"), source)
             calls[place, target] += 1
             found[place, target, calls[place, target]] = node
     return found

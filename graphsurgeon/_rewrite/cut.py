@@ -54,13 +54,13 @@ class Cut:
         self.keys = {own: key for key, slot in crossing.items() for own in flow.slots if flow.slots[own] == slot}
         self.shared_inputs = [i for i, slot in enumerate(flow.inputs) if slot in used - varies]
 
-        picture, emitter = flow.picture(), Emitter(flow, flow.inputs)
+        emitter = Emitter(flow, flow.inputs)
         emitter.add(before)
         self.front = emitter.finish({key: emitter.get(slot) for key, slot in crossing.items()})
         self.back = self._back(list(crossing.values()), after, [slots[slot] for slot in needs.written])
         changed = [f"`{key}` crosses the cut" for key in crossing]
-        self.front_report = RewriteReport(changed, graphs=[self.front], served_by="graph", _original=picture)
-        self.back_report = RewriteReport(graphs=[self.back], served_by="graph", _original=picture)
+        self.front_report = RewriteReport(changed, graphs=[self.front], served_by="graph")
+        self.back_report = RewriteReport(graphs=[self.back], served_by="graph", _skipped=self.front.graph)
         del self._flow
 
     def _front_nodes(self, targets: list[int]) -> set[int]:

@@ -6,13 +6,11 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.interrupts import interruptible
-from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.builder import Escaped
@@ -33,7 +31,7 @@ from graphsurgeon._rewrite.passes.dead import drop_dead
 from graphsurgeon._rewrite.runtime.engine import Engine, RewriteReport
 from graphsurgeon._rewrite.runtime.follower import Follower, Program, is_watched
 from graphsurgeon._rewrite.staging import Call
-from graphsurgeon._rewrite.undone import Writes, find_places, recorded, undone, whole_graph
+from graphsurgeon._rewrite.undone import Example, Writes, find_places, recorded, undone, whole_graph
 from graphsurgeon._tape.grammar import Site, unknown
 from graphsurgeon._tape.names import names_in
 from graphsurgeon._tape.tape import Place
@@ -131,7 +129,7 @@ class _Rewrite(Follower):
             output = self._checked(args, kwargs)
         changed, refused = self._notes(self._editor)
         if self._passes:
-            original = (lambda: (self.original_graph(example), False)) if self._rules else self.report._original
+            original = functools.partial(example.graph, self.fn) if self._rules else self.report._original
             refused += self.report.refused
             self.report = dataclasses.replace(self.report, changed=changed, refused=refused, _original=original)
         else:
@@ -219,10 +217,6 @@ class _Rewrite(Follower):
         if self._passes:  # Without them, the original is what is meant to run.
             super()._warn_once(message)
 
-    def original_graph(self, example: "Example") -> fx.Graph:
-        with example.modes.entered():
-            return whole_graph(self.fn, recorded(self.fn, example.arguments())).graph
-
     def _check_matched(self, editor: Editor, matched: set[int]) -> None:
         matched.update(rule.edit for rule in editor.applied)
         for covered in self._covered or ():  # An edit of one call leaves the module its others, if it has any.
@@ -276,29 +270,6 @@ class _Rewrite(Follower):
         return edited
 
 
-class Example:
-    """Arguments like those of a call, which keep none of its floating values alive.
-
-    Ids and masks steer the call, so they are kept. Any numbers will do for the rest.
-    """
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.modes = Modes(*current_modes())._replace(saved_hooks=None)
-        self._template, tensors = tree.flatten((args, kwargs))
-        with _torch.no_function_modes():
-            self._kept = [
-                (t.shape, t.dtype, t.device, t.requires_grad) if t.is_floating_point() and _torch.is_dense(t) else t
-                for t in tensors
-            ]
-
-    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        tensors = [
-            t if isinstance(t, Tensor) else torch.ones(t[0], dtype=t[1], device=t[2], requires_grad=t[3])
-            for t in self._kept
-        ]
-        return tree.build(self._template, tensors)
-
-
 class _LiveReport(RewriteReport):
     """The call made no graph. For whoever asks, one is made by a call that is undone."""
 
@@ -317,7 +288,7 @@ class _LiveReport(RewriteReport):
 
     @property
     def _original(self) -> Callable[[], tuple[fx.Graph, bool]] | None:  # type: ignore[override]
-        return (lambda: (self._engine.original_graph(self._example), False)) if self.graphs else None
+        return functools.partial(self._example.graph, self._engine.fn) if self.graphs else None
 
 
 def _given(*tensors: Tensor) -> tuple[Tensor, ...]:

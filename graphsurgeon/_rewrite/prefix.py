@@ -22,7 +22,7 @@ from graphsurgeon._follow import draws
 from graphsurgeon._follow.following import Ending, Following
 from graphsurgeon._follow.learning import COUNTS, READS
 from graphsurgeon._follow.numbers import numbers_in
-from graphsurgeon._follow.paths import Alone, Op, Path, Paths, tensors_in
+from graphsurgeon._follow.paths import Alone, Path, Paths, tensors_in
 from graphsurgeon._follow.stretch import Stretch
 from graphsurgeon._follow.ways import Way, way_of
 from graphsurgeon._rewrite.cut import Cut, Needs
@@ -71,7 +71,7 @@ class Prefix(Following):
             return alone, None
         self._refresh_shadows()
         op, results = self.stretch.learn(key, self.where(), True, (COUNTS, READS))
-        return self.stretch.at.next.setdefault((key, op.items), Path(op)) if type(op) is Op else op, results
+        return op if isinstance(op, Alone) else self.stretch.at.next.setdefault((key, op.items), Path(op)), results
 
     def _refresh_shadows(self) -> None:
         if self.stretch.random is not None:  # Ops that joined them one by one have all drawn from the same state.
@@ -100,7 +100,7 @@ class Prefix(Following):
             self.arguments |= dict.fromkeys((slot, self.stretch.slot_of(tensor) or 0), names[id(tensor)])
         args, kwargs = tree.build(template, views)
         views.clear()
-        self.finder = finder(lambda tensor, _: self.stretch.slot_of(tensor))
+        self.finder: Any = finder(lambda tensor, _: self.stretch.slot_of(tensor))
         with suppress(Done):
             self.result = self.finder.call(self.call.fn, args, kwargs)
             self.reach_cut()
@@ -155,7 +155,7 @@ class _Surveying(Prefix):
     def __init__(self, paths: Paths, call: Call) -> None:
         super().__init__(paths, call, lambda _: self._compute())
         self.used: set[int] = set()
-        self.suffix: list[Hashable] = []
+        self.suffix: list[Any] = []
         self.live: dict[int, tuple[int, weakref.ref[Tensor]]] = {}  # By id.
         self._has_branched = False
         self._versions: dict[int, tuple[Tensor, int]] = {}

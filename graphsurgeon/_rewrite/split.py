@@ -1,5 +1,6 @@
 """`split`: cut a call in two. Both halves follow the user's code up to the cut."""
 
+import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -15,9 +16,10 @@ from graphsurgeon._edits.stopping import Done
 from graphsurgeon._errors import GraphSurgeonError, require_callable
 from graphsurgeon._rewrite.cut import Shapes
 from graphsurgeon._rewrite.prefix import Cutter, Prefix
+from graphsurgeon._rewrite.runtime.engine import RewriteReport
 from graphsurgeon._rewrite.runtime.follower import Follower
 from graphsurgeon._rewrite.runtime.module import Rewritten, signature_of
-from graphsurgeon._rewrite.undone import Arguments
+from graphsurgeon._rewrite.undone import Arguments, Example
 from graphsurgeon._tape.grammar import Site, listed
 
 _MAX_EXAMPLES = 16
@@ -113,6 +115,11 @@ class _Half(Follower):
             self._examples.cutter = Cutter(self.fn, self._at, tree.build(template, tensors))
         return self._examples.cutter
 
+    def _report(self, report: RewriteReport, given: Arguments) -> None:
+        self.report = report
+        if report._original is None:
+            report._original = functools.partial(Example(*given).graph, self.fn)
+
     def _surveyed_stand_in(self, shapes: Shapes) -> tuple[Arguments, Any] | None:
         for given in self._examples.stand_ins(shapes):
             with suppress(*_WRONG_GUESS):
@@ -137,7 +144,7 @@ class _Front(_Half):
             self._check(cut.shapes, given, prefix)
             cut.checked[seen] = tree.flatten(given)[0]  # The outline holds the ids of its constants.
             self._examples.add(cut.shapes, given)
-        self.report = cut.front_report
+        self._report(cut.front_report, given)
         return prefix.run_front(cut)
 
     def _check(self, shapes: Shapes, given: Arguments, prefix: Prefix) -> None:
@@ -176,7 +183,7 @@ class _Back(_Half):
         def go_on(prefix: Prefix) -> None:
             if (cut := self._cutter.cut_of(prefix)) is None or cut.shapes != shapes:
                 raise Done
-            self.report = cut.back_report
+            self._report(cut.back_report, (prefix.call.args, prefix.call.kwargs))
             prefix.run_back(cut, features)
 
         if frozenset(shapes.items()) in self._examples.known:

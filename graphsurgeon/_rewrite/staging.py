@@ -48,7 +48,7 @@ class Call:
     def ordered(self, stretch: Stretch, held: tuple[int, ...], ending: Ending) -> tuple[int, ...]:
         """The slots that the call returns come first, in that order."""
         returned = (stretch.slot_of(tensor) for tensor in tree.flatten(ending.returned)[1])
-        return tuple(dict.fromkeys([*(slot for slot in returned if slot in held), *held]))  # type: ignore[list-item]
+        return tuple(dict.fromkeys([*(slot for slot in returned if slot in held), *held]))
 
 
 class StretchFlow(Flow):

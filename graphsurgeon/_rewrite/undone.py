@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.builder import Escaped
@@ -101,3 +102,34 @@ def find_places(rules: Iterable[Rule], places: dict[Rule, Place], fn: Callable[.
         except Escaped as reason:
             raise GraphSurgeonError(f"Cannot find `{missing[0].label}`: {reason}. Name a module or an op.") from None
         places.update({rule: place_of_op(tape, Sites(tape, fn).one(rule.label).node) for rule in missing})
+
+
+class Example:
+    """Arguments like those of a call, which keep none of its floating values alive.
+
+    Ids and masks steer the call, so they are kept. Any numbers will do for the rest.
+    """
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.modes = Modes(*current_modes())._replace(saved_hooks=None)
+        self._template, tensors = tree.flatten((args, kwargs))
+        with _torch.no_function_modes():
+            self._kept = [
+                (t.shape, t.dtype, t.device, t.requires_grad) if t.is_floating_point() and _torch.is_dense(t) else t
+                for t in tensors
+            ]
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        tensors = [
+            t if isinstance(t, Tensor) else torch.ones(t[0], dtype=t[1], device=t[2], requires_grad=t[3])
+            for t in self._kept
+        ]
+        return tree.build(self._template, tensors)
+
+    def graph(self, fn: Callable[..., Tree]) -> tuple[fx.Graph, bool]:
+        """For a report's `_original`."""
+        try:
+            with self.modes.entered():
+                return whole_graph(fn, recorded(fn, self.arguments())).graph, False
+        except Escaped as reason:
+            raise GraphSurgeonError(f"gs.draw needs a graph of the original call, and {reason}.") from None

@@ -106,7 +106,7 @@ def test_torchscript_falls_back_with_its_reason(feature, kind):
         warnings.simplefilter("always")
         assert_close(FEATURES[feature](fn, x), expected, 1e-5)
     reasons = [str(each.message) for each in caught if each.category is gs.FallbackWarning]
-    runs_the_python = feature in ("edit", "extract", "compile")
+    runs_the_python = feature in ("edit", "extract", "compile", "optimize", "partial")
     assert all("Script" in reason for reason in reasons) and bool(reasons) != runs_the_python
     assert_close(gs.grad(fn, x), torch.autograd.grad(expected.sum(), x), 1e-5)
 

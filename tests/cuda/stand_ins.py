@@ -115,6 +115,9 @@ def batch_norm(x, weight, bias):
     return aten.cudnn_batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5)[0]
 
 
+rnn.__module__ = batch_norm.__module__ = "torch.nn.functional"  # Only PyTorch's own functions are put off.
+
+
 class FlatRNN(torch.nn.Module):
     def __init__(self, dropout=0.0):
         super().__init__()

@@ -53,11 +53,11 @@ def test_an_rnn_on_flat_weights_is_merged_and_follows_its_training(rewrite):
 
 def test_an_rnns_own_dropout_is_random_although_the_generator_stands_still():
     net, x = FlatRNN(dropout=0.5), torch.randn(9, 2, 4)
-    fast = gs.optimize(lambda x: (net(x), net(x), x.exp() + x.exp()))
-    assert not torch.equal(*fast(x)[:2]) and "draws random numbers" in fast.gs_report.refused[0]
-    for call in (lambda: gs.trace(net, x).rerun({0: -x}), lambda: gs.compile(lambda x: net(x) + net(x))(x)):
-        with pytest.warns(gs.FallbackWarning, match="dropout inside cuDNN"):
-            call()
+    for rewrite in (gs.optimize, gs.compile):
+        fast = rewrite(lambda x: (net(x), net(x), x.exp() + x.exp()))
+        assert not any(torch.equal(*fast(x)[:2]) for _ in range(2)) and fast.gs_report.changed
+    with pytest.warns(gs.FallbackWarning, match="dropout inside cuDNN"):
+        gs.trace(net, x).rerun({0: -x})
 
 
 ATTENTIONS = {

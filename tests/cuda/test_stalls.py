@@ -1,9 +1,10 @@
 """Each value that reaches the host makes a GPU wait. These tests count them, on any device."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 import graphsurgeon as gs
 from tests.oracle import kernels_run_by
@@ -13,12 +14,11 @@ from tests.zoo import mlp
 def reads_by(action):
     found = []
 
-    class Copies(TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            found.extend([func] * (func in (torch.Tensor.cpu, torch.Tensor.tolist)))
-            return func(*args, **(kwargs or {}))
+    def counted(name):
+        method = getattr(torch.Tensor, name)
+        return mock.patch.object(torch.Tensor, name, lambda self: found.append(name) or method(self))
 
-    with Copies():
+    with counted("cpu"), counted("tolist"):
         counts = kernels_run_by(action)
     return len(found) + sum(counts[name] for name in ("_local_scalar_dense", "equal", "nonzero", "is_nonzero"))
 

@@ -51,10 +51,10 @@ def test_calls_like_an_earlier_one_end_at_the_last_site():
         assert kernels_run_by(lambda rows=rows: extractor(torch.randn(rows, 4)))["addmm"] == 1
 
 
-def test_a_call_that_values_steer_runs_whole_and_only_once():
+def test_a_call_that_values_steer_drops_what_follows_its_last_site():
     extractor = gs.rewrite(_again_if(lambda m, x: x.sum() < 0), gs.extract("first"))
     extractor(torch.ones(3, 4))
-    assert [kernels_run_by(lambda: extractor(torch.ones(3, 4)))["addmm"] for _ in range(4)] == [2] * 4
+    assert [kernels_run_by(lambda: extractor(torch.ones(3, 4)))["addmm"] for _ in range(4)] == [1] * 4
 
 
 def test_a_site_that_names_its_call_ends_any_call():

@@ -27,6 +27,7 @@ class RewriteReport:
     served_by: str = "original"  # Or "graph", "rows" or "plan".
     # For pictures: the original call's graph, and whether `graphs` were made from the same recording.
     _original: Callable[[], tuple[fx.Graph, bool]] | None = field(default=None, repr=False)
+    _skipped: fx.Graph | None = field(default=None, repr=False)  # Of a `back`: the graph of its `front`.
     _account: Any = field(default=None, repr=False)  # Of a compiled step: its work before and after.
 
 
