@@ -32,13 +32,6 @@ class Modes(NamedTuple):
             self.enter(stack)
             yield
 
-    def put_back(self) -> None:
-        """Set those of these modes that a call can change for good."""
-        torch.set_grad_enabled(self.grad)
-        if self.dtype != torch.get_default_dtype():
-            torch.set_default_dtype(self.dtype)
-        _torch.set_backend_flags(self.backends)
-
     def enter(self, stack: ExitStack) -> None:
         """Switch to these modes until `stack` closes."""
         if self.inference != torch.is_inference_mode_enabled():

@@ -64,10 +64,6 @@ def _remove(owner: object, name: str) -> None:
         delattr(owner, name)
 
 
-def patched_names(owner: object) -> set[str]:
-    return {name for patches in _every for other, name, _ in patches.spots if other is owner}
-
-
 def unpatched(owner: object, table: dict[str, Any]) -> dict[str, Any]:
     """`table`, which has the attributes of `owner`, as it is without our patches."""
     old = {name: value for patches in _every for other, name, value in patches.spots if other is owner}

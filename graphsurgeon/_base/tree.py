@@ -76,12 +76,6 @@ class Flattener:
         self._budget = math.inf
         self._share = share  # Leave containers that hold no tensor in the template as they are.
 
-    def keep_whole(self, containers: Sequence[Any]) -> None:
-        """Make these existing containers leaves, so that `build` refers to them rather than copying them."""
-        for container in containers:
-            self._refs[id(container)] = Ref(len(self.leaves))
-            self.leaves.append(container)
-
     def __call__(self, value: Tree) -> Template:
         if isinstance(value, Tensor):
             ref = self._refs.get(id(value))
@@ -296,35 +290,6 @@ def unswap(undo: Undo) -> None:
         container, key, old, new = undo.pop()
         if _get(container, key) is new:
             _set(container, key, old)
-
-
-def containers(value: Tree, template: Template, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
-    """Each mutable container of a value, with its path."""
-    if type(template) is Box and template.cls is not slice:
-        if not isinstance(value, tuple):
-            yield path, value
-        for place, (key, item) in enumerate(zip(template.keys, template.items, strict=True)):
-            if type(item) is Box:
-                yield from containers(_get(value, key), item, (*path, place))
-
-
-def children(container: Tree) -> dict[Any, Any]:
-    keys, values, _ = _open_up(container)
-    return dict(zip(keys, values, strict=True))
-
-
-def refill(container: Tree, new: dict[Any, Any]) -> None:
-    """Make `new` the `children` of a mutable container."""
-    if isinstance(container, (list, deque)):
-        container.clear()
-        container.extend(child for key, child in new.items() if type(key) is not Attr)
-    for key in children(container).keys() - new.keys():
-        if type(key) is Attr:
-            object.__delattr__(container, key)
-        else:
-            _dict_base(type(container)).__delitem__(container, key)
-    for key, child in new.items():
-        _set(container, key, child)
 
 
 def frozen(template: Template, leaf: Callable[[Ref], Any] = int) -> tuple[Any, ...]:

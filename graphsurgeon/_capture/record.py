@@ -36,7 +36,6 @@ class Recording:
     results: dict[int, Kernels]  # By node.
     state: SavedState
     touched: frozenset[int]  # The user's storages that the call wrote, or whose statistics it used.
-    literals: set[int]  # The storages of constants that the call made out of the recorder's sight.
     hidden_reads: list[int]  # The slots that custom Functions used without receiving them.
     applied: NodeChanges
     caller_random: RandomState | None
@@ -44,11 +43,6 @@ class Recording:
 
     def roll_back(self, own_draws: bool = False) -> None:
         self.state.roll_back(self.touched, own_draws)
-
-    def drop_values(self) -> None:
-        """Free what the call computed."""
-        self.values, self.output = [], None
-        self.results.clear()
 
 
 def record(
@@ -98,7 +92,6 @@ def _finished(builder: Builder, boundaries: Boundaries, output: Tree) -> Recordi
         builder.results,
         builder.state,
         _users_storages(builder),
-        builder.private,
         list(builder.hidden_reads),
         boundaries.applied,
         boundaries.caller_random,

@@ -50,7 +50,7 @@ class Flow:
     """A pass takes a flow, and returns a `fork` of it with other nodes."""
 
     def __init__(self, tape: Tape, values: Sequence[Tensor | None], results: dict[int, Kernels]) -> None:
-        """The inputs' shapes and strides are guarded, so guards on layouts that follow from them are left out."""
+        """It holds for inputs of these shapes and strides, so guards on layouts that follow from them are left out."""
         self.tape, self.results = tape, results
         self.values, self.metas, self.storages = list(values), list(tape.metas), list(tape.storages)
         self.group_of = tape.aliases.group_of

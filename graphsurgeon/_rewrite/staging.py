@@ -84,7 +84,6 @@ class StretchFlow(Flow):
         tape.arguments.source = tape.result.source = stretch.ops[-1].where.source
         super().__init__(tape, recording.values, recording.results)
         self.externals = dict(recording.state.externals) if owns_weights else {}
-        self.hidden_reads = recording.hidden_reads
         tensors = {slot: stretch.inputs[i] for slot, i in zip(self.inputs, self.taken, strict=True)} | self.externals
         for slot, tensor in tensors.items():
             if id(tensor) in arguments:

@@ -41,7 +41,6 @@ running_pass = _C._current_graph_task_id
 next_sequence_number = _C._autograd._get_sequence_nr
 will_run = _C._will_engine_execute_node  # Raises for a leaf whose gradient `autograd.grad` returns.
 copy_all = torch._foreach_copy_
-InstanceMethod = type(vars(_C.Graph)["nodes"])  # How pybind11 holds a method, in any library.
 MODULE_CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
 
 _storage_id = _C._storage_id
@@ -426,23 +425,9 @@ def _is_tracker(hook: object) -> bool:
     return type(hook) is types.MethodType and type(hook.__self__).__module__ == "torch.utils.module_tracker"
 
 
-def names_that_module_calls_read() -> list[str]:
-    hooks = [name for name in vars(torch.nn.Module()) if name.startswith(("_forward_", "_backward_"))]
-    return ["_modules", "_parameters", "_buffers", *hooks]
-
-
-def is_script_type(cls: type) -> bool:
-    return issubclass(cls, (_C.ScriptFunction, _C.ScriptMethod, _C.ScriptObject))
-
-
 def is_packed_weights(value: Any) -> bool:
     """Whether it holds a quantized layer's weights, which never change."""
     return type(value) is _C.ScriptObject and ".classes.quantized." in value._type().qualified_name()
-
-
-def is_constant_type(cls: type) -> bool:
-    """Whether it is one of PyTorch's native types whose instances are settings or handles, such as a memory format."""
-    return cls.__module__.partition(".")[0] == "torch" and not is_script_type(cls)
 
 
 def share_own_tensors(module: torch.nn.Module, original: torch.nn.Module) -> None:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
 from benchmarks.losses import slope
-from tests.compile.twins import always_compiled, first_order, flops_of
+from tests.compile.twins import always_compiled, assert_same_step, first_order, flops_of
 from tests.oracle import assert_close
 from tests.zoo import StraightThrough, mlp
 
@@ -224,3 +224,17 @@ def test_stock_deepxde_with_its_resampler(monkeypatch):
         losses.append(stock.trained(model, 9, period=3))
         assert wrap is not always_compiled or is_all_compiled(step)
     assert_close(*losses, 1e-3)
+
+
+@pytest.mark.parametrize("index", [-1, [0, 2, 9]])
+def test_only_the_rows_that_are_read_are_computed(index):
+    head, x = nn.Linear(32, 64), torch.randn(16, 32)
+    step = gs.compile(loss := lambda x: head(x)[index].square().sum())
+    assert_same_step(step, loss, (x,), list(head.parameters()), 1e-4)
+    assert flops_of(lambda: step(x).backward()) <= flops_of(lambda: loss(x).backward()) * 3 / 16
+
+
+def test_a_step_too_small_to_repay_following_steps_aside():
+    step, x = gs.compile(lambda x: x.exp() + x.exp()), torch.ones(2, requires_grad=True)
+    ways = [(step(x), step.gs_report.served_by)[1] for _ in range(40)]
+    assert ways == ["graph"] * 32 + ["original"] * 8 and "costs more than it saves" in step.gs_report.refused[0]

@@ -1,1 +1,1 @@
-"""What every rewritten module shares: dry runs, guards and variants."""
+"""What every rewritten module shares: the module itself, and the engines that serve its calls."""
