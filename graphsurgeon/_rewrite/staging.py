@@ -65,7 +65,8 @@ class StretchFlow(Flow):
         def after(op: Op, values: dict[int, Tensor]) -> None:
             builder = local.recorder.builder
             ends.append((op, len(builder.tape.nodes)))
-            self.slots.update((slot, builder.slot_of[id(values[slot])]) for slot in op.made)
+            given = (*op.made, *(item for item in op.items if type(item) is int and item >= 0))
+            self.slots.update((slot, builder.slot_of[id(values[slot])]) for slot in given)
 
         def program(*given: Tensor) -> list[Tensor]:
             inputs = list(stretch.inputs)

@@ -248,3 +248,11 @@ def test_while_a_shape_waits_the_report_says_so_and_keeps_the_last_graphs():
     assert graphs and fast.gs_report.graphs == graphs
     assert gs.draw(fast).source == picture
     assert not ran_a_graph(fast)
+
+
+def test_a_rewrite_may_take_the_place_of_its_method():
+    net, x = Model().eval(), rand(2, 4)
+    keys, expected = list(net.state_dict()), -net(x)
+    net.forward = gs.rewrite(net.forward, gs.insert_after("head", torch.neg))
+    assert_close([net(x), copy.deepcopy(net)(x)], [expected] * 2)
+    assert list(net.state_dict()) == keys

@@ -9,6 +9,7 @@ from typing import Any, Self, SupportsIndex
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from graphsurgeon import _torch
 from graphsurgeon._base.tree import Tree
@@ -49,6 +50,8 @@ class Rewritten(nn.Module):
             for name, value in reachable([("", fn), *more]):
                 self._adopt(name.replace(".", "_") or type(value).__name__, value)
             self.training = all(child.training for child in self.children())
+        if not isinstance(fn, nn.Module):
+            _hear_registrations()
         if edits is not None:
             own = _torch.tables(self)[2]
             # An edit of an edited module goes beside the earlier ones, whose keys must not change.
@@ -134,6 +137,13 @@ class Rewritten(nn.Module):
         if engine.yields_to_dynamo if is_dynamo else not engine.changes_graph:  # An export may have open sizes.
             return engine.plain(*args, **kwargs)
         return torch.compiler.disable(_call)(self, args, kwargs)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Tree]:
+        """Lightning asks a step for its code and signature."""
+        if isinstance(fn := self._gs_engine.fn, nn.Module) or not self._gs_engine.stands_in:
+            raise AttributeError("__wrapped__")
+        return fn
 
     @property
     def gs_report(self) -> RewriteReport:
@@ -300,6 +310,15 @@ def _class_like(original: type) -> type[Rewritten]:
 
 def _wraps(module: object, original: nn.Module) -> bool:
     return isinstance(module, Rewritten) and vars(module).get("_gs_original") is original
+
+
+def _before_the_method(owner: nn.Module, name: str, child: nn.Module) -> None:
+    """After `task.step = gs.compile(task.step)`, Python would find the class's method before it finds a child."""
+    if isinstance(child, Rewritten) and callable(getattr(type(owner), name, None)):
+        vars(owner)[name] = child
+
+
+_hear_registrations = functools.cache(lambda: register_module_module_registration_hook(_before_the_method))
 
 
 def _call(module: Rewritten, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
