@@ -18,14 +18,17 @@ from graphsurgeon._compile.modes import cheaper_mode
 from graphsurgeon._compile.runners import Runner
 from graphsurgeon._compile.script import Declined, Script
 from graphsurgeon._compile.step import Failed, RunsOriginal, TrainingStep
+from graphsurgeon._compile.varying import Varying
 from graphsurgeon._errors import Inexact, require_callable
 from graphsurgeon._follow.following import Ending
 from graphsurgeon._follow.stretch import Stretch
+from graphsurgeon._kernels.sizes.symbols import Sizes
 from graphsurgeon._rewrite.assuming import Assuming
 from graphsurgeon._rewrite.claims import Tolerance
 from graphsurgeon._rewrite.flow import Flow, Helper
 from graphsurgeon._rewrite.passes.dead import drop_dead
 from graphsurgeon._rewrite.passes.narrow import narrow_reads
+from graphsurgeon._rewrite.runtime.engine import RewriteReport
 from graphsurgeon._rewrite.runtime.follower import Program
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._rewrite.staging import Call
@@ -95,17 +98,33 @@ class _Compile(Assuming):
         is_known = ending.is_final or stretch.at.ends > 1
         return is_known and not (leaves or ending.needs_nodes or stretch.at.needs_history)
 
-    def build(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
+    @property
+    def builds_general(self) -> bool:  # type: ignore[override]
+        return not self._cuda_graphs  # A captured graph has fixed sizes.
+
+    def build_general(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
+        sizes = Sizes(stretch.sizes or ())
+        with stretch.marked():
+            program = self.build(
+                stretch, held, call, Varying(sizes, [x for form in stretch.family for x in form.inputs])
+            )
+        if program.report.fallback is None:
+            program.admits, program.priced_at = sizes.admits, tuple(sizes.values)
+        return program
+
+    def build(self, stretch: Stretch, held: tuple[int, ...], call: Call, varying: Varying | None = None) -> Program:
         flow: Flow
         flow, report = self.flow_of(stretch, held, call)
         flow.claims = self.claims_of(flow, call)
-        flow = _narrowed(flow)
+        flow, whole = _narrowed(flow), flow
+        if varying is not None and flow is not whole:
+            return Program(None, RewriteReport(fallback="it computes only the positions that are read"))
         script, tracked = Script(flow, flow.claims), [tensor.requires_grad for tensor in stretch.inputs]
         try:
             settings = check_tape(flow)
             flow.values.clear()
             flow.results.clear()
-            script, halves = cheaper_mode(script, stretch.inputs, tracked)
+            script, halves = cheaper_mode(script, stretch.inputs, tracked, varying)
         except Declined as reason:
             report.fallback = str(reason)
             return Program(None, report)
@@ -120,7 +139,7 @@ class _Compile(Assuming):
         given, results = len(halves.joint.forward.outputs), len(halves.joint.memories)
         captures = Captures(halves.forward, given, results, self._pools, report.refused) if self._cuda_graphs else None
         runner = Fused if self._fuse else Runner
-        step = TrainingStep(script, halves, tracked, settings, checks, runner, captures, report)
+        step = TrainingStep(script, halves, tracked, settings, checks, runner, captures, report, varying)
         saves = flow.saves + account.saves
         return _Compiled(step, report, float("inf") if is_asked_for else saves, parents=_parents(halves, held))
 

@@ -19,7 +19,8 @@ from graphsurgeon._base.modes import current_modes
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, user_line
-from graphsurgeon._follow import callers, draws, numbers
+from graphsurgeon._follow import callers, draws, families, numbers
+from graphsurgeon._follow.forms import Form, Oracle, split
 from graphsurgeon._follow.functions import Impure, Settings, have_changed, settings_of
 from graphsurgeon._follow.inner import passes_outside
 from graphsurgeon._follow.learning import COUNTS, DRAWS, READS
@@ -237,7 +238,7 @@ class Following(TorchFunctionMode):
             key = func, specs, named, modes, *met
             path = stretch.at.next.get(key)
             if type(path) is Path and not (path.op.may_fail or path.gives_out_leaf):
-                return stretch.add(path)
+                return stretch.add(path, key, path.op)
             result = self._off_the_path(path, key, name, args, kwargs, count)
         except Odd:
             result = _ODD
@@ -267,7 +268,10 @@ class Following(TorchFunctionMode):
         return hooks == self._hooks
 
     def _off_the_path(self, path: Any, key: Any, name: str, args: Any, kwargs: dict[str, Any], count: int) -> Tree:
-        stretch, results = self.stretch, None
+        stretch, results, op = self.stretch, None, None
+        if path is None and self._paths.families:
+            stretch.oracle = stretch.oracle or Oracle(self._paths.families, stretch.keys)
+            path, op = stretch.oracle.next(key)
         if path is None:
             if kwargs.get("requires_grad") or any([not out.numel() for out in tensors_in([kwargs.get("out")])]):
                 return Alone("makes a leaf, or resizes its result")
@@ -284,7 +288,7 @@ class Following(TorchFunctionMode):
         elif path.gives_out_leaf:
             path = Alone("makes a leaf that outlives the step")
         else:
-            return stretch.add(path, results)
+            return stretch.add(path, key, op or path.op, results)
         if results is not None and stretch.at.next[key].op.writes:  # type: ignore[union-attr]
             stretch.drop_shadows()
         return path
@@ -323,6 +327,10 @@ class Following(TorchFunctionMode):
             op = Alone("is a custom Function that gives back or writes an input")  # Autograd has to see that itself.
         self.learned += 1
         self._paths.size += 1
+        if type(at := self.stretch.at) is Form:
+            if type(op) is Alone:
+                return at.alone.setdefault(split(key)[0], op), results
+            self.stretch.at = self._paths.add(self.stretch.keys, self.stretch.ops)
         path = self.stretch.at.next[key] = Path(op) if type(op) is Op else op  # type: ignore[assignment]
         return path, results  # type: ignore[return-value]
 
@@ -414,8 +422,6 @@ class Following(TorchFunctionMode):
         if not stretch.ops:
             return
         self.stretch, settings, self._settings = Stretch(self._paths.root, self), self._settings, []
-        stretch.at.ends += 1
-        self._ended.append(stretch.at)
         self.breaks += [reason] if reason is not None else []
         with self.outside(), stretch.arrays.as_they_were() as were_written:
             if have_changed(settings):
@@ -425,6 +431,10 @@ class Following(TorchFunctionMode):
                     "yet to run. Pass that value to it as an argument."
                 )
             draws.check(stretch)
+            if not self._is_whole:
+                families.settle(self._paths, stretch)
+            stretch.at.ends += 1
+            self._ended.append(stretch.at)
             held = stretch.held()
             found = None
             if self._is_whole or not were_written:

@@ -93,6 +93,7 @@ class Path:
         self.ends = 0  # How many have.
         self.needs_history = False  # Whether code after it asks autograd for more than a backward pass.
         self.gives_out_leaf = False  # Whether its op makes a leaf that outlives the stretch.
+        self.unsized: str | None = None  # Why the ops cannot stand for other sizes too, if that has been tried.
 
 
 class Paths:
@@ -101,6 +102,18 @@ class Paths:
     def __init__(self) -> None:
         self.root, self.size = Path(), 0
         self.numbers: dict[Hashable, Any] = {}  # By an op's place in the call. None once they have varied.
+        self.sightings: dict[Hashable, Any] = {}  # Of whole stretches, by what they are without their sizes.
+        self.families: list[Any] = []
+
+    def add(self, keys: Sequence[Hashable], ops: Sequence[Op]) -> Path:
+        """The end of these ops, which need not be in the tree yet."""
+        at = self.root
+        for key, op in zip(keys, ops, strict=True):
+            if not isinstance(path := at.next.get(key), Path):
+                path = at.next[key] = Path(op)
+                self.size += 1
+            at = path
+        return at
 
 
 def filled(spec: Spec, values: Any) -> Any:

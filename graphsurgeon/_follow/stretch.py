@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -18,10 +19,12 @@ from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, user_line
 from graphsurgeon._follow.arrays import Arrays
+from graphsurgeon._follow.forms import Form, Key, Oracle, with_numbers
 from graphsurgeon._follow.learning import DRAWS, Refused, Shadows, Trial, described
 from graphsurgeon._follow.paths import Alone, Like, Op, Path, Spec, Where, call_from, play, put, slots_in, tensors_in
 from graphsurgeon._follow.pending import Held, Pending, resolve
 from graphsurgeon._follow.ways import reads_only_shapes, way_of
+from graphsurgeon._kernels.sizes.symbols import Marked, Values, mapped
 from graphsurgeon._torch.wrappers import without_saved_hooks
 
 _CONSTANTS = {int, bool, str, complex, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
@@ -40,6 +43,10 @@ class Stretch:
     def __init__(self, root: Path, owner: Any) -> None:
         self.at, self.owner = root, owner
         self.ops: list[Op] = []
+        self.keys: list[Key] = []  # Of the ops.
+        self.oracle: Oracle | None = None  # Once it has left the tree.
+        self.family: list[Form] = []  # If it has ended at a form: those of its ops.
+        self.sizes: Values | None = None  # And the values of their symbols.
         self.inputs: list[Tensor] = []
         self.storages: dict[int, int] = {}  # Of the inputs, each with its root.
         self.written: set[int] = set()  # Those that its ops write.
@@ -114,10 +121,10 @@ class Stretch:
             with _torch.without_modes():
                 self.inputs[-1 - slot] = tensor.detach()
 
-    def add(self, path: Path, results: list[Any] | None = None) -> Tree:
+    def add(self, path: Path, key: Key, op: Op, results: list[Any] | None = None) -> Tree:
         """Go on to `path`, and give what the user's code is to hold. `results` are the op's, if it ran on shadows."""
-        op: Op = path.op
         self.at = path
+        self.keys.append(key)
         self.ops.append(op)
         if op.draws and self.random is None:
             self.random = RandomState()
@@ -140,6 +147,27 @@ class Stretch:
             put(op, results, self.shadows.values)
         items = [item if item is None else self._handed_out(item) for item in op.items]
         return items[0] if op.container is None else op.container(items)
+
+    def join(self, oracle: Oracle) -> bool:
+        """End at a form, if a family has all the ops. One that has programs is best."""
+        cursors = list(oracle.agreeing())
+        if cursors:
+            cursor = max(cursors, key=lambda each: (bool(each.at.programs), each.at.ends))
+            self.at, self.family = cursor.at, cursor.family[: cursor.count]
+            self.sizes = cursor.at.values_among(cursor.values)
+        return bool(cursors)
+
+    @contextmanager
+    def marked(self) -> Iterator[None]:
+        """For a block, those arguments of the ops that are formulas say so."""
+        ops, mark = self.ops, functools.partial(Marked.of, values=self.sizes)
+        try:
+            self.ops = [
+                with_numbers(op, mapped(form.arguments, mark)) for op, form in zip(ops, self.family, strict=True)
+            ]
+            yield
+        finally:
+            self.ops = ops
 
     def _handed_out(self, item: Like | int) -> Tensor:
         if not isinstance(item, Like):

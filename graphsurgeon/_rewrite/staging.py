@@ -31,6 +31,7 @@ class Call:
     kwargs: dict[str, Any]
     reports: list[Any] = field(default_factory=list)
     waits_beside: Any = None  # The report of a program for other shapes, if a stretch has yet to earn its own.
+    unsized: list[str] = field(default_factory=list)  # Why stretches have no program for all sizes.
     has_built: bool = False
     finder: Any = None  # Of the sites that the rewrite was given.
 

@@ -20,6 +20,7 @@ from graphsurgeon._errors import GraphSurgeonError, Inexact
 from graphsurgeon._follow.following import Ending, Following
 from graphsurgeon._follow.paths import Paths
 from graphsurgeon._follow.stretch import Stretch
+from graphsurgeon._kernels.sizes.symbols import Values
 from graphsurgeon._rewrite.runtime.engine import Engine, RewriteReport
 from graphsurgeon._rewrite.staging import Call, StretchFlow
 
@@ -27,6 +28,7 @@ _MAX_OPS, _MAX_PROGRAMS = 100_000, 128  # Beyond these it forgets all, and start
 _PATIENCE = 8  # Calls in a row that no program serves. Then it rests for as many, and after more for twice as many.
 _CREDIT, _REPAYMENT = 16.0, 0.05  # The calls that may build programs for new ops, and what a served call adds.
 _QUICK = 200  # Ops. Three shapes of a shorter stretch get a program at first sight, and one of a longer one.
+_MAX_GENERAL = 3  # Programs for many sizes at one form. Each is for sizes that the earlier ones do not admit.
 _FRUITLESS = 64  # How often a shape has to come back if the same ops had nothing to save at another.
 # Seconds for each op that is put off, and for each stretch, on the rough machine that savings are priced for.
 _AN_OP, _A_STRETCH = 1.5e-5, 2e-4
@@ -43,6 +45,16 @@ class Program:
     holds: Callable[[list[Tensor]], bool] | None = None  # Whether it still serves for these inputs.
     reset: Callable[[], None] | None = None  # Drops what it keeps between calls.
     calls: int = 0
+    # A program for many sizes takes the values of the stretch's symbols too, as `sizes=`.
+    admits: Callable[[Values], bool] | None = None
+    priced_at: Values = ()
+
+    def saves_at(self, sizes: Values | None) -> float:
+        growths = [now / then for now, then in zip(sizes or (), self.priced_at, strict=False) if then > 0]
+        return self.saves * max([1, *growths])
+
+
+Build = Callable[[Stretch, tuple[int, ...], Call], Program]
 
 
 @dataclass(eq=False)
@@ -62,11 +74,17 @@ class Memory:
 class Follower(Engine):
     """Subclasses say what to make of a stretch."""
 
+    builds_general = False
+
     def _start(self) -> None:
         super()._start()
         self._memory = Memory()
 
     def build(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
+        raise NotImplementedError
+
+    def build_general(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
+        """For a stretch that has ended at a form. Unless the program `admits` sizes, each size gets its own."""
         raise NotImplementedError
 
     def serves(self, stretch: Stretch, ending: Ending) -> bool:
@@ -135,14 +153,18 @@ class Follower(Engine):
         if not self.serves(stretch, ending):
             return None
         order = call.ordered(stretch, held, ending) if self.changes_graph else held
-        program = stretch.at.programs.get(order)
+        program = stretch.at.programs.get(_place(stretch, order)) or self._general_program(stretch, order, call)
         if program is None or (program.holds is not None and not program.holds(stretch.inputs)):
             program = self._new_program(stretch, order, call)
+        if stretch.at.unsized is not None and self.builds_general:
+            call.unsized.append(stretch.at.unsized)
         if program is None:
             return None
         program.calls += 1
-        if program.calls > _ON_TRIAL and program.saves < _A_STRETCH + _AN_OP * len(stretch.ops):
+        if program.calls > _ON_TRIAL and program.saves_at(stretch.sizes) < _A_STRETCH + _AN_OP * len(stretch.ops):
             reason = "calls the original: the work is so small that following its ops costs more than it saves"
+            if program.admits is not None:  # At larger sizes it may pay again.
+                program = dataclasses.replace(program)
             program.run, program.saves = None, float("inf")
             program.report = dataclasses.replace(program.report, changed=[], refused=[reason], served_by="original")
         if program.run is None:
@@ -161,6 +183,7 @@ class Follower(Engine):
 
     def run(self, program: Program, stretch: Stretch, ending: Ending, **options: Any) -> list[Tensor] | None:
         assert program.run is not None
+        options |= {} if program.admits is None else {"sizes": stretch.sizes}
         try:
             with stretch.ops[0].modes.entered():
                 return program.run(*stretch.inputs, **options)
@@ -169,25 +192,57 @@ class Follower(Engine):
                 raise
         return None  # The eager ops will raise it, from the user's line.
 
+    def _kin(self, stretch: Stretch, held: tuple[int, ...]) -> list[Program]:
+        return self._memory.kin.setdefault((stretch.outline(), held), [])
+
+    def _general_program(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program | None:
+        if stretch.sizes is None or not self.builds_general:
+            return None
+        memory, known = self._memory, stretch.at.programs.setdefault(held, [])
+        for program in known:
+            if program.admits is not None and program.admits(stretch.sizes):
+                return program
+        if known and known[-1].admits is None:
+            stretch.at.unsized = known[-1].report.fallback
+            return None
+        kin = self._kin(stretch, held)
+        memory.sightings[stretch.at, held] += 1
+        is_fruitless = kin and kin[-1].run is None and memory.sightings[stretch.at, held] < _FRUITLESS
+        if (
+            is_fruitless
+            or len(known) == _MAX_GENERAL
+            or not (built := self._built(self.build_general, stretch, held, call))
+        ):
+            return None
+        known.append(built)
+        return self._general_program(stretch, held, call)
+
     def _new_program(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program | None:
-        memory = self._memory
-        kin = memory.kin.setdefault((stretch.outline(), held), [])
+        memory, kin, place = self._memory, self._kin(stretch, held), _place(stretch, held)
         if not self.changes_graph:
-            memory.sightings[stretch.at, held] += 1
+            memory.paths.size += stretch.sizes is not None and (stretch.at, place) not in memory.sightings
+            memory.sightings[stretch.at, place] += 1
             free = 3 if len(stretch.ops) < _QUICK else 1
             patience = _FRUITLESS if kin and kin[-1].run is None else 2 ** (len(kin) + 1 - free)
-            if memory.sightings[stretch.at, held] < max(patience, 1 + (memory.credit < 1)):
+            if memory.sightings[stretch.at, place] < max(patience, 1 + (memory.credit < 1)):
                 if kin and kin[-1].run is None:  # Other shapes will most likely fare the same.
                     call.reports.append(kin[-1].report)
                 else:
                     call.waits_beside = kin[-1].report if kin else RewriteReport()
                 return None
+        if (program := self._built(self.build, stretch, held, call)) is not None:
+            stretch.at.programs[place] = program
+            kin.append(program)
+        return program
+
+    def _built(self, build: Build, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program | None:
+        memory = self._memory
         stretch.drop_shadows()
         stretch.check_inputs()
         recorder, local.recorder = local.recorder, None
         try:
             with self._lock, collector_paused(), _torch.without_modes(), stretch.ops[0].modes.entered():
-                program = self.build(stretch, held, call)
+                program = build(stretch, held, call)
         except Escaped as reason:
             if self.changes_graph:
                 raise GraphSurgeonError(f"{self.name} needs a graph of this call, and {reason}.") from None
@@ -200,8 +255,7 @@ class Follower(Engine):
             local.recorder = recorder
         program.report.served_by = "original" if program.run is None else "graph"
         memory.credit -= not call.has_built
-        call.has_built, stretch.at.programs[held] = True, program
-        kin.append(program)
+        call.has_built = True
         memory.programs.append(program)
         return program
 
@@ -228,6 +282,11 @@ class Follower(Engine):
         return flow, RewriteReport(_original=flow.picture())
 
 
+def _place(stretch: Stretch, held: tuple[int, ...]) -> Hashable:
+    """Where its end keeps the program for these very sizes."""
+    return held if stretch.sizes is None else (held, stretch.sizes)
+
+
 def ambient_problem() -> str | None:
     """What around a call needs eager PyTorch's own ops."""
     if _torch.in_func_transform() or _torch.in_forward_ad():
@@ -248,12 +307,13 @@ def is_watched() -> bool:
 
 def _report_of(call: Call, following: Following) -> RewriteReport:
     reports = call.reports
-    if len(reports) == 1 and not following.breaks and call.waits_beside is None:
+    if len(reports) == 1 and not following.breaks and call.waits_beside is None and not call.unsized:
         return reports[0]
     served = [report for report in reports if report.served_by == "graph"]
     main = max(served or reports, key=lambda report: len(report.changed), default=call.waits_beside or RewriteReport())
     refused = [line for report in reports for line in report.refused if not served or "calls the original" not in line]
     refused += [f"ends a program early: {reason}" for reason in following.breaks]
+    refused += [f"needs a program for each size: {reason}" for reason in call.unsized]
     refused += ["calls the original until these ops and shapes have come back"] * (call.waits_beside is not None)
     fallbacks = [report.fallback for report in reports if report.fallback is not None]
     return dataclasses.replace(
