@@ -97,6 +97,8 @@ def race(title: str, net: nn.Module, loss: Loss, batches: Sequence[Batch], setti
     contenders |= {} if settings.quick else {"fuse=True": lambda loss: gs.compile(loss, fuse=True)}
     contenders |= {"torch.compile": _by_torch_compile} if settings.peers else {}
     _timed(loss, net, batches[0], settings)
+    ones = torch.ones(8, device=settings.device, requires_grad=True)
+    gs.compile(torch.sum, fuse=not settings.quick)(ones).backward()  # Imports are not timed.
     for name, make in contenders.items():
         slow, fast = [], []
         try:
@@ -118,7 +120,6 @@ def race(title: str, net: nn.Module, loss: Loss, batches: Sequence[Batch], setti
 
 
 def batch_sizes(settings: Settings) -> Iterator[Row]:
-    gs.compile(torch.sin, fuse=not settings.quick)(torch.ones(8, device=settings.device))  # Imports are not timed.
     most = settings.size(64, 4096, 20_000)
     with torch.device(settings.device):
         work, counts = losses.signed_distance(2), random.Random(0).sample(range(most // 2, most), settings.size(4, 40))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._compile.cuda_graphs import Captures
+from graphsurgeon._compile.cuda_graphs import POOLS, Captures
 from graphsurgeon._compile.fuse import Fused
 from graphsurgeon._compile.halves import Halves
 from graphsurgeon._compile.limits import ambient_problem, check_tape
@@ -98,9 +98,9 @@ class _Compile(Assuming):
         is_known = ending.is_final or stretch.at.ends > 1
         return is_known and not (leaves or ending.needs_nodes or stretch.at.needs_history)
 
-    @property
-    def builds_general(self) -> bool:  # type: ignore[override]
-        return not self._cuda_graphs  # A captured graph has fixed sizes.
+    def builds_general(self, stretch: Stretch) -> bool:
+        """A captured graph has fixed sizes."""
+        return not (self._cuda_graphs and any([tensor.device.type in POOLS for tensor in stretch.inputs]))
 
     def build_general(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
         sizes = Sizes(stretch.sizes or ())

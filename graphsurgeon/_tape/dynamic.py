@@ -9,6 +9,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.audit import Kernel, Kernels
 from graphsurgeon._kernels.facts import Facts
+from graphsurgeon._kernels.sizes.shapes import SHAPES
 from graphsurgeon._tape.tape import FUNCTION, OP, Node, Tape
 
 _DECLARED = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -53,6 +54,8 @@ def _is_dynamic(kernel: Kernel) -> bool:
 
 def may_count_elements(facts: Facts, arguments: Tree) -> bool:
     """Whether an ATen kernel may take sizes from an integer tensor, without a tag that says so."""
+    if facts.name in SHAPES:
+        return False
     if facts.view or _WELL_KNOWN.intersection(facts.op.tags) or facts.op.overloadpacket.__name__ in _ALSO_STATIC:
         return False
     return any(map(_may_count, tree.flatten(arguments)[1]))

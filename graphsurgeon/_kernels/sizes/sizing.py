@@ -66,22 +66,22 @@ def sized(tensor: Tensor, shape: Shape, strides: Sequence[int]) -> Tensor:
 def on_elements(run: Run, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
     """`run` gets real tensors and our formulas, and is to reach `call_sized`."""
     given: dict[int, Tensor] = {}
-
-    def opened(value: Any) -> Any:
-        if type(value) is Sized:
-            given[id(value.elements)] = value
-            return value.elements
-        if type(value) is list or type(value) is tuple:
-            return type(value)(map(opened, value))
-        return settled(value.node.value) if type(value) in SYM_TYPES else value
-
-    args, kwargs = opened(tuple(args)), {name: opened(value) for name, value in kwargs.items()}
+    args, kwargs = _opened(tuple(args), given), {name: _opened(value, given) for name, value in kwargs.items()}
     if facts.name == "_efficientzerotensor" and is_symbolic(args):  # No wrapper could say that it has no memory.
         facts = FACTS.of(aten.zeros.default)
     result = run(facts, args, kwargs)
     if facts.writes and torch.Tag.inplace_view in facts.op.tags and id(result) in given:
         wrappers.move(given[id(result)], *_for_torch(placement_of(result)))
     return _wrapped(result, given)
+
+
+def _opened(value: Any, given: dict[int, Tensor]) -> Any:
+    if type(value) is Sized:
+        given[id(value.elements)] = value
+        return value.elements
+    if type(value) is list or type(value) is tuple:
+        return type(value)([_opened(item, given) for item in value])
+    return settled(value.node.value) if type(value) in SYM_TYPES else value
 
 
 def _wrapped(result: Tree, given: dict[int, Tensor]) -> Tree:
@@ -116,13 +116,14 @@ def call_sized(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T
 
 
 def _named(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    def described(value: Any) -> Any:
-        if type(value) is list or type(value) is tuple:
-            return list(map(described, value))
-        return placement_of(value) if isinstance(value, Tensor) else value
-
     places = places_of(facts).items()
-    return Arguments({name: described(args[i] if i < len(args) else kwargs.get(name, x)) for name, (i, x) in places})
+    return Arguments({name: _described(args[i] if i < len(args) else kwargs.get(name, x)) for name, (i, x) in places})
+
+
+def _described(value: Any) -> Any:
+    if type(value) is list or type(value) is tuple:
+        return list(map(_described, value))
+    return placement_of(value) if isinstance(value, Tensor) else value
 
 
 def _note_results(facts: Facts, named: Arguments, given: list[Tensor], results: list[Any]) -> None:

@@ -74,14 +74,16 @@ class Memory:
 class Follower(Engine):
     """Subclasses say what to make of a stretch."""
 
-    builds_general = False
-
     def _start(self) -> None:
         super()._start()
         self._memory = Memory()
 
     def build(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
         raise NotImplementedError
+
+    def builds_general(self, stretch: Stretch) -> bool:
+        """Whether to try for one program that serves all sizes."""
+        return False
 
     def build_general(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
         """For a stretch that has ended at a form. Unless the program `admits` sizes, each size gets its own."""
@@ -156,7 +158,7 @@ class Follower(Engine):
         program = stretch.at.programs.get(_place(stretch, order)) or self._general_program(stretch, order, call)
         if program is None or (program.holds is not None and not program.holds(stretch.inputs)):
             program = self._new_program(stretch, order, call)
-        if stretch.at.unsized is not None and self.builds_general:
+        if stretch.at.unsized is not None and self.builds_general(stretch):
             call.unsized.append(stretch.at.unsized)
         if program is None:
             return None
@@ -196,7 +198,7 @@ class Follower(Engine):
         return self._memory.kin.setdefault((stretch.outline(), held), [])
 
     def _general_program(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program | None:
-        if stretch.sizes is None or not self.builds_general:
+        if stretch.sizes is None or not self.builds_general(stretch):
             return None
         memory, known = self._memory, stretch.at.programs.setdefault(held, [])
         for program in known:
