@@ -88,7 +88,7 @@ class Path:
 
     def __init__(self, op: Op | None = None) -> None:
         self.op: Any = op
-        self.next: dict[Hashable, Path | Alone] = {}
+        self.next: dict[Any, Path | Alone] = {}
         self.programs: dict[Hashable, Any] = {}  # For the stretches that end here.
         self.ends = 0  # How many have.
         self.needs_history = False  # Whether code after it asks autograd for more than a backward pass.

@@ -160,7 +160,7 @@ class Stretch:
     @contextmanager
     def marked(self) -> Iterator[None]:
         """For a block, those arguments of the ops that are formulas say so."""
-        ops, mark = self.ops, functools.partial(Marked.of, values=self.sizes)
+        ops, mark = self.ops, functools.partial(Marked.of, values=self.sizes or ())
         try:
             self.ops = [
                 with_numbers(op, mapped(form.arguments, mark)) for op, form in zip(ops, self.family, strict=True)

@@ -15,6 +15,7 @@ from graphsurgeon._forward.samples import Derived, Dims, Samples, moved
 from graphsurgeon._forward.sums import Base, Entry, Place, Sum, added, per_sample, through
 from graphsurgeon._forward.survey import Survey
 from graphsurgeon._kernels.graph import Value
+from graphsurgeon._kernels.sizes.symbols import is_symbolic
 from graphsurgeon._tape.aliases import Group
 from graphsurgeon._tape.tape import GRAD, OP, Node
 
@@ -151,7 +152,7 @@ class _Planner:
         choices = [Samples(root, tuple(wide[:k]), self._derived, self._memo) for k in range(len(wide), 0, -1)]
         reason = CHEAPER
         for samples in [self._samples[root]] if root in self._samples else choices if root.size else ():
-            if math.prod(per_sample(root.shape, samples.dims)) > _MAX_FEATURES or root.dtype.is_complex:
+            if _count_features(root, samples.dims) > _MAX_FEATURES or root.dtype.is_complex:
                 raise StaysReverse(CHEAPER)
             found = [samples[value] for value, _, _ in parts]
             if any([seed is not None and samples[seed] is not None for _, seed, _ in parts]):
@@ -168,7 +169,7 @@ class _Planner:
         if known is not None and known.dims == dims and seed is None and not (is_mean or known.others):
             return added(known.entries)
         base = Base(self._places[value], dims, None if seed is None else self._places[seed], is_mean)
-        return Entry({(base, i, ()): Fraction(1) for i in range(math.prod(per_sample(value.shape, dims)))})
+        return Entry({(base, i, ()): Fraction(1) for i in range(_count_features(value, dims))})
 
     def _put_off(self, node: Node) -> None:
         survey, inputs = self._survey, self._survey.inputs[node]
@@ -270,6 +271,12 @@ class _Planner:
     def _wanted(self, nodes: set[Node]) -> list[Operator]:
         sums = [each for made in self.plan.skipped.values() for each in made if each is not None and each.node in nodes]
         return [operator for each in sums for entry in each.entries for operator in entry.operators().values()]
+
+
+def _count_features(value: Value, dims: Dims) -> int:
+    if is_symbolic(shape := per_sample(value.shape, dims)):
+        raise StaysReverse("the number of a sample's features varies")
+    return math.prod(shape)
 
 
 def _places_in(made: Sum) -> Iterator[Place]:

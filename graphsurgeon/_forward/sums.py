@@ -108,6 +108,8 @@ def through(
         sizes = [known[0].shape[dim] for dim in first.dims]
         if others or dims is None or [out.shape[dim] for dim in dims] != sizes or not out.size:
             return ()
+        if is_symbolic(per_sample(out.shape, dims)):
+            return ()
         results.append(dataclasses.replace(first, entries=entries(), shape=per_sample(out.shape, dims), dims=dims))
     return results
 

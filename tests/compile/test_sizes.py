@@ -277,7 +277,11 @@ MOVES = [
     *(lambda h, _: h[:5], lambda h, _: h[::2], lambda h, _: h[:, 1:], lambda h, _: h[-3:], lambda h, _: h.chunk(2)[0]),
     *(lambda h, _: h - h.mean(0), lambda h, _: h / (1 + h.var(1, keepdim=True, correction=0)), lambda h, _: h.flip(0)),
     *(lambda h, _: h @ h.T.tanh(), lambda h, _: torch.cat([h, h.cos()]), lambda h, _: h.softmax(0) * len(h)),
-    *(lambda h, _: h.reshape(h.shape[1], h.shape[0]), lambda h, _: h + torch.arange(h.shape[1]), lambda h, _: h * h[:1]),
+    *(
+        lambda h, _: h.reshape(h.shape[1], h.shape[0]),
+        lambda h, _: h + torch.arange(h.shape[1]),
+        lambda h, _: h * h[:1],
+    ),
     *(lambda h, _: h[h.detach().sum(1) > -0.3], lambda h, _: h + slope(h.sin().sum(1), h), lambda h, _: F.dropout(h)),
     *(lambda h, _: h.squeeze(0).unsqueeze(0).flatten(0, -2), lambda h, _: h.contiguous() + h.exp().clamp_max(2)),
     *(lambda h, _: h.cos() if h.detach().sum().item() > 0 else h, lambda h, _: h.sum(0).expand(h.shape) + h),
