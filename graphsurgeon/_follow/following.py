@@ -23,13 +23,16 @@ from graphsurgeon._follow import callers, draws, families, numbers
 from graphsurgeon._follow.forms import Form, Oracle, split
 from graphsurgeon._follow.functions import Impure, Settings, have_changed, settings_of
 from graphsurgeon._follow.inner import passes_outside
+from graphsurgeon._follow.jacobians import JACOBIANS
 from graphsurgeon._follow.learning import COUNTS, DRAWS, READS
+from graphsurgeon._follow.mapped import put_off_mapped
 from graphsurgeon._follow.paths import Alone, Like, Op, Path, Paths, Where, slots_in, tensors_in
 from graphsurgeon._follow.pending import STAND_INS, TRACKERS, Held, Pending, release
 from graphsurgeon._follow.stretch import ASKS_SHAPES, Odd, Stretch
 from graphsurgeon._follow.ways import Way, way_of
 from graphsurgeon._torch import wrappers
 from graphsurgeon._torch.batching import outside_vmap
+from graphsurgeon._torch.transforms import allowing_saved_hooks
 from graphsurgeon._torch.wrappers import without_saved_hooks
 
 _MAX_PEEKS = 256  # Ops of one stretch that may run twice, so that a value can be read without ending it.
@@ -78,7 +81,7 @@ class Following(TorchFunctionMode):
     @interruptible
     def during(self, fn: Callable[..., Tree], args: Any, kwargs: dict[str, Any]) -> Tree:
         outer = local.following
-        with STAND_INS.handed_out(), TRACKERS.installed(), self._patches:
+        with STAND_INS.handed_out(), TRACKERS.installed(), JACOBIANS.installed(), self._patches:
             try:
                 local.following, local.recorder = self, None
                 with self:
@@ -115,6 +118,11 @@ class Following(TorchFunctionMode):
             return func(*args, **kwargs)  # Such as an optimizer's work.
         if local.following is not self or local.recorder is not None or local.sharing is not None:
             return func(*args, **kwargs)
+        if (
+            _torch.in_func_transform()
+            and (result := put_off_mapped(self._try, func, name, way, args, kwargs)) is not None
+        ):
+            return result
         if way is _PLAIN or way is _OP:
             return self.put_off(func, name, args, kwargs, way is _PLAIN)
         return self._special(func, name, way, args, kwargs)
@@ -405,6 +413,7 @@ class Following(TorchFunctionMode):
                 stack.enter_context(without_saved_hooks(self._hooks))
             if _torch.in_func_transform():
                 stack.enter_context(outside_vmap())
+                stack.enter_context(allowing_saved_hooks())
             stack.enter_context(_torch.with_function_modes())
             stack.enter_context(_torch.forward_ad_enabled(not torch.is_inference_mode_enabled()))
             try:

@@ -51,6 +51,9 @@ class Pending(Tensor):
                     "the rewritten function, or inside a custom autograd Function."
                 )
             stretch, result = next(iter(given.values())).stretch, op(*args, **kwargs)
+            if facts.writes and (shell := given.get(id(result))) is not None:  # As by `squeeze_`, within `matmul`.
+                with wrappers.Layers.now().without_autograd().entered():
+                    wrappers.move(shell, result.shape, result.stride(), 0)
             return tree_map_only(Tensor, lambda t: given[id(t)] if id(t) in given else Held.over(t, stretch), result)
 
 

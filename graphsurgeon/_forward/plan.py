@@ -111,6 +111,7 @@ class _Planner:
         outputs = self._argument(node, node.args[0])
         seeds = seeds if isinstance(seeds, (list, tuple)) else [seeds] * len(outputs)
         parts = [self._peeled(output, seed) for output, seed in zip(outputs, seeds, strict=True)]
+        roots = [self._original(root, self._survey.inputs[node]) for root in roots]
         found = [self._proved(root, parts, roots) for root in roots]
         made = []
         for samples, result in zip(found, results, strict=True):
@@ -141,6 +142,15 @@ class _Planner:
         if step is not None and is_total and step.inputs[0] in self._places and step.inputs[0].dtype == output.dtype:
             return step.inputs[0], seed, step.name == "mean"
         return output, seed, False
+
+    def _original(self, root: Value, reaching: list[Value]) -> Value:
+        """A gradient by a view is one by its source too, if that reaches the outputs through nothing else."""
+        while (step := root.step) is not None and step.name in ("view", "alias") and root not in self._samples:
+            source = step.inputs[0]
+            if source.kind != root.kind or source not in self._places or source in in_order(reaching, {root}):
+                break
+            root = source
+        return root
 
     def _proved(self, root: Value, parts: list[tuple[Value, Value | None, bool]], beside: list[Value]) -> Samples:
         """Its samples lie along as many of its first dimensions as possible."""

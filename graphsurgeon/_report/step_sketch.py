@@ -19,7 +19,7 @@ def step_sketches(account: Account) -> dict[str, Sketch]:
     lines = {line: number for number, line in enumerate({**old, **new})}
     carried = {(source, Phase.INNER) for source in account.carried}
     fates = {line: "changed mode" if line in carried else _fate(work, new.get(line)) for line, work in old.items()}
-    added = dict[Line, str | None].fromkeys(carried, "added")
+    added: dict[Line, str | None] = dict.fromkeys(carried, "added")
     return {
         f"before: {_amount(total(old.values()))}": _sketch(account.before, old, lines, fates, "before"),
         f"after: {_amount(total(new.values()))}": _sketch(account.after, new, lines, added, "after"),
