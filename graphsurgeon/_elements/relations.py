@@ -148,9 +148,7 @@ def blocks_of(source: Shape, target: Shape) -> list[tuple[range, range]]:
         else:
             i, j = i + 1, j + 1
             while (a := math.prod(source[first:i])) != (b := math.prod(target[second:j])):
-                if i >= len(source) and j >= len(target):  # Formulas for sizes may differ though their values agree.
-                    break
-                i, j = (i + 1, j) if j >= len(target) or (i < len(source) and int(a) < int(b)) else (i, j + 1)
+                i, j = (i + 1, j) if a < b else (i, j + 1)
         found.append((range(first, i), range(second, j)))
     return found
 

@@ -6,8 +6,9 @@ from collections.abc import Hashable, Sequence
 from graphsurgeon._elements.alongside import lined_up
 from graphsurgeon._forward.history import CUSTOM, GRADIENT, WRITTEN, in_order, sources_of
 from graphsurgeon._forward.rules import rule_of
-from graphsurgeon._kernels.graph import RESHAPES, Step, Value
+from graphsurgeon._kernels.graph import RESHAPES, Step, Value, substituted
 from graphsurgeon._kernels.numbering import argument_key
+from graphsurgeon._kernels.sizes.symbols import is_symbolic, mapped
 
 Dims = tuple[int, ...]  # In the order that numbers the samples. None of them has size one.
 Found = Dims | str | None  # A text says why there are none, and None is for a value that the input does not reach.
@@ -62,13 +63,30 @@ def moved(step: Step, source: Value, dims: Dims, out: Value, memo: dict[Hashable
         return _reshaped(source.shape, dims, out.shape)
     if step.name == "slice" and step["dim"] % source.ndim in dims and (step["end"] or _TO_THE_END) < _TO_THE_END:
         return None  # It may take all samples of this batch, and not of a larger one.
+    if step.name == "roll" and (not step["dims"] or {dim % source.ndim for dim in step["dims"]} & set(dims)):
+        return None  # It may go once around this batch, and not around another.
     arguments = argument_key([*step.args, *step.kwargs.values()], lambda value: (value.shape, value is source))
     key = step.facts, arguments, dims, out.shape
     if key not in memo:
-        alone = step.with_args(step.args)
-        alone.outputs = list(step.outputs) if step.name in ("split", "split_with_sizes", "unbind") else [step.out]
-        memo[key] = _along(alone, source, dims)
+        plain = {value: _as_recorded(value) for value in (*step.inputs, *step.outputs)}
+        alone = step.reading(plain)
+        alone = alone.with_args(mapped(alone.args, _number), {k: mapped(v, _number) for k, v in alone.kwargs.items()})
+        outputs = step.outputs if step.name in ("split", "split_with_sizes", "unbind") else [step.out]
+        alone.outputs, alone.result = [plain[value] for value in outputs], substituted(step.result, plain.__getitem__)
+        found = _along(alone, plain[source], dims)
+        memo[key] = found if found and [out.shape[d] for d in found] == [source.shape[d] for d in dims] else None
     return memo[key]
+
+
+def _as_recorded(value: Value) -> Value:
+    """Element rules take plain sizes."""
+    plain = Value(value)
+    plain.shape, plain.strides, plain.offset = mapped((value.shape, value.strides, value.offset), _number)
+    return plain if is_symbolic(value.placement) else value
+
+
+def _number(number: float) -> float:
+    return int(number) if isinstance(number, int) else float(number)
 
 
 def _along(step: Step, source: Value, dims: Dims) -> Dims | None:

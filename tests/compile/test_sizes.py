@@ -1,6 +1,7 @@
 """One program for all sizes, beside eager PyTorch."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 import graphsurgeon as gs
 from benchmarks.losses import slope
 from benchmarks.sizes import SchNet, molecules
+from graphsurgeon._compile import fuse
 from tests.compile.twins import always_compiled, assert_same_gradients, assert_same_step, first_order, flops_of
 from tests.oracle import assert_close
 from tests.searches import share_of
@@ -44,7 +46,7 @@ def eikonal():
 def test_one_program_serves_every_batch_size_and_saves_work():
     net, loss = eikonal()
     step = gs.compile(loss)
-    programs = programs_for(step, loss, [(points(n, 3),) for n in (40, 50, 16, 3, 2, 333, 17)], net.parameters())
+    programs = programs_for(step, loss, [(points(n, 3),) for n in (40, 50, 16, 3, 2, 333, 17)], list(net.parameters()))
     assert len(set(programs[1:])) == 1
     x = points(1000, 3)
     assert flops_of(lambda: step(x).backward()) < 0.8 * flops_of(lambda: loss(x).backward())
@@ -227,16 +229,39 @@ def test_a_whole_step_with_a_mask_a_value_that_is_read_and_running_statistics():
     assert len({report.graphs[0] for report in reports[4:]}) == 1
 
 
-@pytest.mark.parametrize("fuse", [False, True])
-def test_a_force_field_whose_atoms_and_pairs_vary(fuse):
+def test_a_force_field_whose_atoms_and_pairs_vary():
     torch.manual_seed(0)
     net = SchNet(8, 1, gaussians=5)
-    step, programs = gs.compile(net.loss, fuse=fuse, cuda_graphs=True), []
+    step, programs = always_compiled(net.loss), []
     for batch in [molecules(2) for _ in range(6)]:
         batch[1].requires_grad_()
         assert_same_step(step, net.loss, batch, list(net.parameters()), 1e-3)
         programs.append(program_in(step))
     assert len(set(programs[2:])) == 1
+
+
+def test_inductor_compiles_once_for_all_sizes():
+    def fn(x, index):
+        return x.new_zeros(x.shape[0]).index_add(0, index, x[index].sin().sum(1)).var()
+
+    batches = [(points(n, 3), torch.randint(n, (m,))) for n, m in [(20, 50), (24, 60), (31, 44), (40, 77), (25, 25)]]
+    step = gs.compile(fn, fuse=True)
+    programs = programs_for(step, fn, batches[:2])
+    with mock.patch.object(fuse, "inductor", wraps=fuse.inductor) as inductor:
+        assert set(programs_for(step, fn, batches[2:])) == {programs[1]}
+    inductor.assert_not_called()
+
+
+def test_a_second_derivative_stays_in_forward_mode():
+    net = mlp(2, 16, 16, 1).double()
+
+    def loss(x):
+        first = slope(net(x), x)
+        return sum(slope(first[:, i], x)[:, i] for i in range(2)).square().mean()
+
+    step = gs.compile(loss)
+    programs = programs_for(step, loss, [(points(n, 2),) for n in (300, 400, 16, 2, 77)], list(net.parameters()))
+    assert len(set(programs[1:])) == 1 and "forward mode" in "".join(step.gs_report.changed)
 
 
 def test_optimize_needs_no_trial_run_at_a_new_size():

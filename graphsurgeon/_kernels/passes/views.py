@@ -1,4 +1,4 @@
-"""The pass that cancels transposes, and computes on a broadcast gradient before it is expanded.
+"""The pass that cancels transposes and factors of one, and computes on a broadcast gradient before it is expanded.
 
 Every element keeps its bits. It waits for the cut, since it can make parallel backward passes look different.
 """
@@ -39,6 +39,9 @@ def _trimmed(step: Step, makers: dict[Value, Step]) -> Value | list[Step]:
     earlier = makers.get(source)
     if step.name == "t" and earlier is not None and earlier.name == "t":
         return earlier.inputs[0]
+    is_by_one = step.name in ("mul", "div", "pow") and not step.kwargs and list(step.args) == [source, 1]
+    if is_by_one and not out.dtype.is_complex:  # As in the slopes of `square` and of `softplus`.
+        return source
     if not (step.is_gradient and torch.Tag.pointwise in facts.op.tags) or step.name == "clone":
         return [step]
     factors = [value for value in step.inputs if not _is_ones(value, makers)]
