@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from graphsurgeon import _torch
+from graphsurgeon._base.randomness import take_back
 from graphsurgeon._follow.forms import Form, Key, Layout, Oracle, ranks_in, split, with_numbers
 from graphsurgeon._follow.paths import Alone, Like, Op, Path, Paths, play
 from graphsurgeon._follow.stretch import Stretch
+from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.sizes.nodes import symbolic
 from graphsurgeon._kernels.sizes.sizing import Sizing, placement_of, sized
 from graphsurgeon._kernels.sizes.symbols import Sizes, Unsized, formula, formula_of, is_symbolic
@@ -56,7 +58,7 @@ def _note(paths: Paths, stretch: Stretch) -> None:
 def _add_family(paths: Paths, stretch: Stretch, seen: Sightings) -> None:
     symbols = _Symbols()
     family = [symbols.form_of(*each) for each in zip(stretch.ops, stretch.keys, *seen.numbers, strict=True)]
-    if all([value < 2 for value in symbols.sizes.values]):
+    if symbols.sizes.is_fixed:
         return
     stretch.drop_shadows()
     run = _Run(family, symbols.sizes, stretch)
@@ -126,11 +128,17 @@ class _Run(dict[int, Tensor]):
 
     def play(self) -> None:
         ops = [with_numbers(form.op, list(map(symbolic, form.arguments))) for form in self._family]
-        with _torch.without_modes(), without_saved_hooks(), torch.autograd.set_multithreading_enabled(False), Sizing():
-            play(ops, self, (), self._after)
+        with _torch.without_modes(), without_saved_hooks(), torch.autograd.set_multithreading_enabled(False):
+            try:
+                with (audit := Audit()), Sizing():
+                    play(ops, self, (), self._after)
+            finally:
+                take_back(audit.draws)
 
     def _after(self, op: Op) -> None:
         form, likes = self._family[self.count], [item for item in op.items if type(item) is Like]
+        if self._sizes.is_fixed:
+            raise Unsized("it takes a size as a plain number")
         layouts = [placement_of(self[slot])[:2] for slot in op.made]
         if not all(map(_agrees, likes, layouts)):
             raise Unsized("it lays out its result in another way")

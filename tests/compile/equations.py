@@ -148,10 +148,9 @@ def equation(seed):
     inputs, outputs, is_apart = draw.randint(1, 3), draw.randint(1, 3), draw.random() < 0.4
     batch, net = draw.choice([(7,), (7,), (5,), (2, 3)]), Network(draw, inputs, outputs)
     args = [points(*batch, 1) for _ in range(inputs)] if is_apart else [points(*batch, inputs)]
-    weighting = torch.rand(*batch, dtype=torch.float64)
 
     def fn(*given):
-        draw = random.Random(seed)
+        draw, batch, weighting = random.Random(seed), given[0].shape[:-1], given[0].detach()[..., 0].cos()
         u = net(torch.cat(given, -1) if is_apart else given[0])
 
         def derivative(y, i):

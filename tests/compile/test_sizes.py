@@ -106,6 +106,7 @@ CASES = {
     "classes": lambda x: F.cross_entropy(x, torch.arange(len(x)) % WIDTH) + F.mse_loss(x, x.flip(0)),
     "largest": lambda x: x.topk(3, 0)[0] + x.max(0)[0] + x.gather(0, x.argsort(0))[:3],
     "dropout": lambda x: F.dropout(x, 0.5) + torch.randn_like(x),
+    "dropout in attention": lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None], dropout_p=0.5),
     "mask": lambda x: x[torch.arange(len(x)) % 3 > 0].exp(),
     "spectrum": lambda x: torch.fft.irfft(torch.fft.rfft(x) * 2j),
     "written": _written,

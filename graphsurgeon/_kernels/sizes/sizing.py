@@ -19,7 +19,6 @@ from graphsurgeon._kernels.sizes.views import VIEWS, Arguments
 from graphsurgeon._kernels.strides import Placement
 from graphsurgeon._torch import wrappers
 
-aten = torch.ops.aten
 Run = Callable[[Facts, tuple[Any, ...], dict[str, Any]], Tree]
 _PLACE = "_graphsurgeon_placement"  # The attribute of a real tensor whose sizes are formulas.
 
@@ -67,8 +66,6 @@ def on_elements(run: Run, facts: Facts, args: Sequence[Any], kwargs: dict[str, A
     """`run` gets real tensors and our formulas, and is to reach `call_sized`."""
     given: dict[int, Tensor] = {}
     args, kwargs = _opened(tuple(args), given), {name: _opened(value, given) for name, value in kwargs.items()}
-    if facts.name == "_efficientzerotensor" and is_symbolic(args):  # No wrapper could say that it has no memory.
-        facts = FACTS.of(aten.zeros.default)
     result = run(facts, args, kwargs)
     if facts.writes and torch.Tag.inplace_view in facts.op.tags and id(result) in given:
         wrappers.move(given[id(result)], *_for_torch(placement_of(result)))

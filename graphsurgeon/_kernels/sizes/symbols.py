@@ -108,6 +108,11 @@ class Sizes:
             self._check = len(self.guards), formula_of(" and ".join(self.guards))
         return bool(self._check[1](values))
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the guards leave no symbol free."""
+        return all([-2 < value < 2 or f"n[{i}] == {value}" in self.guards for i, value in enumerate(self.values)])
+
     def of(self, terms: Terms) -> int:
         terms = {factors: times for factors, times in sorted(terms.items(), reverse=True) if times}
         if not any(terms):
@@ -139,6 +144,7 @@ class Sizes:
     def _compare(self, sign: str, a: Any, b: Any) -> bool:
         if isinstance(a, int) and isinstance(b, int) and type(gap := a - b) is int:
             return bool(formula_of(f"n {sign} 0")(gap))  # type: ignore[arg-type]
+        a, b = (b, a) if sign == "==" and type(a) is int else (a, b)
         holds = bool(formula_of(f"{a!r} {sign} {b!r}")(self.values))
         self.guards[f"{a!r} {sign if holds else _OPPOSITES[sign]} {b!r}"] = None
         return holds
