@@ -85,7 +85,7 @@ def getting_ready(settings: Settings) -> Iterator[Row]:
         yield Row(f"Poisson, {n} dimensions", "first step of gs.compile, seconds", seconds[1], note=note)
 
 
-def _deeponet(functions: int, is_zcs: bool) -> Any:
+def deeponet(functions: int, is_zcs: bool) -> Any:
     """DeepXDE's example of a diffusion with a reaction, whose source is the input function."""
     os.environ.setdefault("DDE_BACKEND", "pytorch")
     import deepxde as dde
@@ -114,7 +114,7 @@ def deepxde(settings: Settings) -> Iterator[Row]:
     """Each contender trains its own model, so their results are compared before that."""
     functions = settings.size(3, 32)
     title = f"DeepXDE's DeepONet, {functions} functions"
-    models = eager, compiled, _ = [_deeponet(functions, is_zcs) for is_zcs in (False, False, True)]
+    models = eager, compiled, _ = [deeponet(functions, is_zcs) for is_zcs in (False, False, True)]
     batch = eager.data.train_next_batch()
     losses = [model.outputs_losses_train for model in models]
     for other in (gs.compile(losses[1]), losses[2]):

@@ -24,7 +24,8 @@ WRITTEN = "<written>"  # Its first input, after writes that went through other n
 
 CHEAPER = "reverse mode is cheaper"
 
-_KEEP_ONES = frozenset("_to_copy clone detach expand view _unsafe_view unsqueeze squeeze".split())
+_KEEP_FILLS = frozenset("_to_copy clone detach expand unsqueeze squeeze".split())
+_FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 
 
 class StaysReverse(GraphSurgeonError):
@@ -48,7 +49,8 @@ class History(_torch.KernelMode):
         super().__init__()
         self._as_formulas = as_formulas
         self.steps: list[Step] = []
-        self.ones: set[Value] = set()
+        self.fills: dict[Value, float] = {}  # The values whose elements are all one known number.
+        self.reads: list[tuple[list[Value], list[Value]]] = []  # Of every kernel: what it read, and what it gave.
         self.node: Node | None = None
         self._names: dict[int, _Name] = {}
         self._homes: dict[Value, _Name] = {}
@@ -152,15 +154,22 @@ class History(_torch.KernelMode):
                 self._homes[value] = _Name(tensor, value, -1, False)
         if is_tracked and any(map(self.is_tracked, outputs)):
             self._add(step, outputs)
-        elif outputs and self._gives_ones(step):
-            self.ones.add(outputs[0])
+        elif outputs and (fill := self._fill(step)) is not None:
+            self.fills[outputs[0]] = fill
+        if not _reads_only_shapes(step):
+            self.reads.append((inputs, outputs))
         return result
 
-    def _gives_ones(self, step: Step) -> bool:
-        if step.name in ("full", "full_like", "new_full"):
-            return type(step["fill_value"]) in (int, float) and step["fill_value"] == 1
-        is_kept = step.name in _KEEP_ONES and step["dtype"] is None and step.inputs[0] in self.ones
-        return is_kept or step.name in ("ones", "ones_like", "new_ones")
+    def _fill(self, step: Step) -> float | None:
+        if step.name in _KEEP_FILLS:
+            fill = self.fills.get(step.inputs[0])
+            return fill if fill in (0, 1) else None  # Any dtype holds these.
+        fill = step["s"] if step.name == "scalar_tensor" else step["fill_value"] if "full" in step.name else None
+        return fill if type(fill) in (int, float) else _FILLS.get(step.name)
+
+
+def _reads_only_shapes(step: Step) -> bool:
+    return step.name.endswith("_like") or step.name.startswith("new_")
 
 
 def _memory(tensor: Tensor) -> int:
@@ -169,7 +178,7 @@ def _memory(tensor: Tensor) -> int:
 
 def _may_have_history(step: Step, value: Value) -> bool:
     is_number = value.dtype.is_floating_point or value.dtype.is_complex
-    return is_number and not (step.name.endswith("_like") or step.name.startswith("new_"))
+    return is_number and not _reads_only_shapes(step)
 
 
 def _is_among(tensor: Tensor, others: Sequence[Tensor]) -> bool:

@@ -137,7 +137,7 @@ class _Planner:
 
     def _peeled(self, output: Value, seed: Value | None) -> tuple[Value, Value | None, bool]:
         """What is summed, what that is multiplied by, and whether the sum is a mean."""
-        step, seed = output.step, None if seed in self._survey.history.ones else seed
+        step, seed = output.step, None if seed is not None and self._survey.history.fills.get(seed) == 1 else seed
         is_total = step is not None and step.name in ("sum", "mean") and not output.ndim and output not in self._wrt
         if step is not None and is_total and step.inputs[0] in self._places and step.inputs[0].dtype == output.dtype:
             return step.inputs[0], seed, step.name == "mean"

@@ -170,7 +170,7 @@ def _divide(carried: Carried, key: Key, step: Step) -> Sequence[Tensor | None]:
     a, b = step.args
     if step["rounding_mode"] is not None or (_has_history(carried, b) and carried.varies(key, b)):
         return _elementwise(carried, key, step)
-    if (stream := carried.stream(key, a)) is None:
+    if type(a) is not Value or (stream := carried.stream(key, a)) is None:
         return [None]
     return [_fitted(stream / (carried.history.tensor_of(b) if type(b) is Value else b), step.out)]
 

@@ -61,7 +61,8 @@ def moved(step: Step, source: Value, dims: Dims, out: Value, memo: dict[Hashable
     """Where a kernel puts the samples of one operand. None if it mixes them."""
     if step.name in RESHAPES or step.name == "alias":
         return _reshaped(source.shape, dims, out.shape)
-    if step.name == "slice" and step["dim"] % source.ndim in dims and (step["end"] or _TO_THE_END) < _TO_THE_END:
+    is_cut = step.name == "slice" and (step["start"] or (step["end"] or _TO_THE_END) < _TO_THE_END)
+    if is_cut and step["dim"] % source.ndim in dims:
         return None  # It may take all samples of this batch, and not of a larger one.
     if step.name == "roll" and (not step["dims"] or {dim % source.ndim for dim in step["dims"]} & set(dims)):
         return None  # It may go once around this batch, and not around another.

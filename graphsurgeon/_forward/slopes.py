@@ -1,7 +1,7 @@
 """The partial derivatives of an elementwise op, of any order. Nearly all come from PyTorch's own backward formulas."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,8 @@ _REGULAR = frozenset(
 def is_elementwise(step: Step) -> bool:
     if step.facts is None:  # A custom Function. `Slopes` checks that it is what it seems.
         return step.name == CUSTOM and len(step.outputs) == 1 and not step.origin.writes
-    return not step.facts.random and (
+    is_reduction = step.name in ("max", "min") and step["other"] is None
+    return not (step.facts.random or is_reduction) and (
         is_tagged_pointwise(step.name) or step.name in _UNTAGGED or step.name in _PIECEWISE_LINEAR
     )
 
@@ -116,7 +117,7 @@ class Slopes:
         probe, seed = History(), torch.ones_like(y).requires_grad_()
         start = probe.value_of(seed)
         slope = probe.during(None, self._slope, y, by, seed)
-        if slope is not None and not _only_scales(start, probe.value_of(slope), probe.is_tracked):
+        if slope is not None and not _only_scales(probe, start, probe.value_of(slope)):
             raise StaysReverse(f"the backward of `{self._step.origin.name}` does more than scale each element")
         return None if slope is None else self._slope(y, by)
 
@@ -130,19 +131,21 @@ def _polynomial(name: str, order: int) -> list[float]:
     return [power * float(factor) for power, factor in enumerate(product)][1:]
 
 
-def _only_scales(seed: Value, result: Value, is_tracked: Callable[[Value], bool]) -> bool:
-    scaled = {seed}
+def _only_scales(history: History, seed: Value, result: Value) -> bool:
+    seeded, scaled = {seed}, {seed}  # All that comes from the seed, and what is a multiple of it in each element.
+    for inputs, outputs in history.reads:
+        if not seeded.isdisjoint(inputs):
+            if not outputs:  # Python has read it.
+                return False
+            seeded.update(outputs)
     for value in in_order([result]):
         if (step := value.step) is None:
             continue
+        places = [i for i, argument in enumerate(step.args) if type(argument) is Value and argument in seeded]
         if not (is_elementwise(step) or step.name == "_to_copy"):
-            if value.shape == seed.shape or not scaled.isdisjoint(step.inputs):
-                return False
-            continue
-        if places := [i for i, argument in enumerate(step.args) if type(argument) is Value and argument in scaled]:
-            is_sum = step.name in ("add", "sub") and places == [0, 1]
-            is_choice = step.name == "where" and all(i in places or not is_tracked(step.args[i]) for i in (1, 2))
-            if not (is_sum or (len(places) == 1 and places[0] in linear_positions(step, {})) or is_choice):
-                return False
+            return False
+        is_sum = step.name in ("add", "sub") and places == [0, 1]
+        is_multiple = len(places) == 1 and places[0] in linear_positions(step, history.fills)
+        if (is_sum or is_multiple) and all([step.args[i] in scaled for i in places]):
             scaled.add(value)
     return result in scaled

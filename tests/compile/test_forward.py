@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import graphsurgeon as gs
-from benchmarks import equations
+from benchmarks import derivatives, equations
 from graphsurgeon import _torch
 from tests.compile.equations import ACTIVATIONS, compared, is_carried, mlp, points, slope, whatever_it_costs
 from tests.compile.twins import always_compiled, assert_same_step, flat_backward, flops_of
@@ -156,24 +156,18 @@ def test_an_infinite_slope_that_a_mask_cuts_off_makes_no_nan(root):
     torch.testing.assert_close(found[-1], normal(x))
 
 
-class Clipped(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
+def _with_backward(rule):
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.clone()
 
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient.clamp(-0.1, 0.1)
+        @staticmethod
+        def backward(ctx, gradient):
+            return rule(gradient, *ctx.saved_tensors)
 
-
-class Shifted(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient.roll(1, 0)
+    return Custom.apply
 
 
 def _overwritten(h):
@@ -194,8 +188,12 @@ def _overwritten(h):
         (lambda h: h + h[:1], "mixes samples"),
         (lambda h: h[[1, 0, 2, 3]], "mixes samples"),
         (lambda h: h.cumprod(1), "has no forward rule"),
-        (Clipped.apply, "does more than scale each element"),
-        (Shifted.apply, "does more than scale each element"),
+        (lambda h: h * h.max(1, keepdim=True)[0], "has no forward rule"),
+        (_with_backward(lambda g, x: g.clamp(-0.1, 0.1)), "does more than scale each element"),
+        (_with_backward(lambda g, x: g * (g > 0)), "does more than scale each element"),
+        (_with_backward(lambda g, x: g.roll(1, 0)), "does more than scale each element"),
+        (_with_backward(lambda g, x: g * x.mean(0)), "does more than scale each element"),
+        (_with_backward(lambda g, x: torch.where(x > 0, g, 1.0)), "does more than scale each element"),
         (_overwritten, "`setitem` at test_forward.py"),
     ],
 )
@@ -205,6 +203,25 @@ def test_reverse_mode_stays_where_forward_mode_would_differ(middle, reason):
     step = compared(lambda x: laplacian(last(middle(first(x).tanh())), x), [points(4, 2)], weights)
     assert not is_carried(step)
     assert reason in why_reverse(step)
+
+
+def test_a_straight_through_estimator_is_carried():
+    net, through = mlp(2, 4, 4, 1), _with_backward(lambda g, x: torch.where(x.abs() < 0.5, g, 0.0))
+    assert is_carried(compared(lambda x: laplacian(net[2:](through(net[:2](x))), x), [points(6, 2)], net.parameters()))
+
+
+def test_under_autocast_it_is_as_close_to_float32_as_eager_is():
+    net, x = mlp(3, 32, 32, 1).float(), torch.rand(64, 3, requires_grad=True)
+
+    def curvature(x):
+        return laplacian(net(x), x)
+
+    step, exact = gs.compile(curvature), curvature(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        eager, *_, found = [each(x) for each in (curvature, step, step)]
+    assert is_carried(step)
+    assert found.dtype == eager.dtype
+    assert (found - exact).norm() < 2 * (eager - exact).norm()
 
 
 def test_one_gradient_by_many_inputs_stays_and_a_laplacian_beside_it_does_not():
@@ -329,6 +346,33 @@ def test_a_tanh_layer_of_burgers_takes_fifteen_pointwise_kernels():
         return sum(counts[name] for name in ("mul", "addcmul", "add", "tanh", "tanh_backward"))
 
     assert count(4) - count(3) <= 15
+
+
+def test_one_program_serves_every_number_of_points():
+    net = mlp(3, 32, 32, 1)
+
+    def loss(x):
+        u = net(x)
+        return laplacian(u, x)[5:].square().mean() + torch.autograd.grad(u.mean(), x, create_graph=True)[0][:, 0].sum()
+
+    step, programs = always_compiled(loss), set()
+    for count in (40, 41, 42, 43, 44, 32, 90):
+        x = points(count, 3)
+        assert_same_step(step, loss, [x], [*net.parameters(), x])
+        programs.update(step.gs_report.graphs[:1] if count in (44, 32, 90) else [])
+    assert is_carried(step)
+    assert len(programs) == 1
+
+
+def test_a_deeponet_as_deepxde_writes_it_carries_two_terms_for_all_its_functions(monkeypatch):
+    monkeypatch.setenv("DDE_BACKEND", "pytorch")
+    pytest.importorskip("deepxde")
+    model = derivatives.deeponet(8, is_zcs=False)
+    batch, weights = model.data.train_next_batch(), list(model.net.parameters())
+    step = gs.compile(lambda: model.outputs_losses_train(*batch)[1])
+    for _ in range(2):
+        assert_same_step(step, lambda: model.outputs_losses_train(*batch)[1], [], weights, 1e-4)
+    assert terms_of(step) == 2
 
 
 def test_the_report_and_the_picture_say_what_changed_mode():

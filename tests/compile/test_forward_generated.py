@@ -9,7 +9,7 @@ from tests.compile.twins import assert_same_step
 @pytest.mark.search
 @pytest.mark.parametrize("seed", range(100))
 def test_a_generated_equation_gives_eagers_results_and_gradients(seed):
-    compared(*equation(seed))
+    assert is_carried(compared(*equation(seed)))
 
 
 @pytest.mark.search
