@@ -20,7 +20,7 @@ from graphsurgeon._compile.script import Declined, Script
 from graphsurgeon._compile.step import Failed, RunsOriginal, TrainingStep
 from graphsurgeon._compile.varying import Varying
 from graphsurgeon._errors import Inexact, require_callable
-from graphsurgeon._follow.following import Ending
+from graphsurgeon._follow.endings import Ending
 from graphsurgeon._follow.stretch import Stretch
 from graphsurgeon._kernels.sizes.symbols import Sizes
 from graphsurgeon._rewrite.assuming import Assuming

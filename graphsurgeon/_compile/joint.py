@@ -19,7 +19,7 @@ from graphsurgeon._compile.varying import SizedWatcher, Varying
 from graphsurgeon._compile.watcher import Phase, StepWatcher
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit
-from graphsurgeon._kernels.graph import ASSUMED, KernelGraph, Value
+from graphsurgeon._kernels.graph import ASSUMED, RENAME, KernelGraph, Value
 from graphsurgeon._kernels.passes import PASSES, KernelStage
 from graphsurgeon._kernels.passes.dead import drop_dead
 from graphsurgeon._kernels.sizes.sizing import placement_of
@@ -164,7 +164,8 @@ class _JointRecorder:
             if tensor.requires_grad and _torch.is_leaf(tensor):
                 raise Declined(f"the call at {where} gives out a leaf that it made, which gathers its own gradient")
             sharing = [other for other in values if other.memory is value.memory and not other.lies_as(value)]
-            if value.memory.writes and (sharing or value.memory.root.step is None):
+            is_apart = any([_viewed(other) is not _viewed(value) for other in sharing])
+            if value.memory.writes and (is_apart or value.memory.root.step is None):
                 writer = self._script.tape.locate(value.memory.writes[0].step.origin.node)
                 raise Declined(f"{writer} writes to memory that a result shares with an input or another result")
         return values
@@ -236,6 +237,13 @@ class _JointRecorder:
             watcher.refuse("is part of a backward pass that draws random numbers")
         joint.targets = [i for i, gradient in zip(joint.reached, found, strict=True) if gradient is not None]
         return cotangents, [watcher.value_of(gradient) for gradient in found if gradient is not None]
+
+
+def _viewed(value: Value) -> Value:
+    """Views of one state of some memory share it in the graph too."""
+    while (step := value.step) is not None and (step.name == RENAME or (step.facts is not None and step.facts.view)):
+        value = step.inputs[0]
+    return value
 
 
 def _join(groups: list[set[int]], a: int, b: int) -> None:

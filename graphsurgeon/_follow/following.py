@@ -1,16 +1,15 @@
-"""One followed call: which ops are put off, and when they have to run."""
+"""One followed call: which ops are put off."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
@@ -18,65 +17,36 @@ from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import current_modes
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._errors import GraphSurgeonError, user_line
-from graphsurgeon._follow import callers, draws, families, numbers
+from graphsurgeon._follow import callers, draws, numbers
+from graphsurgeon._follow.endings import ODD, Ending, Serve, Stretches, unwatched
 from graphsurgeon._follow.forms import Form, Oracle, split
-from graphsurgeon._follow.functions import Impure, Settings, have_changed, settings_of
+from graphsurgeon._follow.functions import Impure, settings_of
 from graphsurgeon._follow.inner import passes_outside
 from graphsurgeon._follow.jacobians import JACOBIANS
-from graphsurgeon._follow.learning import COUNTS, DRAWS, READS
+from graphsurgeon._follow.learning import COUNTS, READS
 from graphsurgeon._follow.mapped import put_off_mapped
 from graphsurgeon._follow.paths import Alone, Like, Op, Path, Paths, Where, slots_in, tensors_in
 from graphsurgeon._follow.pending import STAND_INS, TRACKERS, Held, Pending, release
-from graphsurgeon._follow.stretch import ASKS_SHAPES, Odd, Stretch
+from graphsurgeon._follow.stretch import ASKS_SHAPES, Odd
 from graphsurgeon._follow.ways import Way, way_of
 from graphsurgeon._torch import wrappers
-from graphsurgeon._torch.batching import outside_vmap
-from graphsurgeon._torch.transforms import allowing_saved_hooks
-from graphsurgeon._torch.wrappers import without_saved_hooks
 
-_MAX_PEEKS = 256  # Ops of one stretch that may run twice, so that a value can be read without ending it.
 _MAX_LITERAL = 64
 _SHAPE, _PLAIN, _OP, _GRAD = Way.SHAPE, Way.PLAIN, Way.OP, Way.GRAD
-_ODD = Alone("takes an unusual argument, or an array that has just been written")
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
-class Ending(NamedTuple):
-    """What the code after a stretch does with its results."""
-
-    is_final: bool = False  # If so, at most a backward pass follows.
-    needs_nodes: bool = False  # Whether it looks into their histories.
-    hooked: int | None = None  # The slot whose gradient it wants to see.
-    returned: Tree = None
-
-
-# It gives the tensors of the slots that are held, or None if the ops are to run as they are.
-Serve = Callable[[Stretch, tuple[int, ...], Ending], list[Tensor] | None]
-
-
-class Following(TorchFunctionMode):
+class Following(Stretches, TorchFunctionMode):
     """It puts off every op that can wait. A *stretch* is the ops since values were last needed."""
 
-    excuse = "an op before it has failed"  # Why a placeholder may never get a value.
-
     def __init__(self, paths: Paths, serve: Serve, is_whole: bool = False) -> None:
-        """Where it `is_whole`, the graph has to show random draws too, and so they wait."""
-        self._paths, self._serve, self._is_whole = paths, serve, is_whole
-        self.stretch = Stretch(paths.root, self)
+        super().__init__(paths, serve, is_whole)
         self.is_on = True
-        self.held: list[Held] = []
         self.learned = 0  # The ops that it added to the tree.
-        self.breaks: list[str] = []  # Why stretches ended early.
-        self.unseen: list[str] = []  # The ops on tensors that ran at once, and the values that were read.
-        self.hidden: list[str] = []  # Those of them that gave or wrote tensors, which no graph shows.
-        self._ended: list[Path] = []  # The stretches whose histories are still there.
         self._has_passed_back, self._count = False, 0
         self._calls: Counter[nn.Module] = Counter()
-        self._settings: Settings = []
         self._patches = ExitStack()
         self._backends = _torch.backend_flags()
-        self._around, self._hooks, self._recorder = _torch.mode_stacks(), _torch.saved_tensor_hooks(), local.recorder
 
     @interruptible
     def during(self, fn: Callable[..., Tree], args: Any, kwargs: dict[str, Any]) -> Tree:
@@ -113,10 +83,10 @@ class Following(TorchFunctionMode):
         name, way = way_of(func)
         kwargs = kwargs or {}
         if way is _SHAPE:
-            return func(*args, **kwargs) if self._recorder is None else _unwatched(func, args, kwargs)
+            return func(*args, **kwargs) if self._recorder is None else unwatched(func, args, kwargs)
         if not self.stretch.ops and (not self.is_on or (self._has_passed_back and _has_no_history(args))):
             return func(*args, **kwargs)  # Such as an optimizer's work.
-        if local.following is not self or local.recorder is not None or local.sharing is not None:
+        if local.following is not self or local.recorder or local.sharing or wrappers.is_below_autograd():
             return func(*args, **kwargs)
         if (
             _torch.in_func_transform()
@@ -142,6 +112,8 @@ class Following(TorchFunctionMode):
         elif way is Way.FLAG:
             return self._flag(func, args, kwargs)
         elif way is Way.FIELD or way is Way.HOOK:
+            if any([type(each) is Pending for each in args[1:]]):  # As in `weight.grad = value`.
+                return self._alone(func, name, args, kwargs, Alone("needs a value"))
             if is_made and name == "is_leaf":
                 return not first.requires_grad or first.slot in stretch.leaves
             if is_made and (first.requires_grad or name not in ("grad", "grad_fn")):
@@ -188,23 +160,14 @@ class Following(TorchFunctionMode):
             self._end_at("requires_grad_", "switches off a gradient", Ending(needs_nodes=True))
         return func(*args, **kwargs)
 
-    def _need_histories(self) -> None:
-        for path in self._ended:
-            path.needs_history = True
-
-    def could_put_off(self, function: Any) -> bool:
-        """Only a custom Function that is nothing but its kernels can wait."""
-        try:
-            return self.is_listening and settings_of(function) is not None
-        except Impure:
-            return False
-
     def put_off_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
         """None unless it waits. Autograd is about to give the placeholders a false history, and so their flags."""
         try:
             settings = settings_of(function)
         except Impure as reason:
-            if any([type(each) is Pending for each in args]):
+            stretch, given = self.stretch, tensors_in(args)
+            is_read = not stretch.storages.keys().isdisjoint(_torch.storage_ids(given))
+            if is_read or stretch.has_effects or any([type(each) is Pending for each in given]):
                 self._end_at(function.__name__, f"{reason}, so its Python code has to run", Ending())
             return None
         result = self._try(function.apply, function.__name__, args, kwargs, False, [v for _, v in settings])
@@ -249,7 +212,7 @@ class Following(TorchFunctionMode):
                 return stretch.add(path, key, path.op)
             result = self._off_the_path(path, key, name, args, kwargs, count)
         except Odd:
-            result = _ODD
+            result = ODD
         except BaseException:
             stretch.forget_inputs(count)
             raise
@@ -260,6 +223,8 @@ class Following(TorchFunctionMode):
     def _why_not_here(self, name: str, hooks: Any) -> Alone | None:
         if _torch.in_custom_function():
             return Alone("is in a custom Function")
+        if _torch.count_dispatch_modes() < len(self._around[1]):
+            return ASKS_SHAPES  # A dispatch mode around the call is at work, which has real tensors.
         if _torch.is_transformed():
             why = "runs under `torch.func` or forward-mode AD"
         elif _torch.count_dispatch_modes() != len(self._around[1]):
@@ -307,7 +272,12 @@ class Following(TorchFunctionMode):
             self._count -= 1
             return (args[0], self._alone(_positions, name, args[1:], {}, Alone(COUNTS, True))), kwargs
         values, can_take = (*args, *kwargs.values()), numbers.takes_tensors(name, args)
-        found = numbers.numbers_in(values) if can_take or name == "tensor" else numbers.numbers_in(values, (float,))
+        is_lookup = name == "getitem" and type(args[1]) is int
+        found = (
+            numbers.numbers_in(values)
+            if can_take or is_lookup or name == "tensor"
+            else numbers.numbers_in(values, (float,))
+        )
         if not numbers.have_varied(self._paths.numbers, (self._count, func), found):
             return None
         if can_take:
@@ -345,118 +315,6 @@ class Following(TorchFunctionMode):
     def hear_generators(self) -> None:
         """A draw has been put off."""
         self._patches.enter_context(draws.heard())
-
-    def may_stop(self) -> bool:
-        return True
-
-    def _alone(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], alone: Alone) -> Tree:
-        """Run an op now. The stretch goes on if what the op reads is cheap to make, and has no history to lose."""
-        if alone is ASKS_SHAPES:
-            return _unwatched(func, args, kwargs)
-        stretch = self.stretch
-        tensors = [t.value if type(t) is Held else t for t in tensors_in((*args, *kwargs.values()))]
-        made = {t.slot: t for t in tensors if type(t) is Pending and t.stretch is stretch}
-        shown = _torch.storage_ids([t for t in tensors if type(t) is not Pending])
-        is_in_the_way = not (stretch.written if alone.only_reads else stretch.storages.keys()).isdisjoint(shown)
-        is_in_the_way |= stretch.random is not None and (alone.reason == DRAWS or not alone.only_reads)
-        if tensors and alone.reason != "is in a custom Function":
-            self.unseen.append(f"`{name}` ({user_line()}) {alone.reason}")
-            self.hidden += self.unseen[-1:] if alone.gives_tensors or alone is _ODD else ()
-        if is_in_the_way and alone.reason == "is in a custom Function" and stretch.written.isdisjoint(shown):
-            is_in_the_way = stretch.random is not None or name.endswith("_")
-        if made and not is_in_the_way and (values := self.peek(made, alone.only_reads)) is not None:
-            args, kwargs = tree_map_only(Pending, lambda t: values.get(t.slot, t), (args, kwargs))
-        elif made or is_in_the_way:
-            self._end_at(name, alone.reason, Ending())
-        return func(*args, **kwargs)
-
-    def peek(self, made: dict[int, Any], only_reads: bool) -> dict[int, Tensor] | None:
-        """Values for these placeholders, by slot. Unless the op `only_reads`, they become those values for good."""
-        stretch = self.stretch
-        ops, shapes = stretch.ancestors(made)
-        is_cheap = stretch.peeks + len(ops) <= _MAX_PEEKS and not any([op.is_costly for op in ops])
-        tracked = [op for op in ops if any([type(item) is Like and item.requires_grad for item in op.items])]
-        is_cheap &= self._is_whole or len(tracked) <= max(2, len(stretch.ops) // 2)  # Else they are the step itself.
-        if any([op.has_effects for op in ops]) or not (is_cheap or stretch.at.needs_history):
-            return None
-        roots = stretch.roots()
-        if not stretch.written.isdisjoint(
-            _torch.storage_ids([stretch.inputs[-1 - s] for o in ops for s in o.reads if s < 0])
-        ):
-            return None
-        if not only_reads:
-            own = {roots[slot] for slot in made if roots[slot] >= 0}
-            others = [slot for slot in stretch.held() if roots[slot] in own and slot not in made]
-            if others or self._is_whole or any([t.requires_grad or roots[s] < 0 for s, t in made.items()]):
-                return None
-        stretch.peeks += len(ops)
-        with self.outside(), stretch.arrays.as_they_were():
-            values = stretch.values_of(made, ops, shapes)
-            if only_reads:
-                return dict(zip(made, values, strict=True))
-            stretch.give(made, values)
-        return {}
-
-    def need_values(self, reason: str) -> None:
-        self.end(reason, Ending())
-
-    def _end_at(self, name: str, why: str, ending: Ending) -> None:
-        if self.stretch.ops:
-            self.end(f"`{name}` ({user_line()}) {why}", ending)
-
-    @contextmanager
-    def outside(self) -> Iterator[None]:
-        """Ops that were put off run under the modes and hooks around the call, and none from inside it."""
-        stacks, tracing = _torch.mode_stacks(), (local.recorder, local.editors, local.following)
-        with ExitStack() as stack:
-            if (hooks := _torch.saved_tensor_hooks()) is not None and hooks != self._hooks:
-                stack.enter_context(without_saved_hooks(self._hooks))
-            if _torch.in_func_transform():
-                stack.enter_context(outside_vmap())
-                stack.enter_context(allowing_saved_hooks())
-            stack.enter_context(_torch.with_function_modes())
-            stack.enter_context(_torch.forward_ad_enabled(not torch.is_inference_mode_enabled()))
-            try:
-                _torch.set_mode_stacks(self._around)
-                local.recorder, local.editors, local.following = self._recorder, (), self
-                yield
-            finally:
-                if local.following is self:  # Else an interrupt cut this short, and it has been made up for.
-                    _torch.set_mode_stacks(stacks)
-                    local.recorder, local.editors, local.following = tracing
-
-    def end(self, reason: str | None, ending: Ending) -> None:
-        """Give values to all that is held."""
-        stretch = self.stretch
-        if not stretch.ops:
-            return
-        self.stretch, settings, self._settings = Stretch(self._paths.root, self), self._settings, []
-        self.breaks += [reason] if reason is not None else []
-        with self.outside(), stretch.arrays.as_they_were() as were_written:
-            if have_changed(settings):
-                stretch.drop_shadows()
-                raise GraphSurgeonError(
-                    f"A value that a custom Function reads was changed before {user_line()}, while the Function had "
-                    "yet to run. Pass that value to it as an argument."
-                )
-            draws.check(stretch)
-            if not self._is_whole:
-                families.settle(self._paths, stretch)
-            stretch.at.ends += 1
-            self._ended.append(stretch.at)
-            held = stretch.held()
-            found = None
-            if self._is_whole or not were_written:
-                found = self._serve(stretch, tuple(held), ending)
-            if found is None:
-                stretch.run_eagerly(may_adopt=not self._around[1] and self._hooks is None)
-            else:
-                stretch.give(held, found)
-
-
-def _unwatched(func: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
-    with _torch.no_function_modes():
-        return func(*args, **kwargs)
 
 
 def _has_no_history(args: Any) -> bool:

@@ -45,10 +45,12 @@ class Shadows:
 class Trial(Audit):
     """Runs ops on shadows, and notes what would show if they ran later."""
 
-    def __init__(self, shadows: Shadows, inputs: Mapping[int, Tensor], gives_history: bool = False) -> None:
-        """`inputs` has a tensor on each storage that others can see. A write by this op `gives_history`, or not."""
+    def __init__(
+        self, shadows: Shadows, inputs: Mapping[int, Tensor], may_write: Callable[[Tensor], bool] = bool
+    ) -> None:
+        """`inputs` has a tensor on each storage that others can see, and `may_write` is asked about those."""
         super().__init__()
-        self._shadows, self._inputs, self._gives_history = shadows, inputs, gives_history
+        self._shadows, self._inputs, self._may_write = shadows, inputs, may_write
         self._taken: set[int] = set()
         self.may_fail = False
         self.reason: str | None = None
@@ -59,7 +61,7 @@ class Trial(Audit):
 
     def before_write(self, tensor: Tensor) -> None:
         if (outer := self._inputs.get(_torch.storage_id(tensor))) is not None:
-            if self._gives_history or outer.requires_grad or not tensor.untyped_storage().resizable():
+            if outer.requires_grad or not (tensor.untyped_storage().resizable() and self._may_write(outer)):
                 raise Refused("writes to a tensor from outside")
             self._shadows.save(tensor)
 

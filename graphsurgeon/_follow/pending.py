@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from graphsurgeon import _torch
@@ -34,6 +34,17 @@ class Pending(Tensor):
         tensor.stretch, tensor.slot = stretch, slot
         return tensor
 
+    def as_subclass(self, cls: Any) -> Any:
+        return real(self).as_subclass(cls)
+
+    def _become_parameter(self, _: bool) -> None:
+        """`nn.Parameter` takes it for a subclass, which it would only mark."""
+        self.stretch.owner.make_leaf(self)
+        if type(self) is Tensor:
+            self.__class__ = nn.Parameter  # type: ignore[assignment]
+
+    vars()[wrappers.PARAMETER_MARK] = property(lambda _: False, _become_parameter)
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tree:  # type: ignore[override]
         """Native code or another thread called an op. Autograd has run, and linked the result to the stand-ins."""
@@ -54,6 +65,8 @@ class Pending(Tensor):
             if facts.writes and (shell := given.get(id(result))) is not None:  # As by `squeeze_`, within `matmul`.
                 with wrappers.Layers.now().without_autograd().entered():
                     wrappers.move(shell, result.shape, result.stride(), 0)
+            if facts.name == "detach":  # As in `Variable(t)`, which goes on to set flags on it.
+                return result
             return tree_map_only(Tensor, lambda t: given[id(t)] if id(t) in given else Held.over(t, stretch), result)
 
 
@@ -145,11 +158,11 @@ def _applied(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tr
         return tuple(map(hidden, result)) if isinstance(result, tuple) else hidden(result)
 
 
-def _could_wait(function: Any) -> bool:
-    return local.following is not None and local.following.could_put_off(function)
+def _is_heard(_: Any) -> bool:
+    return local.following is not None and local.following.is_listening
 
 
-STAND_INS = StandIns(Pending, lambda: local.following, _applied, _all_real, _could_wait)
+STAND_INS = StandIns(Pending, lambda: local.following, _applied, _all_real, _is_heard)
 
 
 def _spare_placeholders() -> None:

@@ -302,6 +302,10 @@ class Stretch:
                 for tensor, version in reversed(list(zip(self.inputs, self._versions, strict=True))):
                     if _torch.storage_id(tensor) in shadows.contents:
                         _torch.set_version(tensor, version)
+                written = zip(self.inputs, self._versions, strict=True)  # One may have been met after the write.
+                self._versions = [
+                    _torch.version(t) if _torch.storage_id(t) in shadows.contents else v for t, v in written
+                ]
 
     def learn(self, key: Any, where: Where, may_draw: bool, allowed: Collection[str]) -> tuple[Op | Alone, list[Any]]:
         """Try an op on the shadows, and give its results there. It may have the `allowed` reasons to run alone."""
@@ -313,7 +317,8 @@ class Stretch:
             operands = [values[slot] for slot in reads]
             before = [Like.of(tensor) for tensor in operands]
             inputs = {key: self.inputs[-1 - root] for key, root in self.storages.items()}
-            trial = Trial(self.shadows, inputs, modes[0] and any([tensor.requires_grad for tensor in operands]))
+            gives_history = modes[0] and any([tensor.requires_grad for tensor in operands])
+            trial = Trial(self.shadows, inputs, lambda t: not gives_history and self.owner.may_write_later(t, where))
             reads_elements = way_of(func)[0] not in _READS_ONLY_TYPES
             try:
                 result = trial.run(

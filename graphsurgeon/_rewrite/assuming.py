@@ -11,7 +11,8 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._edits.extractor import Extraction, Finder
 from graphsurgeon._edits.rules import Rule, vocabulary_of
 from graphsurgeon._errors import GraphSurgeonError, user_line
-from graphsurgeon._follow.following import Ending, Following
+from graphsurgeon._follow.endings import Ending
+from graphsurgeon._follow.following import Following
 from graphsurgeon._follow.stretch import Stretch
 from graphsurgeon._rewrite.claims import Claim, FalseClaim, Tolerance, claims_among
 from graphsurgeon._rewrite.flow import Flow

@@ -1,5 +1,6 @@
 """Following a call up to a cut, as one stretch, and finding what the code after the cut needs of it."""
 
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
+from graphsurgeon._base.compare import same_contents
 from graphsurgeon._base.patching import collector_paused
+from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tracing import escape_any_trace, local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.builder import Escaped
@@ -19,7 +22,8 @@ from graphsurgeon._edits.rules import Rule, vocabulary_of
 from graphsurgeon._edits.stopping import Done
 from graphsurgeon._errors import GraphSurgeonError, user_line
 from graphsurgeon._follow import draws
-from graphsurgeon._follow.following import Ending, Following
+from graphsurgeon._follow.endings import Ending
+from graphsurgeon._follow.following import Following
 from graphsurgeon._follow.learning import COUNTS, READS
 from graphsurgeon._follow.numbers import numbers_in
 from graphsurgeon._follow.paths import Alone, Path, Paths, tensors_in
@@ -235,12 +239,32 @@ class Cutter:
                 needs = prefix.needs()
             if prefix.has_filled:
                 raise GraphSurgeonError("gs.split cannot cut a call that fills its arguments, as it does a KV cache.")
+            if prefix.course not in self._needs:
+                self._check_repeatable(copies)
             known = self._needs.setdefault(prefix.course, needs)
             if not set(needs.used) <= set(known.used):  # Another branch after the cut needs more.
                 self._needs[prefix.course] = needs._replace(used=sorted({*needs.used, *known.used}))
             cut = self.cut_of(prefix)
         assert cut is not None
         return Survey(cut, [cut.back.code, *prefix.suffix])
+
+    def _check_repeatable(self, given: Arguments) -> None:
+        """The Python before the cut runs in both halves, and has to do the same there."""
+        modules = list(Call(self._fn, *given).names.modules.values())
+
+        def numbers() -> list[Any]:
+            return [value for module in modules for value in vars(module).values() if type(value) in (int, float)]
+
+        with Writes().undone():
+            random, before, first = RandomState(), numbers(), self.follow(given, stop).before
+            has_drawn = threading.active_count() == 1 and random.host_has_drawn()
+            has_moved, second = has_drawn or numbers() != before, self.follow(given, stop).before
+            pairs = zip(first.inputs, second.inputs, strict=False)
+            if has_moved or first.keys != second.keys or not all([a is b or same_contents(a, b) for a, b in pairs]):
+                raise GraphSurgeonError(
+                    "gs.split cannot cut this call: its Python before the cut counts, or draws from Python's or "
+                    "NumPy's generator, and `back` would do that again. Pass such a number in as a tensor."
+                )
 
     def cut_of(self, prefix: Prefix) -> Cut | None:
         """None until a survey has taken the same course."""
@@ -261,6 +285,10 @@ class Cutter:
                 local.recorder = recorder
             cut.course = prefix.course
         return cut
+
+
+def stop(_: Prefix) -> None:
+    raise Done
 
 
 class _Namer(Finder):

@@ -15,7 +15,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._edits.stopping import Done
 from graphsurgeon._errors import GraphSurgeonError, require_callable
 from graphsurgeon._rewrite.cut import Shapes
-from graphsurgeon._rewrite.prefix import Cutter, Prefix
+from graphsurgeon._rewrite.prefix import Cutter, Prefix, stop
 from graphsurgeon._rewrite.runtime.engine import RewriteReport
 from graphsurgeon._rewrite.runtime.follower import Follower
 from graphsurgeon._rewrite.runtime.module import Rewritten, signature_of
@@ -136,7 +136,7 @@ class _Front(_Half):
             return self._features((args, kwargs))
 
     def _features(self, given: Arguments) -> dict[str, Tensor]:
-        prefix = self._cutter.follow(given, _stop)
+        prefix = self._cutter.follow(given, stop)
         if (cut := self._cutter.cut_of(prefix)) is None:
             self._cutter.survey(given)
             cut = self._cutter.cut_of(prefix) or prefix.refuse("takes another course each time that it runs")
@@ -159,10 +159,6 @@ class _Front(_Half):
                 f"A Python value {what} decides what happens after the cut, and for this input it differs from the "
                 "example's, which `back` cannot tell from the features. Split again with this input, or cut earlier."
             )
-
-
-def _stop(_: Prefix) -> None:
-    raise Done
 
 
 class _Back(_Half):

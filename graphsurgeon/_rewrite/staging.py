@@ -13,7 +13,7 @@ from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.builder import Escaped
 from graphsurgeon._capture.record import record
-from graphsurgeon._follow.following import Ending
+from graphsurgeon._follow.endings import Ending
 from graphsurgeon._follow.paths import Op
 from graphsurgeon._follow.stretch import Stretch
 from graphsurgeon._rewrite.emit import graph_of

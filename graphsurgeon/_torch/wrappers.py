@@ -18,6 +18,7 @@ _KEY = _C.DispatchKey
 _AUTOCAST = [key for name, key in _KEY.__members__.items() if name.startswith("Autocast")]
 
 no_function_subclasses = _C.DisableTorchFunctionSubclass
+PARAMETER_MARK = "_is_param"
 SCRIPT_CALLABLES = _C.ScriptFunction, _C.ScriptMethod
 RUN_BACKWARD = "_engine_run_backward"  # In `torch.autograd`. Both `grad` and `backward` look it up when they run.
 
@@ -101,6 +102,11 @@ def without_saved_hooks(but: Any = None) -> Iterator[None]:
     finally:
         for hooks in reversed(popped):
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def is_below_autograd() -> bool:
+    """Whether this runs inside a kernel, as the code of a dispatch mode does."""
+    return _C._dispatch_tls_is_dispatch_key_excluded(_KEY.AutogradFunctionality) and not _C.is_inference_mode_enabled()
 
 
 def is_held(tensor: Any) -> bool:

@@ -147,8 +147,7 @@ def test_a_written_argument_that_comes_to_share_memory_with_a_buffer():
 
     step = gs.compile(update)
     step(torch.ones(3))
-    with pytest.warns(gs.FallbackWarning, match="memory that several inputs share"):
-        assert_close(step(state[:]), 2 * torch.full((3,), 4.0).exp(), 1e-6)
+    assert_close(step(state[:]), 2 * torch.full((3,), 4.0).exp(), 1e-6)
 
 
 @pytest.mark.parametrize(

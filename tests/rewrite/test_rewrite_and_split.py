@@ -217,12 +217,14 @@ def test_dead_code_elimination_in_a_pass_keeps_writes_draws_and_guards():
         return h + torch.rand(4) if x.sum() > 0 else h
 
     def prune(module):
-        assert module.graph.eliminate_dead_code()
+        removed.append(module.graph.eliminate_dead_code())
 
+    removed = []
     pruned = gs.rewrite(lambda x: f(norm, x), prune)
     for x in (torch.rand(3, 4), -torch.rand(3, 4)):
         found, expected = ((torch.manual_seed(0), call(x))[1] for call in (pruned, lambda x: f(twin, x)))
         assert_close([found, norm.state_dict()], [expected, twin.state_dict()])
+    assert any(removed)
 
 
 @pytest.mark.parametrize("site", ["transformer.h.0#2", "transformer.h.0#99"])

@@ -17,7 +17,8 @@ from graphsurgeon._base.tracing import escape_any_trace, local, make_ordinary
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._capture.builder import Escaped
 from graphsurgeon._errors import GraphSurgeonError, Inexact
-from graphsurgeon._follow.following import Ending, Following
+from graphsurgeon._follow.endings import Ending
+from graphsurgeon._follow.following import Following
 from graphsurgeon._follow.paths import Paths
 from graphsurgeon._follow.stretch import Stretch
 from graphsurgeon._kernels.sizes.symbols import Values
@@ -307,12 +308,16 @@ def is_watched() -> bool:
     return bool(local.recorder or local.editors or local.sharing or local.following or torch.jit.is_tracing())
 
 
+def _weight(report: RewriteReport) -> tuple[int, int]:
+    return len(report.changed), sum([len(each.graph.nodes) for each in report.graphs])
+
+
 def _report_of(call: Call, following: Following) -> RewriteReport:
     reports = call.reports
     if len(reports) == 1 and not following.breaks and call.waits_beside is None and not call.unsized:
         return reports[0]
     served = [report for report in reports if report.served_by == "graph"]
-    main = max(served or reports, key=lambda report: len(report.changed), default=call.waits_beside or RewriteReport())
+    main = max(served or reports, key=_weight, default=call.waits_beside or RewriteReport())
     refused = [line for report in reports for line in report.refused if not served or "calls the original" not in line]
     refused += [f"ends a program early: {reason}" for reason in following.breaks]
     refused += [f"needs a program for each size: {reason}" for reason in call.unsized]
