@@ -21,6 +21,7 @@ from graphsurgeon._compile.step import Failed, RunsOriginal, TrainingStep
 from graphsurgeon._compile.varying import Varying
 from graphsurgeon._errors import Inexact, require_callable
 from graphsurgeon._follow.endings import Ending
+from graphsurgeon._follow.paths import needs_values
 from graphsurgeon._follow.stretch import Stretch
 from graphsurgeon._kernels.sizes.symbols import Sizes
 from graphsurgeon._rewrite.assuming import Assuming
@@ -119,7 +120,8 @@ class _Compile(Assuming):
         flow, whole = _narrowed(flow), flow
         if varying is not None and flow is not whole:
             return Program(None, RewriteReport(fallback="it computes only the positions that are read"))
-        script, tracked = Script(flow, flow.claims), [tensor.requires_grad for tensor in stretch.inputs]
+        script = Script(flow, flow.claims, needs_values(stretch.ops, stretch.inputs))
+        tracked = [tensor.requires_grad for tensor in stretch.inputs]
         try:
             settings = check_tape(flow)
             flow.values.clear()

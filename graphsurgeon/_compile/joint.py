@@ -20,6 +20,7 @@ from graphsurgeon._compile.watcher import Phase, StepWatcher
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.graph import ASSUMED, RENAME, KernelGraph, Value
+from graphsurgeon._kernels.hollow import Hollow, run_kernel
 from graphsurgeon._kernels.passes import PASSES, KernelStage
 from graphsurgeon._kernels.passes.dead import drop_dead
 from graphsurgeon._kernels.sizes.sizing import placement_of
@@ -61,7 +62,8 @@ def record(
 ) -> Joint:
     """By default every result gets a gradient. It works on stand-ins, and leaves no mark."""
     random, first = script.random_state(), script.tape.arguments
-    watcher = StepWatcher(first) if varying is None else SizedWatcher(first, varying)
+    run = run_kernel if script.needs_values else Hollow()
+    watcher = StepWatcher(first, run) if varying is None else SizedWatcher(first, run, varying)
     try:
         with _torch.without_modes(), torch.autograd.set_multithreading_enabled(False), torch.inference_mode(False):
             joint = _JointRecorder(script, tensors, tracked, watcher, is_first=pattern is None).finish(pattern)

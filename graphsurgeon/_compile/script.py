@@ -26,7 +26,9 @@ class Declined(GraphSurgeonError):
 class Script:
     """Its inputs are the call's tensors, and then the weights and buffers. It holds none of them."""
 
-    def __init__(self, flow: Flow, claims: Sequence[Claim]) -> None:
+    def __init__(self, flow: Flow, claims: Sequence[Claim], needs_values: bool = True) -> None:
+        """Unless it `needs_values`, it runs the same kernels without an error whatever its floats hold."""
+        self.needs_values = needs_values
         self.tape, self.claims, self.real = flow.tape, claims, flow.real
         self.storages, self.group_of = flow.storages, flow.group_of
         self.outputs = list(flow.outputs)

@@ -1,5 +1,6 @@
 """Recording a step once for all the sizes that its inputs and its whole-number arguments may have."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from graphsurgeon._compile.script import Around, call_unless_guard
 from graphsurgeon._compile.watcher import StepWatcher
 from graphsurgeon._kernels.facts import Facts
 from graphsurgeon._kernels.graph import Value
+from graphsurgeon._kernels.hollow import Run
 from graphsurgeon._kernels.sizes.nodes import symbolic
 from graphsurgeon._kernels.sizes.sizing import call_sized, elements_of, formulas_of, on_elements, placement_of, sized
 from graphsurgeon._kernels.sizes.symbols import Marked, Sizes, Unsized, Values, formula, mapped, packed_strides
@@ -28,8 +30,8 @@ class Varying(NamedTuple):
 class SizedWatcher(StepWatcher):
     """Its values have formulas for sizes, and so do its steps for the arguments that came from sizes."""
 
-    def __init__(self, first: Node, varying: Varying) -> None:
-        super().__init__(first)
+    def __init__(self, first: Node, run: Run, varying: Varying) -> None:
+        super().__init__(first, functools.partial(call_sized, run=run))
         self._varying = varying
 
     def stand_in(self, tensor: Tensor, position: int) -> Tensor:
@@ -59,9 +61,6 @@ class SizedWatcher(StepWatcher):
 
     def _kernel(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         return on_elements(super()._kernel, facts, args, kwargs)
-
-    def _execute(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        return call_sized(facts, args, kwargs)
 
     def _check_contents(self, value: Value, tensor: Tensor) -> None:
         if formulas_of(tensor) is not None:

@@ -15,6 +15,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import Inexact
 from graphsurgeon._kernels.facts import Facts, written_by
 from graphsurgeon._kernels.graph import CHECK, OVERLAY, Step, Value, outputs_of, substituted
+from graphsurgeon._kernels.hollow import Run
 from graphsurgeon._kernels.lowering import WeakLowering
 from graphsurgeon._kernels.strides import overlaps
 from graphsurgeon._tape.dynamic import has_shape_rule, may_count_elements
@@ -45,8 +46,9 @@ class StepWatcher(WeakLowering):
     opens: dict[str, Any] = {}  # noqa: RUF012
     holds = False
 
-    def __init__(self, first: Node) -> None:
+    def __init__(self, first: Node, run: Run) -> None:
         super().__init__()
+        self._run = run
         self.origin = Origin(first, Phase.FORWARD)
         self.problem: tuple[Node, str] | None = None  # The first thing that the graph cannot repeat.
         self._starts: list[int] = []  # Each node's first sequence number, by which autograd's nodes are traced to it.
@@ -84,6 +86,9 @@ class StepWatcher(WeakLowering):
 
     def _call(self, node: Node, tensors: list[Tensor]) -> Tree:
         return node.call(tensors)
+
+    def _execute(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        return self._run(facts, args, kwargs)
 
     def stand_in(self, tensor: Tensor, position: int) -> Tensor:
         """What the script gets for an input."""

@@ -12,9 +12,10 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._base.randomness import take_back
 from graphsurgeon._follow.forms import Form, Key, Layout, Oracle, ranks_in, split, with_numbers
-from graphsurgeon._follow.paths import Alone, Like, Op, Path, Paths, play
+from graphsurgeon._follow.paths import Alone, Like, Op, Path, Paths, needs_values, play
 from graphsurgeon._follow.stretch import Stretch
 from graphsurgeon._kernels.audit import Audit
+from graphsurgeon._kernels.hollow import Hollow, run_kernel
 from graphsurgeon._kernels.sizes.nodes import symbolic
 from graphsurgeon._kernels.sizes.sizing import Sizing, placement_of, sized
 from graphsurgeon._kernels.sizes.symbols import Sizes, Unsized, formula, formula_of, is_symbolic
@@ -128,9 +129,10 @@ class _Run(dict[int, Tensor]):
 
     def play(self) -> None:
         ops = [with_numbers(form.op, list(map(symbolic, form.arguments))) for form in self._family]
+        run = run_kernel if needs_values(ops, self._stretch.inputs) else Hollow()
         with _torch.without_modes(), without_saved_hooks(), torch.autograd.set_multithreading_enabled(False):
             try:
-                with (audit := Audit()), Sizing():
+                with (audit := Audit()), Sizing(run):
                     play(ops, self, (), self._after)
             finally:
                 take_back(audit.draws)

@@ -172,6 +172,19 @@ def play(
                     values.pop(slot, None)
 
 
+def needs_values(ops: Sequence[Op], inputs: Sequence[Tensor]) -> bool:
+    """Whether wrong floats could make the ops fail: by an index or a mask, a check, a draw or a custom Function."""
+    likes = [*(item for op in ops for item in op.items if type(item) is Like), *map(Like.of, reversed(inputs))]
+    is_float = [like.dtype.is_floating_point or like.dtype.is_complex for like in likes]  # By slot.
+    for op in ops:
+        reads = [is_float[slot] for slot in op.reads]
+        if op.draws or isinstance(getattr(op.func, "__self__", None), type) or (op.may_fail and all(reads)):
+            return True
+        if any(reads) and not all([is_float[slot] for slot in (*op.made, *op.writes)]):
+            return True
+    return False
+
+
 def put(op: Op, results: list[Any], values: dict[int, Tensor]) -> None:
     slots = iter(op.made)
     for item, result in zip(op.items, results, strict=True):

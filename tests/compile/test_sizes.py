@@ -12,6 +12,7 @@ import graphsurgeon as gs
 from benchmarks.losses import slope
 from benchmarks.sizes import SchNet, molecules
 from graphsurgeon._compile import fuse
+from graphsurgeon._kernels.facts import FACTS
 from tests.compile.twins import always_compiled, assert_same_gradients, assert_same_step, first_order, flops_of
 from tests.oracle import assert_close
 from tests.searches import share_of
@@ -61,6 +62,32 @@ def test_a_new_size_runs_nothing_early_and_leaves_nothing_behind():
     size, once = paths.size, flops_of(lambda: step(points(100, 3)).backward())
     assert flops_of(lambda: step(points(300, 3)).backward()) == 3 * once
     assert paths.size == size
+
+
+def test_getting_ready_runs_only_one_of_the_layers_that_are_alike():
+    net = nn.Sequential(*[nn.Linear(128, 128) for _ in range(8)]).double()
+
+    def twice(x):
+        return net(x).square().mean() + net(x).mean()
+
+    step, product = gs.compile(twice), FACTS.of(torch.ops.aten.mm.default)
+    with mock.patch.object(product, "call", wraps=product.call) as products:
+        programs_for(step, twice, [(points(n, 128),) for n in (150, 200)], list(net.parameters()))
+    assert 0 < products.call_count < 32  # A backward pass has 32.
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.linalg.cholesky(x * 2 * 2 @ x.T),
+        lambda x: x[(x.exp().exp()[:, 0] > 0).long() * 10**6 - 10**6],
+    ],
+    ids=["checked", "index"],
+)
+def test_getting_ready_computes_the_floats_that_an_op_may_reject(fn):
+    step = always_compiled(fn)
+    batches = [(torch.eye(n, 200, dtype=torch.float64).requires_grad_(),) for n in (130, 140)]
+    programs_for(step, fn, batches)
 
 
 def _written(x):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.facts import FACTS, Facts, decomposed, decomposes
 from graphsurgeon._kernels.graph import outputs_of, places_of
+from graphsurgeon._kernels.hollow import Run, run_kernel
 from graphsurgeon._kernels.sizes.nodes import SYM_TYPES, symbolic
 from graphsurgeon._kernels.sizes.shapes import SHAPES, Shape, pointwise
 from graphsurgeon._kernels.sizes.symbols import Unsized, equal, is_symbolic, settled
@@ -19,7 +21,6 @@ from graphsurgeon._kernels.sizes.views import VIEWS, Arguments
 from graphsurgeon._kernels.strides import Placement
 from graphsurgeon._torch import wrappers
 
-Run = Callable[[Facts, tuple[Any, ...], dict[str, Any]], Tree]
 _PLACE = "_graphsurgeon_placement"  # The attribute of a real tensor whose sizes are formulas.
 
 
@@ -37,11 +38,14 @@ class Sized(Tensor):
 class Sizing(_torch.KernelMode):
     """It also meets the kernels that take no `Sized`, but a size."""
 
+    def __init__(self, run: Run) -> None:
+        self._run = functools.partial(call_sized, run=run)
+
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Tree:
         facts = FACTS.of(op)
         if facts.composite and decomposes(facts, args):
             return decomposed(self, op, args, kwargs or {})
-        return on_elements(call_sized, facts, args, kwargs or {})
+        return on_elements(self._run, facts, args, kwargs or {})
 
 
 def elements_of(tensor: Tensor) -> Tensor:
@@ -95,16 +99,16 @@ def _for_torch(place: Placement) -> tuple[list[Any], list[Any], Any]:
     return list(map(symbolic, place.shape)), list(map(symbolic, place.strides)), symbolic(place.offset)
 
 
-def call_sized(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+def call_sized(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], run: Run = run_kernel) -> Tree:
     """Run a kernel, and note on each result where it lies at any sizes."""
     given = (*args, *kwargs.values())
     tensors = outputs_of(given, ())
     if not (any(map(formulas_of, tensors)) or is_symbolic(given)):
-        return facts.call(*args, **kwargs)
+        return run(facts, args, kwargs)
     if not all(map(_torch.is_dense, tensors)):
         raise Unsized(f"`{facts.name}` takes a tensor that is not dense")
     named = _named(facts, args, kwargs)
-    result = facts.call(*args, **kwargs)
+    result = run(facts, args, kwargs)
     try:
         _note_results(facts, named, tensors, list(result) if type(result) in (tuple, list) else [result])
     except Unsized as reason:
