@@ -109,6 +109,8 @@ class _Compile(Assuming):
             program = self.build(
                 stretch, held, call, Varying(sizes, [x for form in stretch.family for x in form.inputs])
             )
+        if program.report.fallback is None and not sizes.count_free():
+            return Program(None, RewriteReport(fallback="its backward takes a size as a plain number"))
         if program.report.fallback is None:
             program.admits, program.priced_at = sizes.admits, tuple(sizes.values)
         return program

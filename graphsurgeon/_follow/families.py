@@ -22,7 +22,7 @@ from graphsurgeon._kernels.sizes.symbols import Sizes, Unsized, formula, formula
 from graphsurgeon._kernels.strides import exact_copy
 from graphsurgeon._torch.wrappers import without_saved_hooks
 
-_MAX_SIGHTINGS, _MAX_FAILURES, _MAX_FAMILIES = 12, 2, 64
+_MAX_SIGHTINGS, _MAX_FAILURES, _MAX_FAMILIES = 12, 3, 64
 Column = tuple[int, ...]  # What one number has been each time.
 
 
@@ -32,7 +32,7 @@ class Sightings:
 
     numbers: list[list[list[int]]] = field(default_factory=list)  # For each, those of each op.
     ends: list[Path] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)  # Why no forms could be made.
+    failures: list[str] = field(default_factory=list)  # Why forms could not be made, or not for all symbols.
 
 
 def settle(paths: Paths, stretch: Stretch) -> None:
@@ -45,10 +45,9 @@ def settle(paths: Paths, stretch: Stretch) -> None:
 
 
 def _note(paths: Paths, stretch: Stretch) -> None:
-    skeletons, numbers = zip(*map(split, stretch.keys), strict=True)
-    seen = paths.sightings.setdefault(skeletons, Sightings())
+    seen = paths.sightings.setdefault(stretch.outline(), Sightings())
     if len(seen.numbers) < _MAX_SIGHTINGS and len(seen.failures) < _MAX_FAILURES:
-        seen.numbers.append(list(numbers))
+        seen.numbers.append([split(key)[1] for key in stretch.keys])
         seen.ends.append(stretch.at)
         if len(seen.numbers) > 1 and len(paths.families) < _MAX_FAMILIES:
             _add_family(paths, stretch, seen)
@@ -59,7 +58,7 @@ def _note(paths: Paths, stretch: Stretch) -> None:
 def _add_family(paths: Paths, stretch: Stretch, seen: Sightings) -> None:
     symbols = _Symbols()
     family = [symbols.form_of(*each) for each in zip(stretch.ops, stretch.keys, *seen.numbers, strict=True)]
-    if symbols.sizes.is_fixed:
+    if not symbols.sizes.count_free():
         return
     stretch.drop_shadows()
     run = _Run(family, symbols.sizes, stretch)
@@ -67,6 +66,10 @@ def _add_family(paths: Paths, stretch: Stretch, seen: Sightings) -> None:
         run.play()
     except Exception as error:  # Any op may refuse a `SymInt`, in any way.
         seen.failures.append(f"{stretch.ops[run.count].where.source} needs fixed sizes: {str(error).splitlines()[0]}")
+        return
+    if run.fixing is not None:
+        seen.failures.append(f"{run.fixing.where.source} takes a size as a plain number")
+    if not symbols.sizes.count_free():
         return
     path: Path = paths.root
     for form, key in zip(family, stretch.keys, strict=True):
@@ -116,7 +119,8 @@ class _Run(dict[int, Tensor]):
     def __init__(self, family: list[Form], sizes: Sizes, stretch: Stretch) -> None:
         self._family, self._sizes, self._stretch = family, sizes, stretch
         self._layouts = [layout for form in family for layout in form.inputs]
-        self.count = self._guards = 0
+        self.count, self._guards, self._free = 0, 0, sizes.count_free()
+        self.fixing: Op | None = None  # The first whose guards hold for only one value of a symbol.
 
     def __missing__(self, slot: int) -> Tensor:
         """An input is made when it is first read, so that no guard comes before the op that meets its symbols."""
@@ -139,8 +143,8 @@ class _Run(dict[int, Tensor]):
 
     def _after(self, op: Op) -> None:
         form, likes = self._family[self.count], [item for item in op.items if type(item) is Like]
-        if self._sizes.is_fixed:
-            raise Unsized("it takes a size as a plain number")
+        if self.fixing is None and self._sizes.count_free() < self._free:
+            self.fixing = op
         layouts = [placement_of(self[slot])[:2] for slot in op.made]
         if not all(map(_agrees, likes, layouts)):
             raise Unsized("it lays out its result in another way")

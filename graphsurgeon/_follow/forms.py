@@ -62,7 +62,8 @@ def _refilled(spec: Spec, numbers: Iterator[Any]) -> Spec:
         return kind, *[_refilled(item, numbers) for item in spec[1:]]
     if kind is torch.Size:
         return tuple, *[(int, next(numbers)) for _ in spec[1]]
-    return (int, next(numbers)) if kind is int or issubclass(kind, np.integer) else spec
+    is_number = kind is int or issubclass(kind, np.integer)
+    return (int, number) if is_number and type(number := next(numbers)) is not int else spec
 
 
 class Form(Path):

@@ -19,7 +19,7 @@ from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, user_line
 from graphsurgeon._follow.arrays import Arrays
-from graphsurgeon._follow.forms import Form, Key, Oracle, with_numbers
+from graphsurgeon._follow.forms import Form, Key, Oracle, split, with_numbers
 from graphsurgeon._follow.learning import DRAWS, Refused, Shadows, Trial, described
 from graphsurgeon._follow.paths import Alone, Like, Op, Path, Spec, Where, call_from, play, put, slots_in, tensors_in
 from graphsurgeon._follow.pending import Held, Pending, resolve
@@ -191,8 +191,7 @@ class Stretch:
 
     def outline(self) -> Hashable:
         """Equal for stretches that differ only in sizes."""
-        ops = [(op.func, _without_ints((tuple, *op.args, *dict(op.kwargs).values())), op.modes) for op in self.ops]
-        return *ops, *[(tensor.dtype, tensor.device, tensor.requires_grad) for tensor in self.inputs]
+        return tuple([split(key)[0] for key in self.keys])
 
     def held(self) -> dict[int, Any]:
         return {slot: t for slot, ref in enumerate(self.results) if type(t := ref()) is Pending and t.stretch is self}
@@ -379,9 +378,3 @@ class Stretch:
             return [values[slot] for slot in held]
 
         return program
-
-
-def _without_ints(spec: Spec) -> Hashable:
-    if type(spec) is int or spec[0] not in (tuple, list, slice, int, torch.Size):
-        return spec
-    return spec[0] if spec[0] in (int, torch.Size) else tuple(map(_without_ints, spec[1:]))

@@ -220,6 +220,17 @@ def test_an_op_without_a_rule_gets_a_program_for_each_size():
     assert "`median` has no rule for its sizes" in "".join(step.gs_report.refused)
 
 
+def test_an_op_that_fixes_a_size_is_named_and_soon_left_alone():
+    def fn(x):
+        return x[len(x) - 3] * x
+
+    step = always_compiled(fn)
+    for n in range(10, 18):
+        assert_same_outcome(step, fn, (x := points(n, 20),), [x])
+    assert "takes a size as a plain number" in "".join(step.gs_report.refused)
+    assert len(step._gs_engine._memory.programs) <= 6
+
+
 def test_other_gradients_may_be_asked_for_at_later_sizes():
     def fn(x):
         return x.exp().mean(), x.reshape(x.shape[0] * 3).sin().var()
@@ -290,6 +301,47 @@ def test_a_second_derivative_stays_in_forward_mode():
     step = gs.compile(loss)
     programs = programs_for(step, loss, [(points(n, 2),) for n in (300, 400, 16, 2, 77)], list(net.parameters()))
     assert len(set(programs[1:])) == 1 and "forward mode" in "".join(step.gs_report.changed)
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)],
+    ids=["no_grad", "inference_mode", "autocast"],
+)
+def test_one_program_serves_under_other_modes(mode):
+    net = mlp(3, 16, 16, 1).float()
+
+    def fn(x):
+        return net(x).view(x.shape[0]).mean(0) + net(x)[1:]
+
+    step, programs = gs.compile(fn), []
+    for n in (40, 50, 16, 33):
+        with mode():
+            x = torch.randn(n, 3)
+            assert_close(step(x), fn(x), 1e-2)
+        programs.append(program_in(step))
+    assert len(set(programs[1:])) == 1
+
+
+def test_a_claim_is_used_and_checked_at_every_size():
+    net = mlp(3, 16, 16, 1).double()
+
+    def fn(x, y):
+        return net(x).square().mean() + net(y).mean()
+
+    step = gs.compile(fn, assume_equal=[gs.input_of(net)])
+    batches = [(x := points(n, 3), x.detach().clone()) for n in (40, 50, 16, 33)]
+    assert len(set(programs_for(step, fn, batches, list(net.parameters()))[1:])) == 1
+    with pytest.raises(gs.GraphSurgeonError, match="assume_equal"):
+        step(points(20, 3), points(20, 3))
+
+
+def test_a_program_for_all_sizes_is_drawn():
+    _, loss = eikonal()
+    step = gs.compile(loss)
+    for n in (40, 50, 60):
+        step(points(n, 3)).backward()
+    assert "partly merged" in gs.draw(step).source
 
 
 def test_optimize_needs_no_trial_run_at_a_new_size():

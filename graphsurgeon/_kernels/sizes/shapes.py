@@ -122,12 +122,19 @@ def _repeat(a: Arguments) -> list[Shape]:
     return [[size * times for size, times in pairs][::-1]]
 
 
-@_rule("constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d")
+@_rule("constant_pad_nd replication_pad1d replication_pad2d")
 def _pad(a: Arguments) -> list[Shape]:
     shape, widths = list(a.first.shape), a["pad"] or a["padding"] or ()
     for i, width in enumerate(widths):
+        require(shape[-1 - i // 2] + width >= 0)
         shape[-1 - i // 2] += width
     return [shape]
+
+
+@_rule("reflection_pad1d reflection_pad2d")
+def _reflect(a: Arguments) -> list[Shape]:
+    require(all([width < a.first.shape[-1 - i // 2] for i, width in enumerate(a["padding"])]))
+    return _pad(a)
 
 
 @_rule("index _unsafe_index")

@@ -108,10 +108,9 @@ class Sizes:
             self._check = len(self.guards), formula_of(" and ".join(self.guards))
         return bool(self._check[1](values))
 
-    @property
-    def is_fixed(self) -> bool:
-        """Whether the guards leave no symbol free."""
-        return all([-2 < value < 2 or f"n[{i}] == {value}" in self.guards for i, value in enumerate(self.values)])
+    def count_free(self) -> int:
+        """The symbols that may have other values. Those that are 0 or 1 here never may."""
+        return sum([abs(value) > 1 and f"n[{i}] == {value}" not in self.guards for i, value in enumerate(self.values)])
 
     def of(self, terms: Terms) -> int:
         terms = {factors: times for factors, times in sorted(terms.items(), reverse=True) if times}
