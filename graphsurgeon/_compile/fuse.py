@@ -14,7 +14,7 @@ from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._compile.runners import Runner
 from graphsurgeon._errors import GraphSurgeonError, warn_fallback
 from graphsurgeon._kernels.graph import CHECK, KernelGraph, Step, Value
-from graphsurgeon._kernels.sizes.symbols import Real, Size, Values
+from graphsurgeon._kernels.sizes.symbols import Size, Values
 from graphsurgeon._kernels.to_fx import to_fx
 from graphsurgeon._torch.inductor import Compiled, inductor, lacks_compiler
 
@@ -54,8 +54,6 @@ def _stays(step: Step) -> bool:
         return step.name == CHECK
     if step.facts.secret_write:  # It would drop the copy that this kernel is given to write to.
         return True
-    if any([type(argument) is Real for argument in (*step.args, *step.kwargs.values())]):
-        return True  # Only Dynamo can hand it a float that changes.
     return step.draws or step.has_dynamic_shape or step.facts.op.namespace != "aten" or "rnn" in step.name
 
 
@@ -94,6 +92,7 @@ class _Inductor(Runner):
     def _compile(self, examples: list[Tensor], sizes: Values) -> Compiled:
         unfused = Compiled(lambda *_: True, super().__call__)
         if len(self._versions) == _MAX_VERSIONS:
+            warn_fallback("gs.compile runs part of this step unfused at new sizes, as Inductor's code fits too few.")
             return unfused
         varying = [[type(size) is Size for size in value.shape] for value in self.graph.inputs]
         try:

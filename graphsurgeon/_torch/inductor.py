@@ -1,6 +1,7 @@
 """Private names for compiling with Inductor. Its modules take seconds to import, so that waits until they are used."""
 
 import builtins
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -49,7 +50,12 @@ def _for_any_sizes(
     fakes: list[Any] = []
     for i, (tensor, dims) in enumerate(zip(examples, varying, strict=True)):
         context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=[kinds[dim] for dim in dims])
-        fakes.append(mode.from_tensor(tensor, source=ConstantSource(f"t{i}"), symbolic_context=context))
+        named = ConstantSource(f"t{i}") if dims else None  # One element with a name would be taken for a number.
+        fakes.append(
+            mode.from_tensor(
+                tensor.as_strided(tensor.shape, tensor.stride(), 0).detach(), source=named, symbolic_context=context
+            )
+        )
     for i, number in enumerate(numbers):
         source = ConstantSource(f"n{i}")
         symbol = env.create_symbol(number, source, kinds[True], positive=number >= 0 or None)
@@ -57,6 +63,7 @@ def _for_any_sizes(
     with tracing(TracingContext(mode)):
         compiled = compile(module, fakes)
     guards = env.produce_guards_expression(fakes, ignore_static=False) or "True"
+    guards = re.sub(r"L\['t\d+'\]\.storage_offset\(\)", "0", guards)  # Kernels start at a tensor's first element.
     code, names = builtins.compile(guards, "<guards>", "eval"), [f"t{i}" for i in range(len(fakes))]
 
     def admits(tensors: list[Tensor], numbers: tuple[int, ...]) -> bool:

@@ -133,7 +133,7 @@ CASES = {
     "classes": lambda x: F.cross_entropy(x, torch.arange(len(x)) % WIDTH) + F.mse_loss(x, x.flip(0)),
     "largest": lambda x: x.topk(3, 0)[0] + x.max(0)[0] + x.gather(0, x.argsort(0))[:3],
     "dropout": lambda x: F.dropout(x, 0.5) + torch.randn_like(x),
-    "dropout in attention": lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None], dropout_p=0.5),
+    "a draw that waits": lambda x: torch.bernoulli(x.sigmoid().detach()) * x,
     "mask": lambda x: x[torch.arange(len(x)) % 3 > 0].exp(),
     "spectrum": lambda x: torch.fft.irfft(torch.fft.rfft(x) * 2j),
     "written": _written,
@@ -283,7 +283,8 @@ def test_inductor_compiles_once_for_all_sizes():
     def fn(x, index):
         return x.new_zeros(x.shape[0]).index_add(0, index, x[index].sin().sum(1)).var()
 
-    batches = [(points(n, 3), torch.randint(n, (m,))) for n, m in [(20, 50), (24, 60), (31, 44), (40, 77), (25, 25)]]
+    sizes = [(20, 50), (24, 60), (31, 44), (40, 77), (25, 25)]
+    batches = [(points(n, 3), torch.randint(n, (n + m,))[n:]) for n, m in sizes]  # The offsets vary too.
     step = gs.compile(fn, fuse=True)
     programs = programs_for(step, fn, batches[:2])
     with mock.patch.object(fuse, "inductor", wraps=fuse.inductor) as inductor:

@@ -133,6 +133,8 @@ def _note_results(facts: Facts, named: Arguments, given: list[Tensor], results: 
         list(map(equal, *[tensor.shape for tensor in named.tensors]))
     elif name in ("_local_scalar_dense", "_fused_sdp_choice"):
         return
+    elif name in ("size", "stride", "numel"):
+        raise Unsized("is asked for as plain numbers")
     elif name in VIEWS:
         places = VIEWS[name](named.first, named)
         if results[0] is given[0] and formulas_of(given[0]) is None:
