@@ -16,8 +16,8 @@ from rich.table import Table
 
 from benchmarks.timing import Row, Settings, rows_of
 
-NAMES = """sharing stock training sizes derivatives budgets ray_field patching memory shims rewrites surgery drawing
-elements gradients sparse sweeps writes growth scale""".split()
+NAMES = """sharing stock training sizes derivatives budgets heads ray_field patching memory shims rewrites surgery
+drawing elements gradients sparse sweeps writes growth scale""".split()
 # glibc hands large blocks back to the system and faults them in again, which favours whoever allocates least.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 

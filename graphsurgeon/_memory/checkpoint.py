@@ -19,6 +19,7 @@ from graphsurgeon._base.tables import scaled
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, bytes_of, require_callable, warn_fallback
+from graphsurgeon._memory.heads.start import Heads, rehearsed
 from graphsurgeon._memory.log import Log
 from graphsurgeon._memory.planner import DropPlanner
 from graphsurgeon._memory.rehearsal import rehearse
@@ -105,6 +106,7 @@ class _Checkpoint(Engine):
     def _start(self) -> None:
         super()._start()
         self._plans: list[_DropPlan] = []
+        self._heads = Heads(self._budget_for)
         self._patience = 1  # How many calls a stale plan serves. It doubles, since some models never repeat a course.
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
@@ -124,6 +126,7 @@ class _Checkpoint(Engine):
         if (plan := self._plan_for(setting, shapes)) is None:
             return self._survey(setting, shapes, tensors, args, kwargs)
         self.report, stash = plan.report, Stash(plan.decisions)
+        stash.heads = self._heads
         try:
             output = stash.during(self.fn, args, kwargs)
         finally:
@@ -149,15 +152,23 @@ class _Checkpoint(Engine):
     ) -> Tree:
         paths = {module: path for path, module in reversed(names_in(self.fn).modules.items())}
         survey, state = Survey(paths, self._budget_for), RandomState()
+        survey.heads = self._heads.begin()
         try:
             output = survey.during(self.fn, args, kwargs)
             with collector_paused():
-                leaves = rehearse(survey, tensors, tree.flatten(output)[1])
+                leaves = rehearse(survey, tensors, rehearsed(tree.flatten(output)[1]))
                 planner = DropPlanner(survey.log)
-                budget = self._budget_for(planner.plain.peak)
+                budget = self._budget_for(max(planner.plain.peak, self._heads.plain_bytes))
                 room = budget if budget >= planner.plain.peak else budget * (1 - _MARGIN)
                 chosen = planner.plan(room)
             self.report = report = report_of(survey.log, planner, chosen, budget)
+            self._heads.describe_in(report)
+            if chosen.peak > room and self._heads.widen():
+                survey.undo_writes()
+                state.restore()
+                survey.close()
+                del output
+                return self._survey(setting, shapes, tensors, args, kwargs)
             if chosen.peak > room:
                 if self._strict:
                     survey.undo_writes()

@@ -176,7 +176,9 @@ class _BackwardOnZeros:
         device, grads, saved = next(iter(given.values())).device, None, list[Tensor]()
         with contextlib.suppress(RuntimeError, IndexError):  # It refuses zeros, or belongs to an earlier call.
             if not self._has_other_hooks(node):
-                if isinstance(node, _torch.BackwardCFunction):
+                if getattr(node, "is_rehearsed", False):  # Our own, whose `job` has no edge.
+                    grads = node.apply(given[0])[1:]
+                elif isinstance(node, _torch.BackwardCFunction):
                     saved += node.saved_tensors
                 else:
                     with audit if is_costly else contextlib.nullcontext():

@@ -21,6 +21,7 @@ class MemoryReport(Tabular, RewriteReport):
     budget_bytes: int = 0
     extra_flops: float = 0.0  # As a share of a plain step's.
     recomputed: dict[str, dict[str, int]] = field(default_factory=dict)  # By module: its `kernels` and `flops`.
+    heads: list[str] = field(default_factory=list)  # The wide results that are not computed whole.
     curve: list[tuple[int, float]] = field(default_factory=list)  # Other plans' peaks, each with its extra FLOPs.
     timeline: dict[str, list[tuple[float, int]]] = field(
         default_factory=dict
@@ -29,7 +30,8 @@ class MemoryReport(Tabular, RewriteReport):
     def _tables(self) -> list[Table]:
         peaks = [scaled(count, "B") for count in (self.plain_bytes, self.budget_bytes, self.peak_bytes)]
         headings = (">Plain peak", ">Budget", ">Planned peak", ">Extra FLOPs")
-        tables = [Table("A training step", headings, [[*peaks, percent(self.extra_flops)]], "\n".join(self.refused))]
+        notes = "\n".join([*(f"It {line}." for line in self.heads), *self.refused])
+        tables = [Table("A training step", headings, [[*peaks, percent(self.extra_flops)]], notes)]
         ranked = sorted(self.recomputed.items(), key=lambda item: (-item[1]["flops"], -item[1]["kernels"]))
         rows = [[path or "(the call)", str(row["kernels"]), scaled(row["flops"])] for path, row in ranked[:_MAX_ROWS]]
         more = f"{len(ranked) - len(rows)} more are in `.recomputed`." if len(ranked) > len(rows) else ""

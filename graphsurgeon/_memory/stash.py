@@ -21,6 +21,8 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.facts import Facts, tensors_at, written_by
 from graphsurgeon._memory.calls import KINDS, KernelCall, MemoryUse, classify, fresh_among, layout_of, view
 from graphsurgeon._memory.exposure import watching_exposure
+from graphsurgeon._memory.heads.lazy import Lazy
+from graphsurgeon._memory.heads.start import Heads
 from graphsurgeon._memory.recipes import HOLD, KEEP, Contents, Recipe, gone, hold, remake
 from graphsurgeon._memory.writes import WriteGuard
 from graphsurgeon._torch.memory import DATA, key_of
@@ -41,6 +43,9 @@ class Slot:
 
 class Stash(_torch.KernelMode):
     """Sees the kernels of the call, and serves its backward passes."""
+
+    heads: Heads | None = None
+    _saved_bytes: Any = None  # A survey counts them.
 
     def __init__(self, decisions: Decisions) -> None:
         super().__init__()
@@ -81,6 +86,12 @@ class Stash(_torch.KernelMode):
             return facts.call(*args, **kwargs)
         if types and any(map(_torch.has_own_dispatch_type, types)):
             return NotImplemented  # The subclass runs plain kernels, which come here.
+        if (
+            facts.costly
+            and self.heads
+            and (lazy := self.heads.start(facts, args, kwargs, self._saved_bytes)) is not None
+        ):
+            return lazy
         states = next(self._decisions.get(id(op), _NO_MORE), None)
         self.kernels += 1
         if states is None and not (facts.writes or facts.statistics):
@@ -219,6 +230,9 @@ class Stash(_torch.KernelMode):
             self._is_busy = was_busy
 
     def pack(self, tensor: Tensor) -> Slot:
+        if type(tensor) is Lazy:
+            with _torch.no_function_modes():
+                return Slot(tensor.detach())
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
             if not _torch.has_plain_memory(tensor):
                 return Slot(tensor.detach())

@@ -19,6 +19,7 @@ from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, user_line
 from graphsurgeon._kernels.facts import FACTS
+from graphsurgeon._memory.heads.start import is_head
 from graphsurgeon._share import kept
 from graphsurgeon._share.batch import Batch
 from graphsurgeon._share.counting import counted
@@ -64,6 +65,9 @@ class Call(TorchFunctionMode):
         if self._former and not self.batch.tally.is_open and kind is not Kind.NEEDS_WHOLE:
             args, kwargs = tree_map_only(Tensor, self._as_before, (args, kwargs))
             types = [type(each) for each in tree_leaves((args, kwargs)) if type(each) is Shared] or types
+        if kind is Kind.COSTLY and self._is_head(name, args):
+            args, kwargs = self.made_whole(name, "gs.checkpoint runs it in pieces", (args, kwargs))
+            return func(*args, **kwargs)
         if Shared in types:
             if kind is Kind.WRITES and type(args[0]) is not Shared and isinstance(args[0], Tensor):
                 with _torch.no_function_modes():
@@ -89,6 +93,10 @@ class Call(TorchFunctionMode):
         if self.seeds.follows and kind is not Kind.LOOKUP:
             self.seeds.follow(args, result)
         return result
+
+    def _is_head(self, name: str, args: Any) -> bool:
+        with _torch.no_function_modes():
+            return is_head(name, args)
 
     def _on_shared(self, func: Any, name: str, kind: Kind, args: Any, kwargs: Any, has_other_types: bool) -> Tree:
         with wrappers.no_function_subclasses():
