@@ -163,7 +163,8 @@ def _put_off(call: Call, args: Any, kwargs: dict[str, Any], tensors: list[Tensor
 
 
 def _rows_of(tensor: Lazy) -> Rows | None:
-    return tensor.memory.node and Rows.at(tensor.memory.node, tensor.place, is_tracked(tensor))
+    node = tensor.memory.node
+    return None if node is None else Rows.at(node, tensor.place, is_tracked(tensor))
 
 
 def _beside(other: Lazy, node: Node, shape: Any) -> Lazy:
