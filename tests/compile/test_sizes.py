@@ -367,6 +367,19 @@ def test_a_fourier_layer_that_writes_into_a_complex_slice():
     assert len(set(programs_for(always_compiled(layer), layer, batches, [weight])[1:])) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*conjugate view")
+@pytest.mark.parametrize("part", [slice(None), slice(1, 3)], ids=["whole", "part"])
+def test_a_write_through_a_conjugate_view_is_never_taken_for_a_plain_one(part):
+    def fn(x):
+        z = x * (1 + 2j)
+        z.conj()[part].mul_(1j)
+        return torch.view_as_real(z * z)
+
+    step = always_compiled(fn)
+    for n in (5, 5, 7, 9):
+        assert_same_outcome(step, fn, (x := points(n),), [x])
+
+
 def _branch(h, scale):
     return h.sin() if len(h) % 2 else h * scale
 
