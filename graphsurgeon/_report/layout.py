@@ -23,7 +23,7 @@ STYLES = {
     "skipped": {"fillcolor": "white", "color": "#8A8A8A", "style": "rounded,filled,dotted"},
     "removed": {**_ORANGE, "style": "rounded,filled,dotted"},
     "partly merged": _BLUE,
-    "changed mode": _ORANGE,
+    "changed mode": _YELLOW,
     "added": _YELLOW,
     "computed once": _BLUE,
     "shim": _YELLOW,

@@ -12,14 +12,15 @@ from graphsurgeon._kernels.graph import Step, Value
 from graphsurgeon._report.sketch import Item, Sketch
 
 Line = tuple[Source, Phase]
+_CARRIED = "changed mode"
 
 
 def step_sketches(account: Account) -> dict[str, Sketch]:
     old, new = _works(account.before), _works(account.after)
     lines = {line: number for number, line in enumerate({**old, **new})}
     carried = {(source, Phase.INNER) for source in account.carried}
-    fates = {line: "changed mode" if line in carried else _fate(work, new.get(line)) for line, work in old.items()}
-    added: dict[Line, str | None] = dict.fromkeys(carried, "added")
+    fates = {line: _CARRIED if line in carried else _fate(work, new.get(line)) for line, work in old.items()}
+    added: dict[Line, str | None] = dict.fromkeys(carried, _CARRIED)
     return {
         f"before: {_amount(total(old.values()))}": _sketch(account.before, old, lines, fates, "before"),
         f"after: {_amount(total(new.values()))}": _sketch(account.after, new, lines, added, "after"),
@@ -56,7 +57,7 @@ def _sketch(
     for line, work in works.items():
         place = os.path.basename(str(line[0]))
         title = f"{line[1].value} at {place}" if line[1] is not Phase.BACKWARD else f"backward of {place}"
-        title = f"forward mode at {place}" if fates.get(line) == "added" else title
+        title = f"forward mode at {place}" if (side, fates.get(line)) == ("after", _CARRIED) else title
         sketch.items.append(Item(f"{side}_{numbers[line]}", title, shape=_amount(work), status=fates.get(line)))
     # Lines feed each other in cycles, and backward reads nearly all of forward. The picture keeps the order alone.
     order, graph = {line: i for i, line in enumerate(works)}, nx.DiGraph()

@@ -3,7 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const STATUS_COLOURS = {
   changed: "yellow", computed: "orange", spliced: "blue", reused: "grey", skipped: "node", removed: "orange",
-  "partly merged": "blue", "changed mode": "orange", added: "yellow", "computed once": "grey", shim: "yellow",
+  "partly merged": "blue", "changed mode": "yellow", added: "yellow", "computed once": "grey", shim: "yellow",
 };
 const statusColour = (status) => `var(--${STATUS_COLOURS[status] ?? "node"})`;
 
