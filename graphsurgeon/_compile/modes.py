@@ -38,9 +38,11 @@ def cheaper_mode(
             forward = _Forward(script, plan, eager)
             halves = Halves(recorded(forward, pattern=eager.pattern))
             account = halves.account
-            account.replace([*eager.forward.steps, *eager.backward.steps], [n.source for n in plan.carried], plan.terms)
+            account.replace(
+                [*eager.forward.steps, *eager.backward.steps], [n.source for n in plan.carried], forward.terms
+            )
             before, price = account.prices
-            is_clear = max((1 + plan.terms) / (1 + plan.limit), price / before) < _CLEAR_WIN
+            is_clear = max((1 + forward.terms) / (1 + plan.limit), price / before) < _CLEAR_WIN
             if is_clear or price < reverse().account.prices[1]:
                 account.stay_reverse(plan.reverse)
                 return forward, halves
@@ -63,7 +65,7 @@ class _Through(Script):
 
     def __init__(self, script: Script, through: Callable[[], Survey | Carrier]) -> None:
         vars(self).update(vars(script))
-        self._eager, self._through = script, through
+        self._eager, self._through, self.terms = script, through, 0
 
     @property
     def eager(self) -> Script:
@@ -75,6 +77,7 @@ class _Through(Script):
             return self._eager.run(tensors, functools.partial(through, around), *args, **kwargs)
         finally:
             through.history.release()
+            self.terms = through.terms if isinstance(through, Carrier) else 0
 
 
 class _Forward(_Through):

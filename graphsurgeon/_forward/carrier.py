@@ -39,6 +39,11 @@ class Carrier:
         self._formed: dict[Value, Sum] = {}
         self._streams: dict[Key, dict[Value, Tensor | None]] = defaultdict(dict)
 
+    @property
+    def terms(self) -> int:
+        """How many operators it has carried."""
+        return len(self._streams)
+
     def __call__(self, around: Around, node: Node, tensors: list[Tensor]) -> Tree:
         plan, history = self._plan, self.history
         history.node = node

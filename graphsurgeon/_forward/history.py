@@ -161,7 +161,7 @@ class History(_torch.KernelMode):
         return result
 
     def _fill(self, step: Step) -> float | None:
-        if step.name in _KEEP_FILLS:
+        if step.name in _KEEP_FILLS and step.inputs:  # A Python number may stand for the tensor.
             fill = self.fills.get(step.inputs[0])
             return fill if fill in (0, 1) else None  # Any dtype holds these.
         fill = step["s"] if step.name == "scalar_tensor" else step["fill_value"] if "full" in step.name else None

@@ -37,7 +37,6 @@ class Plan:
     roots: dict[Place, tuple[Dims, int]] = field(default_factory=dict)  # Each with the number of its first direction.
     places: set[Place] = field(default_factory=set)  # All that the sums and roots name.
     basis: Basis = field(default_factory=Basis)
-    terms: int = 0  # How many operators it carries.
     limit: int = 0  # With more operators than this, reverse mode is cheaper.
 
 
@@ -260,7 +259,6 @@ class _Planner:
                 refused.update(dict.fromkeys(nodes, CHEAPER))
             else:
                 single, by_order, plan.limit = single | basis.single, by_order or basis.by_order, plan.limit + limit
-                plan.terms += len(basis.operators)
         plan.basis = Basis(single, by_order)
         return refused
 

@@ -96,6 +96,7 @@ def _fourth(u, x):
         (_burgers, 2),
         (_mixed_both_ways, 3),
         (_fourth, 4),
+        (lambda u, x: slope(x[:, 0].exp() * slope(u, x)[:, 0], x)[:, 0], 2),
         (lambda u, x: slope(u, x).sum(1), 1),
     ],
 )
