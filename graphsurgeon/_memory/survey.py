@@ -259,7 +259,13 @@ class Survey(Stash):
         alive = {number for number, _ in self._numbers.values()}
         self._numbers.clear()
         held = (alive & log.pinned) - returned  # By us, so that nothing told when the user's code let go.
-        last = {n: i for i, kernel in enumerate(log.kernels) for n in (*kernel.inputs, *kernel.outputs) if n in held}
+        last, index = dict[int, int](), 0
+        for event in log.events:  # A custom Function saves what it made only after its last kernel.
+            if event[0] == RUN:
+                kernel = log.kernels[index := event[1]]
+                last.update({n: index for n in (*kernel.inputs, *kernel.outputs) if n in held})
+            elif event[0] == SAVE and event[2] in held:
+                last[event[2]] = index
         frees = defaultdict(list)
         for number, index in last.items():
             frees[RUN, index + 1].append((FREE, number))

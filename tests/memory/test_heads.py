@@ -127,7 +127,8 @@ def test_a_share_is_of_the_peak_with_whole_logits_and_a_large_budget_changes_no_
         return tokens(net(ids), ids)
 
     plain, small, large = peak(loss, net, ids), gs.checkpoint(loss, budget=0.2), gs.checkpoint(loss, budget=5 * LOGITS)
-    assert max(peak(small, net, ids) for _ in range(2)) <= 0.2 * plain
+    peaks = [peak(small, net, ids) for _ in range(2)]
+    assert max(peaks) <= small.gs_report.peak_bytes <= 0.2 * plain
     assert small.gs_report.plain_bytes == pytest.approx(plain, rel=0.05)
     assert_close(step(large, net, ids), step(loss, net, ids), rtol=0, atol=0)
     assert not large.gs_report.heads

@@ -23,6 +23,7 @@ from graphsurgeon._torch import wrappers
 
 aten = torch.ops.aten
 _NONE, _MEAN = 0, 1  # A loss's reductions.
+_SAVE_NO_INPUT = {"_log_softmax", "_softmax", "_to_copy", "clone", "add"}  # It bears only on the size of a piece.
 
 
 class _Like(NamedTuple):
@@ -206,8 +207,10 @@ def _by_rows(call: Call, tensors: list[Tensor], results: list[Tensor], first: La
                 return None
             makers.append(functools.partial(_given, tensor, lead, missing))
     inputs, count = [make() for make in makers], math.prod(lead)
+    saves = call.facts.name not in _SAVE_NO_INPUT
     return [
-        Node(functools.partial(call.run, i), inputs, count, t.numel() // count, t.dtype) for i, t in enumerate(results)
+        Node(functools.partial(call.run, i), inputs, count, t.numel() // count, t.dtype, saves)
+        for i, t in enumerate(results)
     ]
 
 
@@ -236,7 +239,7 @@ def _nll_loss(call: Call, rows: Rows, args: Any, kwargs: dict[str, Any]) -> Tree
     def each(given: list[Tensor]) -> Tensor:
         return aten.nll_loss_forward(*(*given, None)[:3], _NONE, ignored)[0]
 
-    node = Node(each, inputs, len(target), 1, dtype)
+    node = Node(each, inputs, len(target), 1, dtype, saves_inputs=False)
     if reduction == _NONE:
         return _beside(scores, node, target.shape), torch.zeros((), dtype=dtype, device=scores.device)
     counts = target != ignored

@@ -48,6 +48,8 @@ class Node:
     count: int  # Of its rows. Zero if it is not computed by rows, but at once from small values.
     width: int  # The elements in a row.
     dtype: torch.dtype
+    saves_inputs: bool = True  # Whether autograd may.
+    is_product: bool = False  # Whether it multiplies its last two inputs, and at most adds a bias.
 
 
 @dataclass(eq=False)
@@ -117,17 +119,21 @@ def upstream(node: Node, seen: set[Node]) -> Iterator[Node]:
                 yield from upstream((each.rows if type(each) is Part else each).node, seen)
 
 
-def computed(rows: Rows, chosen: Any, tensors: list[Tensor], known: dict[Any, Tensor]) -> Tensor:
+def as_it_is(node: Node, operands: list[Tensor]) -> Tensor:
+    return node.run(operands)
+
+
+def computed(rows: Rows, chosen: Any, tensors: list[Tensor], known: dict[Any, Tensor], run: Any = as_it_is) -> Tensor:
     """The `chosen` ones of some `parted` rows. They lie along the last leading dimension; the others have size 1."""
     node, numbers, tail = rows.node, rows.index.reshape(-1)[chosen], rows.tail
     if (data := known.get(key := (node, numbers.tobytes()))) is None:
         operands = [
             _given(each, tensors[each.source], numbers)
             if type(each) is Given
-            else computed(each, numbers, tensors, known)
+            else computed(each, numbers, tensors, known, run)
             for each in node.inputs
         ]
-        data = known[key] = node.run(operands)
+        data = known[key] = run(node, operands)
     lead = (*[1] * (rows.index.ndim - 1), len(numbers))
     place = Place((*lead, *tail.shape), (*[node.width] * len(lead), *tail.strides), tail.offset)
     return place.shown(data if rows.is_tracked else data.detach())

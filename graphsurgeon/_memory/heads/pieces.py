@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,6 @@ from graphsurgeon._base.modes import without_autocast
 from graphsurgeon._memory.heads.nodes import Given, Node, Part, Rows, computed, parted, upstream
 from graphsurgeon._memory.heads.sources import unplanned
 from graphsurgeon._torch.wrappers import without_saved_hooks
-
-_GRADIENT_COPIES = 2  # Of a row, beside the values that autograd may save.
 
 
 @dataclass(eq=False)
@@ -43,10 +41,6 @@ class _Job:
         count = self.rows.index.size
         return iter(np.array_split(np.arange(count), -(-count // self.step)))
 
-    def piece(self, chosen: Any, tensors: list[Tensor]) -> Tensor:
-        data = computed(self.rows, chosen, tensors, {})
-        return data.sum(dtype=_precise(data.dtype)) if self.is_summed else data.reshape(len(chosen), -1)
-
 
 def _precise(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
@@ -59,20 +53,63 @@ def _as_written() -> Iterator[None]:
         yield
 
 
-def _totals(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> dict[int, Tensor]:
-    return {i: torch.zeros_like(t, dtype=_precise(t.dtype)) for i, t in enumerate(tensors) if wanted[i]}
+class _Pass:
+    """One loop over the pieces, which adds up their gradients."""
+
+    def __init__(self, job: _Job, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> None:
+        self._job, self._is_recorded = job, torch.is_grad_enabled()
+        self.totals = {i: torch.zeros_like(t, dtype=_precise(t.dtype)) for i, t in enumerate(tensors) if wanted[i]}
+        self._reached: set[int] = set()
+        with _as_written():
+            # One tensor may come from another, as with tied weights. A twin gets only what reaches it directly.
+            self._twins = [
+                tensor.view_as(tensor) if self._is_recorded and each else tensor.detach().requires_grad_(each)
+                for tensor, each in zip(tensors, wanted, strict=True)
+            ]
+
+    @torch.enable_grad()
+    def piece(self, chosen: Any) -> Tensor:
+        data = computed(self._job.rows, chosen, self._twins, {}, self._run)
+        return data.sum(dtype=_precise(data.dtype)) if self._job.is_summed else data.reshape(len(chosen), -1)
+
+    def _run(self, node: Node, operands: list[Tensor]) -> Tensor:
+        i = node.inputs[-1].source if node.is_product and not self._is_recorded else None
+        if i not in self.totals or self.totals[i].dtype is not node.dtype:
+            return node.run(operands)
+        *others, weight = operands
+        left = others[-1].detach()
+
+        def add(grad: Tensor) -> None:
+            self.totals[i].addmm_(left.t(), grad)
+            self._reached.add(i)
+
+        return _Tap.apply(node.run([*others, weight.detach()]), weight, add)
+
+    def add_gradients(self, piece: Tensor, seed: Tensor | None) -> None:
+        if piece.requires_grad:
+            totals, twins = self.totals, [self._twins[i] for i in self.totals]
+            found = torch.autograd.grad(piece, twins, seed, create_graph=self._is_recorded, allow_unused=True)
+            for i, grad in zip(totals, found, strict=True):
+                if grad is not None:
+                    totals[i] = totals[i] + grad if self._is_recorded else totals[i].add_(grad)
+                    self._reached.add(i)
+
+    def gradients(self) -> dict[int, Tensor]:
+        return {i: total for i, total in self.totals.items() if i in self._reached}
 
 
-def _add_gradients(totals: dict[int, Tensor], result: Tensor, twins: list[Tensor], seed: Tensor | None) -> set[int]:
-    """Gives the positions that it reaches."""
-    if not result.requires_grad:
-        return set()
-    is_recorded = torch.is_grad_enabled()
-    found = torch.autograd.grad(result, [twins[i] for i in totals], seed, create_graph=is_recorded, allow_unused=True)
-    reached = {i: grad for i, grad in zip(totals, found, strict=True) if grad is not None}
-    for i, grad in reached.items():
-        totals[i] = totals[i] + grad if is_recorded else totals[i].add_(grad)
-    return set(reached)
+class _Tap(torch.autograd.Function):
+    """A piece's share of a weight's gradient is as large as the weight, so `add` puts it straight into the total."""
+
+    @staticmethod
+    def forward(ctx: Any, product: Tensor, weight: Tensor, add: Callable[[Tensor], None]) -> Tensor:
+        ctx.add = add
+        return product
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.add(grad)
+        return grad, None, None
 
 
 class InPieces(torch.autograd.Function):
@@ -80,65 +117,67 @@ class InPieces(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, job: _Job, *tensors: Tensor) -> Tensor:
-        rows, wanted = job.rows, [job.is_ahead and each for each in ctx.needs_input_grad[1:]]
+        rows, loop = job.rows, _Pass(job, tensors, [job.is_ahead and each for each in ctx.needs_input_grad[1:]])
         shape, dtype = (*rows.index.shape, *rows.tail.shape), rows.node.dtype
         shape, dtype = ((), _precise(dtype)) if job.is_summed else (shape, dtype)
-        result, totals = torch.zeros(shape, dtype=dtype, device=job.device), _totals(tensors, wanted)
+        result = torch.zeros(shape, dtype=dtype, device=job.device)
         torch.empty(job.workspace, dtype=torch.uint8, device=job.device)  # The plan sees this in place of the pieces.
-        reached: set[int] = set()
         with _as_written():
-            twins = [tensor.detach().requires_grad_(each) for tensor, each in zip(tensors, wanted, strict=True)]
             for chosen in job.pieces():
-                with torch.enable_grad():
-                    piece = job.piece(chosen, twins)
-                reached |= _add_gradients(totals, piece, twins, None)
+                loop.add_gradients(piece := loop.piece(chosen), None)
                 if job.is_summed:
                     result += piece
                 else:
                     result.view(rows.index.size, -1)[chosen[0] : chosen[-1] + 1] = piece
-        ctx.job, ctx.reached, ctx.is_rehearsed = job, sorted(reached), True
-        ctx.save_for_backward(*tensors, *[totals[i] for i in ctx.reached])
+                del piece  # It may be a view of wide rows.
+        ahead = loop.gradients()
+        ctx.job, ctx.reached, ctx.is_rehearsed = job, list(ahead), True
+        ctx.save_for_backward(*tensors, *ahead.values())
         return result
 
     @staticmethod
     def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
         job, wanted, saved = ctx.job, ctx.needs_input_grad[1:], ctx.saved_tensors
-        tensors, is_recorded = saved[: len(wanted)], torch.is_grad_enabled()
-        if job.is_ahead and not is_recorded:
+        tensors = saved[: len(wanted)]
+        if job.is_ahead and not torch.is_grad_enabled():
             totals = {i: total * seed for i, total in zip(ctx.reached, saved[len(wanted) :], strict=True)}
         else:
+            loop = _Pass(job, tensors, wanted)
             with _as_written():
-                totals, reached = _totals(tensors, wanted), set[int]()
-                # One tensor may come from another, as with tied weights. A twin gets only what reaches it directly.
-                twins = [
-                    tensor.view_as(tensor) if is_recorded and each else tensor.detach().requires_grad_(each)
-                    for tensor, each in zip(tensors, wanted, strict=True)
-                ]
                 seeds = seed if job.is_summed else seed.reshape(job.rows.index.size, -1)
                 for chosen in job.pieces():
-                    with torch.enable_grad():
-                        piece = job.piece(chosen, twins)
                     own = seeds if job.is_summed else seeds[chosen[0] : chosen[-1] + 1]
-                    reached |= _add_gradients(totals, piece, twins, own)
-                totals = {i: totals[i] for i in reached}
+                    loop.add_gradients(loop.piece(chosen), own)
+            totals = loop.gradients()
         return None, *[totals[i].to(tensor.dtype) if i in totals else None for i, tensor in enumerate(tensors)]
+
+
+def _row_bytes(nodes: list[Node], tensors: list[Tensor]) -> int:
+    """Forward holds every value of a piece, and backward those that were saved, with two gradients."""
+    sizes = {node: node.width * node.dtype.itemsize for node in nodes}
+    saved = {each.node for node in nodes if node.saves_inputs for each in node.inputs if type(each) is Rows}
+    saved |= {node for node in nodes if not node.is_product}
+    given = [each for node in nodes for each in node.inputs if type(each) is Given and each.lead]
+    gathered, widest = sum([tensors[each.source].nbytes // math.prod(each.lead) for each in given]), max(sizes.values())
+    temporaries = 2 * widest * any([node.saves_inputs and not node.is_product for node in nodes])  # Of most formulas.
+    return gathered + temporaries + widest + max(sum(sizes.values()), sum(map(sizes.__getitem__, saved)) + widest)
 
 
 def in_pieces(rows: Rows, head: Head, is_summed: bool) -> Tensor:
     rows, sources = parted(rows)
     tensors = [source.read() if source.is_tracked else source.read().detach() for source in sources]
-    nodes = list(upstream(rows.node, set()))
-    sizes = [node.width * node.dtype.itemsize for node in nodes]
-    given = [each for node in nodes for each in node.inputs if type(each) is Given]
-    sizes += [tensors[each.source].nbytes // math.prod(each.lead) for each in given if each.lead]
-    row_bytes = sum(sizes) + _GRADIENT_COPIES * max(sizes)
-    head.rows = step = max(1, min(head.room // row_bytes, head.most_rows, rows.index.size))
+    nodes, count = list(upstream(rows.node, set())), rows.index.size
+    row_bytes = _row_bytes(nodes, tensors)
+    step = max(1, min(head.room // row_bytes, head.most_rows, count))
+    head.rows = step = -(-count // -(-count // step))  # As many pieces, of equal size.
     has_gradients = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
     # In float16 the gradients would underflow without the loss's scale.
     is_ahead = is_summed and has_gradients and not head.is_ahead and all([n.dtype is not torch.float16 for n in nodes])
     head.is_ahead |= is_ahead
-    workspace = step * row_bytes + is_ahead * sum([tensor.nbytes for tensor in tensors if tensor.requires_grad])
-    return InPieces.apply(_Job(rows, step, workspace, is_summed, is_ahead, tensors[0].device), *tensors)
+    direct = {node.inputs[-1].source for node in nodes if node.is_product and node.dtype is _precise(node.dtype)}
+    shares = sum([2 * t.nbytes for i, t in enumerate(tensors) if t.requires_grad and i not in direct])
+    job = _Job(rows, step, step * row_bytes + is_ahead * shares, is_summed, is_ahead, tensors[0].device)
+    return InPieces.apply(job, *tensors)
 
 
 def value_of(operand: Any, head: Head, known: dict[Node, Tensor]) -> Tensor:

@@ -20,6 +20,7 @@ from graphsurgeon._memory.heads.sources import Source
 _PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 _LEAST_WIDTH, _LEAST_GROWTH = 1024, 4  # A head is wider than this, and than so many times its input.
 _COPIES = 3  # The backward of a softmax holds its result and two gradients, whatever is dropped.
+_FILL = 0.95  # Of what is free, the share that a piece may take.
 _LEAST_ROWS = 128  # Up to here larger pieces are faster, however narrow the input.
 
 
@@ -72,14 +73,17 @@ class Heads:
         if (need := self._need(rows, depth, width, left.itemsize)) is None:
             return None
         plain, budget = need
-        gradients = 2 * right.numel() * max(4, right.itemsize) * right.requires_grad  # The sum, and a piece's share.
-        room = int(max(budget - gradients, budget / 8) * 0.7)
+        # A weight's gradient is summed in float32. With less precision, each piece's share takes memory too.
+        gradient = right.requires_grad * right.numel() * (right.itemsize if right.itemsize >= 4 else 8)
+        free = max(budget - gradient, budget / 8)
+        room = int(_FILL * (free - min(rows * self._saved_per_row.get((depth, width), 0), free / 2)))
         head = Head(room, max(_LEAST_ROWS, depth), max(min(room // 64, rows * width // 8), rows))
         if saved_bytes is not None:
             self.plain_bytes = max(self.plain_bytes, plain)
             self._started[head] = f"{scaled(rows * width * left.itemsize, 'B')} at {user_line()}"
         inputs = [*[Given(Source(each)) for each in bias], Given(Source(left), (rows,)), Given(Source(right))]
         node = Node(functools.partial(Call(facts, args, kwargs).run, 0), inputs, rows, width, left.dtype)
+        node.is_product = not kwargs
         return new_lazy(node, (rows, width), head, left.device)
 
     def widen(self) -> bool:
