@@ -41,7 +41,8 @@ def checkpoint(fn: Callable[..., Tree], *, budget: float | str, strict: bool = T
     """A module that computes what `fn` does, and recomputes in backward just enough to stay within a memory budget.
 
     Results, gradients of every order, buffers and random state are eager's, bit for bit wherever two eager runs agree
-    so. `fn` runs once at each call.
+    so. `fn` runs once at each call. If the budget is too small for a wide layer's result, that layer and its loss run
+    on a few rows at a time, and results agree up to rounding.
 
     Args:
         fn: A module, or any callable. Include the loss, so that the budget covers it.

@@ -76,6 +76,10 @@ LOSSES = {
     "fewer words": lambda net, ids: tokens(net(ids)[..., 5:], ids // 2),
     "capped": lambda net, ids: tokens((net(ids) / 5).tanh() * 5 * (ids[:1, :, None] % 2 + 1), ids),
     "each sequence": lambda net, ids: sum(F.cross_entropy(a, b) for a, b in zip(net(ids), ids, strict=True)),
+    "indexed": lambda net, ids: net(ids).flatten(0, 1).log_softmax(-1)[torch.arange(ids.numel()), ids.flatten()].mean(),
+    "squared": lambda net, ids: F.mse_loss(net(ids), net(ids.flip(0)).detach()),
+    "binary": lambda net, ids: F.binary_cross_entropy_with_logits(net(ids), net(ids.flip(0)).detach().sigmoid()),
+    "einsum": lambda net, ids: tokens(torch.einsum("btd,vd->btv", net.embed(ids), net.head.weight), ids),
     "distilled": distilled,
     "in place": scaled_in_place,
     "chosen": chosen,
@@ -120,6 +124,17 @@ def test_second_derivatives(name, net, ids):
     small = gs.checkpoint(loss, budget=2 * LOGITS)
     assert_close(step(lambda _: penalty(small), net, ids), step(lambda _: penalty(loss), net, ids))
     assert small.gs_report.heads
+
+
+def test_the_plan_counts_a_gradient_inside_the_call(net, ids):
+    def loss(ids):
+        value = tokens(net(ids), ids)
+        return value + torch.autograd.grad(value, net.mix.weight, create_graph=True)[0].square().sum()
+
+    small = gs.checkpoint(loss, budget=2 * LOGITS, strict=False)
+    with warnings.catch_warnings(action="ignore", category=gs.FallbackWarning):
+        assert_close(step(small, net, ids), step(loss, net, ids))
+    assert peak(small, net, ids) <= 1.02 * small.gs_report.peak_bytes and small.gs_report.heads
 
 
 def test_a_share_is_of_the_peak_with_whole_logits_and_a_large_budget_changes_no_bit(net, ids):

@@ -15,7 +15,8 @@ from graphsurgeon import _torch
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._elements.alongside import Alongside, alongside
 from graphsurgeon._kernels.facts import FACTS, Facts, written_by
-from graphsurgeon._memory.heads.lazy import Lazy, Memory, is_tracked, small_operand
+from graphsurgeon._kernels.graph import places_of
+from graphsurgeon._memory.heads.lazy import Lazy, Memory, all_rows, is_tracked, small_operand
 from graphsurgeon._memory.heads.nodes import Given, Node, Part, Place, Rows
 from graphsurgeon._memory.heads.pieces import Head
 from graphsurgeon._memory.heads.sources import Source
@@ -146,6 +147,8 @@ def _put_off(call: Call, args: Any, kwargs: dict[str, Any], tensors: list[Tensor
         rows = _rows_of(first)
         if rows is not None and rows.index.ndim:
             result = rule(call, rows, args, kwargs)
+    if result is None and not facts.writes:
+        result = _reduced_loss(call, args, kwargs, tensors, first)
     if result is None and (shapes := call.on_meta()) is not None:
         results = tree_flatten(shapes)[0]
         if not all([isinstance(t, Tensor) and t.is_contiguous() and t.numel() and not t.is_complex() for t in results]):
@@ -225,8 +228,29 @@ def _total(call: Call, rows: Rows, args: Any, kwargs: dict[str, Any]) -> Tree:
         return None
     if like.itemsize > max(4, args[0].itemsize):
         return None
-    count, dtype = args[0].numel() if call.facts.name == "mean" else 1, like.dtype
-    return _beside(args[0], Node(lambda t: (t[0] / count).to(dtype), [Part(rows, None)], 0, 1, dtype), like.shape)
+    return _beside(args[0], _summed(rows, args[0].numel() if call.facts.name == "mean" else 1, like.dtype), like.shape)
+
+
+def _summed(rows: Rows, divisor: int, dtype: torch.dtype) -> Node:
+    return Node(lambda given: (given[0] / divisor).to(dtype), [Part(rows, None)], 0, 1, dtype)
+
+
+def _reduced_loss(call: Call, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], first: Lazy) -> Tree:
+    """A kernel that reduces a loss for each element, such as `mse_loss`."""
+    position, default = places_of(call.facts).get("reduction", (None, None))
+    if position is None or kwargs or small_operand(first) is not None:
+        return None
+    if (reduction := args[position] if position < len(args) else default) == _NONE:
+        return None
+    each = Call(call.facts, args[:position], {"reduction": _NONE}) if position >= len(args) else None
+    each = each or Call(call.facts, (*args[:position], _NONE, *args[position + 1 :]), {})
+    like = each.on_meta()
+    if not isinstance(like, Tensor) or like.shape != first.shape:
+        return None
+    if (nodes := _by_rows(each, tensors, [like], first)) is None:
+        return None
+    rows = all_rows(nodes[0], True)
+    return _beside(first, _summed(rows, like.numel() if reduction == _MEAN else 1, like.dtype), ())
 
 
 def _nll_loss(call: Call, rows: Rows, args: Any, kwargs: dict[str, Any]) -> Tree:
@@ -262,7 +286,7 @@ def _chosen_rows(call: Call, rows: Rows, args: Any, kwargs: dict[str, Any]) -> T
     else:
         last = args[1] % args[0].ndim
     if last >= rows.index.ndim:
-        return None
+        return _chosen_elements(rows, *args) if call.facts.name == "index" else None
     with _torch.no_dispatch_modes():
         rest = tree_map_only(Tensor, Tensor.cpu, args[1:])
         index = call.facts.call(torch.tensor(rows.index), *rest).contiguous().tolist()
@@ -271,6 +295,27 @@ def _chosen_rows(call: Call, rows: Rows, args: Any, kwargs: dict[str, Any]) -> T
         return None
     node = Node(lambda t: t[0].clone(), [chosen], chosen.index.size, math.prod(rows.tail.shape), args[0].dtype)
     return _beside(args[0], node, (*chosen.index.shape, *rows.tail.shape))
+
+
+def _chosen_elements(rows: Rows, scores: Lazy, indices: list[Any]) -> Tree:
+    """As in `log_probabilities[range(n), labels]`."""
+    is_plain = all(
+        [each is not None and each.dtype is torch.int64 and each.device == scores.device for each in indices]
+    )
+    if not is_plain or not len(indices) == scores.ndim == rows.index.ndim + 1:
+        return None
+    with _torch.no_dispatch_modes():
+        *lead, _ = torch.broadcast_tensors(*indices)
+        index = np.array(torch.tensor(rows.index)[tuple(map(Tensor.cpu, lead))].tolist(), dtype=np.int64)
+    if not (index.size and index.ndim):
+        return None
+
+    def pick(given: list[Tensor]) -> Tensor:
+        columns = given[1].reshape(-1)
+        return given[0].reshape(len(columns), -1)[torch.arange(len(columns), device=columns.device), columns]
+
+    inputs = [replace(rows, index=index), _given(indices[-1], index.shape, index.ndim - indices[-1].ndim)]
+    return _beside(scores, Node(pick, inputs, index.size, 1, scores.dtype, saves_inputs=False), index.shape)
 
 
 _RULES: dict[Any, Callable[[Call, Rows, Any, dict[str, Any]], Tree]] = {

@@ -58,7 +58,7 @@ def all_rows(node: Node, is_tracked: bool) -> Rows:
 def _at_once(node: Node) -> Tensor:
     if not node.count:
         with torch.no_grad():
-            return value_of(all_rows(node, False), Head(2**62, 2**62, 0), {})
+            return value_of(all_rows(node, False), Head(2**62, 0, 2**62, 0), {})
     rows, sources = parted(all_rows(node, True))
     return computed(rows, rows.index, [source.read() for source in sources], {})
 

@@ -16,12 +16,15 @@ from graphsurgeon._memory.heads.nodes import Given, Node, Part, Rows, computed, 
 from graphsurgeon._memory.heads.sources import unplanned
 from graphsurgeon._torch.wrappers import without_saved_hooks
 
+_FILL = 0.95  # Of what is free, the share that a piece may take.
+
 
 @dataclass(eq=False)
 class Head:
     """What all that comes from one wide product has in common."""
 
-    room: int  # The bytes that a piece may take.
+    budget: float
+    saved: float  # The bytes that the call would save before it. Pieces leave room for them, up to half.
     most_rows: int  # Larger pieces would be no faster.
     small: int  # A result with no more elements than this is computed as soon as a torch function gives it.
     rows: int = 0  # In the latest piece.
@@ -48,8 +51,11 @@ def _precise(dtype: torch.dtype) -> torch.dtype:
 
 @contextlib.contextmanager
 def _as_written() -> Iterator[None]:
-    """The kernels have their casts already, and what a piece saves does not outlive it."""
-    with unplanned(), _torch.no_function_modes(), without_autocast(), without_saved_hooks():
+    """The kernels have their casts already. Unless `create_graph` is on, what a piece saves does not outlive it."""
+    with _torch.no_function_modes(), without_autocast(), contextlib.ExitStack() as stack:
+        if not torch.is_grad_enabled():
+            stack.enter_context(unplanned())
+            stack.enter_context(without_saved_hooks())
         yield
 
 
@@ -168,14 +174,17 @@ def in_pieces(rows: Rows, head: Head, is_summed: bool) -> Tensor:
     tensors = [source.read() if source.is_tracked else source.read().detach() for source in sources]
     nodes, count = list(upstream(rows.node, set())), rows.index.size
     row_bytes = _row_bytes(nodes, tensors)
-    step = max(1, min(head.room // row_bytes, head.most_rows, count))
-    head.rows = step = -(-count // -(-count // step))  # As many pieces, of equal size.
-    has_gradients = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
-    # In float16 the gradients would underflow without the loss's scale.
-    is_ahead = is_summed and has_gradients and not head.is_ahead and all([n.dtype is not torch.float16 for n in nodes])
-    head.is_ahead |= is_ahead
+    wanted = {i: t for i, t in enumerate(tensors) if t.requires_grad and torch.is_grad_enabled()}
     direct = {node.inputs[-1].source for node in nodes if node.is_product and node.dtype is _precise(node.dtype)}
-    shares = sum([2 * t.nbytes for i, t in enumerate(tensors) if t.requires_grad and i not in direct])
+    totals = sum([t.numel() * _precise(t.dtype).itemsize for t in wanted.values()])
+    shares = sum([2 * t.nbytes for i, t in wanted.items() if i not in direct])  # Of a piece in those totals.
+    free = max(head.budget - totals - shares, head.budget / 8)
+    room = int(_FILL * (free - min(head.saved, free / 2)))
+    step = max(1, min(room // row_bytes, head.most_rows, count))
+    head.rows = step = -(-count // -(-count // step))  # As many pieces, of equal size.
+    # In float16 the gradients would underflow without the loss's scale.
+    is_ahead = is_summed and bool(wanted) and not head.is_ahead and all([n.dtype is not torch.float16 for n in nodes])
+    head.is_ahead |= is_ahead
     job = _Job(rows, step, step * row_bytes + is_ahead * shares, is_summed, is_ahead, tensors[0].device)
     return InPieces.apply(job, *tensors)
 

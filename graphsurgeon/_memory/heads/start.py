@@ -17,10 +17,10 @@ from graphsurgeon._memory.heads.nodes import Given, Node, upstream
 from graphsurgeon._memory.heads.pieces import Head
 from graphsurgeon._memory.heads.sources import Source
 
-_PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
+_PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
 _LEAST_WIDTH, _LEAST_GROWTH = 1024, 4  # A head is wider than this, and than so many times its input.
 _COPIES = 3  # The backward of a softmax holds its result and two gradients, whatever is dropped.
-_FILL = 0.95  # Of what is free, the share that a piece may take.
+_SMALL_SHARE = 128  # A result with so many times fewer elements than the budget has bytes may be whole.
 _LEAST_ROWS = 128  # Up to here larger pieces are faster, however narrow the input.
 
 
@@ -58,13 +58,16 @@ class Heads:
 
     def start(self, facts: Facts, args: Any, kwargs: dict[str, Any], saved_bytes: int | None) -> Lazy | None:
         """A survey knows `saved_bytes`, which the call has saved for backward so far."""
-        if facts.op not in _PRODUCTS or args[-1].shape[-1] < _LEAST_WIDTH or not all(map(is_ordinary, args)):
+        if facts.op not in _PRODUCTS or not all(map(is_ordinary, args)) or args[-1].shape[-1:] < (_LEAST_WIDTH,):
             return None
         *bias, left, right = args
-        if (left.ndim, right.ndim) != (2, 2) or any([each.shape != right.shape[1:] for each in bias]):
+        batch = (1,) if facts.name == "bmm" else ()  # As `einsum` has it.
+        if any([t.ndim < 2 or t.shape[:-2] != batch for t in (left, right)]) or not left.is_floating_point():
             return None
-        (rows, depth), width = left.shape, right.shape[1]
-        if depth != len(right) or len({(each.dtype, each.device) for each in args}) > 1 or not left.is_floating_point():
+        (rows, depth), width = left.shape[-2:], right.shape[-1]
+        if depth != right.shape[-2] or any([each.shape != (width,) for each in bias]):
+            return None
+        if len({(each.dtype, each.device) for each in args}) > 1:
             return None
         if getattr(making, "is_whole", False) or _torch.running_node() is not None or not may_put_off():
             return None
@@ -73,18 +76,15 @@ class Heads:
         if (need := self._need(rows, depth, width, left.itemsize)) is None:
             return None
         plain, budget = need
-        # A weight's gradient is summed in float32. With less precision, each piece's share takes memory too.
-        gradient = right.requires_grad * right.numel() * (right.itemsize if right.itemsize >= 4 else 8)
-        free = max(budget - gradient, budget / 8)
-        room = int(_FILL * (free - min(rows * self._saved_per_row.get((depth, width), 0), free / 2)))
-        head = Head(room, max(_LEAST_ROWS, depth), max(min(room // 64, rows * width // 8), rows))
+        small = max(min(int(budget) // _SMALL_SHARE, rows * width // 8), rows)
+        head = Head(budget, rows * self._saved_per_row.get((depth, width), 0), max(_LEAST_ROWS, depth), small)
         if saved_bytes is not None:
             self.plain_bytes = max(self.plain_bytes, plain)
             self._started[head] = f"{scaled(rows * width * left.itemsize, 'B')} at {user_line()}"
-        inputs = [*[Given(Source(each)) for each in bias], Given(Source(left), (rows,)), Given(Source(right))]
+        inputs = [*[Given(Source(each)) for each in bias], Given(Source(left), (*batch, rows)), Given(Source(right))]
         node = Node(functools.partial(Call(facts, args, kwargs).run, 0), inputs, rows, width, left.dtype)
-        node.is_product = not kwargs
-        return new_lazy(node, (rows, width), head, left.device)
+        node.is_product = not (kwargs or batch)
+        return new_lazy(node, (*batch, rows, width), head, left.device)
 
     def widen(self) -> bool:
         """After a survey that found no plan. Whether it left a wide product whole, which will now be put off."""
