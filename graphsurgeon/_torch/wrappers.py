@@ -86,7 +86,8 @@ def placed(cls: type, like: Tensor, shape: Sequence[Any], strides: Sequence[Any]
 
 def move(tensor: Tensor, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> None:
     """Give a shell other sizes. Call it below autograd."""
-    with _C._DisableTorchDispatch(), _C._IncludeDispatchKeyGuard(_KEY.Meta):
+    # The inner guard alone would leave the Meta backend switched on.
+    with Layers.now().entered(), _C._DisableTorchDispatch(), _C._IncludeDispatchKeyGuard(_KEY.Meta):
         torch.ops.aten.as_strided_.default(tensor, shape, strides, offset)
 
 
