@@ -69,6 +69,7 @@ LOSSES = {
     "shifted": lambda net, ids: tokens(net(ids)[:, :-1].contiguous(), ids[:, 1:], reduction="sum") / 100,
     "ignored": lambda net, ids: tokens(net(ids), ids.where(ids % 3 > 0, -100), weight=torch.arange(WORDS) / WORDS),
     "all ignored": lambda net, ids: tokens(net(ids), torch.full_like(ids, -100)),
+    "sharp": lambda net, ids: tokens(net(ids) * 200, ids) / 200,
     "smoothed": lambda net, ids: tokens(net(ids), ids.where(ids % 3 > 0, -100), label_smoothing=0.1),
     "by token": lambda net, ids: tokens(net(ids), ids, reduction="none").square().mean(),
     "classes in the middle": lambda net, ids: F.cross_entropy(net(ids).transpose(1, 2), ids),

@@ -16,9 +16,10 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._elements.alongside import Alongside, alongside
 from graphsurgeon._kernels.facts import FACTS, Facts, written_by
 from graphsurgeon._kernels.graph import places_of
+from graphsurgeon._memory.heads import entropy
 from graphsurgeon._memory.heads.lazy import Lazy, Memory, all_rows, is_tracked, small_operand
 from graphsurgeon._memory.heads.nodes import Given, Node, Part, Place, Rows
-from graphsurgeon._memory.heads.pieces import Head
+from graphsurgeon._memory.heads.pieces import Head, precise_for
 from graphsurgeon._memory.heads.sources import Source
 from graphsurgeon._torch import wrappers
 
@@ -155,6 +156,8 @@ def _put_off(call: Call, args: Any, kwargs: dict[str, Any], tensors: list[Tensor
             return None
         if (nodes := _at_once(call, tensors, results, first) or _by_rows(call, tensors, results, first)) is None:
             return None
+        if facts.name == "_log_softmax" and nodes[0].count and nodes[0].dtype is first.dtype:
+            nodes[0].is_log_softmax = first.shape[args[1]] == nodes[0].width and args[1] in (-1, first.ndim - 1)
         if facts.writes:
             first.memory.node, result = nodes[0], first
         else:
@@ -257,13 +260,15 @@ def _nll_loss(call: Call, rows: Rows, args: Any, kwargs: dict[str, Any]) -> Tree
     scores, target, weight, reduction, ignored = args
     if scores.ndim != 2 or target.shape != rows.index.shape or call.on_meta() is None:
         return None
-    dtype, precise = scores.dtype, torch.promote_types(scores.dtype, torch.float32)
+    dtype, precise = scores.dtype, precise_for(scores.dtype)
     inputs = [rows, _given(target, rows.index.shape, 0), *([] if weight is None else [_given(weight, (), 0)])]
-
-    def each(given: list[Tensor]) -> Tensor:
-        return aten.nll_loss_forward(*(*given, None)[:3], _NONE, ignored)[0]
-
-    node = Node(each, inputs, len(target), 1, dtype, saves_inputs=False)
+    node = Node(functools.partial(entropy.picked, ignored), inputs, len(target), 1, dtype, saves_inputs=False)
+    if rows.node.is_log_softmax and rows.tail.is_all_of(rows.node.width) and dtype is precise:
+        logits = rows.node.inputs[0]
+        index, is_followed = logits.index.reshape(-1)[rows.index], logits.is_tracked and rows.is_tracked
+        node.inputs[0] = replace(logits, index=index, is_tracked=is_followed)
+        node.run = functools.partial(entropy.cross_entropy, ignored)
+        node.run_once = functools.partial(entropy.cross_entropy_once, ignored)
     if reduction == _NONE:
         return _beside(scores, node, target.shape), torch.zeros((), dtype=dtype, device=scores.device)
     counts = target != ignored

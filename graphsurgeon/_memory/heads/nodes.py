@@ -50,6 +50,8 @@ class Node:
     dtype: torch.dtype
     saves_inputs: bool = True  # Whether autograd may.
     is_product: bool = False  # Whether it multiplies its last two inputs, and at most adds a bias.
+    is_log_softmax: bool = False  # Over the whole of each row.
+    run_once: Callable[[list[Tensor]], Tensor] | None = None  # A leaner `run`, for one backward pass of first order.
 
 
 @dataclass(eq=False)

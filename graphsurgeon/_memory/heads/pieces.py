@@ -45,8 +45,8 @@ class _Job:
         return iter(np.array_split(np.arange(count), -(-count // self.step)))
 
 
-def _precise(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+def precise_for(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.itemsize >= 4 else torch.float32
 
 
 @contextlib.contextmanager
@@ -64,7 +64,7 @@ class _Pass:
 
     def __init__(self, job: _Job, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> None:
         self._job, self._is_recorded = job, torch.is_grad_enabled()
-        self.totals = {i: torch.zeros_like(t, dtype=_precise(t.dtype)) for i, t in enumerate(tensors) if wanted[i]}
+        self.totals = {i: torch.zeros_like(t, dtype=precise_for(t.dtype)) for i, t in enumerate(tensors) if wanted[i]}
         self._reached: set[int] = set()
         with _as_written():
             # One tensor may come from another, as with tied weights. A twin gets only what reaches it directly.
@@ -76,9 +76,11 @@ class _Pass:
     @torch.enable_grad()
     def piece(self, chosen: Any) -> Tensor:
         data = computed(self._job.rows, chosen, self._twins, {}, self._run)
-        return data.sum(dtype=_precise(data.dtype)) if self._job.is_summed else data.reshape(len(chosen), -1)
+        return data.sum(dtype=precise_for(data.dtype)) if self._job.is_summed else data.reshape(len(chosen), -1)
 
     def _run(self, node: Node, operands: list[Tensor]) -> Tensor:
+        if node.run_once is not None and not self._is_recorded:
+            return node.run_once(operands)
         i = node.inputs[-1].source if node.is_product and not self._is_recorded else None
         if i not in self.totals or self.totals[i].dtype is not node.dtype:
             return node.run(operands)
@@ -125,7 +127,7 @@ class InPieces(torch.autograd.Function):
     def forward(ctx: Any, job: _Job, *tensors: Tensor) -> Tensor:
         rows, loop = job.rows, _Pass(job, tensors, [job.is_ahead and each for each in ctx.needs_input_grad[1:]])
         shape, dtype = (*rows.index.shape, *rows.tail.shape), rows.node.dtype
-        shape, dtype = ((), _precise(dtype)) if job.is_summed else (shape, dtype)
+        shape, dtype = ((), precise_for(dtype)) if job.is_summed else (shape, dtype)
         result = torch.zeros(shape, dtype=dtype, device=job.device)
         torch.empty(job.workspace, dtype=torch.uint8, device=job.device)  # The plan sees this in place of the pieces.
         with _as_written():
@@ -165,7 +167,9 @@ def _row_bytes(nodes: list[Node], tensors: list[Tensor]) -> int:
     saved |= {node for node in nodes if not node.is_product}
     given = [each for node in nodes for each in node.inputs if type(each) is Given and each.lead]
     gathered, widest = sum([tensors[each.source].nbytes // math.prod(each.lead) for each in given]), max(sizes.values())
-    temporaries = 2 * widest * any([node.saves_inputs and not node.is_product for node in nodes])  # Of most formulas.
+    tails = [(each.tail, each.node.width) for node in nodes for each in node.inputs if type(each) is Rows]
+    is_sliced = not all([tail.is_all_of(width) for tail, width in tails])
+    temporaries = 2 * widest * (is_sliced or any([node.saves_inputs and not node.is_product for node in nodes]))
     return gathered + temporaries + widest + max(sum(sizes.values()), sum(map(sizes.__getitem__, saved)) + widest)
 
 
@@ -175,16 +179,17 @@ def in_pieces(rows: Rows, head: Head, is_summed: bool) -> Tensor:
     nodes, count = list(upstream(rows.node, set())), rows.index.size
     row_bytes = _row_bytes(nodes, tensors)
     wanted = {i: t for i, t in enumerate(tensors) if t.requires_grad and torch.is_grad_enabled()}
-    direct = {node.inputs[-1].source for node in nodes if node.is_product and node.dtype is _precise(node.dtype)}
-    totals = sum([t.numel() * _precise(t.dtype).itemsize for t in wanted.values()])
+    direct = {node.inputs[-1].source for node in nodes if node.is_product and node.dtype is precise_for(node.dtype)}
+    totals = sum([t.numel() * precise_for(t.dtype).itemsize for t in wanted.values()])
     shares = sum([2 * t.nbytes for i, t in wanted.items() if i not in direct])  # Of a piece in those totals.
-    free = max(head.budget - totals - shares, head.budget / 8)
+    # In float16 the gradients would underflow without the loss's scale.
+    is_ahead = is_summed and bool(wanted) and not head.is_ahead and all([n.dtype is not torch.float16 for n in nodes])
+    others = 0 if is_ahead else 1 + head.is_ahead  # The totals of other results may wait beside these.
+    head.is_ahead |= is_ahead
+    free = max(head.budget - (1 + others) * totals - shares, head.budget / 8)
     room = int(_FILL * (free - min(head.saved, free / 2)))
     step = max(1, min(room // row_bytes, head.most_rows, count))
     head.rows = step = -(-count // -(-count // step))  # As many pieces, of equal size.
-    # In float16 the gradients would underflow without the loss's scale.
-    is_ahead = is_summed and bool(wanted) and not head.is_ahead and all([n.dtype is not torch.float16 for n in nodes])
-    head.is_ahead |= is_ahead
     job = _Job(rows, step, step * row_bytes + is_ahead * shares, is_summed, is_ahead, tensors[0].device)
     return InPieces.apply(job, *tensors)
 
