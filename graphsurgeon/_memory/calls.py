@@ -12,6 +12,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base.randomness import Generator, default_generator
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.facts import FACTS, Facts, draws_privately, updates_statistics
+from graphsurgeon._memory.bits import can_pack, packed, unpack_into
 from graphsurgeon._torch.memory import SET
 
 
@@ -85,7 +86,7 @@ def _filled(values: list[Any], storages: Iterator[UntypedStorage]) -> list[Any]:
 class KernelCall:
     """A kernel's call without its tensors, which can be made again on other storages."""
 
-    __slots__ = ("args", "draw", "facts", "fresh", "names", "own_bytes", "settings", "writes")
+    __slots__ = ("args", "bits", "draw", "facts", "fresh", "names", "own_bytes", "settings", "writes")
 
     def __init__(
         self, facts: Facts, kind: MemoryUse, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
@@ -107,7 +108,10 @@ class KernelCall:
         self.fresh: list[int] = []  # Positions among the results, of those with new memory.
         self.settings = torch.is_grad_enabled(), torch.get_default_dtype(), facts.costly and _torch.backend_flags()
         self.draw: tuple[Generator, Tensor] | None = None
-        if facts.random:
+        self.bits: Tensor | None = None  # Of a mask, once it is drawn.
+        if facts.random and can_pack(facts, args):
+            self.own_bytes += args[0].numel() // 8
+        elif facts.random:
             device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
             generator = next((v for v in self.args if isinstance(v, torch.Generator)), None) or default_generator(
                 device
@@ -120,6 +124,11 @@ class KernelCall:
         """A custom Function may hand memory to code that no mode sees."""
         return not (kind is MemoryUse.OPAQUE or _torch.in_custom_function() or draws_privately(facts, args))
 
+    def note_result(self, result: Tree) -> None:
+        """Drawing a mask again would take far longer than keeping one bit for each element."""
+        if self.facts.random and self.draw is None:
+            self.bits = packed(result)
+
     def arguments(self, storages: list[UntypedStorage]) -> tuple[list[Any], dict[str, Any]]:
         values = _filled(self.args, iter(storages))
         count = len(values) - len(self.names)
@@ -128,6 +137,9 @@ class KernelCall:
     def run(self, storages: list[UntypedStorage]) -> list[UntypedStorage]:
         """Under `bare_kernels`."""
         (args, kwargs), (grad, dtype, flags) = self.arguments(storages), self.settings
+        if self.bits is not None:
+            unpack_into(args[0], self.bits)
+            return storages[:1]
         if (
             grad
             and self.draw is None

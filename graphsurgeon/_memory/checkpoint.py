@@ -1,11 +1,8 @@
 """`checkpoint`: train within a memory budget."""
 
-import contextlib
-import weakref
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,26 +12,25 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.randomness import RandomState
-from graphsurgeon._base.tables import scaled
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._errors import GraphSurgeonError, bytes_of, require_callable, warn_fallback
+from graphsurgeon._errors import GraphSurgeonError, require_callable, warn_fallback
+from graphsurgeon._memory import budgets
+from graphsurgeon._memory.course import DROP_ALL, Guide
+from graphsurgeon._memory.growth import Shapes
 from graphsurgeon._memory.heads.start import Heads, rehearsed
-from graphsurgeon._memory.log import Log
-from graphsurgeon._memory.planner import DropPlanner
+from graphsurgeon._memory.plans import Plans, Solution
 from graphsurgeon._memory.rehearsal import rehearse
-from graphsurgeon._memory.report import MemoryReport, report_of
-from graphsurgeon._memory.simulator import Forecast
-from graphsurgeon._memory.stash import Decisions, Stash
+from graphsurgeon._memory.stash import Stash
 from graphsurgeon._memory.survey import Survey
+from graphsurgeon._memory.takeover import taking_over
+from graphsurgeon._memory.weighing import is_host
 from graphsurgeon._rewrite.runtime.engine import Engine
 from graphsurgeon._rewrite.runtime.module import Rewritten
 from graphsurgeon._tape.names import names_in
 
-_EXACT_SHAPES = 4  # After this many plans, a call takes the plan of a larger one.
-_MARGIN = 0.002  # Of the budget, for scalars and other small things that the log does not have.
-
-_MAX_PLANS = 16
+_MAX_SETTINGS = 16
+_AMPLE = 4  # A step that would fit so many times over is not even watched.
 
 
 def checkpoint(fn: Callable[..., Tree], *, budget: float | str, strict: bool = True) -> nn.Module:
@@ -47,8 +43,9 @@ def checkpoint(fn: Callable[..., Tree], *, budget: float | str, strict: bool = T
     Args:
         fn: A module, or any callable. Include the loss, so that the budget covers it.
         budget: The most that forward and backward may allocate above the weights, inputs and existing gradients. It is
-            a share of their plain peak, such as 0.3, a count of bytes, or a size such as "2GB".
-        strict: If False, a budget that cannot be met gives a warning and the lowest peak, rather than an error.
+            a share of their plain peak, such as 0.3, a count of bytes, or a size such as "2GB". "auto" takes what the
+            device has free, less a margin and an optimizer's state.
+        strict: If False, a budget that cannot be met gives a warning and a peak near the lowest, rather than an error.
 
     Example:
         >>> def chain(x):
@@ -61,53 +58,35 @@ def checkpoint(fn: Callable[..., Tree], *, budget: float | str, strict: bool = T
         True
     """
     require_callable("gs.checkpoint", fn)
-    return Rewritten.like_original(_Checkpoint(fn, _share_or_bytes(budget), strict))
+    return Rewritten.like_original(_Checkpoint(fn, budgets.parsed(budget), strict))
 
 
-def _share_or_bytes(budget: object) -> float:
-    """Up to 1 it is a share."""
-    number = budget
-    if isinstance(budget, str):
-        with contextlib.suppress(ValueError):
-            number = float(budget.strip().removesuffix("%")) / (100 if "%" in budget else 1)
-    if isinstance(number, (int, float)) and not isinstance(number, bool) and number <= 100:
-        if 0 < number <= 1:
-            return number
-        raise GraphSurgeonError(f'`budget` is {budget!r}. Write a share up to 1, such as 0.3, or a size such as "2GB".')
-    return bytes_of("budget", budget)
+class _Call(NamedTuple):
+    """The arguments of one call."""
 
-
-@dataclass(eq=False)
-class _DropPlan:
-    """What to drop in one kind of call."""
-
-    setting: object
-    shapes: list[int]
-    decisions: Decisions
-    course: tuple[int, int]  # The kernels that the call ran, and the elements that they gave.
-    leaves: list[weakref.ref[Tensor]]
-    had_gradients: bool
-    report: MemoryReport
-    misses: int = 0
-
-    def has_gradients(self) -> bool:
-        return all([leaf.grad is not None for ref in self.leaves if (leaf := ref()) is not None])
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[Tensor]
+    setting: Hashable  # All that needs a survey of its own.
+    shapes: Shapes
 
 
 class _Checkpoint(Engine):
-    """It keeps a plan for each kind of call."""
+    """It surveys one call of each kind, and plans the others from that."""
 
     name = "gs.checkpoint"
     serves_methods = True
 
-    def __init__(self, fn: Callable[..., Tree], budget: float, strict: bool) -> None:
+    def __init__(self, fn: Callable[..., Tree], budget: float | str, strict: bool) -> None:
         super().__init__(fn)
         self._budget, self._strict = budget, strict
 
     def _start(self) -> None:
         super()._start()
-        self._plans: list[_DropPlan] = []
+        self._plans: dict[Hashable, Plans] = {}
         self._heads = Heads(self._budget_for)
+        self._memory: dict[torch.device, float] = {}  # For "auto": the room on each device, as first found.
+        self._room, self._warned_peak = 0.0, 0  # For "auto": what is left of it in the latest call.
         self._patience = 1  # How many calls a stale plan serves. It doubles, since some models never repeat a course.
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
@@ -121,93 +100,116 @@ class _Checkpoint(Engine):
             return self._fall_back(reason, args, kwargs)
         tensors = tree.flatten((args, kwargs))[1]
         dense = [tensor for tensor in tensors if _torch.is_dense(tensor)]
-        kinds = [(t.dtype, t.device, t.requires_grad, t.ndim) for t in dense]
-        setting = kinds, Modes(*current_modes()).autocast, getattr(self.fn, "training", None)
-        shapes = [size for tensor in dense for size in tensor.shape]
-        if (plan := self._plan_for(setting, shapes)) is None:
-            return self._survey(setting, shapes, tensors, args, kwargs)
-        self.report, stash = plan.report, Stash(plan.decisions)
-        stash.heads = self._heads
-        try:
-            output = stash.during(self.fn, args, kwargs)
-        finally:
-            stash.close()
-        if stash.kernels != plan.course[0] or stash.bytes > 1.02 * plan.course[1]:
-            plan.misses += 1
-            if plan.misses >= self._patience and plan in self._plans:
-                self._plans.remove(plan)
-                self._patience *= 2
-        return output
-
-    def _plan_for(self, setting: object, shapes: list[int]) -> _DropPlan | None:
-        alike = [plan for plan in self._plans if plan.setting == setting and plan.had_gradients == plan.has_gradients()]
-        larger = [plan for plan in alike if all(map(int.__ge__, plan.shapes, shapes))]
-        best = min(larger, key=lambda plan: plan.course[1], default=None)
-        return best if best is not None and (best.shapes == shapes or len(alike) >= _EXACT_SHAPES) else None
+        kinds = tuple([(t.dtype, t.device, t.requires_grad, t.ndim) for t in dense])
+        setting = len(tensors), kinds, Modes(*current_modes()).autocast, getattr(self.fn, "training", None)
+        call = _Call(args, kwargs, tensors, setting, tuple([size for tensor in dense for size in tensor.shape]))
+        if (plans := self._plans.get(setting)) is not None and plans.is_blind():
+            self._note_stale(call, plans)
+        return self._planned(call, self._plans[setting]) if setting in self._plans else self._survey(call)
 
     def _budget_for(self, plain: int) -> float:
+        if isinstance(self._budget, str):
+            return self._room
         return self._budget * plain if self._budget <= 1 else self._budget
 
-    def _survey(
-        self, setting: object, shapes: list[int], tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Tree:
+    def _find_room(self, tensors: list[Tensor], leaves: list[Tensor | None]) -> None:
+        if self._budget == budgets.AUTO:
+            known = [leaf for leaf in leaves if leaf is not None and leaf.is_leaf]
+            device = min([each.device for each in (*known, *tensors)], key=is_host, default=torch.device("cpu"))
+            if device not in self._memory:
+                self._memory[device] = budgets.room_on(device, known)
+            self._room = max(1, self._memory[device] - budgets.gradient_bytes(known))
+
+    def _planned(self, call: _Call, plans: Plans) -> Tree:
+        lacking = plans.lacking(call.tensors)
+        self._find_room(call.tensors, plans.leaves(call.tensors) if self._budget == budgets.AUTO else [])
+        foreseen = plans.foresee(call.shapes, lacking)
+        solution = foreseen or plans.solve(plans.guess(call.shapes), lacking)
+        if solution.problem and (self._strict or plans.was_met):
+            return self._survey(call)  # An estimate is no ground for a refusal.
+        if self._budget == budgets.AUTO and foreseen and _AMPLE * foreseen.report.plain_bytes < self._room:
+            self.report = foreseen.report
+            with taking_over(None):
+                return self.fn(*call.args, **call.kwargs)
+        # With everything dropped, each inner gradient would start from the inputs.
+        is_ample = _AMPLE * solution.report.plain_bytes < solution.report.budget_bytes
+        is_guided = foreseen or plans.has_inner_gradients or is_ample
+        guide = Guide(plans.course, *solution[:3]) if is_guided else Guide.blank(plans.course)
+        stash, state = Stash(guide), None if is_guided else RandomState()
+        stash.heads = plans.heads
+        try:
+            output = stash.during(self.fn, call.args, call.kwargs)
+            if plans.learn(call.shapes, guide):
+                self._note_stale(call, plans)
+            if guide.decisions is DROP_ALL or not foreseen:
+                plans.forget(call.shapes)
+                measured = plans.foresee(call.shapes, lacking) or solution
+                solution = measured if guide.decisions is DROP_ALL else solution
+            self._adopt(call, solution, stash, state)
+        finally:
+            stash.close()
+        return output
+
+    def _note_stale(self, call: _Call, plans: Plans) -> None:
+        plans.misses += 1
+        if plans.misses >= self._patience and self._plans.pop(call.setting, None) is not None:
+            self._patience *= 2
+
+    def _survey(self, call: _Call) -> Tree:
         paths = {module: path for path, module in reversed(names_in(self.fn).modules.items())}
+        if self._budget == budgets.AUTO and not self._memory:  # For now. The survey will tell which weights train.
+            self._find_room(call.tensors, [*{p for m in paths for p in m.parameters(False) if p.requires_grad}])
+            self._memory.clear()
         survey, state = Survey(paths, self._budget_for), RandomState()
         survey.heads = self._heads.begin()
         try:
-            output = survey.during(self.fn, args, kwargs)
+            output = survey.during(self.fn, call.args, call.kwargs)
             with collector_paused():
-                leaves = rehearse(survey, tensors, rehearsed(tree.flatten(output)[1]))
-                planner = DropPlanner(survey.log)
-                budget = self._budget_for(max(planner.plain.peak, self._heads.plain_bytes))
-                room = budget if budget >= planner.plain.peak else budget * (1 - _MARGIN)
-                chosen = planner.plan(room)
-            self.report = report = report_of(survey.log, planner, chosen, budget)
-            self._heads.describe_in(report)
-            if chosen.peak > room and self._heads.widen():
+                leaves = rehearse(survey, call.tensors, rehearsed(tree.flatten(output)[1]))
+                self._find_room(call.tensors, [*leaves])
+                plans = Plans(survey, call.shapes, call.tensors, leaves, self._budget_for)
+                lacking = plans.lacking(call.tensors)
+                solution = plans.foresee(call.shapes, lacking)
+            assert solution is not None
+            if solution.problem and self._heads.widen():
                 survey.undo_writes()
                 state.restore()
                 survey.close()
                 del output
-                return self._survey(setting, shapes, tensors, args, kwargs)
-            if chosen.peak > room:
-                if self._strict:
-                    survey.undo_writes()
-                    state.restore()
-                self._miss(survey.log, chosen, report)
+                return self._survey(call)
+            plans.was_met = solution.problem is None
+            self._adopt(call, solution, survey, state)
             if survey.uncovered is not None:
-                report.refused.append(f"the budget does not cover what the call saves under {survey.uncovered}")
-                warn_fallback(f"{self.name}: {report.refused[-1]}.")
-            survey.settle(chosen.states)
+                warn_fallback(f"{self.name}: {solution.report.refused[-1]}.")
+            plans.weigh_functions(functools.partial(self._check_again, plans, call.shapes, lacking))
         finally:
             survey.close()
-        course, refs = (survey.kernels, survey.bytes), [weakref.ref(leaf) for leaf in leaves]
-        plan = _DropPlan(setting, shapes, _decisions(survey.log, chosen), course, refs, False, report)
-        plan.had_gradients = plan.has_gradients()
-        self._plans = [plan, *self._plans[: _MAX_PLANS - 1]]
+        self._plans = dict([*self._plans.items(), (call.setting, plans)][-_MAX_SETTINGS:])
         return output
 
-    def _miss(self, log: Log, lowest: Forecast, report: MemoryReport) -> None:
-        moment, least = int(lowest.levels.argmax()), lowest.peak / (1 - _MARGIN)
-        kernel, share = log.kernels[lowest.kernels[moment]], -(-100 * least // report.plain_bytes)
-        layer = f"`{kernel.module}`" if kernel.module else "the call"
-        problem = (
-            f"{self.name} cannot stay within {scaled(report.budget_bytes, 'B')}. The lowest peak is "
-            f"{scaled(1.005 * least, 'B')}, {min(100, share):.0f}% of the plain one. It is set by "
-            f"{'the backward of ' if moment >= lowest.exit else ''}`{kernel.name}` in {layer} "
-            f"({kernel.source})"
-        )
-        if self._strict:
+    def _adopt(self, call: _Call, solution: Solution, stash: Stash, state: RandomState | None) -> None:
+        """`state` is that from before a call that can be taken back."""
+        if solution.problem and self._strict:
+            self._plans.pop(call.setting, None)
+            if state is not None:
+                stash.undo_writes()
+                state.restore()
+        self._announce(solution)
+        if stash.guide.decisions is DROP_ALL:
+            stash.settle(solution.decisions)
+
+    def _check_again(self, plans: Plans, shapes: Shapes, lacking: tuple[bool, ...]) -> None:
+        """In the first backward, once it is known what custom Functions take."""
+        if (solution := plans.foresee(shapes, lacking)) is not None:
+            plans.was_met = solution.problem is None
+            self._announce(solution)
+
+    def _announce(self, solution: Solution) -> None:
+        self.report = solution.report
+        if solution.problem and self._strict:
             raise GraphSurgeonError(
-                f"{problem}. Raise the budget, work in smaller pieces there, or pass `strict=False`."
+                f"{solution.problem}. Raise the budget, work in smaller pieces there, or pass `strict=False`."
             )
-        report.refused.append(problem)
-        warn_fallback(f"{problem}.")
-
-
-def _decisions(log: Log, chosen: Forecast) -> Decisions:
-    decisions: Decisions = defaultdict(list)
-    for kernel in log.kernels:
-        states = tuple(chosen.states[number] for number in kernel.outputs)
-        decisions[kernel.op].append(states if any(states) else None)
-    return dict(decisions)
+        if solution.problem and solution.report.peak_bytes > 1.1 * self._warned_peak:
+            self._warned_peak = solution.report.peak_bytes
+            warn_fallback(f"{solution.problem}.")

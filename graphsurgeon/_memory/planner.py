@@ -1,24 +1,32 @@
 """Finds plans that trade peak memory against extra work.
 
-Minimum cuts give a front of plans. The gap in it where the budget falls is then filled greedily. Neither step looks at
-the budget itself, so a smaller one never gives a higher peak.
+Minimum cuts give a front of plans. The gap in it where the budget falls is filled greedily, and then by plans that
+follow one end of the gap in the early layers and the other in the late ones. The budget only chooses the gap, so a
+smaller one never gives a higher peak. Cuts and greedy moves treat all copies of a repeated block as one.
 """
 
 import bisect
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from graphsurgeon._memory.amounts import Amounts
+from graphsurgeon._memory.cuts import Cutter, kinds_of
 from graphsurgeon._memory.log import EXIT, FREE, RELEASE, RUN, SAVE, Log
 from graphsurgeon._memory.recipes import HOLD, KEEP, TEMP
-from graphsurgeon._memory.simulator import Forecast, Simulator, costs_of
+from graphsurgeon._memory.simulator import Forecast, Simulator, priced
+from graphsurgeon._memory.timing import counted_seconds
 
-_UNCUT = 2**30
 _PRICES = np.geomspace(0.03, 10, 11)  # Of work in bytes, relative to the step's own ratio of the two.
-_TRIALS = 110  # The greedy search's simulations.
-_KERNELS_A_MOVE = 700  # In a larger step, each trial makes several moves.
+_TRIALS, _THOROUGH_TRIALS, _BLENDS = 10, 110, 6  # The simulations of each kind of search.
+_KERNELS_A_MOVE = 700  # In a larger step, each trial of a thorough search makes several moves.
+_SIMULATION = 4e-5  # Seconds a kernel. At a further size, a blend has to promise more than a few simulations take.
+_WORTH = 0.05  # Of the lowest peak: what one more forward has to save, where the budget is missed anyway.
+
+Offer = tuple[float, tuple[int, int], dict[int, int]]  # What it promises, its name, and the states that it changes.
 
 
 def _front(forecasts: Iterable[Forecast]) -> list[Forecast]:
@@ -33,15 +41,28 @@ def _front(forecasts: Iterable[Forecast]) -> list[Forecast]:
 class DropPlanner:
     """Searches one step's log for the cheapest tensors to drop, so that its peak fits a budget."""
 
-    def __init__(self, log: Log) -> None:
-        self._log, self._simulator, self._costs = log, Simulator(log), costs_of(log)
+    def __init__(self, log: Log, amounts: Amounts) -> None:
+        self._log, self._simulator = log, Simulator(log)
         count = len(log.sizes)
-        self._sizes, self._maker = np.array(log.sizes, float), np.zeros(count, int)
+        self._maker = np.zeros(count, int)
         self._death, self._dirty = np.full(count, len(log.kernels)), np.zeros(count, bool)
         self._pinned, self._saved = np.zeros(count, bool), np.zeros(count, bool)
         self._read_log()
-        self.plain = self._simulator.run([KEEP] * count)
+        self._sources = [log.kernels[index].inputs for index in self._maker.tolist()]
+        self._has_searched = self._was_thorough = False
+        self._amounts = amounts
+        self.plain = self._forecast([KEEP] * count)
         self.curve = [self.plain]
+        self.resize(amounts)
+
+    def resize(self, amounts: Amounts) -> None:
+        """Price the plans found so far for a call of another size."""
+        self._amounts, self._sizes = amounts, amounts.pieces[: len(self._maker)]
+        self.plain = priced(self.plain.states, self.plain.schedule, amounts)
+        self.curve = [self.plain, *(priced(f.states, f.schedule, amounts) for f in self.curve if any(f.states))]
+
+    def _forecast(self, states: list[int]) -> Forecast:
+        return priced(states, self._simulator.run(states), self._amounts)
 
     def _read_log(self) -> None:
         log, slots, now = self._log, {}, 0
@@ -65,7 +86,35 @@ class DropPlanner:
         """The cheapest plan within the budget, or else the one with the lowest peak."""
         if budget >= self.plain.peak or not (self._saved & ~self._pinned).any():
             return self.plain
-        front = _front([self.plain, *map(self._simulator.run, self._cuts())])
+        is_first, self._has_searched = not self._has_searched, True
+        choices = self._search(budget) if is_first else _front(self.curve)
+        if budget < choices[0].peak and not self._was_thorough:
+            self._was_thorough, choices = True, self._search_thoroughly()
+        gap = bisect.bisect([forecast.peak for forecast in choices], budget)
+        if gap in (0, len(choices)):
+            return choices[max(0, gap - 1)]
+        return self._blended(choices[gap - 1], choices[gap], budget, 0 if is_first else _SIMULATION)
+
+    def cautious(self, budget: float, chosen: Forecast) -> Forecast:
+        """A plan that leaves more room than `chosen`, found with little search."""
+        if not (self._saved & ~self._pinned).any():
+            return chosen
+        if not self._has_searched:
+            self._has_searched = bool(self._search(budget))
+        front = _front(self.curve)
+        found = next((forecast for forecast in reversed(front) if forecast.peak <= budget), front[0])
+        return found if found.peak < chosen.peak else chosen
+
+    def sensible(self, lowest: Forecast) -> Forecast:
+        """For a budget that cannot be met: a plan near the lowest, which does not pay much for its last few bytes."""
+        if lowest.peak > (1 - _WORTH) * self.plain.peak:
+            return self.plain
+        rate = _WORTH * lowest.peak / self._amounts.seconds.sum()
+        return min([lowest, *self.curve], key=lambda forecast: forecast.peak + rate * forecast.cost)
+
+    def _search(self, budget: float) -> list[Forecast]:
+        kinds, costs = kinds_of(self._log), self._amounts.seconds
+        front = _front([self.plain, *self._quick_cuts(kinds, costs)])
         # Gaps of some width give the greedy search room to beat their lower ends.
         marks = [front[0]]
         for forecast in front:
@@ -73,31 +122,94 @@ class DropPlanner:
                 marks.append(forecast)
         gap = bisect.bisect([forecast.peak for forecast in marks], budget)
         low, high = marks[gap - 1].peak if gap else 0, marks[min(gap, len(marks) - 1)]
-        found = [*front, *self._greedy(high, low or 0.7 * high.peak)]
+        found = [*front, *self._greedy(high, low or 0.7 * high.peak, kinds, costs, _TRIALS, 1)]
         self.curve = _front(found)
-        choices = _front(forecast for forecast in found if forecast.peak >= low)
-        return next((forecast for forecast in reversed(choices) if forecast.peak <= budget), choices[0])
+        return _front(forecast for forecast in found if forecast.peak >= low)
 
-    def _cuts(self) -> Iterator[list[int]]:
-        """Plans that keep what crosses some evenly spaced narrow places, and between them what is dear to make."""
-        kernels, sizes = len(self._log.kernels), self._sizes
-        done = np.cumsum(np.bincount(self._maker, sizes * self._saved, kernels))
-        done, weights = done / max(1, done[-1]), sizes * np.where(self._dirty, 9, 1)
+    def _search_thoroughly(self) -> list[Forecast]:
+        """It goes by counted work, so that whether a budget can be met does not hang on a clock."""
+        count, amounts = len(self._log.kernels), self._amounts
+        kinds, costs = np.arange(count), np.array([counted_seconds(kernel) for kernel in self._log.kernels])
+        self._amounts = amounts._replace(seconds=costs)
+        found = _front([self.plain, *map(self._forecast, self._all_cuts(kinds, costs))])
+        moves = 1 + count // _KERNELS_A_MOVE
+        found += self._greedy(found[0], 0.7 * found[0].peak, kinds, costs, _THOROUGH_TRIALS, moves)
+        self._amounts = amounts
+        self.curve = _front([*self.curve, *(priced(f.states, f.schedule, amounts) for f in found)])
+        return self.curve
+
+    def _blended(self, low: Forecast, high: Forecast, budget: float, least: float) -> Forecast:
+        """Bisects for the place up to which the call has to follow `low`."""
+        tight, loose = np.array(low.states), np.array(high.states)
+        places = np.flatnonzero(tight != loose)
+        start, stop = 0, len(places)
+        for _ in range(_BLENDS):
+            if stop - start < 2 or low.cost - high.cost <= least * len(self._log.kernels):
+                break
+            middle = (start + stop) // 2
+            states = np.where(self._maker < self._maker[places[middle]], tight, loose)
+            new = self._forecast(self._tidied(states.tolist()))
+            if new.peak > budget or new.peak < low.peak:
+                start, stop = (middle, stop) if new.peak > budget else (start, middle)
+                high = new if budget < new.peak < high.peak else high
+            else:
+                stop, low = middle, new if new.cost < low.cost else low
+            self.curve = [*self.curve, new] if new is low or new is high else self.curve
+        return low
+
+    def _barriers(self, parts: int) -> np.ndarray:
+        """The contents that cross some evenly spaced narrow places."""
+        kernels, done = len(self._log.kernels), self._done()
+        weights = self._sizes * np.where(self._dirty, 9, 1)
         widths = np.cumsum(
             np.bincount(self._maker + 1, weights, kernels + 2) - np.bincount(self._death + 1, weights, kernels + 2)
         )
-        rate, seen = (sizes * self._saved).sum() / sum(self._costs), set()
-        cutter = _Cutter(self._log, self._maker, self._saved, self._dirty, self._pinned, self.plain.peak / 1e7)
-        work = np.array(self._costs) * rate
-        cheap = cutter.dropped(np.zeros(len(sizes), bool), work, sizes) & self._saved
-        for parts in (1, 2, 3, 4, 6, 8, 12, *(each for each in (24, 48) if kernels > 2 * each**2)):
-            barriers = np.zeros(len(sizes), bool)
-            for j in range(1, parts):
-                off = parts * done - j
-                place = np.argmin((widths[:kernels] + 1) * (1 + off**2) + 1e18 * (abs(off) > 0.5))
-                barriers |= (self._maker < place) & (self._death >= place)
-            for price, slope in itertools.product(_PRICES if parts < 4 else _PRICES[:7], (0.2, 0.9)):
-                dropped = cutter.dropped(barriers, price * work, sizes * (1 - slope * done[self._maker]))
+        barriers = np.zeros(len(weights), bool)
+        for j in range(1, parts):
+            off = parts * done - j
+            place = np.argmin((widths[:kernels] + 1) * (1 + off**2) + 1e18 * (abs(off) > 0.5))
+            barriers |= (self._maker < place) & (self._death >= place)
+        return barriers
+
+    def _done(self) -> np.ndarray:
+        """For each kernel, the share of the saved bytes that have been made."""
+        done = np.cumsum(np.bincount(self._maker, self._sizes * self._saved, len(self._log.kernels)))
+        return done / max(1, done[-1])
+
+    def _cutter(self, kinds: np.ndarray, costs: np.ndarray) -> tuple[Cutter, np.ndarray, np.ndarray]:
+        """With each kernel's work in bytes, and the saved contents that are cheap to make."""
+        cutter = Cutter(self._log, kinds, self._maker, self._saved, self._dirty, self._pinned, self.plain.peak / 1e7)
+        work = costs * (self._sizes * self._saved).sum() / costs.sum()
+        return cutter, work, cutter.dropped(self._barriers(1), work, self._sizes) & self._saved
+
+    def _quick_cuts(self, kinds: np.ndarray, costs: np.ndarray) -> Iterator[Forecast]:
+        """The barriers that serve best where all else is dropped are then tried at each price."""
+        (cutter, work, cheap), seen = self._cutter(kinds, costs), dict[bytes, Forecast]()
+
+        def cut(barriers: np.ndarray, price: float, temporary: np.ndarray | bool = False) -> Forecast:
+            dropped = cutter.dropped(barriers, price * work, self._sizes)
+            states = self._tidied(np.where(dropped, np.where(temporary, TEMP, HOLD), KEEP).tolist())
+            return seen.get(key := bytes(states)) or seen.setdefault(key, self._forecast(states))
+
+        copies = np.bincount(kinds)[kinds[self._maker]]
+        blocks = int(np.bincount(copies, self._sizes * self._saved).argmax())
+        root = math.isqrt(len(kinds) // 2)
+        counts = sorted({1, min(48, blocks + 1), min(48, max(2, blocks // 2)), min(48, root + 1), min(8, root + 1)})
+        best = min(map(self._barriers, counts), key=lambda barriers: cut(barriers, _PRICES[0]).peak)
+        for price in _PRICES[::2]:
+            cut(best, price)
+        for price in _PRICES[5::2]:
+            cut(self._barriers(1), price)
+        cut(best, _PRICES[0], cheap)
+        yield from seen.values()
+
+    def _all_cuts(self, kinds: np.ndarray, costs: np.ndarray) -> Iterator[list[int]]:
+        """Plans that keep the barriers, and between them what is dear to make. All are for a low peak."""
+        (cutter, work, cheap), done, seen = self._cutter(kinds, costs), self._done(), set()
+        for parts in (1, 2, 3, 4, 6, 8, 12, *(each for each in (24, 48) if len(kinds) > 2 * each**2)):
+            barriers = self._barriers(parts)
+            for price, slope in itertools.product(_PRICES[:7], (0.2, 0.9)):
+                dropped = cutter.dropped(barriers, price * work, self._sizes * (1 - slope * done[self._maker]))
                 for is_temporary in (False, True) if slope < 0.5 and price < 0.2 else (False,):
                     states = np.where(dropped, np.where(cheap & is_temporary, TEMP, HOLD), KEEP).tolist()
                     if (key := bytes(states := self._tidied(states))) not in seen:
@@ -109,7 +221,7 @@ class DropPlanner:
         while stack:
             if (number := stack.pop()) not in needed:
                 needed.add(number)
-                stack += self._log.kernels[self._maker[number]].inputs if states[number] else ()
+                stack += self._sources[number] if states[number] else ()
         return needed
 
     def _tidied(self, states: list[int]) -> list[int]:
@@ -117,12 +229,14 @@ class DropPlanner:
         needed = self._needed(states)
         return [state if number in needed else KEEP for number, state in enumerate(states)]
 
-    def _move(self, number: int, states: list[int], needed: set[int]) -> tuple[dict[int, int], int]:
+    def _move(
+        self, number: int, states: list[int], needed: set[int], costs: np.ndarray
+    ) -> tuple[dict[int, int], float]:
         """Drop contents further, with those before them that nothing holds yet. Gives the changes and their cost."""
-        changes, cost, stack, seen = {number: states[number] + 1}, 0, [number], {number}
+        changes, cost, stack, seen = {number: states[number] + 1}, 0.0, [number], {number}
         while stack and len(seen) < 24:
             index = self._maker[stack.pop()]
-            cost += self._costs[index]
+            cost += costs[index]
             for other in self._log.kernels[index].inputs:
                 is_absent = other not in needed or states[other] == TEMP or self._dirty[other]
                 if other not in seen and is_absent and not self._pinned[other]:
@@ -131,72 +245,46 @@ class DropPlanner:
                     stack.append(other)
         return changes, cost
 
-    def _greedy(self, now: Forecast, target: float) -> Iterator[Forecast]:
-        """Each round tries the move that promises the most memory over the target for its cost."""
+    def _greedy(
+        self, now: Forecast, target: float, kinds: np.ndarray, costs: np.ndarray, trials: int, moves: int
+    ) -> Iterator[Forecast]:
+        """Each round tries the moves that promise the most memory over the target for their cost."""
         trust: dict[tuple[int, int], float] = defaultdict(lambda: 1.0)
-        offers: list[tuple[float, tuple[int, int], dict[int, int]]] | None = None
-        for _ in range(_TRIALS):
-            offers = self._offers(now, target) if offers is None else offers
+        offers: list[Offer] | None = None
+        for _ in range(trials):
+            offers = self._offers(now, target, kinds, costs) if offers is None else offers
             offers.sort(key=lambda offer: -offer[0] * trust[offer[1]])
-            chosen = offers[: 1 + len(self._log.kernels) // _KERNELS_A_MOVE]
+            chosen = offers[:moves]
             if not chosen or not trust[chosen[0][1]]:
                 return
             changes = {number: state for *_, each in chosen for number, state in each.items()}
-            new = self._simulator.run([changes.get(number, state) for number, state in enumerate(now.states)])
+            new = self._forecast([changes.get(number, state) for number, state in enumerate(now.states)])
             yield new
-            gain = max(0, _excess(now, target) - _excess(new, target)) / max(new.cost - now.cost, 1e3)
+            gain = max(0, _excess(now, target) - _excess(new, target)) / max(new.cost - now.cost, 1e-7)
             for promise, key, _ in chosen:
                 trust[key] = min(1, gain / promise)
             if gain > 0 and gain >= 0.6 * max([p * trust[key] for p, key, _ in offers[len(chosen) :]], default=0):
                 now, offers = new, None
 
-    def _offers(self, now: Forecast, target: float) -> list[tuple[float, tuple[int, int], dict[int, int]]]:
-        over = np.concatenate([[0], np.cumsum(np.maximum(0, now.levels - target))])
-        gains: dict[int, float] = defaultdict(float)
-        for number, start, end in list(now.spans):
-            if number >= 0 and end - start > 2 and now.states[number] != TEMP and not self._pinned[number]:
-                gains[number] += 2 * self._sizes[number] * (over[min(end - 1, len(over) - 1)] - over[start])
+    def _offers(self, now: Forecast, target: float, kinds: np.ndarray, costs: np.ndarray) -> list[Offer]:
+        over, count = np.concatenate([[0], np.cumsum(np.maximum(0, now.levels - target))]), len(self._maker)
+        pieces, _, since, died = now.schedule.spans
+        waits = (pieces >= 0) & (pieces < count) & (died - since > 2)
+        gains = 2 * self._sizes * np.bincount(pieces[waits], over[died[waits] - 1] - over[since[waits]], count)
         needed, least = self._needed(now.states), self.plain.peak / max(400, len(self._log.kernels))
-        useful = [n for n, gain in gains.items() if gain > 0 and n in needed and self._sizes[n] > least]
-        moves = {number: self._move(number, now.states, needed) for number in useful}
-        return [(gains[n] / cost, (n, now.states[n]), changes) for n, (changes, cost) in moves.items()]
+        alike = defaultdict(list)
+        for number in np.flatnonzero((gains > 0) & ~self._pinned & (self._sizes > least)).tolist():
+            if number in needed and now.states[number] != TEMP:
+                index = self._maker[number]
+                place = number - self._log.kernels[index].outputs[0]
+                alike[kinds[index] + len(kinds) * place, now.states[number]].append(number)
+        offers = []
+        for name, numbers in alike.items():
+            moves = [self._move(number, now.states, needed, costs) for number in numbers]
+            changes = {number: state for each, _ in moves for number, state in each.items()}
+            offers.append((gains[numbers].sum() / sum(cost for _, cost in moves), name, changes))
+        return offers
 
 
 def _excess(forecast: Forecast, target: float) -> float:
     return float(np.square(np.maximum(0.0, forecast.levels - target)).sum())
-
-
-class _Cutter:
-    """A flow network. Cutting contents from their kernel keeps them; cutting a kernel from the sink repeats it."""
-
-    def __init__(
-        self, log: Log, maker: np.ndarray, saved: np.ndarray, dirty: np.ndarray, pinned: np.ndarray, unit: float
-    ) -> None:
-        self._maker, self._dirty, self._pinned, self._unit = maker, dirty, pinned, max(unit, 1e-3)
-        count, kernels = len(maker), len(log.kernels)
-        self._source, self._sink = count + kernels, count + kernels + 1
-        uncut = [(count + i, number) for i, kernel in enumerate(log.kernels) for number in set(kernel.inputs)]
-        uncut += [(self._source, number) for number in np.flatnonzero(saved).tolist()]
-        self._uncut = np.full(len(uncut), _UNCUT)
-        ends = np.where(pinned, self._sink, count + maker)
-        self._edges = np.array(
-            [*uncut, *enumerate(ends), *((count + i, self._sink) for i in range(kernels))], np.int32
-        ).T
-        self._extras = np.array([kernel.own_bytes + sum(kernel.copies.values()) for kernel in log.kernels])
-        largest = np.zeros(kernels)
-        np.maximum.at(largest, maker, log.sizes)
-        self._is_minor = 16 * np.array(log.sizes) <= largest[maker]  # As a norm's statistics are.
-
-    def dropped(self, barriers: np.ndarray, work: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        from scipy.sparse import csgraph, csr_array
-
-        keeping = np.where(self._dirty & ~self._pinned, _UNCUT // 16, 1 + np.minimum(1e8, sizes / self._unit))
-        repeating = 1 + np.minimum(1e8, (work + self._extras) / self._unit)
-        repeating[self._maker[barriers & ~self._dirty]] = _UNCUT
-        capacities = np.concatenate([self._uncut, keeping, repeating]).astype(np.int32)
-        network = csr_array((capacities, tuple(self._edges)), shape=(self._sink + 1,) * 2)
-        rest = network - csgraph.maximum_flow(network, self._source, self._sink).flow
-        is_reached = np.zeros(self._sink + 1, bool)
-        is_reached[csgraph.breadth_first_order(rest > 0, self._source, return_predecessors=False)] = True
-        is_repeated = is_reached[len(self._maker) + self._maker]
-        return ~self._pinned & (self._dirty | (is_repeated & (is_reached[: len(self._maker)] | ~self._is_minor)))

@@ -42,10 +42,11 @@ class Contents:
 class Recipe:
     """A kernel's call, with the contents that it reads and gives."""
 
-    __slots__ = ("call", "inputs", "order", "outputs")
+    __slots__ = ("call", "index", "inputs", "order", "outputs")
 
-    def __init__(self, call: Any, inputs: list[Contents], order: int) -> None:
+    def __init__(self, call: Any, inputs: list[Contents], order: int, index: int) -> None:
         self.call, self.inputs, self.order = call, inputs, order
+        self.index = index  # Of its kernel in the log, or -1.
         self.outputs: list[Callable[[], Contents | None]] = []
 
 

@@ -1,6 +1,7 @@
 """Completes a survey's log: the workspaces of its kernels, and a backward pass on zeros.
 
-It calls the autograd nodes itself. So no hook fires, no gradient is stored, and none of the user's code runs.
+It calls the autograd nodes itself. So no hook fires, no gradient is stored, and none of the user's code runs: a custom
+Function's backward is weighed when it runs for real, by `scratch.py`.
 """
 
 import bisect
@@ -12,16 +13,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base.modes import without_autocast
 from graphsurgeon._kernels.audit import Audit
 from graphsurgeon._kernels.cost import count_flops
+from graphsurgeon._memory.bits import packed, unpack_into
 from graphsurgeon._memory.calls import flat
-from graphsurgeon._memory.log import DONE, GRADIENTS, RELEASE, USE
+from graphsurgeon._memory.log import DONE, FIXED, GRADIENTS, RELEASE, USE, Term, large_counts
 from graphsurgeon._memory.stash import Slot
 from graphsurgeon._memory.survey import Sample, Survey
+from graphsurgeon._memory.timing import counted_seconds, measured_seconds
 from graphsurgeon._memory.weighing import allocated_size, copied, is_host, peak_of, zeros
 
 
@@ -54,14 +57,17 @@ def _settled(tensor: Tensor) -> Tensor:
 
 
 def _weigh_kernels(survey: Survey) -> None:
-    for sample in survey.samples.values():
-        peak = _peak_on_zeros(sample)
+    for kernel in survey.log.kernels:
+        kernel.seconds = counted_seconds(kernel)
+    for key, sample in survey.samples.items():
+        peak, seconds = _on_zeros(key, sample)
         for kernel in sample.kernels:
             made = sum(survey.log.sizes[number] for number in kernel.outputs[len(kernel.writes) :])
-            kernel.workspace = max(0, peak - made)
+            kernel.workspace, kernel.seconds = max(0, peak - made), seconds or kernel.seconds
 
 
-def _peak_on_zeros(sample: Sample) -> int:
+def _on_zeros(key: Hashable, sample: Sample) -> tuple[int, float]:
+    """The peak and the seconds of a kernel, or zeros."""
     call, inputs = sample.call, sample.inputs
     args, kwargs = call.arguments(
         [zeros(size, d) if values is None else copied(values, d) for size, d, values in inputs]
@@ -69,11 +75,19 @@ def _peak_on_zeros(sample: Sample) -> int:
     has_pivots = any(isinstance(v, Tensor) and v.dtype is torch.int32 and is_host(v.device) for v in args)
     draws = call.draw is not None and not call.facts.costly
     if not inputs or has_pivots or draws or call.facts.name.startswith("_assert"):
-        return 0
-    peak, device = 0, min([device for _, device, _ in inputs], key=is_host)
+        return 0, 0.0
+
+    def work() -> None:
+        if call.facts.random and call.draw is None:
+            unpack_into(args[0], packed(args[0]))
+        else:
+            call.facts.call(*args, **kwargs)
+
+    peak, seconds, device = 0, 0.0, min([device for _, device, _ in inputs], key=is_host)
     with contextlib.suppress(RuntimeError, IndexError), _torch.bare_kernels(), call.as_recorded():  # It refuses zeros.
-        peak = peak_of(lambda: call.facts.call(*args, **kwargs), device)
-    return peak
+        peak = peak_of(work, device)
+        seconds = measured_seconds(key, sample.kernels[0], work, device)
+    return peak, seconds
 
 
 class _BackwardOnZeros:
@@ -83,7 +97,8 @@ class _BackwardOnZeros:
         self._survey, self._borders = survey, borders
         self._grads: dict[Any, dict[int, Tensor]] = {}  # By node, what it has been given so far.
         self._holders: Counter[int] = Counter()
-        self._bytes = 0
+        self._bytes: Counter[int] = Counter()  # By the count of elements.
+        self._counts: dict[int, int] = {}  # By storage.
         self.leaves: list[Tensor] = []
 
     @torch.no_grad()
@@ -91,7 +106,7 @@ class _BackwardOnZeros:
         tracked = [tensor for tensor in results if _settled(tensor).grad_fn is not None and _torch.is_dense(tensor)]
         for tensor in map(_settled, [tensor for tensor in tracked if tensor.numel() == 1] or tracked):
             grad = torch.zeros_like(tensor)
-            self._bytes += grad.nbytes  # The caller of backward holds it to the end.
+            self._bytes[grad.numel()] += grad.nbytes  # The caller of backward holds it to the end.
             self._holders[_torch.storage_id(grad)] += 1
             self._give(tensor.grad_fn, tensor.output_nr, grad)
             self._grads.setdefault(None, {})[len(self._holders)] = grad
@@ -122,8 +137,18 @@ class _BackwardOnZeros:
     def _count(self, grad: Tensor, change: int) -> None:
         key = _torch.storage_id(grad)
         if not (self._holders[key] and self._holders[key] + change) and _torch.has_plain_memory(grad):
-            self._bytes += change * allocated_size(grad.untyped_storage())
+            if change > 0:
+                self._counts[key] = grad.untyped_storage().nbytes() // grad.itemsize
+            self._bytes[self._counts[key]] += change * allocated_size(grad.untyped_storage())
         self._holders[key] += change
+
+    def _terms(self) -> list[Term]:
+        return [(size, (count,)) for count, size in self._bytes.items() if size]
+
+    def _moment(self, terms: list[Term], kernel: int) -> None:
+        log = self._survey.log
+        log.events.append((GRADIENTS, len(log.gradients), kernel))
+        log.gradients.append(terms)
 
     def _give(self, node: _torch.AutogradNode, number: int, grad: Tensor) -> int:
         """Gives the bytes that adding it to an earlier gradient takes for a moment."""
@@ -145,7 +170,9 @@ class _BackwardOnZeros:
         if (leaf := getattr(node, "variable", None)) is not None:
             self.leaves.append(leaf)
             self._count(given[0], -1)
-            self._bytes += leaf.nbytes if leaf.grad is None and _torch.is_dense(leaf) else 0
+            size, count = leaf.nbytes if _torch.is_dense(leaf) else 0, leaf.numel()
+            term = size, (FIXED if isinstance(leaf, nn.Parameter) else count,)
+            survey.log.leaves.append((len(survey.log.gradients), term))
             return
         kernel = min(bisect.bisect(survey.sequence, _torch.sequence_number(node)), len(survey.sequence) - 1)
         is_costly = kernel >= 0 and survey.log.kernels[kernel].flops > 0
@@ -158,15 +185,27 @@ class _BackwardOnZeros:
         peak = peak_of(lambda: found.extend(self._call(node, given, is_costly)), device)
         events = survey.log.events
         events += [(USE, slot) for slot, _ in lent]
-        events += [(GRADIENTS, self._bytes + max(0, peak - sum(size for _, size in lent)), kernel), (DONE,)]
-        events += [(RELEASE, slot) for slot, _ in lent]
+        counts = [grad.numel() for grad in (*given.values(), *found) if grad is not None and not grad.is_nested]
+        extra = taken = max(0, peak - sum(size for _, size in lent))
+        terms = self._terms()
+        for grad in found:
+            if grad is not None and _torch.has_plain_memory(grad) and not self._holders[_torch.storage_id(grad)]:
+                terms.append((size := min(extra, allocated_size(grad.untyped_storage())), (grad.numel(),)))
+                extra -= size
+        if survey.unweighed and survey.unweighed[-1][0] is node:
+            survey.log.functions[len(survey.log.gradients)] = _torch.function_of(node).__name__, taken - extra
+        if getattr(node, "is_rehearsed", False):  # A head's backward takes what a piece of its forward did.
+            counts = [max([each.elements for each in survey.log.kernels if each.in_function], default=FIXED)]
+        # A product's workspace goes by blocks, so it need not shrink with its tensors.
+        self._moment([*terms, (extra, large_counts(counts) + (FIXED,) * is_costly)], kernel)
+        events += [(DONE,), *((RELEASE, slot) for slot, _ in lent)]
         edges = [(*edge, grad) for edge, grad in zip(node.next_functions, found, strict=False) if grad is not None]
         for *_, grad in edges:
             self._count(grad, 1)
         for grad in given.values():
             self._count(grad, -1)
-        level = self._bytes
-        events.append((GRADIENTS, level + max([0] + [self._give(*edge) for edge in edges]), kernel))
+        terms, sums = self._terms(), [(size, (edge[2].numel(),)) for edge in edges if (size := self._give(*edge))]
+        self._moment(terms + sorted(sums)[-1:], kernel)
         for *_, grad in edges:
             self._count(grad, -1)
 
@@ -180,6 +219,7 @@ class _BackwardOnZeros:
                     grads = node.apply(given[0])[1:]
                 elif isinstance(node, _torch.BackwardCFunction):
                     saved += node.saved_tensors
+                    self._survey.unweighed.append((node, len(self._survey.log.gradients)))
                 else:
                     with audit if is_costly else contextlib.nullcontext():
                         grads = flat(node(*map(given.get, range(_torch.count_outputs(node)))))

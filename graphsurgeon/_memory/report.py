@@ -3,6 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from graphsurgeon._base.tables import Table, Tabular, percent, scaled
 from graphsurgeon._memory.log import Log
 from graphsurgeon._memory.planner import DropPlanner
@@ -40,8 +42,9 @@ class MemoryReport(Tabular, RewriteReport):
 
 def report_of(log: Log, planner: DropPlanner, chosen: Forecast, budget: float) -> MemoryReport:
     total = max(1, log.backward_flops + sum(kernel.flops for kernel in log.kernels))
+    flops = np.array([kernel.flops for kernel in log.kernels]) / total
     recomputed: dict[str, dict[str, int]] = defaultdict(lambda: {"kernels": 0, "flops": 0})
-    for kernel in map(log.kernels.__getitem__, chosen.repeats):
+    for kernel in map(log.kernels.__getitem__, chosen.schedule.repeats.tolist()):
         recomputed[kernel.module]["kernels"] += 1
         recomputed[kernel.module]["flops"] += kernel.flops
     return MemoryReport(
@@ -50,16 +53,29 @@ def report_of(log: Log, planner: DropPlanner, chosen: Forecast, budget: float) -
         plain_bytes=planner.plain.peak,
         peak_bytes=chosen.peak,
         budget_bytes=int(budget),
-        extra_flops=chosen.flops / total,
+        extra_flops=float(flops[chosen.schedule.repeats].sum()),
         recomputed=dict(recomputed),
-        curve=[(forecast.peak, forecast.flops / total) for forecast in planner.curve],
+        curve=sorted((each.peak, float(flops[each.schedule.repeats].sum())) for each in planner.curve),
         timeline={"plain": _timeline(planner.plain), "planned": _timeline(chosen)},
     )
 
 
 def _timeline(forecast: Forecast) -> list[tuple[float, int]]:
-    forward, backward = max(1, forecast.exit), max(1, len(forecast.levels) - forecast.exit - 1)
-    return [
-        (i / forward if i < forward else 1 + (i - forward) / backward, int(level))
-        for i, level in enumerate(forecast.levels)
-    ]
+    end, moments = forecast.schedule.exit, np.arange(len(forecast.levels))
+    times = np.where(moments < end, moments / max(1, end), 1 + (moments - end) / max(1, len(moments) - end - 1))
+    return list(zip(times.tolist(), forecast.levels.astype(int).tolist(), strict=True))
+
+
+def shortfall(log: Log, lowest: Forecast, least: float, report: MemoryReport) -> str:
+    """Why the budget cannot be met. `least` is the smallest that can."""
+    moment = int(lowest.levels.argmax())
+    kernel, share = log.kernels[lowest.schedule.moments[0, moment]], -(-100 * least // report.plain_bytes)
+    layer = f"`{kernel.module}`" if kernel.module else "the call"
+    culprit = f"{'the backward of ' if moment >= lowest.schedule.exit else ''}`{kernel.name}`"
+    if (function := log.functions.get(lowest.schedule.moments[2, moment])) is not None:
+        culprit = f"the backward of `{function[0]}`"
+    return (
+        f"gs.checkpoint cannot stay within {scaled(report.budget_bytes, 'B')}. The lowest peak is "
+        f"{scaled(1.005 * least, 'B')}, {min(100, share):.0f}% of the plain one. It is set by {culprit} in {layer} "
+        f"({kernel.source})"
+    )

@@ -20,16 +20,16 @@ from graphsurgeon._base.seals import hull, span_of
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.facts import Facts, tensors_at, written_by
 from graphsurgeon._memory.calls import KINDS, KernelCall, MemoryUse, classify, fresh_among, layout_of, view
+from graphsurgeon._memory.course import DROP_ALL, LANDMARKS, Decisions, Guide
 from graphsurgeon._memory.exposure import watching_exposure
 from graphsurgeon._memory.heads.lazy import Lazy
 from graphsurgeon._memory.heads.start import Heads
 from graphsurgeon._memory.recipes import HOLD, KEEP, Contents, Recipe, gone, hold, remake
+from graphsurgeon._memory.takeover import taking_over
 from graphsurgeon._memory.writes import WriteGuard
 from graphsurgeon._torch.memory import DATA, key_of
 
-# By the op's id, for each of its calls in turn: the states of its results, or None if all are kept.
-Decisions = dict[int, list[tuple[int, ...] | None]]
-_NO_MORE: Iterator[Any] = iter(())
+_COPIED_BYTES = 2**16  # Recipes copy a weight up to this size. A larger one has to stay unwritten.
 
 
 class Slot:
@@ -47,11 +47,13 @@ class Stash(_torch.KernelMode):
     heads: Heads | None = None
     _saved_bytes: Any = None  # A survey counts them.
 
-    def __init__(self, decisions: Decisions) -> None:
+    def __init__(self, guide: Guide) -> None:
         super().__init__()
-        self.kernels = self.bytes = 0  # What tells one course of the call from another.
+        self.guide, self.kernels = guide, 0
+        self._before: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}  # What a refused call has to put back.
+        self._weights: list[Slot] = []  # Those that only recipes read.
+        self._droppers: list[Callable[[], Slot | None]] = []
         self.uncovered: str | None = None  # What saves tensors behind our back.
-        self._decisions: Any = {op: iter(states) for op, states in decisions.items()}
         # These four go by the id of a storage.
         self._dropped: dict[int, tuple[Contents, Callable[[], Any]]] = {}
         self._kept: weakref.WeakValueDictionary[int, Contents] = weakref.WeakValueDictionary()
@@ -67,6 +69,7 @@ class Stash(_torch.KernelMode):
     def during(self, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         with (
             compiler_paused(),
+            taking_over(self.pack),
             watching_exposure(self),
             torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack),
             self,
@@ -92,35 +95,33 @@ class Stash(_torch.KernelMode):
             and (lazy := self.heads.start(facts, args, kwargs, self._saved_bytes)) is not None
         ):
             return lazy
-        states = next(self._decisions.get(id(op), _NO_MORE), None)
+        guide = self.guide
+        index = guide.find(id(op), id(op) in LANDMARKS)
+        states = guide.decisions[index]
         self.kernels += 1
         if states is None and not (facts.writes or facts.statistics):
             result = facts.call(*args, **kwargs)
         else:
-            result = self._run(facts, kind, states, args, kwargs)
-        if type(result) is Tensor and not result.is_nested:
-            self.bytes += result.numel()
+            result = self._run(facts, kind, index, args, kwargs)
+        guide.note(index, result)
         return result
 
-    def _run(
-        self,
-        facts: Facts,
-        kind: MemoryUse,
-        states: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Tree:
+    def _run(self, facts: Facts, kind: MemoryUse, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        states = self.guide.decisions[index]
         written = (
             [t for t in written_by(facts, args, kwargs) if _torch.has_plain_memory(t)] if facts.has_effects else []
         )
         tensors: list[Tensor] = []
         recipe = None
+        if written and self.guide.decisions is DROP_ALL:
+            self._back_up(written)
         if states is not None and KernelCall.can_repeat(facts, kind, args):
             call = KernelCall(facts, kind, args, kwargs, tensors)
-            recipe = self._recipe(call, tensors, tensors_at(facts.writes, args, kwargs) if facts.writes else [])
+            recipe = self._recipe(call, index, tensors, tensors_at(facts.writes, args, kwargs) if facts.writes else [])
         followers = [(t.untyped_storage(), self._overwrite(t.untyped_storage())) for t in written]
         result = facts.call(*args, **kwargs)
-        if recipe is not None:
+        if recipe is not None and states is not None:
+            recipe.call.note_result(result)
             self._drop_results(recipe, tensors, result, states)
         for storage, slots in followers:
             self._move(slots, storage)
@@ -128,7 +129,21 @@ class Stash(_torch.KernelMode):
                 self._exposed[id(storage)] = weakref.ref(storage)
         return result
 
-    def _recipe(self, call: KernelCall, tensors: list[Tensor], written: list[Tensor]) -> Recipe | None:
+    def _is_foreign(self, storage: UntypedStorage) -> bool:
+        """Whether it may have been there before the call."""
+        return id(storage) not in self._dropped and not _torch.in_custom_function()
+
+    def _back_up(self, written: list[Tensor]) -> None:
+        for storage in [tensor.untyped_storage() for tensor in written]:
+            if id(storage) not in self._before and self._is_foreign(storage):
+                self._before[id(storage)] = storage, storage.clone()
+
+    def undo_writes(self) -> None:
+        for storage, old in self._before.values():
+            if storage.nbytes() == old.nbytes():
+                storage.copy_(old)
+
+    def _recipe(self, call: KernelCall, index: int, tensors: list[Tensor], written: list[Tensor]) -> Recipe | None:
         inputs = []
         for position, tensor in enumerate(tensors):
             if not _torch.has_plain_memory(tensor) or tensor.is_inference():
@@ -140,13 +155,20 @@ class Stash(_torch.KernelMode):
                 return None
             if contents is None and not storage.resizable():  # NumPy may write to it even before the call ends.
                 self._guard.add([(tensor, span_of(tensor), 0)])
+            if contents is None and type(tensor) is nn.Parameter and tensor.nbytes > _COPIED_BYTES:
+                self._watch_weight(storage, tensor)
             inputs.append(read := contents or self._kept_in(storage))
             read.span = hull(read.span, span_of(tensor))
             if is_written and all(inputs[other] is not contents for other in call.writes):
                 call.writes.append(position)
         for contents in inputs:
             contents.is_read = True
-        return Recipe(call, inputs, self.kernels)
+        return Recipe(call, inputs, self.kernels, index)
+
+    def _watch_weight(self, storage: UntypedStorage, weight: Tensor) -> None:
+        """As if autograd had saved it, which it does not where autocast casts it."""
+        self._weights.append(slot := Slot(weight))
+        self._saved[id(storage)] = weakref.ref(slot)
 
     def _dropped_in(self, storage: UntypedStorage, tensor: Tensor, is_written: bool = False) -> Contents | None:
         if (entry := self._dropped.get(id(storage))) is None:
@@ -246,7 +268,8 @@ class Stash(_torch.KernelMode):
             watch = tensor.detach()
             DATA.__set__(watch, _nothing(tensor.dtype, tensor.device))
             slot = Slot(watch, contents, layout_of(tensor))
-        contents.slots.append(weakref.ref(slot))
+        contents.slots.append(ref := weakref.ref(slot))
+        self._droppers.append(ref)
         return slot
 
     def unpack(self, slot: Slot) -> Tensor:
@@ -283,6 +306,25 @@ class Stash(_torch.KernelMode):
         if contents.state == HOLD and (count := len(contents.live_slots())):
             contents.data, self._unread[contents] = storage, count
 
+    def settle(self, decisions: Decisions) -> None:
+        """Go on as if the call had run under this plan: make what it keeps."""
+        self._is_open = False
+        slots = [slot for ref in self._droppers if (slot := ref()) is not None]
+        stack, needed = [slot.contents for slot in slots if slot.contents is not None], set()
+        while stack:
+            contents = stack.pop()
+            if (recipe := contents.recipe) is not None and contents not in needed:
+                needed.add(contents)
+                states, place = decisions[recipe.index] or (KEEP,), [ref() for ref in recipe.outputs].index(contents)
+                contents.state = states[min(place, len(states) - 1)]
+                stack += recipe.inputs if contents.state != KEEP else ()
+        kept = [contents for contents in needed if contents.state == KEEP]
+        needed.clear()
+        contents = recipe = None  # type: ignore[assignment]
+        with self._busy():
+            for contents, storage in zip(kept, remake(kept, None), strict=True):
+                self.keep(contents, storage)
+
     def close(self) -> None:
         """What outlives the call may be written before backward, where no mode sees it."""
         self._is_open = False
@@ -295,6 +337,7 @@ class Stash(_torch.KernelMode):
             self._guard_kept()
         for table in (self._dropped, self._kept, self._saved, self._exposed, self._aliases, self.aliased):
             table.clear()
+        self._before, self._weights, self._droppers = {}, [], []
 
     def _guard_kept(self) -> None:
         """Recipes get a copy of what no saved tensor shows. The rest must be found unwritten."""

@@ -1,6 +1,5 @@
 """The first call of a kind. It is a real call that drops all it can, so it needs no more memory than inference does."""
 
-import itertools
 import random
 import sys
 import weakref
@@ -10,17 +9,18 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import user_line
 from graphsurgeon._kernels.cost import cost_of, count_flops
-from graphsurgeon._kernels.facts import Facts, written_by
+from graphsurgeon._kernels.facts import Facts, draws_privately, written_by
 from graphsurgeon._memory.calls import KernelCall, MemoryUse, flat, fresh_among, view
-from graphsurgeon._memory.log import DONE, EXIT, FREE, RELEASE, RUN, SAVE, USE, Log, LoggedKernel
-from graphsurgeon._memory.recipes import KEEP, TEMP, Contents, Recipe, gone, remake
+from graphsurgeon._memory.course import Guide, elements_of
+from graphsurgeon._memory.log import DONE, EXIT, FIXED, FREE, RELEASE, RUN, SAVE, USE, Log, LoggedKernel, large_counts
+from graphsurgeon._memory.recipes import Contents, Recipe, gone, remake
 from graphsurgeon._memory.stash import Slot, Stash
 from graphsurgeon._memory.weighing import allocated_size, copied, is_host, zeros
 
@@ -40,19 +40,13 @@ class Sample(NamedTuple):
     kernels: list[LoggedKernel]
 
 
-class _DropAll:
-    """Decisions for every op."""
-
-    def get(self, *_: object) -> Any:
-        return itertools.repeat((TEMP,))
-
-
 class Survey(Stash):
     """A stash that writes a log."""
 
     def __init__(self, paths: dict[Any, str], budget_for: Callable[[int], float]) -> None:
-        super().__init__({})
-        self.log, self._decisions, self._paths, self._budget_for = Log(), _DropAll(), paths, budget_for
+        super().__init__(Guide.blank())
+        self.log, self._paths, self._budget_for = Log(), paths, budget_for
+        self.unweighed: list[tuple[Any, int]] = []  # Nodes that run the user's code, each with its moment of backward.
         self.samples: dict[Any, Sample] = {}
         self.has_accelerator = False
         self.sequence: list[int] = []  # For each kernel, the number of the next autograd node.
@@ -61,7 +55,6 @@ class Survey(Stash):
         self._contents: dict[int, Callable[[], Contents | None]] = {}
         self._slots: weakref.WeakKeyDictionary[Slot, tuple[int, Any]] = weakref.WeakKeyDictionary()
         self._slots_of: dict[int, list[int]] = defaultdict(list)
-        self._before: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
         self._integers: dict[int, UntypedStorage] = {}  # On the host, by their number: those that were dropped.
         self._cache: list[Contents] = []
         self._chance, self._node, self._latest = random.Random(0), 0, None
@@ -82,48 +75,48 @@ class Survey(Stash):
         super()._drop_results(recipe, tensors, result, states)
         self._latest = recipe  # type: ignore[assignment]
 
-    def _run(
-        self,
-        facts: Facts,
-        kind: MemoryUse,
-        states: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Tree:
+    def _is_foreign(self, storage: UntypedStorage) -> bool:
+        return self._number(storage) is None
+
+    def _run(self, facts: Facts, kind: MemoryUse, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         self._end_node()
         self._notice_other_hooks()
         tensors: list[Tensor] = []
-        call = KernelCall(facts, kind, args, kwargs, tensors) if KernelCall.can_repeat(facts, kind, args) else None
+        can_weigh = kind is not MemoryUse.OPAQUE and not draws_privately(facts, args)
+        call = KernelCall(facts, kind, args, kwargs, tensors) if can_weigh else None
         every = [t for t in tree.flatten((args, kwargs))[1] if _torch.has_plain_memory(t)]
         storages = [t.untyped_storage() for t in (every if call is None else tensors) if _torch.has_plain_memory(t)]
         numbers = [self._number(storage) for storage in storages]
         written = {
             id(s := t.untyped_storage()): s for t in written_by(facts, args, kwargs) if _torch.has_plain_memory(t)
         }
-        for key, storage in written.items():
-            if self._number(storage) is None and key not in self._before:
-                self._before[key] = storage, storage.clone()
         sample = self._sample(call, tensors) if call is not None and len(storages) == len(tensors) else None
         self.has_accelerator = self.has_accelerator or not all([is_host(tensor.device) for tensor in every])
-        result = super()._run(facts, kind, states, args, kwargs)
+        result = super()._run(facts, kind, len(self.log.kernels), args, kwargs)
         recipe, self._latest = self._latest, None
         own = [(storage, number) for storage, number in zip(storages, numbers, strict=True) if number is not None]
         writes = list({id(s): i for i, (s, _) in reversed(list(enumerate(own))) if id(s) in written}.values())[::-1]
-        fresh = fresh_among(result, [t.untyped_storage() for t in every]).values()
+        fresh = fresh_among(result, [t.untyped_storage() for t in every])
         inputs = [number for _, number in own]
         kernel = LoggedKernel(
             id(facts.op), facts.name, self._module(), user_line(), inputs, [], writes, recipe is not None
         )
         kernel.moved = 0 if facts.free else sum(t.nbytes for t in (*tensors, *flat(result)) if _is_plain(t))
         kernel.flops = count_flops([cost_of(facts.op, args, kwargs, result)]) if facts.costly else 0
+        counts = [tensor.numel() for tensor in (*every, *flat(result)) if _is_plain(tensor)]
+        kernel.counts, kernel.elements, kernel.section = large_counts(counts), elements_of(result), self.guide.section
+        kernel.in_function = _torch.in_custom_function()
+        self.log.weights.update([tensor.numel() for tensor in every if isinstance(tensor, nn.Parameter)])
         if call is not None and sample is not None:
             kernel.own_bytes = call.own_bytes
-            is_unsaved = [
-                n is None and not self._saved.get(id(s), gone)() for s, n in zip(storages, numbers, strict=True)
-            ]
-            kernel.copies = {id(s): allocated_size(s) for s in itertools.compress(storages, is_unsaved)}
+            for tensor, storage, number in zip(tensors, storages, numbers, strict=True):
+                if number is None and not self._saved.get(id(storage), gone)():
+                    is_weight = isinstance(tensor, nn.Parameter)
+                    kernel.copies[id(storage)] = allocated_size(storage), (FIXED,) if is_weight else (tensor.numel(),)
             self.samples.setdefault(*sample).kernels.append(kernel)
-        self._log_kernel(kernel, [*(own[i][0] for i in writes), *fresh])
+        self._log_kernel(kernel, [*(own[i][0] for i in writes), *fresh.values()])
+        made = [flat(result)[position].numel() for position in fresh]
+        self.log.counts.update(zip(kernel.outputs[len(writes) :], made, strict=True))
         return result
 
     def _sample(self, call: KernelCall, tensors: list[Tensor]) -> tuple[Any, Sample]:
@@ -141,7 +134,7 @@ class Survey(Stash):
 
     def _notice_other_hooks(self) -> None:
         if (hooks := _torch.saved_tensor_hooks()) is not None and hooks[0] != self.pack:
-            self.uncovered = "a checkpoint or saved-tensor hooks of its own"
+            self.uncovered = "saved-tensor hooks of its own"
 
     def _module(self) -> str:
         frame: FrameType | None = sys._getframe()
@@ -188,6 +181,8 @@ class Survey(Stash):
 
     def pack(self, tensor: Tensor) -> Slot:
         slot, events = super().pack(tensor), self.log.events
+        if isinstance(base := _torch.view_base(tensor), nn.Parameter):
+            self.log.weights.add(base.numel())
         if _torch.has_plain_memory(tensor) and (number := self._number(tensor.untyped_storage())) is not None:
             name = len(events)
             self._slots[slot] = name, weakref.ref(slot, lambda _: events.append((RELEASE, name)))
@@ -273,27 +268,10 @@ class Survey(Stash):
         log.events = [each for event in list(log.events) for each in (*frees.get(event, ()), event)] + ends
         return alive
 
-    def settle(self, states: list[int]) -> None:
-        """Go on as if the call had run under this plan: make what it keeps."""
-        stack, needed = [slot.contents for slot in self._slots if slot.contents is not None], set()
-        while stack:
-            contents = stack.pop()
-            if contents.recipe is not None and contents not in needed:
-                needed.add(contents)
-                contents.state = states[contents.number]
-                stack += contents.recipe.inputs if contents.state != KEEP else ()
-        kept = [contents for contents in needed if contents.state == KEEP]
-        del needed
-        with self._busy():
-            for contents, storage in zip(kept, remake(kept, None), strict=True):
-                self.keep(contents, storage)
-        for table in (self._before, self._slots, self._slots_of, self._contents, self._integers, self.samples):
+    def close(self) -> None:
+        for table in (self._slots, self._slots_of, self._contents, self._integers, self.samples, self.unweighed):
             table.clear()
-
-    def undo_writes(self) -> None:
-        for storage, old in self._before.values():
-            if storage.nbytes() == old.nbytes():
-                storage.copy_(old)
+        super().close()
 
 
 def _is_integer(tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -42,9 +43,14 @@ def peak_of(work: Callable[[], Any], device: torch.device) -> int:
     elif before := allocated_so_far(device):
         work()
         return allocated_so_far(device) - before
-    with _Results() as results:  # Nothing tells of workspaces.
+    return peak_of_results(work)
+
+
+def peak_of_results(work: Callable[[], Any]) -> int:
+    """Nothing tells of workspaces."""
+    with _Results() as results:
         work()
-    return results.bytes
+    return results.peak
 
 
 def allocated_so_far(device: torch.device) -> int:
@@ -55,15 +61,21 @@ def allocated_so_far(device: torch.device) -> int:
 
 
 class _Results(_torch.KernelMode):
-    """Adds up the new memory that kernels return."""
+    """Follows the new memory that kernels return."""
 
     def __init__(self) -> None:
-        self.bytes = 0
+        self.peak = self._bytes = 0
+
+    def _change(self, size: int) -> None:
+        self._bytes += size
+        self.peak = max(self.peak, self._bytes)
 
     def __torch_dispatch__(
         self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Tree:
         result = FACTS.of(op).call(*args, **kwargs or {})
         given = [t.untyped_storage() for t in tree.flatten((args, kwargs))[1] if _torch.has_plain_memory(t)]
-        self.bytes += sum(map(allocated_size, fresh_among(tree.flatten(result)[1], given).values()))
+        for storage in fresh_among(tree.flatten(result)[1], given).values():
+            self._change(size := allocated_size(storage))
+            weakref.finalize(storage, self._change, -size)
         return result

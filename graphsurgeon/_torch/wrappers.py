@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -139,13 +140,29 @@ Block = Callable[..., Any]
 Rebind = Callable[[Block, tuple[Any, ...]], tuple[Block, tuple[Any, ...]]]
 
 
+def checkpoint_bypass(applies: Callable[[], bool]) -> tuple[Any, str, Block]:
+    """A patch under which a non-reentrant checkpoint is a plain call of its block, whenever `applies()`."""
+    module = torch.utils.checkpoint
+    name = f"{_CHECKPOINT}_impl" if hasattr(module, f"{_CHECKPOINT}_impl") else _CHECKPOINT
+    start = getattr(module, name)
+
+    @functools.wraps(start)
+    def bypassed(*args: Any, **kwargs: Any) -> Iterator[None]:
+        if applies():
+            yield
+        else:
+            yield from start(*args, **kwargs)
+
+    return module, name, bypassed
+
+
 def checkpoint_patch(rebind: Rebind) -> tuple[Any, str, Block]:
     """A patch under which backward runs a checkpointed block as `rebind(block, args)` says. Forward is as before."""
     module = torch.utils.checkpoint
     if (start := getattr(module, f"{_CHECKPOINT}_impl", None)) is not None:
         return module, f"{_CHECKPOINT}_impl", lambda fn, args, *rest, **more: start(*rebind(fn, args), *rest, **more)
     start = getattr(module, _CHECKPOINT)
-    count = start.__code__.co_argcount - 1
+    count = inspect.unwrap(start).__code__.co_argcount - 1
 
     def rebound(fn: Block, /, *given: Any, **kwargs: Any) -> Any:
         fn, args = rebind(fn, given[count:])

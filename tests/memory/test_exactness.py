@@ -3,6 +3,7 @@
 import random
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -50,6 +51,7 @@ def test_the_awkward_models(name, monkeypatch):
 
 
 @pytest.mark.search
+@mock.patch.object(DropPlanner, "plan", planning((0, 1, 1, 2)))
 @settings(max_examples=share_of(150))
 @given(programs.steps, st.integers(0, 99), st.booleans())
 @example([("add", 0, 0)] * 6 + [("transpose", 2, 0), ("add", 0, 0), ("transpose", 1, 0), ("add_", 2, 0)], 0, False)
@@ -60,9 +62,7 @@ def test_generated_programs(steps, seed, frees):
         expected = twin.eager_output()
         random.seed(seed)
         torch.manual_seed(0)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(DropPlanner, "plan", planning((0, 1, 1, 2)))
-            found = module(setup.x, setup.y)
+        found = module(setup.x, setup.y)
         if frees and loss_of(found) is not None:
             pairs = ((found, setup), (expected, twin))
             assert_close(*(torch.autograd.grad(loss_of(y), s.leaves, allow_unused=True) for y, s in pairs), 0)

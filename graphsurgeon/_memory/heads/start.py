@@ -1,5 +1,6 @@
 """Decides, from bytes alone, which matrix products are put off."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, Self
@@ -37,6 +38,7 @@ class Heads:
         """Before a call that is surveyed."""
         self.plain_bytes = 0  # An estimate of the peak that the whole results would set.
         self._started: dict[Head, str] = {}
+        self._widths: set[tuple[int, int]] = set()  # The shapes of the weights whose products were put off.
         self._passed: dict[tuple[int, int], int] = {}
         return self
 
@@ -80,6 +82,7 @@ class Heads:
         head = Head(budget, rows * self._saved_per_row.get((depth, width), 0), max(_LEAST_ROWS, depth), small)
         if saved_bytes is not None:
             self.plain_bytes = max(self.plain_bytes, plain)
+            self._widths.add((depth, width))
             self._started[head] = f"{scaled(rows * width * left.itemsize, 'B')} at {user_line()}"
         inputs = [*[Given(Source(each)) for each in bias], Given(Source(left), (*batch, rows)), Given(Source(right))]
         node = Node(functools.partial(Call(facts, args, kwargs).run, 0), inputs, rows, width, left.dtype)
@@ -96,8 +99,15 @@ class Heads:
             )
         return bool(self._passed)
 
+    def as_surveyed(self) -> "Heads | None":
+        """For the calls of other sizes, which follow the survey's plan: they put off the same products."""
+        if not self._widths:
+            return None
+        twin = copy.copy(self)
+        twin._needed, twin._passed = dict.fromkeys(self._widths, 0), {}
+        return twin
+
     def describe_in(self, report: Any) -> None:
-        report.plain_bytes = max(report.plain_bytes, self.plain_bytes)
         rows = max([head.rows for head in self._started], default=0)
         how = f"{rows} rows at a time" if rows else "only as it is read"
         places = dict.fromkeys(self._started.values())
