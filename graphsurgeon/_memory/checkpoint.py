@@ -141,10 +141,10 @@ class _Checkpoint(Engine):
             output = stash.during(self.fn, call.args, call.kwargs)
             if plans.learn(call.shapes, guide):
                 self._note_stale(call, plans)
-            if guide.decisions is DROP_ALL or not foreseen:
-                plans.forget(call.shapes)
-                measured = plans.foresee(call.shapes, lacking) or solution
-                solution = measured if guide.decisions is DROP_ALL else solution
+            if guide.decisions is DROP_ALL:
+                solution = plans.measured(call.shapes, lacking, guide)
+            elif not foreseen:
+                solution = plans.foresee(call.shapes, lacking) or solution
             self._adopt(call, solution, stash, state)
         finally:
             stash.close()

@@ -17,6 +17,7 @@ from graphsurgeon._memory.recipes import HOLD, TEMP
 Decisions = Sequence[tuple[int, ...] | None]
 
 aten = torch.ops.aten
+_ITEMSIZE = 4  # Where it is not known.
 # A layer with weights runs one of these. Kernels are counted from the latest, so a mask that only some batches need
 # does not shift the plan for the layers after it.
 LANDMARKS = frozenset(map(id, (aten.mm.default, aten.addmm.default, aten.convolution.default)))
@@ -44,7 +45,7 @@ def elements_of(result: Tree) -> int:
 class Course:
     """The order of a log's kernels."""
 
-    def __init__(self, log: Log, has_pieces: bool = False) -> None:
+    def __init__(self, log: Log) -> None:
         self.firsts: dict[int, dict[int, int]] = {}  # By section and op, the first such kernel.
         self.successors = [-1] * (len(log.kernels) + 1)  # The next with the same section and op.
         for index, kernel in reversed(list(enumerate(log.kernels))):
@@ -52,9 +53,6 @@ class Course:
             self.successors[index], firsts[kernel.op] = firsts.get(kernel.op, -1), index
         self.elements = np.array([kernel.elements for kernel in log.kernels], float)
         self.in_function = np.array([kernel.in_function for kernel in log.kernels], bool)
-        # The kernels of a head's pieces come in any number, so they all go by the largest.
-        self.in_pieces = self.in_function & has_pieces
-        self.piece = self.elements[self.in_pieces].max(initial=1)
 
 
 class Guide:
@@ -62,6 +60,7 @@ class Guide:
 
     def __init__(self, course: Course, decisions: Decisions, limits: list[float], slack: float) -> None:
         self.decisions, self.section, self.strays = decisions, 0, 0  # The elements from kernels that the log lacks.
+        self.kept = 0  # At most so many bytes were kept before all the rest was dropped.
         self.elements = [-1] * len(course.successors)
         self._course, self._successors, self._limits, self._slack = course, course.successors, limits, slack
         self._next = dict(course.firsts.get(0, ()))
@@ -86,9 +85,9 @@ class Guide:
         if index < 0:
             self.strays += 0 if _torch.in_custom_function() else count  # A Function may loop over pieces.
         elif count > self._limits[index]:
-            self._slack -= (count - self._limits[index]) * getattr(result, "itemsize", 4)
-            if self._slack < 0:
-                self.decisions = DROP_ALL
+            self._slack -= (count - self._limits[index]) * getattr(result, "itemsize", _ITEMSIZE)
+            if self._slack < 0 and self.decisions is not DROP_ALL:
+                self.decisions, self.kept = DROP_ALL, _ITEMSIZE * sum([n for n in self.elements if n > 0])
 
     def growth(self) -> tuple[np.ndarray, bool]:
         """Of each kernel's results since the survey, and whether the call took another course."""
@@ -97,7 +96,5 @@ class Guide:
         is_met = found >= 0
         total = found[is_met].sum()
         growth = np.where(is_met & (logged > 0), found / np.maximum(1, logged), total / max(1, logged[is_met].sum()))
-        if course.in_pieces.any():
-            growth[course.in_pieces] = found[course.in_pieces].max(initial=1) / course.piece
         missing = logged[~is_met & ~course.in_function].sum()
         return growth, bool(self.strays > 0.02 * total or missing > 0.25 * logged.sum())

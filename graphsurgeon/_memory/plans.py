@@ -47,7 +47,7 @@ class Plans:
         """`budget_for` takes a plain peak."""
         self._log, self._budget_for, self._uncovered = survey.log, budget_for, survey.uncovered
         self.heads = survey.heads and survey.heads.as_surveyed()
-        self.course, self._growth = Course(self._log, self.heads is not None), Growth(shapes, len(self._log.kernels))
+        self.course, self._growth = Course(self._log), Growth(shapes, len(self._log.kernels))
         self.misses, self.was_met = 0, True
         self.has_inner_gradients = next(event[0] for event in self._log.events if event[0] in (USE, EXIT)) == USE
         places = {id(tensor): place for place, tensor in enumerate(arguments)}
@@ -80,9 +80,10 @@ class Plans:
         return solution
 
     def guess(self, shapes: Shapes) -> np.ndarray:
-        """A head sizes its pieces by the budget."""
+        """A head sizes its pieces by the budget, and reserves their memory with `empty`."""
         growth = self._growth.guess(shapes)
-        return np.where(self.course.in_pieces, np.minimum(1, growth), growth)
+        is_piece = [self.heads is not None and k.in_function and k.name == "empty" for k in self._log.kernels]
+        return np.where(is_piece, np.minimum(1, growth), growth)
 
     def learn(self, shapes: Shapes, guide: Guide) -> bool:
         """From a call that has run. Gives whether it took another course."""
@@ -90,11 +91,14 @@ class Plans:
         self._growth.learn(shapes, growth)
         return has_strayed
 
-    def forget(self, shapes: Shapes) -> None:
+    def measured(self, shapes: Shapes, lacking: tuple[bool, ...], guide: Guide) -> Solution:
+        """For a call that has run with all dropped, from the start or since it outgrew its plan."""
         self._solved = {key: each for key, each in self._solved.items() if key[0] != shapes}
+        return self.solve(guide.growth()[0], lacking, guide.kept)
 
     @collector_paused()
-    def solve(self, growth: np.ndarray, lacking: tuple[bool, ...]) -> Solution:
+    def solve(self, growth: np.ndarray, lacking: tuple[bool, ...], reserve: int = 0) -> Solution:
+        """It leaves `reserve` bytes of the budget unused, if it can."""
         log, planner = self._log, self._planner
         planner.resize(self._scales.at(growth, lacking))
         varying = growth[~self.course.in_function & (abs(growth - 1) > 1e-6)]
@@ -107,8 +111,8 @@ class Plans:
         self._largest = max(self._largest, budget)
         if chosen.peak > room:
             chosen = planner.sensible(lowest)
-        elif self._unweighed and planner.plain.peak > room / 2:
-            chosen = planner.cautious(room / 2, chosen)
+        elif chosen.peak > (less := room / (2 if self._unweighed else 1) - reserve):
+            chosen = planner.cautious(less, chosen)
         report = report_of(log, planner, chosen, budget)
         report.plain_bytes = plain
         if self.heads is not None:
@@ -120,7 +124,7 @@ class Plans:
         spare = 0.04 * chosen.peak if problem else budget - chosen.peak  # Half for all kernels alike, half for any.
         limits = (
             growth
-            * np.where(self.course.in_pieces, self.course.piece, self.course.elements)
+            * self.course.elements
             * (1 + spare / 2 / max(1, chosen.peak))
             + 0.5
         )

@@ -79,7 +79,7 @@ def test_sizes_that_no_argument_shows_are_noticed_in_time(surveys):
 
 
 def test_a_larger_call_that_cannot_fit_is_refused_and_taken_back():
-    (net, loss), norm = transformer(2), nn.BatchNorm1d(16)
+    loss, norm = transformer(2)[1], nn.BatchNorm1d(16)
     small = gs.checkpoint(lambda x: loss(norm(x.mT).mT), budget="2MB")
     small(torch.randn(4, 32, 16)).backward()
     x = torch.randn(4, 200, 16)
