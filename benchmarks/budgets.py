@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import graphsurgeon as gs
 from benchmarks.losses import Workload, mlp, slope
 from benchmarks.timing import Row, Settings, Work, first_line
+from graphsurgeon._base.clock import Clock
+from graphsurgeon._report.benchmark import _peak_bytes
 
 Built = tuple[nn.Module, Callable[..., torch.Tensor], tuple[Any, ...], Callable[[Any], list[nn.Module]]]
 
@@ -109,6 +112,60 @@ def overhead(settings: Settings) -> Iterator[Row]:
             yield Row(title, "extra microseconds a kernel, recomputation included", (slow - fast) / layers / 2 * 1e6)
 
 
+def _lora_llama(settings: Settings) -> nn.Module:
+    import peft
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    layers, width = settings.size((2, 16), (6, 128), (12, 1024))
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": 4}
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=512, num_hidden_layers=layers, use_cache=False, **sizes))
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).to(settings.device).train()
+
+
+def _epoch(model: nn.Module, batches: list[torch.Tensor], settings: Settings, **options: Any) -> tuple[float, float]:
+    """The seconds that Hugging Face's Trainer takes, and its loss."""
+    from transformers import PrinterCallback, Trainer, TrainingArguments
+
+    quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
+    options |= {"num_train_epochs": 1, "per_device_train_batch_size": 1, "use_cpu": settings.is_cpu, **quiet}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(
+            model,
+            TrainingArguments(folder, remove_unused_columns=False, **options),
+            lambda rows: {"input_ids": rows[0], "labels": rows[0]},
+            batches,
+        )
+        trainer.remove_callback(PrinterCallback)
+        clock = time.process_time if settings.is_cpu and torch.get_num_threads() == 1 else time.perf_counter
+        start = clock()
+        loss = trainer.train().training_loss
+        return clock() - start, loss
+
+
+def lengths(settings: Settings) -> Iterator[Row]:
+    """Each batch has a length of its own. The budget is the peak of Hugging Face's checkpointing on the longest."""
+    title, sizes = "checkpoint: thirty lengths", settings.size(range(16, 25, 4), range(64, 304, 8), range(256, 1216, 32))
+    batches = [torch.randint(512, (4, length)) for length in sizes]
+
+    def peak(model: nn.Module, ids: torch.Tensor) -> int:
+        model.zero_grad()
+        ids = ids.to(settings.device)
+        return _peak_bytes(lambda: model(input_ids=ids, labels=ids).loss.backward(), Clock(ids.device)) or 2**30
+
+    _epoch(theirs := _lora_llama(settings), batches[:2], settings, gradient_checkpointing=True)
+    budget = peak(theirs, batches[-1])
+    yield Row(title, "Hugging Face's peak, % of plain", 100 * budget / peak(_lora_llama(settings), batches[-1]))
+    for _ in range(1 if settings.quick else 2):
+        ours = gs.checkpoint(_lora_llama(settings), budget=budget, strict=not settings.small)
+        (mark, expected), (seconds, loss) = (
+            _epoch(model, batches, settings, gradient_checkpointing=True) for model in (_lora_llama(settings), ours)
+        )
+        torch.testing.assert_close(loss, expected, rtol=1e-4, atol=0)
+        yield Row(title, "time with planning, over Hugging Face's", seconds / mark, seconds=(seconds, mark))
+    yield Row(title, "highest peak, % of the budget", max(100 * peak(ours, ids) / budget for ids in batches[::-4]))
+
+
 def language(settings: Settings) -> Iterator[Row]:
     return _compare(gpt2, (0.23, 0.12), settings)
 
@@ -121,4 +178,4 @@ def physics(settings: Settings) -> Iterator[Row]:
     return _compare(eikonal, (0.63,), settings)
 
 
-PARTS = (language, physics, overhead, vision)
+PARTS = (language, lengths, physics, overhead, vision)
