@@ -145,7 +145,10 @@ def _epoch(model: nn.Module, batches: list[torch.Tensor], settings: Settings, **
 
 def lengths(settings: Settings) -> Iterator[Row]:
     """Each batch has a length of its own. The budget is the peak of Hugging Face's checkpointing on the longest."""
-    title, sizes = "checkpoint: thirty lengths", settings.size(range(16, 25, 4), range(64, 304, 8), range(256, 1216, 32))
+    title, sizes = (
+        "checkpoint: thirty lengths",
+        settings.size(range(16, 25, 4), range(64, 304, 8), range(256, 1216, 32)),
+    )
     batches = [torch.randint(512, (4, length)) for length in sizes]
 
     def peak(model: nn.Module, ids: torch.Tensor) -> int:

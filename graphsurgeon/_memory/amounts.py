@@ -43,6 +43,7 @@ class Scales:
         self._workspaces = self._table([(k.workspace, k.counts + (FIXED,) * (k.flops > 0))] for k in kernels)
         self._gradients, self._leaves = self._table(log.gradients), self._table([term] for _, term in log.leaves)
         self._arrivals = np.array([moment for moment, _ in log.leaves], int)
+        self._results = np.array(log.extras, int)
         self._seconds = np.array([kernel.seconds for kernel in kernels])
         members = np.array([(number, count) for counts, number in self._groups.items() for count in counts])
         # A slice has a count that no contents have. It goes by the nearest.
@@ -54,7 +55,7 @@ class Scales:
         cells = [(i, size, groups.setdefault(c, len(groups))) for i, row in enumerate(every) for size, c in row if size]
         return len(every), np.array(cells, int).reshape(-1, 3).T
 
-    def at(self, growth: np.ndarray, lacking: Sequence[bool]) -> Amounts:
+    def at(self, growth: np.ndarray, lacking: Sequence[bool], keeps_extras: bool) -> Amounts:
         """`lacking` says of each leaf whether it has no gradient yet."""
         by_count, by_group = self._least.copy(), np.zeros(len(self._groups))
         np.maximum.at(by_count, self._fresh[1], growth[self._fresh[0]])
@@ -68,4 +69,5 @@ class Scales:
         new = np.bincount(self._arrivals, summed(self._leaves)[:-1] * np.array(lacking, bool), len(gradients))
         gradients[:-1] += np.cumsum(new)[:-1]
         pieces = np.concatenate([self._sizes * growth[self._origins], summed(self._extras)])
+        gradients[:-1] += keeps_extras * pieces[self._results].sum()
         return Amounts(pieces, summed(self._workspaces), gradients, LAUNCH + (self._seconds - LAUNCH) * growth)

@@ -57,6 +57,7 @@ class Log:
     weights: set[int] = field(default_factory=set)  # The element counts of the parameters.
     gradients: list[list[Term]] = field(default_factory=list)  # With temporaries, and without those that leaves keep.
     leaves: list[tuple[int, Term]] = field(default_factory=list)  # Each one's gradient, and the moment it comes at.
+    extras: list[int] = field(default_factory=list)  # Results beside the loss, which the caller may keep or let go.
     # For the moments that are a custom Function's: its name, and the bytes of the gradients that it gives.
     functions: dict[int, tuple[str, int]] = field(default_factory=dict)
 

@@ -122,12 +122,7 @@ class Plans:
         if self._uncovered is not None:
             report.refused.append(f"the budget does not cover what the call saves under {self._uncovered}")
         spare = 0.04 * chosen.peak if problem else budget - chosen.peak  # Half for all kernels alike, half for any.
-        limits = (
-            growth
-            * self.course.elements
-            * (1 + spare / 2 / max(1, chosen.peak))
-            + 0.5
-        )
+        limits = growth * self.course.elements * (1 + spare / 2 / max(1, chosen.peak)) + 0.5
         slack = min(spare / 2, 0.05 * budget)  # What is kept before it is used up stays kept.
         return Solution(decisions_of(log, chosen.states), limits.tolist(), slack, report, problem)
 

@@ -30,7 +30,7 @@ from graphsurgeon._memory.weighing import allocated_size, copied, is_host, peak_
 
 def rehearse(survey: Survey, arguments: list[Tensor], results: list[Tensor]) -> list[Tensor]:
     """Gives the leaves that get gradients."""
-    real = survey.finish(results)
+    real = survey.finish(results, extras_among(results))
     backward = _BackwardOnZeros(survey, {_settled(tensor).grad_fn for tensor in arguments})
 
     def work() -> None:
@@ -48,6 +48,13 @@ def rehearse(survey: Survey, arguments: list[Tensor], results: list[Tensor]) -> 
         survey.lent = None
         survey.forget_stand_ins(real)
     return backward.leaves
+
+
+def extras_among(results: list[Tensor]) -> list[Tensor]:
+    """What comes beside a loss, as logits do."""
+    plain = [tensor for tensor in results if _torch.has_plain_memory(tensor)]
+    has_loss = any([tensor.numel() == 1 and tensor.requires_grad for tensor in plain])
+    return [tensor for tensor in plain if tensor.numel() > 1] if has_loss else []
 
 
 def _settled(tensor: Tensor) -> Tensor:

@@ -245,12 +245,14 @@ class Survey(Stash):
             if contents.recipe is not None:
                 contents.data = None
 
-    def finish(self, results: list[Tensor]) -> set[int]:
+    def finish(self, results: list[Tensor], extras: list[Tensor]) -> set[int]:
         """End the log of the forward call. Gives the contents that outlive it."""
         self._shrink_cache(-1)
         self._end_node()
         self._is_open, log = False, self.log
         returned = {self._number(t.untyped_storage()) for t in results if _torch.has_plain_memory(t)}
+        unsaved = [tensor for tensor in extras if not self._slots_of.get(self._number(tensor.untyped_storage()) or -1)]
+        log.extras = list({self._number(tensor.untyped_storage()) or -1 for tensor in unsaved} - {-1})
         alive = {number for number, _ in self._numbers.values()}
         self._numbers.clear()
         held = (alive & log.pinned) - returned  # By us, so that nothing told when the user's code let go.
@@ -264,7 +266,7 @@ class Survey(Stash):
         frees = defaultdict(list)
         for number, index in last.items():
             frees[RUN, index + 1].append((FREE, number))
-        ends = [*frees[RUN, len(log.kernels)], (EXIT,)]
+        ends = [*frees[RUN, len(log.kernels)], (EXIT,), *((FREE, number) for number in log.extras)]
         log.events = [each for event in list(log.events) for each in (*frees.get(event, ()), event)] + ends
         return alive
 
