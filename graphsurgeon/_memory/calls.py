@@ -61,6 +61,11 @@ def view(storage: UntypedStorage, layout: Geometry) -> Tensor:
     return tensor
 
 
+def cloned(storage: UntypedStorage) -> UntypedStorage:
+    """Several times quicker than `storage.clone()`."""
+    return SET(torch.empty(0, dtype=torch.uint8, device=storage.device), storage).clone().untyped_storage()
+
+
 class _Several(list[Any]):
     """A list with tensors in it."""
 

@@ -146,6 +146,7 @@ class _Checkpoint(Engine):
             elif not foreseen:
                 solution = plans.foresee(call.shapes, lacking) or solution
             self._adopt(call, solution, stash, state)
+            stash.at_backward = plans.watch_extras(output)
         finally:
             stash.close()
         return output
@@ -169,8 +170,10 @@ class _Checkpoint(Engine):
                 self._find_room(call.tensors, [*leaves])
                 plans = Plans(survey, call.shapes, call.tensors, leaves, self._budget_for)
                 lacking = plans.lacking(call.tensors)
+                plans.keeps_extras = getattr(self._plans.get(call.setting), "keeps_extras", None)
                 solution = plans.foresee(call.shapes, lacking)
             assert solution is not None
+            solution = plans.hope(call.shapes, lacking, solution)
             if solution.problem and self._heads.widen():
                 survey.undo_writes()
                 state.restore()
@@ -179,6 +182,7 @@ class _Checkpoint(Engine):
                 return self._survey(call)
             plans.was_met = solution.problem is None
             self._adopt(call, solution, survey, state)
+            survey.at_backward = plans.watch_extras(output)
             if survey.uncovered is not None:
                 warn_fallback(f"{self.name}: {solution.report.refused[-1]}.")
             plans.weigh_functions(functools.partial(self._check_again, plans, call.shapes, lacking))

@@ -48,8 +48,11 @@ class DropPlanner:
         self._death, self._dirty = np.full(count, len(log.kernels)), np.zeros(count, bool)
         self._pinned, self._saved = np.zeros(count, bool), np.zeros(count, bool)
         self._read_log()
+        self._kinds = kinds_of(log)
         self._sources = [log.kernels[index].inputs for index in self._maker.tolist()]
-        self._has_searched = self._was_thorough = False
+        self._marks: list[Forecast] = []  # Some of the cuts, by rising peak.
+        self._filled: set[int] = set()  # The gaps between them that the greedy search has been in.
+        self._was_thorough = False
         self._amounts = amounts
         self.plain = self._forecast([KEEP] * count)
         self.curve = [self.plain]
@@ -60,6 +63,7 @@ class DropPlanner:
         self._amounts, self._sizes = amounts, amounts.pieces[: len(self._maker)]
         self.plain = priced(self.plain.states, self.plain.schedule, amounts)
         self.curve = [self.plain, *(priced(f.states, f.schedule, amounts) for f in self.curve if any(f.states))]
+        self._marks = [priced(f.states, f.schedule, amounts) for f in self._marks]
 
     def _forecast(self, states: list[int]) -> Forecast:
         return priced(states, self._simulator.run(states), self._amounts)
@@ -86,8 +90,7 @@ class DropPlanner:
         """The cheapest plan within the budget, or else the one with the lowest peak."""
         if budget >= self.plain.peak or not (self._saved & ~self._pinned).any():
             return self.plain
-        is_first, self._has_searched = not self._has_searched, True
-        choices = self._search(budget) if is_first else _front(self.curve)
+        is_first, choices = not self._marks, self._search(budget)
         if budget < choices[0].peak and not self._was_thorough:
             self._was_thorough, choices = True, self._search_thoroughly()
         gap = bisect.bisect([forecast.peak for forecast in choices], budget)
@@ -99,8 +102,7 @@ class DropPlanner:
         """A plan that leaves more room than `chosen`, found with little search."""
         if not (self._saved & ~self._pinned).any():
             return chosen
-        if not self._has_searched:
-            self._has_searched = bool(self._search(budget))
+        self._search(budget)
         front = _front(self.curve)
         found = next((forecast for forecast in reversed(front) if forecast.peak <= budget), front[0])
         return found if found.peak < chosen.peak else chosen
@@ -113,18 +115,23 @@ class DropPlanner:
         return min([lowest, *self.curve], key=lambda forecast: forecast.peak + rate * forecast.cost)
 
     def _search(self, budget: float) -> list[Forecast]:
-        kinds, costs = kinds_of(self._log), self._amounts.seconds
-        front = _front([self.plain, *self._quick_cuts(kinds, costs)])
-        # Gaps of some width give the greedy search room to beat their lower ends.
-        marks = [front[0]]
-        for forecast in front:
-            if forecast.peak > 1.25 * marks[-1].peak or (forecast is front[-1] and forecast is not marks[-1]):
-                marks.append(forecast)
+        """The plans to choose from."""
+        costs, marks, is_first = self._amounts.seconds, self._marks, not self._marks
+        if is_first:
+            self.curve = front = _front([self.plain, *self._quick_cuts(self._kinds, costs)])
+            # Gaps of some width give the greedy search room to beat their lower ends.
+            marks.append(front[0])
+            for forecast in front:
+                if forecast.peak > 1.25 * marks[-1].peak or (forecast is front[-1] and forecast is not marks[-1]):
+                    marks.append(forecast)
         gap = bisect.bisect([forecast.peak for forecast in marks], budget)
         low, high = marks[gap - 1].peak if gap else 0, marks[min(gap, len(marks) - 1)]
-        found = [*front, *self._greedy(high, low or 0.7 * high.peak, kinds, costs, _TRIALS, 1)]
+        found = self.curve
+        if gap not in self._filled:
+            self._filled.add(gap)
+            found = [*found, *self._greedy(high, low or 0.7 * high.peak, self._kinds, costs, _TRIALS, 1)]
         self.curve = _front(found)
-        return _front(forecast for forecast in found if forecast.peak >= low)
+        return _front(forecast for forecast in found if forecast.peak >= low) if is_first else self.curve
 
     def _search_thoroughly(self) -> list[Forecast]:
         """It goes by counted work, so that whether a budget can be met does not hang on a clock."""

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from graphsurgeon._base import tree
 from graphsurgeon._base.patching import collector_paused
+from graphsurgeon._base.tree import Tree
 from graphsurgeon._memory.amounts import Scales
 from graphsurgeon._memory.course import Course, Decisions, Guide, decisions_of
 from graphsurgeon._memory.growth import Growth, Shapes
 from graphsurgeon._memory.log import EXIT, FIXED, USE
 from graphsurgeon._memory.planner import DropPlanner
+from graphsurgeon._memory.rehearsal import extras_among
 from graphsurgeon._memory.report import MemoryReport, report_of, shortfall
 from graphsurgeon._memory.scratch import weigh_when_run
 from graphsurgeon._memory.survey import Survey
@@ -58,9 +61,9 @@ class Plans:
         ]
         self._unweighed = {moment: weakref.ref(node) for node, moment in survey.unweighed}
         self._scales, self._solved = Scales(self._log), dict[tuple[Shapes, tuple[bool, ...]], Solution]()
-        self._planner = DropPlanner(
-            self._log, self._scales.at(np.ones(len(self._log.kernels)), self.lacking(arguments))
-        )
+        self.keeps_extras: bool | None = None  # Whether the caller holds them through backward, once that was seen.
+        amounts = self._scales.at(np.ones(len(self._log.kernels)), self.lacking(arguments), True)
+        self._planner = DropPlanner(self._log, amounts)
         self._largest = 0.0  # Of the budgets so far.
 
     def leaves(self, arguments: list[Tensor]) -> list[Tensor | None]:
@@ -96,11 +99,31 @@ class Plans:
         self._solved = {key: each for key, each in self._solved.items() if key[0] != shapes}
         return self.solve(guide.growth()[0], lacking, guide.kept)
 
+    def watch_extras(self, output: Tree) -> Callable[[], None] | None:
+        """What to call when backward starts, to learn whether the caller keeps the results beside the loss."""
+        if self.keeps_extras or not self._log.extras:
+            return None
+        largest = sorted(extras_among(tree.flatten(output)[1]), key=lambda tensor: tensor.nbytes)[-1:]
+        refs = [weakref.ref(tensor.untyped_storage()) for tensor in largest]
+
+        def look() -> None:
+            if (keeps := self.keeps_extras or any([ref() is not None for ref in refs])) != self.keeps_extras:
+                self.keeps_extras, self._solved = keeps, {}
+
+        return look
+
+    def hope(self, shapes: Shapes, lacking: tuple[bool, ...], solution: Solution) -> Solution:
+        """For a survey that found no plan: most callers keep only the loss."""
+        if solution.problem and self.keeps_extras is None and self._log.extras:
+            self.keeps_extras, self._solved = False, {}
+            return self.foresee(shapes, lacking) or solution
+        return solution
+
     @collector_paused()
     def solve(self, growth: np.ndarray, lacking: tuple[bool, ...], reserve: int = 0) -> Solution:
         """It leaves `reserve` bytes of the budget unused, if it can."""
         log, planner = self._log, self._planner
-        planner.resize(self._scales.at(growth, lacking))
+        planner.resize(self._scales.at(growth, lacking, self.keeps_extras is not False))
         varying = growth[~self.course.in_function & (abs(growth - 1) > 1e-6)]
         whole = self.heads.plain_bytes * (np.median(varying) if len(varying) else 1) if self.heads else 0
         plain = max(planner.plain.peak, int(whole))

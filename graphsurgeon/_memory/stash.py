@@ -19,7 +19,7 @@ from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.seals import hull, span_of
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._kernels.facts import Facts, tensors_at, written_by
-from graphsurgeon._memory.calls import KINDS, KernelCall, MemoryUse, classify, fresh_among, layout_of, view
+from graphsurgeon._memory.calls import KINDS, KernelCall, MemoryUse, classify, cloned, fresh_among, layout_of, view
 from graphsurgeon._memory.course import DROP_ALL, LANDMARKS, Decisions, Guide
 from graphsurgeon._memory.exposure import watching_exposure
 from graphsurgeon._memory.heads.lazy import Lazy
@@ -45,6 +45,7 @@ class Stash(_torch.KernelMode):
     """Sees the kernels of the call, and serves its backward passes."""
 
     heads: Heads | None = None
+    at_backward: Callable[[], None] | None = None  # It is called once, at the first use of a saved tensor.
     _saved_bytes: Any = None  # A survey counts them.
 
     def __init__(self, guide: Guide) -> None:
@@ -273,6 +274,9 @@ class Stash(_torch.KernelMode):
         return slot
 
     def unpack(self, slot: Slot) -> Tensor:
+        if self.at_backward is not None:
+            self.at_backward()
+            self.at_backward = None
         if _torch.version(slot.watch) != slot.version:  # Hooks turn autograd's own check off.
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: a "
@@ -347,7 +351,7 @@ class Stash(_torch.KernelMode):
             storage = contents.data
             slot = self._saved.get(key, gone)() or next(iter(contents.live_slots()), None)
             if slot is None:
-                contents.data = storage.clone() if _torch.is_shared(storage) else storage
+                contents.data = cloned(storage) if _torch.is_shared(storage) else storage
             elif contents.span is not None:
                 contents.check = self._guard.checker(slot.watch, storage)
                 # Contents that were dropped and then kept after all have an empty `watch`.

@@ -8,9 +8,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
+from graphsurgeon._base.clock import Clock
 from graphsurgeon._memory import budgets, rehearsal, timing
 from graphsurgeon._memory.simulator import Simulator
 from graphsurgeon._memory.survey import Survey
+from graphsurgeon._report.benchmark import _peak_bytes
 from tests.memory.test_budget import peak, perceptron
 from tests.oracle import assert_close, kernels_run_by
 
@@ -187,6 +189,22 @@ def test_the_scratch_of_a_custom_backward_is_counted_and_its_code_runs_once():
     assert len(log) == 4 and small.gs_report.peak_bytes > 3e6
     with pytest.raises(gs.GraphSurgeonError, match=r"lowest peak is 2\.\d+ MB.*the backward of `Hungry`"):
         gs.checkpoint(loss, budget="1.8MB")(x).backward()
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_results_beside_the_loss_count_if_the_caller_keeps_them(keeps):
+    net, _, x = perceptron()
+
+    def both(x):
+        return (h := net(x)).square().mean(), h.repeat(1, 4)
+
+    def step(fn):
+        net.zero_grad()
+        return _peak_bytes(lambda: (kept := fn(x)[: 1 + keeps], kept[0].backward()), Clock(x.device))
+
+    small = gs.checkpoint(both, budget="1.9MB")
+    assert max(step(small) for _ in range(2)) <= 1.9e6
+    assert small.gs_report.peak_bytes == pytest.approx(step(small), rel=0.02)
 
 
 def test_a_missed_budget_buys_no_last_bytes_with_much_work():

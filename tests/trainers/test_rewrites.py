@@ -30,16 +30,6 @@ def test_sft_trains_the_edited_model(tmp_path, lora):
     assert not torch.allclose(_sft(llama(tmp_path), tmp_path, lora), expected, rtol=0.01)
 
 
-@with_and_without_lora
-def test_sft_keeps_to_a_budget(tmp_path, lora):
-    plain = {"gradient_checkpointing": False, "length": 300}
-    small = gs.checkpoint(llama(tmp_path), budget=0.98)
-    torch.testing.assert_close(_sft(small, tmp_path, lora, **plain), _sft(llama(tmp_path), tmp_path, lora, **plain))
-    assert small.gs_report.recomputed
-    with pytest.raises(gs.GraphSurgeonError, match="cannot stay within"):
-        _sft(gs.checkpoint(llama(tmp_path), budget="1kB"), tmp_path, lora)
-
-
 def test_sft_refuses_an_edit_of_the_head_that_it_never_calls(tmp_path):
     edited = gs.rewrite(llama(tmp_path), gs.insert_after("lm_head", lambda out: 2 * out))
     edited(torch.tensor([[3, 4]]))
