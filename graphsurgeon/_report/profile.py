@@ -10,6 +10,7 @@ from graphsurgeon._errors import Inexact, Source, require_count, warn_fallback
 from graphsurgeon._replay.held import Held
 from graphsurgeon._report.findings import Row, find_savings
 from graphsurgeon._report.op_costs import inspect_ops, output_bytes, time_ops
+from graphsurgeon._report.step_memory import StepMemory, step_memory
 from graphsurgeon._run.run import Run, require_run
 
 _MEASURES = ("flops", "seconds", "output_bytes", "saved_bytes")
@@ -27,6 +28,8 @@ class Profile(Tabular):
             `step_share` is its share of a whole training step.
         peak: What fills the memory when backward starts, the largest first. For each op and line that saves tensors:
             its `op` and `source`, the `site` and `shapes` of its largest call, its `calls`, and their `bytes`.
+        peak_bytes: The peak of forward and backward together. None if the call saves less than 1 MB.
+        budget: A share of that peak which `gs.checkpoint` can meet. None if no budget would save much.
         step: The FLOPs of such a step's `forward`, `inner gradient` and `backward`. Like `step_share`, it is None
             unless the call can be trained through, and has inner gradients or repeats.
     """
@@ -39,7 +42,9 @@ class Profile(Tabular):
         depth: int | None,
         step: dict[str, int] | None = None,
         peak: Sequence[Row] = (),
+        memory: StepMemory | None = None,
     ) -> None:
+        self.peak_bytes, self.budget = memory or (None, None)
         self.peak = list(peak)
         self.total, self.modules, self.findings, self.step = total, modules, findings, step
         counts = [sum(row["depth"] <= level for row in modules.values()) for level in range(1, 64)]
@@ -55,6 +60,8 @@ class Profile(Tabular):
             "findings": findings,
             "step": self.step and dict(self.step),
             "peak": [dict(row) for row in self.peak],
+            "peak_bytes": self.peak_bytes,
+            "budget": self.budget,
         }
 
     def _cells(self, row: Row) -> list[str]:
@@ -62,6 +69,14 @@ class Profile(Tabular):
         units = {"flops": "", "seconds": "s", "output_bytes": "B", "saved_bytes": "B"}
         flops, *others = (scaled(row[key], unit) if row[key] else "" for key, unit in units.items())
         return [flops, share, *others]
+
+    def _advice(self, saved: int) -> str:
+        if self.peak_bytes is None:
+            return ""
+        call = (
+            f"gs.checkpoint(fn, budget={self.budget}) lowers it." if self.budget else "No budget would lower it much."
+        )
+        return f"The peak is {scaled(self.peak_bytes, 'B')}, with {scaled(saved, 'B')} saved for backward. {call}"
 
     def _tables(self) -> list[Table]:
         rows = [
@@ -92,9 +107,7 @@ class Profile(Tabular):
                 for row in self.peak[:_PEAK_ROWS]
             ]
             headings = ("Saved by", "Line", "Shapes", ">Calls", ">Bytes", ">Share")
-            tables.append(
-                Table("The peak of a training step", headings, rows, "gs.checkpoint(fn, budget=...) lowers it.")
-            )
+            tables.append(Table("The peak of a training step", headings, rows, self._advice(saved)))
         if self.step and (whole := sum(self.step.values())):
             rows = [[phase, scaled(flops, ""), percent(flops / whole)] for phase, flops in self.step.items() if flops]
             tables.append(Table("A training step", ("Part", ">FLOPs", ">Share"), rows))
@@ -128,7 +141,7 @@ def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
         for index in tape.node_names
     }
     findings: list[Row] = []
-    step, shapes = None, dict[int, list[str]]()
+    step, memory, shapes = None, None, dict[int, list[str]]()
     with outside_any_trace("calls gs.profile"):
         try:
             saved, shapes, inputs, fresh = inspect_ops(held)
@@ -137,6 +150,7 @@ def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
             seconds = time_ops(held, repeats)
             for index, cost in costs.items():
                 cost.update(seconds=seconds.get(index, 0.0), saved_bytes=saved[index])
+            memory = step_memory(held) if sum(saved.values()) >= _NOTABLE_BYTES else None
         except Inexact as reason:
             warn_fallback(f"gs.profile gives only FLOPs and output bytes, and may miss some: {reason}.")
     modules = _by_module(held, costs)
@@ -147,6 +161,7 @@ def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
         depth,
         step.phases if step else None,
         _peak(held, costs, shapes),
+        memory,
     )
 
 

@@ -108,6 +108,24 @@ def test_the_report_the_plots_and_the_profile():
     assert run[profile.peak[0]["site"]].shape == x.shape and "1024x32" in str(profile)
 
 
+@pytest.mark.parametrize("name", ["perceptron", "convolutions", "eikonal", "vocabulary", "one wide value"])
+def test_the_profile_shows_the_peak_and_a_budget_that_runs(name):
+    net, loss, x = {"convolutions": convolutions, "eikonal": eikonal}.get(name, perceptron)()
+    if name == "vocabulary":
+        net, labels = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 2000)), torch.arange(len(x))
+        loss = lambda x: nn.functional.cross_entropy(net(x), labels)  # noqa: E731
+    elif name == "one wide value":
+        loss = lambda x: net[0](x).repeat(1, 50).softmax(0).mean()  # noqa: E731
+    run = gs.trace(loss, x)
+    state = copy.deepcopy(net.state_dict()), torch.get_rng_state()
+    profile = gs.profile(run, repeats=1)
+    assert_close((net.state_dict(), torch.get_rng_state()), state, 0)
+    assert profile.peak_bytes == pytest.approx(plain := peak(loss, net, x), rel=0.05)
+    assert (profile.budget is None) == (name == "one wide value") == ("gs.checkpoint" not in str(profile))
+    if profile.budget is not None:
+        assert peak(gs.checkpoint(loss, budget=profile.budget), net, x) <= profile.budget * plain
+
+
 def test_it_is_an_ordinary_module():
     net, _, x = perceptron()
     small = gs.checkpoint(net, budget=0.5)

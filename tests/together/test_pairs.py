@@ -116,7 +116,7 @@ class Halves(nn.Module):
 
 WRAPPERS = {
     "compile": gs.compile,
-    "checkpoint": lambda model: gs.checkpoint(model, budget=0.9),
+    "checkpoint": lambda model: gs.checkpoint(model, budget=0.82),
     "optimize": gs.optimize,
     "partial": lambda model: gs.partial(model, context=CONTEXT),
     "rewrite": lambda model: gs.rewrite(model, gs.insert_after("blocks.0", torch.cos)),
