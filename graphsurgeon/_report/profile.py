@@ -44,7 +44,7 @@ class Profile(Tabular):
         peak: Sequence[Row] = (),
         memory: StepMemory | None = None,
     ) -> None:
-        self.peak_bytes, self.budget = memory or (None, None)
+        self.peak_bytes, self.budget = memory and memory.peak_bytes, memory and memory.budget
         self.peak = list(peak)
         self.total, self.modules, self.findings, self.step = total, modules, findings, step
         counts = [sum(row["depth"] <= level for row in modules.values()) for level in range(1, 64)]
