@@ -112,11 +112,11 @@ def overhead(settings: Settings) -> Iterator[Row]:
             yield Row(title, "extra microseconds a kernel, recomputation included", (slow - fast) / layers / 2 * 1e6)
 
 
-def _lora_llama(settings: Settings) -> nn.Module:
+def _lora_llama(settings: Settings, width: int) -> nn.Module:
     import peft
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    layers, width = settings.size((2, 16), (6, 128), (12, 1024))
+    layers = settings.size(2, 6, 12)
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": 4}
     torch.manual_seed(0)
     model = LlamaForCausalLM(LlamaConfig(vocab_size=512, num_hidden_layers=layers, use_cache=False, **sizes))
@@ -144,11 +144,14 @@ def _epoch(model: nn.Module, batches: list[torch.Tensor], settings: Settings, **
 
 
 def lengths(settings: Settings) -> Iterator[Row]:
+    for width in settings.size((16,), (128,) if settings.quick else (128, 320), (1024,)):
+        yield from _lengths(settings, width)
+
+
+def _lengths(settings: Settings, width: int) -> Iterator[Row]:
     """Each batch has a length of its own. The budget is the peak of Hugging Face's checkpointing on the longest."""
-    title, sizes = (
-        "checkpoint: thirty lengths",
-        settings.size(range(16, 25, 4), range(64, 304, 8), range(256, 1216, 32)),
-    )
+    title, llama = f"checkpoint: thirty lengths, width {width}", functools.partial(_lora_llama, settings, width)
+    sizes = settings.size(range(16, 25, 4), range(64, 304, 8), range(256, 1216, 32))
     batches = [torch.randint(512, (4, length)) for length in sizes]
 
     def peak(model: nn.Module, ids: torch.Tensor) -> int:
@@ -156,13 +159,13 @@ def lengths(settings: Settings) -> Iterator[Row]:
         ids = ids.to(settings.device)
         return _peak_bytes(lambda: model(input_ids=ids, labels=ids).loss.backward(), Clock(ids.device)) or 2**30
 
-    _epoch(theirs := _lora_llama(settings), batches[:2], settings, gradient_checkpointing=True)
+    _epoch(theirs := llama(), batches[:2], settings, gradient_checkpointing=True)
     budget = peak(theirs, batches[-1])
-    yield Row(title, "Hugging Face's peak, % of plain", 100 * budget / peak(_lora_llama(settings), batches[-1]))
+    yield Row(title, "Hugging Face's peak, % of plain", 100 * budget / peak(llama(), batches[-1]))
     for _ in range(1 if settings.quick else 2):
-        ours = gs.checkpoint(_lora_llama(settings), budget=budget, strict=not settings.small)
+        ours = gs.checkpoint(llama(), budget=budget, strict=not settings.small)
         (mark, expected), (seconds, loss) = (
-            _epoch(model, batches, settings, gradient_checkpointing=True) for model in (_lora_llama(settings), ours)
+            _epoch(model, batches, settings, gradient_checkpointing=True) for model in (llama(), ours)
         )
         torch.testing.assert_close(loss, expected, rtol=1e-4, atol=0)
         yield Row(title, "time with planning, over Hugging Face's", seconds / mark, seconds=(seconds, mark))

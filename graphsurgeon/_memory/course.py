@@ -81,7 +81,8 @@ class Guide:
         return index
 
     def note(self, index: int, result: Tree) -> None:
-        count = self.elements[index] = elements_of(result)
+        is_plain = type(result) is Tensor and not result.is_nested
+        count = self.elements[index] = result.numel() if is_plain else elements_of(result)
         if index < 0:
             self.strays += 0 if _torch.in_custom_function() else count  # A Function may loop over pieces.
         elif count > self._limits[index]:

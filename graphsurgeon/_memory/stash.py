@@ -337,8 +337,9 @@ class Stash(_torch.KernelMode):
                 self.keep(contents, storage)
             else:
                 contents.seen = gone
-        with self._busy():
-            self._guard_kept()
+        if self._kept:
+            with self._busy():
+                self._guard_kept()
         for table in (self._dropped, self._kept, self._saved, self._exposed, self._aliases, self.aliased):
             table.clear()
         self._before, self._weights, self._droppers = {}, [], []
