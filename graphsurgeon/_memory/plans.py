@@ -12,7 +12,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._memory.amounts import Scales
-from graphsurgeon._memory.course import Course, Decisions, Guide, decisions_of
+from graphsurgeon._memory.course import LANDMARKS, Course, Decisions, Guide, decisions_of
 from graphsurgeon._memory.growth import Growth, Shapes
 from graphsurgeon._memory.log import EXIT, FIXED, USE
 from graphsurgeon._memory.planner import DropPlanner
@@ -79,14 +79,21 @@ class Plans:
                 return None
             if len(self._solved) >= _MOST_SOLVED:
                 self._solved.clear()
-            solution = self._solved[shapes, lacking] = self.solve(growth, lacking)
+            solution = self._solved[shapes, lacking] = self.solve(self._with_pieces(growth), lacking)
         return solution
 
     def guess(self, shapes: Shapes) -> np.ndarray:
-        """A head sizes its pieces by the budget, and reserves their memory with `empty`."""
-        growth = self._growth.guess(shapes)
-        is_piece = [self.heads is not None and k.in_function and k.name == "empty" for k in self._log.kernels]
-        return np.where(is_piece, np.minimum(1, growth), growth)
+        return self._with_pieces(self._growth.guess(shapes))
+
+    def _with_pieces(self, growth: np.ndarray) -> np.ndarray:
+        """A head reserves memory with `empty`: for no more rows than in the survey, and two copies of its totals."""
+        if self.heads is None:
+            return growth
+        kernels, sizes = self._log.kernels, self._log.sizes
+        is_piece = self.course.in_function & [kernel.name == "empty" for kernel in kernels]
+        made = np.array([sum([sizes[number] for number in kernel.outputs]) for kernel in kernels])
+        more = 2 * (made * np.maximum(0, growth - 1))[self.course.in_function & ~is_piece].sum()
+        return np.where(is_piece, 1 + more / np.maximum(1, made), growth)
 
     def learn(self, shapes: Shapes, guide: Guide) -> bool:
         """From a call that has run. Gives whether it took another course."""
@@ -124,8 +131,9 @@ class Plans:
         """It leaves `reserve` bytes of the budget unused, if it can."""
         log, planner = self._log, self._planner
         planner.resize(self._scales.at(growth, lacking, self.keeps_extras is not False))
-        varying = growth[~self.course.in_function & (abs(growth - 1) > 1e-6)]
-        whole = self.heads.plain_bytes * (np.median(varying) if len(varying) else 1) if self.heads else 0
+        # A head has as many rows as the last layer before it.
+        layers = [i for i, kernel in enumerate(log.kernels) if kernel.op in LANDMARKS and not kernel.in_function]
+        whole = self.heads.plain_bytes * (growth[layers[-1]] if layers else growth.max()) if self.heads else 0
         plain = max(planner.plain.peak, int(whole))
         budget, margin = self._budget_for(plain), _MARGIN if (growth == 1).all() else _SCALED_MARGIN
         chosen = lowest = planner.plan(room := budget if budget >= planner.plain.peak else budget * (1 - margin))

@@ -32,6 +32,7 @@ class Heads:
         self._budget_for = budget_for
         self._saved_per_row: dict[tuple[int, int], float] = {}  # By the weight's shape: what the call saves before it.
         self._needed: dict[tuple[int, int], int] = {}  # Likewise: from how many rows on no plan met the budget.
+        self._most_rows = 0  # If a plan has fixed that.
         self.begin()
 
     def begin(self) -> Self:
@@ -79,7 +80,9 @@ class Heads:
             return None
         plain, budget = need
         small = max(min(int(budget) // _SMALL_SHARE, rows * width // 8), rows)
-        head = Head(budget, rows * self._saved_per_row.get((depth, width), 0), max(_LEAST_ROWS, depth), small)
+        head = Head(
+            budget, rows * self._saved_per_row.get((depth, width), 0), self._most_rows or max(_LEAST_ROWS, depth), small
+        )
         if saved_bytes is not None:
             self.plain_bytes = max(self.plain_bytes, plain)
             self._widths.add((depth, width))
@@ -100,11 +103,12 @@ class Heads:
         return bool(self._passed)
 
     def as_surveyed(self) -> "Heads | None":
-        """For the calls of other sizes, which follow the survey's plan: they put off the same products."""
+        """For the calls of other sizes, which follow the survey's plan: the same products, in pieces no larger."""
         if not self._widths:
             return None
         twin = copy.copy(self)
         twin._needed, twin._passed = dict.fromkeys(self._widths, 0), {}
+        twin._most_rows = max([head.rows for head in self._started])
         return twin
 
     def describe_in(self, report: Any) -> None:
