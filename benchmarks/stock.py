@@ -1,16 +1,21 @@
 """`gs.compile` on steps whose Python has to run: one that logs and anneals, and stock DeepXDE's `train_step`."""
 
+import itertools
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 import graphsurgeon as gs
+from benchmarks import losses
 from benchmarks.losses import slope
-from benchmarks.timing import Row, Settings, once, ratio
+from benchmarks.timing import Row, Settings, first_line, ratio
+from benchmarks.training import by_torch_compile, race, step_of
 
 
 def _deepxde() -> Any:
@@ -101,19 +106,61 @@ def logging(settings: Settings) -> Iterator[Row]:
     yield ratio(f"signed distance, logged and annealed, {count} points", "speedup", step, compiled, settings, None)
 
 
+def _by_torch_compile(step: Callable[..., Any]) -> Callable[..., Any]:
+    return torch._dynamo.config.patch(trace_autograd_ops=True)(torch.compile(step))
+
+
 def deepxde(settings: Settings) -> Iterator[Row]:
     """Whole training loops with the resampler, compiling included."""
-    steps, scale = settings.size(4, 300), settings.size(0.05, 1)
+    steps, scale = settings.size(4, 1000), settings.size(0.05, 1)
+    wraps = {"gs.compile": gs.compile} | (
+        {} if settings.quick or not settings.peers else {"torch.compile": _by_torch_compile}
+    )
     for problem in (burgers, poisson, kovasznay):
 
-        def loop(is_compiled: bool, problem: Any = problem) -> torch.Tensor:
-            model = model_of(problem, scale)
-            model.train_step = gs.compile(model.train_step) if is_compiled else model.train_step
-            return trained(model, steps)
+        def loop(wrap: Any, count: int, problem: Any = problem) -> tuple[float, float]:
+            model, ends = model_of(problem, scale), [time.perf_counter()]
+            step = wrap(model.train_step)
+            model.train_step = lambda *args: (step(*args), ends.append(time.perf_counter()))
+            trained(model, count)
+            return time.perf_counter() - ends[0], ends[1] - ends[0]
 
-        trained(model_of(problem, scale), 2)
-        name = f"DeepXDE: {problem.__name__}, {steps} steps"
-        yield once(name, "speedup", lambda: loop(False), lambda: loop(True), tolerance=0.05)
+        loop(lambda step: step, 2)
+        title, eager = f"DeepXDE: {problem.__name__}, {steps} steps", loop(lambda step: step, steps)[0]
+        for name, wrap in wraps.items():
+            try:
+                whole, first = loop(wrap, steps)
+            except RuntimeError as error:
+                yield Row(title, f"speedup of {name}", None, note=first_line(error))
+            else:
+                yield Row(title, f"speedup of {name}", eager / whole, note=f"first step {first:.1f} s")
 
 
-PARTS = [logging, deepxde]
+def small_steps(settings: Settings) -> Iterator[Row]:
+    """Where Python counts most, and where there is next to nothing to save."""
+    for title, work in (("Burgers, 256 points", losses.burgers(256)), ("WGAN-GP", _gradient_penalty(settings))):
+        work = work._replace(
+            net=work.net.to(settings.device), inputs=tuple(each.to(settings.device) for each in work.inputs)
+        )
+        eager, others = step_of(work.loss, work), {"gs.compile": step_of(gs.compile(work.loss), work)}
+        others |= {} if settings.quick or not settings.peers else {"torch.compile": by_torch_compile(work)}
+        for name, other in others.items():
+            yield from race(title, name, eager, other, settings)
+
+
+def _gradient_penalty(settings: Settings) -> losses.Workload:
+    width, count = settings.size((4, 2), (32, 32))
+    layers = [nn.Conv2d(a, b, 4, 2, 1) for a, b in itertools.pairwise((3, width, 2 * width, 4 * width))]
+    critic = nn.Sequential(
+        *[each for layer in layers for each in (layer, nn.LeakyReLU(0.2))], nn.Conv2d(4 * width, 1, 4)
+    )
+
+    def loss(real: torch.Tensor, fake: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
+        mixed = (share * real + (1 - share) * fake).requires_grad_()
+        penalty = (slope(critic(mixed), mixed).flatten(1).norm(dim=1) - 1).square().mean()
+        return critic(fake).mean() - critic(real).mean() + 10 * penalty
+
+    return losses.Workload(critic, loss, (*torch.randn(2, count, 3, 32, 32), torch.rand(count, 1, 1, 1)))
+
+
+PARTS = [logging, small_steps, deepxde]
