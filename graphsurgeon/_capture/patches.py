@@ -17,6 +17,7 @@ from graphsurgeon import _torch
 from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
 from graphsurgeon._base.tracing import escape_any_trace, local
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._capture.contexts import function_starts
 from graphsurgeon._capture.recorder import Recorder
 from graphsurgeon._errors import user_line
 
@@ -74,7 +75,7 @@ def _keep_compiled(module: nn.Module, call: Callable[..., Tree] | None) -> None:
 
 
 def _install_for_recording() -> None:
-    _patches.set(_torch.BackwardCFunction, "__init__", _function_starts)
+    _patches.set(function_starts(), "hear", _function_starts)
     _patches.set(threading.Thread, "start", _noting_threads(threading.Thread.start))
     _patches.set(ThreadPoolExecutor, "submit", _noting_threads(ThreadPoolExecutor.submit))
     _patches.set(torch, "manual_seed", _noting_seeds(torch.manual_seed))

@@ -18,6 +18,7 @@ from torch import nn
 from graphsurgeon import _torch
 from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._capture.contexts import function_starts
 from graphsurgeon._torch.wrappers import SCRIPT_CALLABLES
 
 Apply = Callable[[Any, tuple[Any, ...], dict[str, Any]], Tree]
@@ -55,7 +56,7 @@ class StandIns(MonkeyPatches):
             self._caller.passes = outer
 
     def _patch(self) -> None:
-        start, has_torch_function = _torch.BackwardCFunction.__init__, torch.overrides.has_torch_function
+        start, has_torch_function = function_starts().hear, torch.overrides.has_torch_function
 
         def has_other_torch_function(tensors: Iterable[object]) -> bool:
             """Attention layers leave their fused path under any mode. In an encoder, its padded positions differ."""
@@ -69,16 +70,16 @@ class StandIns(MonkeyPatches):
             with _torch.without_function_mode(mode):
                 return has_torch_function(tensors)
 
-        def starts(ctx: Any, *args: Any) -> None:
+        def starts(ctx: Any) -> None:
             """`apply` makes its context under the caller's grad mode, and then looks up `forward`."""
             function, self._caller.had_grad = _torch.function_of(ctx), torch.is_grad_enabled()
             with self.lock:
                 if self.blocks and function not in self._wrapped and not _torch.is_checkpoints_own(function):
                     self._wrapped.add(function)
                     self.set(function, "forward", staticmethod(self._again(function, function.forward)))
-            start(ctx, *args)
+            start(ctx)
 
-        self.set(_torch.BackwardCFunction, "__init__", starts)
+        self.set(function_starts(), "hear", starts)
         self.set(torch.overrides, "has_torch_function", has_other_torch_function)
         for kind in SCRIPT_CALLABLES:
             self.set(kind, "__call__", self._on_real(kind.__call__))

@@ -80,12 +80,14 @@ class Following(Stretches, TorchFunctionMode):
         return is_free and self.is_on and self in _torch.mode_stacks()[0]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tree:
-        name, way = way_of(func)
         kwargs = kwargs or {}
+        if self._has_passed_back and not self.stretch.ops and not torch.is_grad_enabled():  # An optimizer's work.
+            return func(*args, **kwargs)
+        name, way = way_of(func)
         if way is _SHAPE:
             return func(*args, **kwargs) if self._recorder is None else unwatched(func, args, kwargs)
         if not self.stretch.ops and (not self.is_on or (self._has_passed_back and _has_no_history(args))):
-            return func(*args, **kwargs)  # Such as an optimizer's work.
+            return func(*args, **kwargs)
         if local.following is not self or local.recorder or local.sharing or wrappers.is_below_autograd():
             return func(*args, **kwargs)
         if (

@@ -70,7 +70,7 @@ def is_cast(op: OpOverload, device: str) -> bool:
 def shell(cls: type, shape: Sequence[int], strides: Sequence[int], like: Any, requires_grad: bool) -> Any:
     """An instance of a tensor subclass that has no elements, and raises if native code asks for their address."""
     tensor: Tensor = Tensor._make_wrapper_subclass(
-        cls, shape, strides, dtype=like.dtype, device=like.device, requires_grad=requires_grad
+        cls, shape, strides, None, None, like.dtype, torch.strided, like.device, False, requires_grad
     )
     _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor

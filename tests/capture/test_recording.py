@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import graphsurgeon as gs
+from graphsurgeon._capture.contexts import function_starts
 from tests import zoo
 from tests.oracle import assert_close, assert_same_at_every_order
 from tests.zoo import Reverse, StraightThrough, mlp, rand
@@ -169,7 +170,7 @@ def patched_names():
     return [
         nn.Module._call_impl,
         torch.overrides.has_torch_function,
-        vars(torch.autograd.function.BackwardCFunction).get("__init__"),
+        function_starts().hear,
         vars(StraightThrough)["forward"],
         threading.Thread.start,
         torch._C._len_torch_function_stack(),

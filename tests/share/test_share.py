@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import graphsurgeon as gs
+from graphsurgeon._capture.contexts import function_starts
 from graphsurgeon._share.partitions import by_runs
 from tests.oracle import assert_close, tensors_in
 from tests.share.twins import answers, assert_alike, outcome, padded, shared_like_eager
@@ -258,14 +259,14 @@ def test_code_that_needs_real_tensors_gets_them(middle):
 
 
 def test_an_error_is_eagers_and_leaves_nothing_on():
-    methods = dict(vars(torch.autograd.function.BackwardCFunction)), torch.overrides.has_torch_function
+    methods = function_starts().hear, torch.overrides.has_torch_function
     model, messages = Decoder(lambda h: h @ torch.ones(3, 3)), []
     for call in (gs.share(model), model):
         with pytest.raises(RuntimeError) as caught:
             call(answers())
         messages.append(str(caught.value))
     assert messages[0] == messages[1] and not torch.overrides._get_current_function_mode_stack()
-    assert methods == (dict(vars(torch.autograd.function.BackwardCFunction)), torch.overrides.has_torch_function)
+    assert methods == (function_starts().hear, torch.overrides.has_torch_function)
 
 
 def test_activations_are_freed_without_the_cycle_collector():
