@@ -32,7 +32,8 @@ _QUICK = 200  # Ops. Three shapes of a shorter stretch get a program at first si
 _MAX_GENERAL = 3  # Programs for many sizes at one form. Each is for sizes that the earlier ones do not admit.
 _FRUITLESS = 64  # How often a shape has to come back if the same ops had nothing to save at another.
 # Seconds for each op that is put off, and for each stretch, on the rough machine that savings are priced for.
-_AN_OP, _A_STRETCH = 3e-5, 1e-3
+# They are twice what is measured, since a priced saving can be that far off.
+_AN_OP, _A_STRETCH = 6e-5, 2e-3
 _ON_TRIAL = 32  # A program that saves less than following costs serves so many calls, for those who try it out small.
 
 
