@@ -16,7 +16,8 @@ from graphsurgeon._dependence.queries import dependencies, influence
 from graphsurgeon._edits.apply import apply
 from graphsurgeon._edits.edits import extract, insert_after, remove, replace, wrap
 from graphsurgeon._edits.fold import fold_batch_norm
-from graphsurgeon._edits.prune import prune
+from graphsurgeon._edits.prune import prune, rank
+from graphsurgeon._edits.rebuild import load, save
 from graphsurgeon._errors import FallbackWarning, GraphSurgeonError
 from graphsurgeon._gradients.concepts import tcav
 from graphsurgeon._gradients.layers import grad, maximize_activation
@@ -59,6 +60,7 @@ __all__ = [
     "input_of",
     "insert_after",
     "jacobian",
+    "load",
     "mark",
     "maximize_activation",
     "op",
@@ -67,10 +69,12 @@ __all__ = [
     "per_sample_grads",
     "profile",
     "prune",
+    "rank",
     "remove",
     "replace",
     "rewirable",
     "rewrite",
+    "save",
     "share",
     "split",
     "tcav",

@@ -14,6 +14,7 @@ from graphsurgeon._edits.bypass import refuse_bypass, weight_names, within_reach
 from graphsurgeon._edits.closures import Homes, hold, homes_in
 from graphsurgeon._edits.edits import Edit
 from graphsurgeon._edits.layers import Followed, Removed, as_module, first_input, identity_for
+from graphsurgeon._edits.notes import note
 from graphsurgeon._edits.owners import (
     EditedForward,  # noqa: F401  Older pickles name it here.
     Entries,
@@ -77,7 +78,7 @@ def _make(model: nn.Module, edits: tuple[Edit, ...], words: Vocabulary) -> None:
             if rule.role == "output" and rule.call is None and not rule.leaf and rule.owner is not model:
                 new = _swapped(rule, places.now(rule.owner), homes)
                 _check_called(rule, rule.owner, places, new)
-                places.swap(rule.owner, new, is_wrapper=is_wrap)
+                places.swap(rule.owner, new, is_wrap, keeps=[] if type(new) in (nn.Identity, Removed) else None)
                 continue
             for owner, its_rule in _owners(rule, model, words.names, places):
                 _check_called(rule, rule.owner if rule.role in ("input", "output") else owner, places)
@@ -159,6 +160,12 @@ def _owners(rule: Rule, model: nn.Module, names: ModuleNames, places: Places) ->
 def _install(owner: nn.Module, entries: Entries, places: Places, homes: Homes) -> None:
     holder = Removed().train(owner.training)  # A `forward` that calls all of its children may call this too.
     for number, (rule, _) in enumerate(entries):
+        if rule.role == "op":  # A label has the owner's path, which depends on where the edit was made from.
+            name, call = rule.owner.name, rule.owner.call
+            label = name if call is None else f"{name}#{call}"
+            note(owner, "ops", {label: [name, call] if rule.action is first_input else None})
+        else:
+            note(owner, "ops", {rule.role if rule.call is None else f"{rule.role}#{rule.call}": None})
         rule.owner = places.now(rule.owner) if rule.role in ("input", "output") else rule.owner
         rule.action = hold(holder, str(number), rule.action, homes)
     if any(_torch.tables(holder)):

@@ -1,6 +1,7 @@
 """Whether a model's class would build the edited model from some config, and from which."""
 
 import copy
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,19 +13,25 @@ from graphsurgeon import _torch
 from graphsurgeon._base import tree
 from graphsurgeon._edits.caches import POSITION
 from graphsurgeon._edits.evidence import agree
+from graphsurgeon._edits.notes import noted
 from graphsurgeon._edits.rehearsal import Call
 from graphsurgeon._edits.undo import Snapshot
 
 Gaps = dict[str, list[bool]]  # By the path of a list of blocks: which of them are removed.
 Changes = list[tuple[tuple[str, ...], str, Any]]  # The path to a config or one inside it, a field, and its value.
+ABSENT = object()  # The value of a field that a config does not have.
 
 
-def built(model: Any, changes: Changes) -> nn.Module | None:
-    """What `from_pretrained` would make, without memory. None if the class rejects the config."""
+def built(model: Any, changes: Changes, is_reread: bool = False) -> nn.Module | None:
+    """What `from_pretrained` would make, without memory. None if the class rejects the config.
+
+    A config that `is_reread` from its JSON also passes its own checks, and works out its derived fields again.
+    """
     snapshot, config = Snapshot([]), copy.deepcopy(model.config)
     try:
         with suppress(Exception), torch.device("meta"):
             change(config, changes)
+            config = type(config).from_dict(json.loads(config.to_json_string())) if is_reread else config
             cls = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch."))  # FSDP's.
             return cls(config)
         return None
@@ -39,8 +46,11 @@ def change(config: Any, changes: Changes) -> Changes:
         part = config
         for name in path:
             part = getattr(part, name)
-        undo.insert(0, (path, field, vars(part)[field]))
-        vars(part)[field] = value
+        undo.insert(0, (path, field, vars(part).get(field, ABSENT)))
+        if value is ABSENT:
+            del vars(part)[field]
+        else:
+            vars(part)[field] = value
     return undo
 
 
@@ -143,6 +153,9 @@ def computes_alike(model: Any, twin: nn.Module, gaps: Gaps) -> bool:
 
 
 def _example(model: Any) -> dict[str, Tensor]:
+    if shapes := noted(model, "example"):
+        generator, dtype = torch.Generator().manual_seed(0), next(model.parameters()).dtype
+        return {name: torch.rand(each, generator=generator, device="cpu").to(dtype) for name, each in shapes.items()}
     inputs = dict(model.dummy_inputs)
     count = model.get_input_embeddings().num_embeddings  # An id beyond it would end a GPU's session.
     return {name: tensor % count if name.endswith("input_ids") else tensor for name, tensor in inputs.items()}

@@ -7,13 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphsurgeon._edits.cuts import Cut
 from graphsurgeon._elements.analysis import Analysis, Edge, everything
 from graphsurgeon._elements.relations import Mask, along, any_over
 from graphsurgeon._elements.rules.table import Cuts
-from graphsurgeon._kernels.cost import ATTENTIONS
-from graphsurgeon._kernels.graph import RESHAPES, KernelGraph, Step, Value
+from graphsurgeon._kernels.cost import ATTENTIONS, Cost, count_flops
+from graphsurgeon._kernels.graph import RESHAPES, KernelGraph, Step, Value, substituted
 
 Axis = tuple[Value, int]
+WITHIN_GROUPS = -1  # In place of a dimension: the input channels of a grouped convolution's weight, group by group.
+_REGROUPS = RESHAPES | {"pixel_shuffle", "pixel_unshuffle"}
 
 
 def summed_axes(step: Step) -> list[Axis]:
@@ -37,19 +40,23 @@ def _is_grouped(step: Step) -> bool:
 class Coupling:
     """Spreads the removal of slices through a graph."""
 
-    def __init__(self, graph: KernelGraph, choice: int) -> None:
-        """Where a reshape parts a dimension, `choice` says which part shrinks. The first removes whole heads."""
-        self.gone: dict[Axis, Mask] = {}
-        self.blockers: list[Step] = []  # Those that mix the slices that go with those that stay.
-        self.within_groups: dict[Value, Mask] = {}  # For a grouped convolution's weight: its input channels that go.
-        self.choices = 1  # How many values of `choice` make a difference.
-        self._graph, self._choice = graph, choice
+    def __init__(self, graph: KernelGraph) -> None:
+        self._graph, self._grouped = graph, list(filter(_is_grouped, graph.steps))
         sources = {value for step in graph.steps for value in step.inputs if value.step is None}
         self._edges = Analysis(graph, sources, cuts=Cuts.CHOICES).edges
         self._steps: dict[Value, list[Step]] = defaultdict(list)
         for step in graph.steps:
             for value in dict.fromkeys((*step.inputs, *step.outputs)):
                 self._steps[value].append(step)
+        self.reset(0)
+
+    def reset(self, choice: int) -> None:
+        """Where a reshape parts a dimension, `choice` says which part shrinks. The first removes whole heads."""
+        self.gone: dict[Axis, Mask] = {}
+        self.blockers: list[Step] = []  # Those that mix the slices that go with those that stay.
+        self.within_groups: dict[Value, Mask] = {}  # For a grouped convolution's weight: its input channels that go.
+        self.choices = 1  # How many values of `choice` make a difference.
+        self._choice = choice
         self._queue: deque[Axis] = deque()
 
     def remove(self, chosen: Iterable[tuple[Axis, Mask]]) -> None:
@@ -60,8 +67,9 @@ class Coupling:
                 axis = self._queue.popleft()
                 for step in self._steps[axis[0]]:
                     self._through(step, axis)
-            for step in filter(_is_grouped, self._graph.steps):
-                self._balance(step)
+            for step in self._grouped:
+                if (step["input"], 1) in self.gone or (step.out, 1) in self.gone:
+                    self._balance(step)
 
     def _mark(self, axis: Axis, slices: Mask) -> None:
         old = self.gone.get(axis)
@@ -94,7 +102,7 @@ class Coupling:
         slabs = {dim: any_over(reached, axes) for dim, axes in enumerate(rest)}
         slabs = {dim: slab for dim, slab in slabs.items() if (slab != any_over(region, rest[dim])).any()}
         exact = [dim for dim, slab in slabs.items() if ((slab & region) == reached).all()]
-        if exact or (slabs and step.name in RESHAPES):
+        if exact or (slabs and step.name in _REGROUPS):
             dims = exact or list(slabs)
             dim, self.choices = dims[min(self._choice, len(dims) - 1)], max(self.choices, len(dims))
             self._mark((other, dim), np.broadcast_to(slabs[dim].ravel(), other.shape[dim]))
@@ -118,16 +126,32 @@ class Coupling:
         if axes[0] in self.gone:
             self.within_groups[step["weight"]] = self.gone[axes[0]].reshape(groups, -1)
 
-    def kept(self, value: Value, tensor: Tensor) -> Tensor:
-        """`tensor`, which is like `value`, without the slices that go."""
+    def cut(self, value: Value) -> Cut:
+        columns = []
         if (channels := self.within_groups.get(value)) is not None:
             count = max((~channels).sum(1))
-            columns = [np.flatnonzero(~row) if not row.all() else np.arange(count) for row in channels]
-            tensor = torch.cat([part[:, each] for part, each in zip(tensor.chunk(len(columns)), columns, strict=True)])
-        for dim in range(value.ndim):
-            if (slices := self.gone.get((value, dim))) is not None:
-                tensor = tensor.index_select(dim, torch.from_numpy(np.flatnonzero(~slices)).to(tensor.device))
-        return tensor
+            columns = [np.flatnonzero(~row).tolist() if not row.all() else list(range(count)) for row in channels]
+        gone = [np.flatnonzero(self.gone.get((value, dim), ())).tolist() for dim in range(value.ndim)]
+        return Cut(list(value.shape), gone, columns)
+
+    def kept(self, value: Value, tensor: Tensor) -> Tensor:
+        """`tensor`, which is like `value`, without the slices that go."""
+        return self.cut(value)(tensor) if self.shrinks(value) else tensor
+
+    def shape(self, value: Value) -> torch.Size:
+        sizes = [self.size(value, dim) for dim in range(value.ndim)]
+        if (channels := self.within_groups.get(value)) is not None:
+            sizes[1] = int(max((~channels).sum(1)))
+        return torch.Size(sizes)
+
+    def flops_saved(self) -> int:
+        saved = 0
+        for step in self._graph.steps:
+            if step.facts is not None and step.flops and any(map(self.shrinks, step.inputs)):
+                args, result = (substituted(each, self.shape) for each in (list(step.args), step.result))
+                kwargs = {name: substituted(each, self.shape) for name, each in step.kwargs.items()}
+                saved += step.flops - count_flops([Cost(step.facts.op.overloadpacket, args, kwargs, result)])
+        return saved
 
     def size(self, value: Value, dim: int) -> int:
         slices = self.gone.get((value, dim))

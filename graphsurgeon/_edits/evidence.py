@@ -42,15 +42,15 @@ def agree(found: Tensor, expected: Tensor, precision: torch.dtype | None) -> boo
     """By norm, since rounding grows with depth. Rounding may also break a tie, so integers need only their shape."""
     if found.shape != expected.shape or not (expected.is_floating_point() or expected.is_complex()):
         return found.shape == expected.shape
-    tolerance, (a, b) = default_tolerance(precision or expected.dtype), map(_finite, (found, expected))
+    tolerance, (a, b) = default_tolerance(precision or expected.dtype), map(finite, (found, expected))
     return bool((a - b).norm() <= max(1e-5, 3 * tolerance) * b.norm() + 1e-12)
 
 
 def tells(value: Tensor) -> bool:
-    return bool(_finite(value).any())
+    return bool(finite(value).any())
 
 
-def _finite(value: Tensor) -> Tensor:
+def finite(value: Tensor) -> Tensor:
     """Without the huge numbers of a mask, whose norm would hide any difference."""
     value = value.detach().to_dense()
     value = value.to(torch.promote_types(value.dtype, torch.float32))
@@ -71,23 +71,28 @@ class Unused:
         self._used = {id(tensor) for each in recordings for tensor in each.state.externals.values()}
         self._called = {node.module for each in recordings for node in each.tape.nodes}
         self._names = next(iter(recordings)).tape.names
+        self._near: dict[nn.Module, dict[int, str]] = {}  # A parent is asked about for each of its layers.
+        self._rivals: dict[nn.Module, dict[nn.Module, str]] = {}
 
     def near(self, module: nn.Module, size: int) -> str | None:
         """The name of one that has a dimension of this size, and is there for the code of `module` to use."""
-        for holder in self._within_reach(module):
-            for name, tensor in (*_torch.tables(holder)[0].items(), *_torch.tables(holder)[1].items()):
-                if tensor is not None and id(tensor) not in self._used and size in _widths(holder, tensor):
-                    return f"{self._names.path(holder)}.{name}".lstrip(".")
-        return None
+        if module not in self._near:
+            found = self._near[module] = {}
+            for holder in self._within_reach(module):
+                for name, tensor in (*_torch.tables(holder)[0].items(), *_torch.tables(holder)[1].items()):
+                    for width in () if tensor is None or id(tensor) in self._used else _widths(holder, tensor):
+                        found.setdefault(width, f"{self._names.path(holder)}.{name}".lstrip("."))
+        return self._near[module].get(size)
 
-    def rival_of(self, module: nn.Module, holders: Iterable[nn.Module]) -> str | None:
-        """The name of a module that was never called, and stands in one list or dict with this one."""
-        for holder in holders:
-            if isinstance(holder, (nn.ModuleList, nn.ModuleDict)) and module in holder.children():
-                for other in holder.children():
-                    if self._called.isdisjoint(other.modules()):
-                        return self._names.path(other)
-        return None
+    def rival_of(self, module: nn.Module, root: nn.Module) -> str | None:
+        """The name of a module that was never called, and stands with this one in a list or dict inside `root`."""
+        if root not in self._rivals:
+            found = self._rivals[root] = {}
+            for holder in (each for each in root.modules() if isinstance(each, (nn.ModuleList, nn.ModuleDict))):
+                idle = next((each for each in holder.children() if self._called.isdisjoint(each.modules())), None)
+                if idle is not None:
+                    found.update(dict.fromkeys(holder.children(), self._names.path(idle)))
+        return self._rivals[root].get(module)
 
     def _within_reach(self, module: nn.Module) -> Iterator[nn.Module]:
         yield module

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphsurgeon._capture.record import Recording
 from graphsurgeon._edits.apply import Model, apply, require_model
 from graphsurgeon._edits.edits import remove
 from graphsurgeon._edits.evidence import Unused, agree, probes
+from graphsurgeon._edits.notes import note
 from graphsurgeon._edits.places import Places
 from graphsurgeon._edits.rehearsal import Call, first_path, operating, paths_from
+from graphsurgeon._edits.report import measure, report
 from graphsurgeon._edits.undo import give_data, undone_on_error
 from graphsurgeon._edits.wiring import APART, Wiring
 from graphsurgeon._errors import GraphSurgeonError, require_call, warn_fallback
@@ -26,7 +29,7 @@ def fold_batch_norm(model: Model, args: tuple[Any, ...] | Tensor, kwargs: Mappin
 
     The example shows which norms can go: those whose input nothing else reads, in train or eval mode, with or without
     grad. A `FallbackWarning` lists the others, each with its reason. If the result does not agree with the original,
-    it raises and changes nothing.
+    it raises and changes nothing. `model.gs_report` says what changed.
 
     Example:
         >>> net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).eval()
@@ -42,13 +45,18 @@ def fold_batch_norm(model: Model, args: tuple[Any, ...] | Tensor, kwargs: Mappin
         homes = {norm: wiring for wiring in reversed(wirings) for norm in wiring.norms}
         reasons = {norm: _why_not(norm, wirings, unused) for wiring in wirings for norm in wiring.norms}
         folded = [norm for norm, reason in reasons.items() if reason is None]
+        before = measure(model, first.recording)
         with undone_on_error(list(model.modules())):
             places = Places(model)
             for norm in folded:
                 _fold(norm, [wiring for wiring in wirings if norm in wiring.norms], places)
             places.settle()
-            for wiring in wirings if folded else ():
+            recording = _check(wirings[0], folded) if folded else first.recording
+            for wiring in wirings[1:] if folded else ():
                 _check(wiring, folded)
+            path = first.recording.tape.names.path
+            kept = {path(norm): why for norm, why in reasons.items() if why}
+            report(model, before, recording, removed=list(map(path, folded)), left=kept)
             if left := [f"{homes[n].tape.locate(homes[n].norms[n][0])}: {why}" for n, why in reasons.items() if why]:
                 warn_fallback(f"{_CALLER} left {len(left)} of {len(reasons)} norms.\n" + "\n".join(left))
     return model
@@ -86,6 +94,7 @@ def _fold(norm: nn.Module, wirings: list[Wiring], places: Places) -> None:
     give_data(weight, _scaled(weight, scale, "transpose" in layer.name).to(weight.dtype))
     if module.bias is None:
         module.bias = nn.Parameter(bias.to(weight.dtype), weight.requires_grad)
+        note(module, "added", {"bias": list(bias.shape)})
     else:
         give_data(module.bias, bias.to(weight.dtype))
     rest, *others = (wiring.rest_of(norm) for wiring in wirings)
@@ -95,10 +104,10 @@ def _fold(norm: nn.Module, wirings: list[Wiring], places: Places) -> None:
     else:
         new = nn.Sequential(OrderedDict(rest)) if rest else nn.Identity()
         new.training = norm.training
-        places.swap(norm, new)
+        places.swap(norm, new, keeps=[name for name, _ in rest])
 
 
-def _check(old: Wiring, folded: list[nn.Module]) -> None:
+def _check(old: Wiring, folded: list[nn.Module]) -> Recording:
     """Raise unless the model gives what it gave on this path, all along the way."""
     start = f"{_CALLER} has put the model back:{old.call.label and ' called' + old.call.label + ','}"
     try:
@@ -119,6 +128,7 @@ def _check(old: Wiring, folded: list[nn.Module]) -> None:
                 f"{start} folding changed the result of {old.tape.locate(node)}. Most likely a layer does not pass "
                 "its `bias` on. Fold the model's other parts one by one."
             )
+    return new
 
 
 def _scaled(weight: Tensor, scale: Tensor, is_transposed: bool) -> Tensor:

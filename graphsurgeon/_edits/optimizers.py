@@ -1,16 +1,15 @@
 """Pruning the state that existing optimizers hold. A fused step does not check its shapes, and would mix it up."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from graphsurgeon._edits.cuts import Cut
 from graphsurgeon._edits.living import living
 from graphsurgeon._errors import GraphSurgeonError
-
-Cut = Callable[[Tensor], Tensor]
 
 
 def pruned_states(cuts: dict[Tensor, Cut], names: dict[int, str]) -> list[tuple[dict[str, Any], str, Tensor]]:

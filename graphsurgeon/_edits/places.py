@@ -12,7 +12,9 @@ from torch import nn
 
 from graphsurgeon import _torch
 from graphsurgeon._edits.caches import taking_over, vacancy_of
+from graphsurgeon._edits.notes import note, noted
 from graphsurgeon._edits.prepare import refuse_rebuilt
+from graphsurgeon._edits.record import class_name
 from graphsurgeon._edits.saving import note_edits
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._tape.names import names_in
@@ -32,6 +34,7 @@ class Places:
                 self.holders[child].append((parent, name))
         self._children = {module: list(module.children()) for module in self._originals}
         self.swaps: dict[nn.Module, nn.Module] = {}
+        self._keeps: dict[nn.Module, list[str] | None] = {}
         self._touched: list[nn.Module] = []
         self._lost: dict[nn.Module, nn.Module] = {}  # Those that a factory has copied, with what it was given.
         self._rebuilt: dict[nn.Module, nn.Module] = {}  # Likewise those whose own `forward` it has done away with.
@@ -49,7 +52,8 @@ class Places:
         if module in lost:
             refuse_rebuilt(self._path(module), self._path(lost[module]))
 
-    def swap(self, module: nn.Module, new: nn.Module, is_wrapper: bool = False) -> None:
+    def swap(self, module: nn.Module, new: nn.Module, is_wrapper: bool = False, keeps: list[str] | None = None) -> None:
+        """`keeps` says that `new` runs just these children of the module, in turn."""
         self._require_found(module, self._lost)
         old, label = self.now(module), self._path(module)
         if any(isinstance(parent, torch.jit.ScriptModule) for parent, _ in self.holders[module]):
@@ -62,7 +66,7 @@ class Places:
             _torch.tables(parent)[2][name] = new
         if is_wrapper:
             self._learn(module, new)
-        self.swaps[module] = new
+        self.swaps[module], self._keeps[module] = new, keeps
 
     def _learn(self, module: nn.Module, wrapper: nn.Module) -> None:
         """A factory may have moved the parts of `module` into new parents, where later edits have to find them."""
@@ -102,6 +106,13 @@ class Places:
                     vars(holder)[name] = new
         for module in {above for each in (*self.swaps, *self._touched) for above in self.above(each)}:
             unfuse(module)
+        swapped: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
+        for module, keeps in self._keeps.items():
+            for parent, name in self.holders[module]:
+                was = noted(parent, "swapped").get(name, {}).get("was", class_name(module))
+                swapped[parent][name] = {"was": was, "keeps": keeps}
+        for parent, entries in swapped.items():
+            note(parent, "swapped", entries)
         note_edits(self._model, [place for module in self.swaps for place in self.holders[module]], self._touched)
 
     def _redirected(self, value: Any, holder: nn.Module, name: str, depth: int = 3) -> Any:

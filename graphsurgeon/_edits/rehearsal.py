@@ -1,7 +1,7 @@
 """Calls by which surgery looks at a model and checks its own work. They leave no mark."""
 
 import inspect
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -51,10 +51,10 @@ class Call(NamedTuple):
             snapshot.restore()
 
     @contextmanager
-    def made(self) -> Iterator[Tree]:
-        """Make the call as the user would, and undo it after the block."""
+    def made(self, fn: Callable[..., Tree] | None = None) -> Iterator[Tree]:
+        """Make the call as the user would, and undo it after the block. `fn` may stand in for the model."""
         with self._staged() as (snapshot, args, kwargs):
-            yield snapshot.during(self.model, *args, **kwargs)
+            yield snapshot.during(self.model if fn is None else fn, *args, **kwargs)
 
     def recorded(self) -> Recording:
         with self._staged() as (_, args, kwargs):

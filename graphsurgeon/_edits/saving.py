@@ -1,6 +1,7 @@
 """`save_pretrained` for an edited model. What it writes loads as that model, or does not load at all."""
 
 import functools
+import inspect
 import json
 import pathlib
 import types
@@ -13,9 +14,12 @@ from torch import distributed, nn
 
 from graphsurgeon import _torch
 from graphsurgeon._base.tracing import local
+from graphsurgeon._edits import record
 from graphsurgeon._edits.configs import Changes, Gaps, built, change, closed, closing, computes_alike, description
 from graphsurgeon._edits.layers import first_input
 from graphsurgeon._edits.living import living
+from graphsurgeon._edits.notes import noted
+from graphsurgeon._edits.resizing import resized
 from graphsurgeon._edits.rules import Rule
 from graphsurgeon._errors import GraphSurgeonError
 from graphsurgeon._torch.walks import walked_modules
@@ -29,6 +33,17 @@ def is_saved_by_config(cls: type) -> bool:
     return issubclass(cls, nn.Module) and hasattr(cls, _SAVE) and hasattr(cls, "config_class")
 
 
+def saves_config(model: nn.Module) -> bool:
+    """Whether it has an edited model's `save_pretrained`, which writes more than adapters."""
+    return type(vars(model).get(_SAVE)) is Saver and not getattr(model, "_hf_peft_config_loaded", False)
+
+
+def with_own_keys(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The options under which `save_pretrained` does not rename weights to what the first checkpoints had."""
+    renames = "save_original_format" in inspect.signature(getattr(type(model), _SAVE)).parameters
+    return {"save_original_format": False, **kwargs} if renames else kwargs
+
+
 def note_edits(model: nn.Module, places: list[tuple[nn.Module, str]], owners: list[nn.Module]) -> None:
     """These children were swapped, and the `forward` of these owners has edits. `model` may be a part of another."""
     if not any("config" in vars(module) for module in model.modules()):
@@ -38,7 +53,7 @@ def note_edits(model: nn.Module, places: list[tuple[nn.Module, str]], owners: li
             continue
         inside = set(each.modules())
         own, owned = [place for place in places if place[0] in inside], [m for m in owners if m in inside]
-        if own or owned:
+        if own or owned or any(noted(module, "cuts") for module in inside):
             known = saver if type(saver := vars(each).get(_SAVE)) is Saver else Saver(each, [], [])
             vars(each)[_SAVE] = Saver(each, known.places + own, known.owners + owned)
         for parent, name in own:
@@ -71,14 +86,22 @@ class Saver:
         save = functools.partial(getattr(type(model), _SAVE), model, save_directory, *args)
         if getattr(model, "_hf_peft_config_loaded", False):  # Only adapters are saved, and no config.
             return save(**kwargs)
-        found = self._expressed()
-        if isinstance(found, str):
-            return _save_unloadable(save, pathlib.Path(save_directory), kwargs, found)
-        changes, gaps = found
+        found, folder = self._expressed(), pathlib.Path(save_directory)
+        changes, gaps = ([], {}) if isinstance(found, str) else found
+        if isinstance(found, str) and kwargs.get("push_to_hub"):
+            raise GraphSurgeonError(f"Found no config for the edit of `{found}`. Use `model.push_to_hub(...)` instead.")
         if gaps and (state := kwargs.get("state_dict")) is not None:
             kwargs["state_dict"] = {new: t for key, t in state.items() if (new := closed(key, gaps)) is not None}
         with _closed_up(model, changes, gaps):
-            return save(**kwargs)
+            result = save(**(with_own_keys(model, kwargs) if isinstance(found, str) else kwargs))
+        if kwargs.get("is_main_process", True) and (folder / "config.json").is_file() and _is_first_process():
+            if isinstance(found, str):
+                _mark_unloadable(folder / "config.json", found)
+            if any(editor.changes_values for editor in local.editors):  # The edits of `rewrite` leave no notes.
+                (folder / record.FILE).unlink(missing_ok=True)
+            else:
+                record.write(folder, record.record_of(model), gaps)
+        return result
 
     def _expressed(self) -> tuple[Changes, Gaps] | str:
         """How a config can say what the edits have done, or else the label of an edit that none can."""
@@ -105,12 +128,14 @@ class Saver:
             child, path = _torch.tables(parent)[2].get(name), f"{paths.get(parent)}.{name}".lstrip(".")
             if child in paths and parent in paths and child not in gone and not _is_as_built(child, whole, path):
                 return path
-        if not gaps:
+        pruned = [path or type(module).__name__ for module, path in paths.items() if noted(module, "cuts")]
+        if not gaps and not pruned:
             return [], {}
-        found = None if whole is None else closing(model, whole, gaps)
-        if found is None or not computes_alike(model, found[1], gaps):
-            return next(f"{path}.{blocks.index(True)}" for path, blocks in gaps.items())
-        return found[0], gaps
+        if whole is not None and (found := closing(model, whole, gaps)) is not None:
+            for changes, twin in resized(model, gaps, *found) if pruned else [found]:
+                if computes_alike(model, twin, gaps):
+                    return changes, gaps
+        return next(iter(pruned), None) or next(f"{path}.{blocks.index(True)}" for path, blocks in gaps.items())
 
 
 def removed_by(rules: Iterable[Rule]) -> list[nn.Module]:
@@ -133,19 +158,14 @@ def _is_first_process() -> bool:
     return not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0
 
 
-def _save_unloadable(save: Callable[..., Any], folder: pathlib.Path, kwargs: dict[str, Any], label: str) -> Any:
-    """A trainer can resume from these files. `from_pretrained` would build the model without its edits."""
-    if kwargs.get("push_to_hub"):
-        raise GraphSurgeonError(f"Found no config for the edit of `{label}`. Use `model.push_to_hub(...)` instead.")
-    result = save(**kwargs)
-    if kwargs.get("is_main_process", True) and (file := folder / "config.json").is_file() and _is_first_process():
-        advice = (
-            f"graphsurgeon edited `{label}`, and found no config that builds the edited model. Build the original, "
-            f"make the same edits, and call load_state_dict. To load it without the edits, "
-            f"pass {_WEIGHTS_FILE}=None."
-        )
-        file.write_text(json.dumps({**json.loads(file.read_text()), _WEIGHTS_FILE: advice}, indent=2) + "\n")
-    return result
+def _mark_unloadable(file: pathlib.Path, label: str) -> None:
+    """A trainer can resume from the weights. `from_pretrained` would build the model without its edits."""
+    advice = (
+        f"graphsurgeon edited `{label}`, and found no config that builds the edited model. Build the original, "
+        f"make any edits that hold your own code, and call gs.load(model, folder). To load it without the edits, "
+        f"pass {_WEIGHTS_FILE}=None."
+    )
+    file.write_text(json.dumps({**json.loads(file.read_text()), _WEIGHTS_FILE: advice}, indent=2) + "\n")
 
 
 @contextmanager

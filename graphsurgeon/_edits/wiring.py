@@ -123,10 +123,10 @@ class Wiring:
         width = len(self.statistics(norm)[0])
         for carrier in (each for each in carriers if type(each) is not nn.Sequential):
             name = self.tape.names.path(carrier) or type(carrier).__name__
-            rivals = (unused.rival_of(each, carrier.modules()) for each in crossed)
+            rivals = (unused.rival_of(each, carrier) for each in crossed)
             if (other := unused.near(carrier, width) or next(filter(None, rivals), None)) is not None:
                 return f"`{other}`, which the example does not use, may meet the layer before it on another branch"
-            if any(node.kind is GUARD for node in self._calls[carrier]):
+            if carrier in self._guarded:
                 return f"`{name}` reads a tensor's value, and so may pass by it on other inputs"
             if self._takes_choices(carrier):
                 return f"`{name}` takes a number or a name, and so may pass by it in another call"
@@ -139,6 +139,10 @@ class Wiring:
         return any(isinstance(value, (int, str)) and type(value) not in (bool, tree.Ref) for value in given + defaults)
 
     @cached_property
+    def _guarded(self) -> set[nn.Module]:
+        return {node.module for node in self.tape.nodes if node.kind is GUARD}
+
+    @cached_property
     def _kept(self) -> set[int]:
         return _kept_inputs(self.call)
 
@@ -149,7 +153,7 @@ class Wiring:
         names, last = {child: name for name, child in norm.named_children()}, self.norms[norm][0]
         chain: dict[str, nn.Module] = {}
         value = self.real[last.outputs[0]]
-        for node in self.tape.nodes[last.index + 1 :]:
+        for node in map(self.tape.nodes.__getitem__, range(last.index + 1, len(self.tape.nodes))):
             if node.place is None or not (node.place.owner in names or node.place.owner is norm):
                 continue
             is_chained = [self.real[slot] for slot in node.inputs] == [value]

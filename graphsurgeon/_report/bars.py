@@ -7,7 +7,7 @@ _WIDTH, _LEVEL = 240, 0.05
 _FOUND, _CHANCE, _TRACK = "#4292C6", "#BBBBBB", "#F0F0F0"
 
 
-def _strip(parts: list[tuple[float, str]], height: int) -> str:
+def strip(parts: list[tuple[float, str]], height: int) -> str:
     """Runs of colour, each up to a share of the width."""
     edges = [0, *(round(end * _WIDTH) for end, _ in parts)]
     cell = '<TD FIXEDSIZE="TRUE" WIDTH="{}" HEIGHT="{}" BGCOLOR="{}"></TD>'.format
@@ -17,8 +17,8 @@ def _strip(parts: list[tuple[float, str]], height: int) -> str:
 
 def _bar(found: ConceptScore) -> str:
     low, high = found.interval
-    bar = _strip([(found.score, _FOUND if found.p_value < _LEVEL else _CHANCE), (1, _TRACK)], 14)
-    whisker = _strip([(min(low, 0.99), "white"), (max(high, min(low, 0.99) + 0.01), "#333333"), (1, "white")], 2)
+    bar = strip([(found.score, _FOUND if found.p_value < _LEVEL else _CHANCE), (1, _TRACK)], 14)
+    whisker = strip([(min(low, 0.99), "white"), (max(high, min(low, 0.99) + 0.01), "#333333"), (1, "white")], 2)
     return f'<TABLE BORDER="0" CELLPADDING="0" CELLSPACING="1">{bar}{whisker}</TABLE>'
 
 

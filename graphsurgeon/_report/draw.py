@@ -13,6 +13,7 @@ from torch import nn
 from graphsurgeon._autograd.live_graph import LeafNames, autograd_graph
 from graphsurgeon._base import tree
 from graphsurgeon._dependence.queries import Dependencies, Elements
+from graphsurgeon._edits.report import SurgeryReport
 from graphsurgeon._errors import GraphSurgeonError, require_count, user_line
 from graphsurgeon._gradients.concepts import Concepts
 from graphsurgeon._memory.report import MemoryReport
@@ -53,6 +54,7 @@ def draw(
 
     The results of `gs.dependencies` and `gs.influence` become heat maps, that of `gs.tcav` a bar chart, that of
     `gs.checkpoint` plots of its memory, and that of `gs.share` the tree of its latest batch's shared prefixes.
+    A pruned or folded model becomes bars of its weights and FLOPs, before and after.
 
     The result shows itself in a notebook. No system Graphviz is needed.
 
@@ -97,11 +99,14 @@ def _chart(thing: Drawable, max_nodes: int | None) -> Picture | None:
     from graphsurgeon._report.heat_map import heat_maps
     from graphsurgeon._report.memory_plots import memory_plots
     from graphsurgeon._report.prefix_tree import prefix_tree
+    from graphsurgeon._report.surgery_chart import surgery_chart
 
     if isinstance(report := thing.gs_report if isinstance(thing, Rewritten) else thing, MemoryReport):
         return memory_plots(report)
     if isinstance(report, ShareReport):
         return prefix_tree(report, max_nodes)
+    if isinstance(report := vars(thing).get("gs_report") if isinstance(thing, nn.Module) else thing, SurgeryReport):
+        return surgery_chart(report, max_nodes)
     if isinstance(thing, Concepts):
         return bar_chart(thing)
     if isinstance(thing, Dependencies):
