@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._capture.record import Recording
 from graphsurgeon._edits.apply import Model, apply, require_model
 from graphsurgeon._edits.edits import remove
@@ -38,7 +39,7 @@ def fold_batch_norm(model: Model, args: tuple[Any, ...] | Tensor, kwargs: Mappin
     """
     require_model(_CALLER, model)
     args, kwargs = require_call(_CALLER, model, args, kwargs)
-    with operating(_CALLER, model):
+    with operating(_CALLER, model), collector_paused():  # Each full scan would go over all recordings again.
         first = first_path(_CALLER, Call(model, args, kwargs, {}))
         paths = paths_from(first, steady={n.module for n in first.recording.tape.nodes if n.name == "batch_norm"})
         wirings, unused = list(map(Wiring, paths)), Unused([path.recording for path in paths])
