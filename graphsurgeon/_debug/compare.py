@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
+from numbers import Real
 from typing import NamedTuple
 
 import torch
@@ -71,22 +72,26 @@ class Comparison(Tabular, Mapping[Site, float]):
         return [Table(title, ("Site", "Line", ">Relative error", ">Largest"), rows, caption)]
 
 
-def compare(run: Run, other: Run, *, rtol: float | None = None) -> Comparison:
+def compare(run: Run, other: Run, *, rtol: float | None = None, atol: float | None = None) -> Comparison:
     """Where two runs first differ, and how the error grows. Sites are aligned by module path, op and count.
 
     Args:
         run: From `gs.trace` or `rerun`.
         other: Another, as of the same model in another mode or dtype, or of an edited one.
         rtol: The relative error up to which a site counts as equal. By default, rounding in the finer dtype.
+        atol: A site also counts as equal if no element differs by more than this.
 
     Example:
         >>> net, x = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Dropout()), torch.ones(9)
         >>> gs.compare(gs.trace(net.train(), x), gs.trace(net.eval(), x)).first.site
         '1'
     """
+    for name, value in {"rtol": rtol, "atol": atol}.items():
+        if value is not None and not (isinstance(value, Real) and float(value) >= 0):
+            raise GraphSurgeonError(f"gs.compare needs a number that is not negative for `{name}`, and got {value!r}.")
     ours, theirs = _keyed(run), _keyed(other)
     rows = [
-        _difference(site, target, run[target].detach(), other[theirs[key][1]].detach(), rtol)
+        _difference(site, target, run[target].detach(), other[theirs[key][1]].detach(), rtol, atol or 0)
         for key, (site, target) in ours.items()
         if key in theirs
     ]
@@ -111,7 +116,7 @@ def _keyed(run: Run) -> dict[Hashable, tuple[Site, Target]]:
     return found
 
 
-def _difference(site: Site, target: Target, a: Tensor, b: Tensor, rtol: float | None) -> Difference:
+def _difference(site: Site, target: Target, a: Tensor, b: Tensor, rtol: float | None, atol: float) -> Difference:
     source = target.node.source
     a, b = (t.to_padded_tensor(0) if t.is_nested else t.dequantize() if t.is_quantized else t for t in (a, b))
     if a.shape != b.shape:
@@ -125,4 +130,5 @@ def _difference(site: Site, target: Target, a: Tensor, b: Tensor, rtol: float | 
     if not bool((a - b).isfinite().all()):
         return Difference(site, math.inf, math.inf, True, source, "not finite in one run")
     error = float((a - b).norm() / torch.maximum(a.norm(), b.norm()).clamp_min(1e-300))
-    return Difference(site, error, float((a - b).abs().max()) if a.numel() else 0.0, error > rtol, source)
+    largest = float((a - b).abs().max()) if a.numel() else 0.0
+    return Difference(site, error, largest, error > rtol and largest > atol, source)

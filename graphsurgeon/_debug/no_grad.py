@@ -43,7 +43,7 @@ def why_no_grad(
         fn: A module, or any callable.
         args: A tuple of arguments, or one tensor.
         kwargs: Keyword arguments.
-        wrt: A tensor, such as a weight, or a site. A module stands for its output, and not for its weights.
+        wrt: A tensor, the name of a weight, or a site. A module stands for its output, and not for its weights.
         of: A site.
 
     Example:
@@ -59,7 +59,7 @@ def why_no_grad(
             if isinstance(wrt, Tensor):
                 sources = [slot for slot, tensor in recording.state.externals.items() if tensor is wrt]
             else:
-                sources = [slot for target in sites.all(wrt) for slot in target.slots]
+                sources = [slot for target in sites.all(wrt, weights=True) for slot in target.slots]
             flow = _Taint(recording, sites, sources, sites.one(of).slots)
             cut, held = flow.cut(), Held.of(recording)
         finally:

@@ -13,6 +13,7 @@ from graphsurgeon._base import tree
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._debug.answer import Answer, Reading
 from graphsurgeon._debug.evidence import Evidence, Passage, Seen
+from graphsurgeon._debug.inside import Kernel, first_nan, has
 from graphsurgeon._run.run import Run, require_run
 from graphsurgeon._tape.sites import Sites
 from graphsurgeon._tape.tape import Node
@@ -36,12 +37,6 @@ def find_nonfinite(run: Run) -> Answer:
     with outside_any_trace(f"calls {_CALLER}"):
         search = _CulpritSearch(Evidence(_CALLER, held), sites)
         return search.forward() or search.backward()
-
-
-def _has(kind: str, tensor: Tensor | None) -> bool:
-    if tensor is None or not _torch.is_dense(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
-        return False
-    return bool((tensor.isnan() if kind == "nan" else tensor.isinf()).any())
 
 
 def _is_mask(tensor: Tensor) -> bool:
@@ -76,7 +71,7 @@ class _CulpritSearch:
             self._origins.get((kind, self._tape.storages[slot]))
             or _Culprit(kind, None, tensor, slot, is_meant=kind == "inf" and _is_mask(tensor))
             for slot, tensor in zip(slots, tensors, strict=False)
-            if _has(kind, tensor)
+            if has(kind, tensor)
         )
 
     def forward(self) -> Answer | None:
@@ -84,7 +79,7 @@ class _CulpritSearch:
             node = seen.node
             for slot, tensor in zip((*node.outputs, *node.writes), (*seen.outputs, *seen.written), strict=False):
                 for kind in _WORDS if "empty" not in node.name else ():
-                    if _has(kind, tensor):
+                    if has(kind, tensor):
                         self._origins[kind, self._tape.storages[slot]] = self._origin_of(kind, seen, tensor)
         slots = self._tape.result.outputs
         found = (self._among(kind, slots, [self._evidence.values[slot] for slot in slots]) for kind in _WORDS)
@@ -108,7 +103,7 @@ class _CulpritSearch:
         for passage in passages:
             earlier = pending.pop(passage.function, None)
             for child, grad in passage.passed_on:
-                if kind := next((kind for kind in _WORDS if _has(kind, grad)), None):
+                if kind := next((kind for kind in _WORDS if has(kind, grad)), None):
                     pending.setdefault(child, earlier or _Culprit(kind, passage.node, grad, passage=passage))
         return next(iter(pending.values()), None)
 
@@ -122,7 +117,9 @@ class _CulpritSearch:
             assert origin.node is not None and origin.passage is not None
             seen = self._evidence.seen[origin.node.index]
             if (earlier := self._among("nan", seen.node.inputs, seen.inputs)) is None:
-                return self._answer(origin, "backward")
+                if (kernel := first_nan(seen)) is None or not kernel.is_part:
+                    return self._answer(origin, "backward")
+                earlier = _Culprit("nan", seen.node, kernel.result)
             answer = self._answer(earlier, "forward")
             answer.notes["Then"] = (
                 f"the result is finite, but the backward of `{seen.node.name}` at {self._tape.locate(seen.node)} "
@@ -134,7 +131,12 @@ class _CulpritSearch:
 
     def _answer(self, origin: _Culprit, phase: str) -> Answer:
         tape, node, word = self._tape, origin.node, _WORDS[origin.kind]
-        bad = origin.tensor.isnan() if origin.kind == "nan" else origin.tensor.isinf()
+        kernel: Kernel | None = None
+        if node is not None and origin.kind == "nan" and origin.passage is None:
+            kernel = first_nan(self._evidence.seen[node.index])
+        part = kernel if kernel is not None and kernel.is_part else None
+        tensor = origin.tensor if part is None else part.result
+        bad = tensor.isnan() if origin.kind == "nan" else tensor.isinf()
         index = tuple(bad.nonzero()[0].tolist())
         notes = {"Elements": f"{int(bad.sum())} of {bad.numel()}, the first at {list(index)}" if index else ""}
         if origin.then is not None:
@@ -144,16 +146,22 @@ class _CulpritSearch:
             what = self._sites.describe_external(given[0]) if given else "a change of this run"
             return Answer(origin.kind, f"The call is given {word}, in {what}.", phase=phase, notes=notes)
         seen = self._evidence.seen[node.index]
-        inputs = [_value_at(tensor, bad.shape, index) for tensor in seen.inputs]
+        inputs = [_value_at(tensor, bad.shape, index) for tensor in (part or seen).inputs]
         if origin.passage is not None:
             notes |= self._masked_branch(origin.passage, bad.shape, index)
         elif origin.kind == "nan" and (mask := self._among("inf", node.inputs, seen.inputs)):
             where = "its input" if mask.node is None else tape.locate(mask.node)
             notes["Cause"] = f"an infinity from {where}. If that is a mask, it may hide a whole row"
+            if kernel is not None and kernel.masked_row:
+                notes["Cause"] = f"an infinity from {where} hides a whole row"
+        if kernel is not None and kernel.masked_row:
+            notes |= {"Row": kernel.masked_row, "Fix": "leave one element of each row unmasked"}
         who = f"`{node.name}`" if origin.passage is None else f"The gradient of `{node.name}`"
-        return Answer.at(
-            self._sites, node, origin.kind, f"{who} makes {word}.", phase=phase, inputs=inputs, notes=notes
-        )
+        answer = Answer.at(self._sites, node, origin.kind, f"{who} makes {word}.", phase, inputs, notes)
+        if part is not None:
+            answer.op, answer.labels = part.name, [""] * len(inputs)
+            answer.reason = f"`{part.name}` inside {answer.reason}"
+        return answer
 
     def _masked_branch(self, passage: Passage, shape: torch.Size, index: tuple[int, ...]) -> dict[str, str]:
         if not any(grad is not None and _value_at(grad, shape, index) == 0 for grad in passage.received):

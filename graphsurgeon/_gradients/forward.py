@@ -5,6 +5,7 @@ torch functions, and takes the earlier plan if it ran the same ops on the same s
 """
 
 import sys
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from graphsurgeon import _torch
 from graphsurgeon._base import tree
@@ -35,6 +37,7 @@ _MAX_CALLS, _MAX_PLANS = 64, 8
 _PLAIN = {int, bool, str, type(None), type(...), torch.dtype, torch.Size}
 _READINGS = {int, float, bool, str, torch.Size, torch.dtype, torch.device}  # What they steer shows in later calls.
 _INTEGERS = (torch.int64, torch.int32)
+_REENTRANT = "Reentrant checkpointing hides its weights from autograd. Pass `use_reentrant=False`."
 
 
 def _outline(value: Tree) -> object:
@@ -51,6 +54,12 @@ def _outline(value: Tree) -> object:
     return [_outline(item) for item in value] if kind in (tuple, list) else kind
 
 
+def _in_reentrant_checkpoint() -> bool:
+    return any(
+        frame.f_code is CheckpointFunction.forward.__code__ for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
 class _ForwardWatcher(TorchFunctionMode):
     """Outlines each torch call, so that two forward passes can be told to have one plan."""
 
@@ -58,6 +67,7 @@ class _ForwardWatcher(TorchFunctionMode):
         self.calls: list[Any] = []
         self.reads_integers = False
         self.hooked: dict[Any, Source] = {}  # The autograd nodes whose gradients the user's code may change.
+        self.hidden: set[int] = set()  # The ids of the trainable weights that a reentrant checkpoint used.
         self._lowering = lowering
 
     def __torch_function__(
@@ -67,6 +77,11 @@ class _ForwardWatcher(TorchFunctionMode):
         lowering = self._lowering
         first, read = (0, 0) if lowering is None else (len(lowering.graph.steps), len(lowering.reads))
         name = describe(func).name
+        if not torch.is_grad_enabled():  # If no input requires grad, such a checkpoint leaves no autograd node.
+            weights = [
+                id(t) for t in tree.flatten((args, kwargs))[1] if isinstance(t, nn.Parameter) and t.requires_grad
+            ]
+            self.hidden.update(weights if weights and _in_reentrant_checkpoint() else ())
         with _torch.without_vendor_kernels() if name in RECURRENT else nullcontext():
             result = func(*args, **kwargs)
         # A hook on the node itself passes no torch function. Taking `grad_fn` is the only sign of one.
@@ -153,11 +168,21 @@ class Forward:
                 f"({sizes[0] if len(sizes) == 1 else 'N'},), and the call gives {found}. "
                 'Use `reduction="none"` and sum over the other dimensions, or set `batch_dim=` (None if ragged).'
             )
+        if not losses.requires_grad and watcher.hidden:
+            raise GraphSurgeonError(_REENTRANT)
         if not losses.requires_grad:
             raise GraphSurgeonError("The losses depend on no tensor that requires grad. Unfreeze some parameters.")
         self.losses, self.walk = losses, Walk(losses.grad_fn)
+        if any(type(node).__name__ == "CheckpointFunctionBackward" for node in self.walk.nodes):
+            raise GraphSurgeonError(_REENTRANT)
         self.parameters = self._choose(self.walk)
         chosen = set(map(id, self.parameters.values()))
+        if chosen & watcher.hidden:
+            raise GraphSurgeonError(_REENTRANT)
+        if chosen.isdisjoint(map(id, self.walk.leaves().values())):
+            raise GraphSurgeonError(
+                "The losses depend on none of the parameters. Name those that they use in `params=`."
+            )
         self._wanted = {index for index, leaf in self.walk.leaves().items() if id(leaf) in chosen}
         hooked = [self.walk.places.get(node) for node in watcher.hooked]
         return watcher, (watcher.calls, self.walk.outline(), self._wanted, hooked)

@@ -131,8 +131,6 @@ def _parameters(
         for leaf in walk.leaves().values():
             if id(leaf) not in known and (isinstance(leaf, nn.Parameter) or id(leaf) in names.tensors):
                 chosen[names.tensors.get(id(leaf), f"parameter{len(chosen)}")] = leaf
-    if {id(leaf) for leaf in walk.leaves().values()}.isdisjoint(map(id, chosen.values())):
-        raise GraphSurgeonError("The losses depend on none of the parameters. Name those that they use in `params=`.")
     for name in (name for name, tensor in chosen.items() if _torch.has_gradient_hooks(tensor)):
         raise GraphSurgeonError(
             f"`{name}` has a gradient hook, which gs.per_sample_grads would bypass. Remove it for this call and apply "

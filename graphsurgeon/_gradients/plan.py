@@ -8,7 +8,7 @@ from torch import Tensor
 from graphsurgeon import _torch
 from graphsurgeon._elements.analysis import rule_for
 from graphsurgeon._elements.rules.pointwise import ELEMENTWISE
-from graphsurgeon._errors import GraphSurgeonError, Source
+from graphsurgeon._errors import Source
 from graphsurgeon._gradients.owners import Ownership
 from graphsurgeon._gradients.uses import Use
 from graphsurgeon._kernels.graph import Value
@@ -67,11 +67,7 @@ def make_plan(
     """`wanted` are the places of the parameters. A hook on one of the `hooked` nodes may mix samples' gradients."""
     children = [[walk.places[child] for child, _ in edges] for edges in walk.edges]
     needed = set(wanted)
-    for index, node in enumerate(walk.nodes):
-        if type(node).__name__ == "CheckpointFunctionBackward":
-            raise GraphSurgeonError(
-                "Reentrant checkpointing hides its weights from autograd. Pass `use_reentrant=False`."
-            )
+    for index in range(len(walk.nodes)):
         if not needed.isdisjoint(children[index]):
             needed.add(index)
 

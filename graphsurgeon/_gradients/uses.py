@@ -142,6 +142,30 @@ def _embedding(use: Use, node: AutogradNode, position: int, grads: list[Any]) ->
     return Outer(ids, grad, size)
 
 
+@_rule("EmbeddingBag")
+def _embedding_bag(use: Use, node: AutogradNode, position: int, grads: list[Any]) -> Piece | None:
+    """An embedding whose rows each get a share of their bag's gradient."""
+    grad, owners, size = grads[0], use.owners[0], use.shapes[position][0]
+    if position or owners is None or owners.shape[1] != 1 or _saved(node, "scale_grad_by_freq"):
+        return None
+    ids, offsets = (_saved(node, name).to(torch.int64, copy=True) for name in ("indices", "offsets"))
+    if not len(ids) or (len(offsets) > len(grad) and offsets[-1] != len(ids)):
+        return None
+    bags = torch.searchsorted(offsets, torch.arange(len(ids), device=ids.device), right=True) - 1
+    padding, mode = _saved(node, "padding_idx"), ("sum", "mean", "max")[_saved(node, "mode")]
+    counts = ids != (padding if padding < size else -1)
+    rows = grad[bags].where(counts[:, None], 0)
+    if mode == "mean":
+        rows = rows / bags.new_zeros(len(grad)).index_add_(0, bags, counts.long()).clamp_min(1)[bags, None]
+    elif mode == "max":  # An id that a bag has several times wins once.
+        _, which, repeats = (bags * size + ids).unique(return_inverse=True, return_counts=True)
+        rows = rows.where(_saved(node, "result3")[bags] == ids[:, None], 0) / repeats[which, None]
+    elif (weights := _saved(node, "per_sample_weights")) is not None:
+        rows = rows * weights[:, None]
+    grouping = Grouping(np.broadcast_to(owners[:, 0], len(grad))[bags.cpu().numpy()], use.count)
+    return Outer(grouping(ids), grouping(rows), size)
+
+
 def _by_channel(use: Use, full: Tensor) -> Tensor | None:
     found = use.summed(full, (full.shape[1], *[1] * (full.ndim - 2)))
     return None if found is None else found.flatten(1)

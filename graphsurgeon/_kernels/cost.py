@@ -160,6 +160,22 @@ def _fused_encoder_layer(source: Size, *rest: Any, **_: object) -> int:
     return _fused_attention(source, source) + 4 * math.prod(source[:-1]) * math.prod(feed_forward_weight)
 
 
+@_formula(aten._fft_c2c)
+def _fft(signal: Size, dims: list[int], *_: object, **__: object) -> int:
+    """The usual count, 5 n log2(n) for each transform of n points."""
+    return round(5 * int(math.prod(signal)) * math.log2(max(1, int(math.prod(signal[dim] for dim in dims)))))
+
+
+@_formula(aten._fft_r2c)
+def _fft_of_reals(signal: Size, dims: list[int], *_: object, **__: object) -> int:
+    return _fft(signal, dims) // 2
+
+
+@_formula(aten._fft_c2r)
+def _fft_to_reals(spectrum: Size, dims: list[int], *_: object, out_val: Size, **__: object) -> int:
+    return _fft_of_reals(out_val, dims)
+
+
 def rough_seconds(size: int, flops: int) -> float:
     """For a kernel that moves `size` bytes, on a rough machine. It only has to tell a saving from none."""
     return 2e-6 + size * 1e-10 + flops * 1e-11

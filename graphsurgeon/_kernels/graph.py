@@ -319,7 +319,9 @@ class KernelGraph:
         return "\n    ".join([f"graph({head}):", *lines])
 
     def release(self) -> None:
-        """Let go of all tensors now. Values and steps refer to each other, so they would wait for the collector."""
-        for step in self.steps:
-            for value in (*step.inputs, *step.outputs):
-                value.held = None
+        """Let go of everything now. Values and steps refer to each other, so they would wait for the collector."""
+        met = (value for step in self.steps for value in (*step.inputs, *step.outputs))
+        for value in (*self.inputs, *self.outputs, *self.weights, *met):
+            if value.memory is not None:
+                vars(value.memory).clear()
+            value.held = value.step = value.memory = None

@@ -38,6 +38,9 @@ class Evaluator:
         seeds = {value: everything(value) for value in (*results, *watched) if value.size}
         self._needed = uncut.backward(seeds, lambda source: source.step is not None)
         self._seeds = list(seeds)
+        # An index that is computed may pick any element, so masks alone would take every routed token for dirty. Such
+        # a graph waits for its device anyway, so there the results are compared with the recorded ones.
+        self.is_routed = any(step.has_dynamic_shape for step in self._steps)
 
     def without_hidden(self, variant: NewValues) -> NewValues:
         """Without the changes that reach the results only through other changed values."""
@@ -108,6 +111,9 @@ class Evaluator:
                     _compute(variants, step)
                     for value in self._analysis.known.assumes_finite.get(step, ()):
                         variants.fail_unless_finite(value)
+                if self.is_routed and not all([v.dtype.is_floating_point for v in (*step.inputs, *step.outputs)]):
+                    for value in step.outputs:
+                        variants.narrow(value)
             for value in step.outputs:
                 if value in batches:
                     _change(variants, value, np.array(list(changes[value])), batches.pop(value), masks[value])

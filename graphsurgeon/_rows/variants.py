@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphsurgeon._base.compare import other_bits
 from graphsurgeon._elements.analysis import Masks
-from graphsurgeon._elements.relations import Mask, any_over
+from graphsurgeon._elements.relations import Mask, any_over, compact
 from graphsurgeon._kernels.graph import Step, Value
-from graphsurgeon._rows.patches import Flat, Patch, Patches, Rows
+from graphsurgeon._rows.patches import Flat, Patch, Patches, Rows, picked
 
 
 class Variants(Patches):
@@ -56,6 +57,27 @@ class Variants(Patches):
     def put(self, value: Value, rows: Rows, values: torch.Tensor) -> None:
         if len(rows.flat):
             self[value] = Patch(rows, values)
+
+    def narrow(self, value: Value) -> None:
+        """Keep as dirty only those rows of a computed value that do differ from the recorded ones."""
+        patch = self.get(value)
+        if patch is None:
+            self.dirty.pop(value, None)
+            return
+        (rows, values), (which, places) = patch, patch.rows.places()
+        differs = other_bits(values, self._recorded(value, rows)).cpu().numpy()
+        if value.ndim > 1 and value.dtype.is_floating_point:
+            differs = differs.any(-1, keepdims=True)
+        shape = [value.shape[dim] if dim in rows.dims else size for dim, size in enumerate(differs.shape[1:])]
+        mask = np.zeros((self.count, *shape), bool)
+        front = np.moveaxis(mask, [dim + 1 for dim in rows.dims], range(1, len(rows.dims) + 1))
+        front[(which, *(places[dim] for dim in rows.dims))] = differs.squeeze(tuple(dim + 1 for dim in rows.dims))
+        kept = np.flatnonzero(differs.any(tuple(range(1, differs.ndim))))
+        del self[value]
+        old = self.dirty.pop(value)
+        if len(kept):
+            self.dirty[value] = compact(mask & old)
+            self.put(value, rows._replace(flat=rows.flat[kept]), picked(values, kept))
 
     def fail_unless_finite(self, value: Value) -> None:
         """Of the variants that change the value, those in which it is or was not finite need a rerun."""

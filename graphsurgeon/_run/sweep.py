@@ -1,7 +1,7 @@
 """`Run.sweep`: many changes, computed together in chunks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from graphsurgeon._base import tree
@@ -10,6 +10,7 @@ from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, Inexact
 from graphsurgeon._rows.evaluator import NewValues
+from graphsurgeon._rows.known_rows import KnownRows
 from graphsurgeon._rows.partly import Partly, as_values, new_tensors
 from graphsurgeon._run.outcome import Outcome
 from graphsurgeon._run.rerun import parse_changes, rerun
@@ -64,6 +65,7 @@ class Sweeper:
         self._chunk: list[tuple[int, Parsed, NewValues]] = []
         self._bytes = 0
         self._partly: Partly | None = None
+        self._known: KnownRows | None = None
 
     def sweep(self, changes: Iterable[Mapping[Any, Tree]], progress: bool | None) -> Sweep:
         results, random = self._results, RandomState()
@@ -130,17 +132,21 @@ class Sweeper:
         with partly.computing():
             variants = partly.run([variant for _, _, variant in chunk])
         self._results.flops += round(variants.flops)
-        for number, (place, parsed, _) in enumerate(chunk):
+        for number, (place, parsed, variant) in enumerate(chunk):
             if number in variants.failed:
-                self._rerun(place, parsed)
+                if self._known is None and partly.evaluator(variant).is_routed:
+                    self._known = KnownRows(partly.lowered.graph)
+                self._rerun(place, parsed, self._known)
                 continue
             with partly.computing():
                 leaves = partly.leaves(variants, number)
             self._finish(place, self._of.build(leaves))
 
-    def _rerun(self, place: int, parsed: Parsed) -> None:
-        with _at(place):
+    def _rerun(self, place: int, parsed: Parsed, known: KnownRows | None = None) -> None:
+        with _at(place), known or nullcontext():
             value, flops = self._value_after(parsed)
+        if known is not None:
+            flops, known.saved = flops - known.saved, 0
         self._results.flops += flops
         self._results.reruns = sorted([*self._results.reruns, place])
         self._finish(place, value if self._differentiable else tree.map_tensors(lambda t: t.detach(), value))

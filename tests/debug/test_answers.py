@@ -177,3 +177,26 @@ def test_a_comparison_colours_the_picture_and_the_page(tmp_path):
     errors = gs.compare(run, gs.trace(copy.deepcopy(net).train(), x))
     assert "relative error" in gs.draw(run, tmp_path / "page.html", color_by=errors).source
     assert "relative error" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize("rows", [4, 2], ids=["in the result", "only in a gradient"])
+def test_a_fully_masked_query_is_traced_to_the_softmax_inside_attention(rows):
+    layer, mask = nn.MultiheadAttention(8, 2), torch.arange(4)[:, None].expand(4, 4) == 2
+    found = gs.find_nonfinite(gs.trace(lambda x: layer(x, x, x, attn_mask=mask)[0][:rows].sum(), torch.randn(4, 2, 8)))
+    assert (found.op, found.phase) == ("softmax", "forward")
+    assert "inside `multi_head_attention_forward`" in found.reason and found.notes["Row"].startswith("[0, 2, :]")
+
+
+def test_a_weight_is_asked_about_by_its_name():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[0].register_forward_hook(lambda module, args, output: output.detach())
+    assert gs.why_no_grad(model, torch.ones(2), wrt="0.weight").kind == "detach"
+    assert not gs.why_no_grad(model, torch.ones(2), wrt="1.weight")
+
+
+def test_compare_takes_an_absolute_tolerance():
+    run, other = (gs.trace(torch.sin, torch.full((3,), value)) for value in (1e-6, 2e-6))
+    assert gs.compare(run, other, atol=1e-7).first is not None
+    assert gs.compare(run, other, atol=1e-5).first is None
+    with pytest.raises(gs.GraphSurgeonError, match="atol"):
+        gs.compare(run, other, atol=-1)

@@ -410,3 +410,11 @@ def test_what_is_no_path_is_refused_with_advice_that_works(path):
         gs.draw(run, path)
     file.write(gs.draw(run).pipe("png"))
     assert file.getvalue().startswith(b"\x89PNG")
+
+
+def test_fourier_transforms_have_flops():
+    def flops(fn):
+        return gs.trace(fn, torch.randn(3, 16)).report.flops
+
+    assert flops(lambda x: torch.fft.fft(x + 0j)) == 3 * 5 * 16 * 4
+    assert flops(lambda x: torch.fft.irfft(torch.fft.rfft(x))) == 2 * flops(torch.fft.rfft) == 3 * 5 * 16 * 4
