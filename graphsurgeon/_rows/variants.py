@@ -67,7 +67,7 @@ class Variants(Patches):
         (rows, values), (which, places) = patch, patch.rows.places()
         differs = other_bits(values, self._recorded(value, rows)).cpu().numpy()
         if value.ndim > 1 and value.dtype.is_floating_point:
-            differs = differs.any(-1, keepdims=True)
+            differs = any_over(differs, [differs.ndim - 1])
         shape = [value.shape[dim] if dim in rows.dims else size for dim, size in enumerate(differs.shape[1:])]
         mask = np.zeros((self.count, *shape), bool)
         front = np.moveaxis(mask, [dim + 1 for dim in rows.dims], range(1, len(rows.dims) + 1))
