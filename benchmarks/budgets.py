@@ -3,9 +3,11 @@
 import copy
 import functools
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -123,24 +125,48 @@ def _lora_llama(settings: Settings, width: int) -> nn.Module:
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).to(settings.device).train()
 
 
-def _epoch(model: nn.Module, batches: list[torch.Tensor], settings: Settings, **options: Any) -> tuple[float, float]:
-    """The seconds that Hugging Face's Trainer takes, and its loss."""
-    from transformers import PrinterCallback, Trainer, TrainingArguments
+def _epochs(models: list[nn.Module], batches: list[torch.Tensor], settings: Settings) -> list[float]:
+    """The seconds that Hugging Face's Trainer takes on each. They take turns step by step, each in its own thread."""
+    from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+    clock = time.process_time if settings.is_cpu and torch.get_num_threads() == 1 else time.perf_counter
+    turns, seconds, done = [threading.Semaphore(i == 0) for i in range(len(models))], [0.0] * len(models), set()
+
+    def take(i: int) -> None:
+        turns[i].acquire()
+        seconds[i] -= clock()
+
+    def give(i: int) -> None:
+        Clock(torch.device(settings.device)).wait()
+        seconds[i] += clock()
+        turns[next((j for j in (*range(i + 1, len(models)), *range(i)) if j not in done), i)].release()
+
+    def train(i: int, trainer: Any) -> float:
+        class Turns(TrainerCallback):
+            def on_step_end(self, *_: Any, **__: Any) -> None:
+                give(i)
+                take(i)
+
+        trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(Turns)
+        take(i)
+        try:
+            return trainer.train().training_loss
+        finally:
+            done.add(i)
+            give(i)
+
+    def collate(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {"input_ids": rows[0], "labels": rows[0]}
 
     quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
-    options |= {"num_train_epochs": 1, "per_device_train_batch_size": 1, "use_cpu": settings.is_cpu, **quiet}
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = Trainer(
-            model,
-            TrainingArguments(folder, remove_unused_columns=False, **options),
-            lambda rows: {"input_ids": rows[0], "labels": rows[0]},
-            batches,
-        )
-        trainer.remove_callback(PrinterCallback)
-        clock = time.process_time if settings.is_cpu and torch.get_num_threads() == 1 else time.perf_counter
-        start = clock()
-        loss = trainer.train().training_loss
-        return clock() - start, loss
+    options = {"num_train_epochs": 1, "per_device_train_batch_size": 1, "use_cpu": settings.is_cpu, **quiet}
+    options |= {"remove_unused_columns": False, "gradient_checkpointing": True}
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(models)) as threads:
+        trainers = [Trainer(model, TrainingArguments(folder, **options), collate, batches) for model in models]
+        losses = list(threads.map(train, range(len(models)), trainers))
+    torch.testing.assert_close(min(losses), max(losses), rtol=1e-4, atol=0)
+    return seconds
 
 
 def lengths(settings: Settings) -> Iterator[Row]:
@@ -159,16 +185,12 @@ def _lengths(settings: Settings, width: int) -> Iterator[Row]:
         ids = ids.to(settings.device)
         return _peak_bytes(lambda: model(input_ids=ids, labels=ids).loss.backward(), Clock(ids.device)) or 2**30
 
-    _epoch(theirs := llama(), batches[:2], settings, gradient_checkpointing=True)
+    _epochs([theirs := llama()], batches[:2], settings)
     budget = peak(theirs, batches[-1])
     yield Row(title, "Hugging Face's peak, % of plain", 100 * budget / peak(llama(), batches[-1]))
-    for _ in range(1 if settings.quick else 2):
-        ours = gs.checkpoint(llama(), budget=budget, strict=not settings.small)
-        (mark, expected), (seconds, loss) = (
-            _epoch(model, batches, settings, gradient_checkpointing=True) for model in (llama(), ours)
-        )
-        torch.testing.assert_close(loss, expected, rtol=1e-4, atol=0)
-        yield Row(title, "time with planning, over Hugging Face's", seconds / mark, seconds=(seconds, mark))
+    ours = gs.checkpoint(llama(), budget=budget, strict=not settings.small)
+    mark, seconds = _epochs([llama(), ours], batches, settings)
+    yield Row(title, "time with planning, over Hugging Face's", seconds / mark, seconds=(seconds, mark))
     yield Row(title, "highest peak, % of the budget", max(100 * peak(ours, ids) / budget for ids in batches[::-4]))
 
 
