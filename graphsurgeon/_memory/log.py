@@ -61,6 +61,9 @@ class Log:
     # For the moments that are a custom Function's: its name, and the bytes of the gradients that it gives.
     functions: dict[int, tuple[str, int]] = field(default_factory=dict)
 
+    def has_inner_gradients(self) -> bool:
+        return next(event[0] for event in self.events if event[0] in (USE, EXIT)) == USE
+
 
 def large_counts(counts: list[int]) -> tuple[int, ...]:
     most = max(counts, default=0)

@@ -22,6 +22,8 @@ from graphsurgeon._memory.timing import counted_seconds
 
 _PRICES = np.geomspace(0.03, 10, 11)  # Of work in bytes, relative to the step's own ratio of the two.
 _TRIALS, _THOROUGH_TRIALS, _BLENDS = 10, 110, 6  # The simulations of each kind of search.
+_UNIQUE_SHARE = 0.4  # With more kinds for each kernel, a step is not made of repeated blocks.
+_SMALL = 100  # Kernels.
 _KERNELS_A_MOVE = 700  # In a larger step, each trial of a thorough search makes several moves.
 _SIMULATION = 4e-5  # Seconds a kernel. At a further size, a blend has to promise more than a few simulations take.
 _WORTH = 0.05  # Of the lowest peak: what one more forward has to save, where the budget is missed anyway.
@@ -117,8 +119,13 @@ class DropPlanner:
     def _search(self, budget: float) -> list[Forecast]:
         """The plans to choose from."""
         costs, marks, is_first = self._amounts.seconds, self._marks, not self._marks
+        count, kinds, trials, moves = len(self._kinds), self._kinds, _TRIALS, 1
+        is_unique = kinds.max() > _UNIQUE_SHARE * count and (count > _SMALL or self._log.has_inner_gradients())
+        if is_unique:  # A few moves would reach only a few of its kernels.
+            kinds, trials, moves = np.arange(count), _THOROUGH_TRIALS, 1 + count // _KERNELS_A_MOVE
         if is_first:
-            self.curve = front = _front([self.plain, *self._quick_cuts(self._kinds, costs)])
+            cuts = map(self._forecast, self._all_cuts(kinds, costs)) if is_unique else self._quick_cuts(kinds, costs)
+            self.curve = front = _front([self.plain, *cuts])
             # Gaps of some width give the greedy search room to beat their lower ends.
             marks.append(front[0])
             for forecast in front:
@@ -129,7 +136,7 @@ class DropPlanner:
         found = self.curve
         if gap not in self._filled:
             self._filled.add(gap)
-            found = [*found, *self._greedy(high, low or 0.7 * high.peak, self._kinds, costs, _TRIALS, 1)]
+            found = [*found, *self._greedy(high, low or 0.7 * high.peak, kinds, costs, trials, moves)]
         self.curve = _front(found)
         return _front(forecast for forecast in found if forecast.peak >= low) if is_first else self.curve
 
@@ -211,11 +218,11 @@ class DropPlanner:
         yield from seen.values()
 
     def _all_cuts(self, kinds: np.ndarray, costs: np.ndarray) -> Iterator[list[int]]:
-        """Plans that keep the barriers, and between them what is dear to make. All are for a low peak."""
+        """Plans that keep the barriers, and between them what is dear to make."""
         (cutter, work, cheap), done, seen = self._cutter(kinds, costs), self._done(), set()
         for parts in (1, 2, 3, 4, 6, 8, 12, *(each for each in (24, 48) if len(kinds) > 2 * each**2)):
             barriers = self._barriers(parts)
-            for price, slope in itertools.product(_PRICES[:7], (0.2, 0.9)):
+            for price, slope in itertools.product(_PRICES if parts < 4 else _PRICES[:7], (0.2, 0.9)):
                 dropped = cutter.dropped(barriers, price * work, self._sizes * (1 - slope * done[self._maker]))
                 for is_temporary in (False, True) if slope < 0.5 and price < 0.2 else (False,):
                     states = np.where(dropped, np.where(cheap & is_temporary, TEMP, HOLD), KEEP).tolist()

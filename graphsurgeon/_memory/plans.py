@@ -14,7 +14,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._memory.amounts import Scales
 from graphsurgeon._memory.course import LANDMARKS, Course, Decisions, Guide, decisions_of
 from graphsurgeon._memory.growth import Growth, Shapes
-from graphsurgeon._memory.log import EXIT, FIXED, USE
+from graphsurgeon._memory.log import FIXED
 from graphsurgeon._memory.planner import DropPlanner
 from graphsurgeon._memory.rehearsal import extras_among
 from graphsurgeon._memory.report import MemoryReport, report_of, shortfall
@@ -52,7 +52,7 @@ class Plans:
         self.heads = survey.heads and survey.heads.as_surveyed()
         self.course, self._growth = Course(self._log), Growth(shapes, len(self._log.kernels))
         self.misses, self.was_met = 0, True
-        self.has_inner_gradients = next(event[0] for event in self._log.events if event[0] in (USE, EXIT)) == USE
+        self.has_inner_gradients = self._log.has_inner_gradients()
         places = {id(tensor): place for place, tensor in enumerate(arguments)}
         # A leaf that the call makes is a new one each time, so the gradient of the old one does not count.
         self._leaves: list[Any] = [

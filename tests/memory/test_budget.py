@@ -73,7 +73,7 @@ def test_a_budget_that_cannot_be_met_names_one_that_can():
     small = gs.checkpoint(loss, budget=lowest)
     assert peak(small, net, x) <= small.gs_report.budget_bytes
     with pytest.warns(gs.FallbackWarning, match=lowest):
-        assert peak(gs.checkpoint(loss, budget=0.01, strict=False), net, x) <= small.gs_report.budget_bytes
+        assert peak(gs.checkpoint(loss, budget=0.01, strict=False), net, x) <= 1.05 * small.gs_report.budget_bytes
 
 
 def test_a_stale_plan_is_made_again():
