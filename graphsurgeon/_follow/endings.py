@@ -16,7 +16,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._errors import GraphSurgeonError, user_line
 from graphsurgeon._follow import draws, families
 from graphsurgeon._follow.functions import Settings, have_changed
-from graphsurgeon._follow.learning import DRAWS
+from graphsurgeon._follow.learning import DRAWS, WRITES
 from graphsurgeon._follow.paths import Alone, Like, Path, Paths, Where, tensors_in
 from graphsurgeon._follow.pending import Held, Pending
 from graphsurgeon._follow.stretch import ASKS_SHAPES, Stretch
@@ -55,6 +55,7 @@ class Stretches:
         self.unseen: list[str] = []  # The ops on tensors that ran at once, and the values that were read.
         self.hidden: list[str] = []  # Those of them that gave or wrote tensors, which no graph shows.
         self._ended: list[Path] = []  # The stretches whose histories are still there.
+        self._read: set[int] = set()  # The storages of their inputs.
         self._settings: Settings = []
         self._around, self._hooks, self._recorder = _torch.mode_stacks(), _torch.saved_tensor_hooks(), local.recorder
 
@@ -90,6 +91,8 @@ class Stretches:
             args, kwargs = tree_map_only(Pending, lambda t: values.get(t.slot, t), (args, kwargs))
         elif made or is_in_the_way:
             self._end_at(name, alone.reason, Ending())
+        if alone.reason == WRITES and (tensors[0].requires_grad or not self._read.isdisjoint(shown[:1])):
+            self._need_histories()  # One node for many ops could not follow the write, or be made again after it.
         return func(*args, **kwargs)
 
     def peek(self, made: dict[int, Any], only_reads: bool) -> dict[int, Tensor] | None:
@@ -173,6 +176,7 @@ class Stretches:
                 families.settle(self._paths, stretch)
             stretch.at.ends += 1
             self._ended.append(stretch.at)
+            self._read.update(stretch.storages)
             held = stretch.held()
             found = None
             if self._is_whole or not were_written:

@@ -15,6 +15,7 @@ from graphsurgeon._kernels.facts import FACTS
 from graphsurgeon._tape.dynamic import has_shape_rule, may_count_elements
 
 READS, DRAWS, COUNTS = "reads a value", "draws random numbers", "gives a size that depends on values"
+WRITES = "writes to a tensor from outside"
 # These raise for some elements, beside the ops that take indices.
 _CHECKED = ("linalg_", "_linalg_", "cholesky", "_assert", "binary_cross_entropy", "bincount", "histc")
 _HARMLESS = ("linalg_vector_norm", "linalg_cross")
@@ -62,7 +63,7 @@ class Trial(Audit):
     def before_write(self, tensor: Tensor) -> None:
         if (outer := self._inputs.get(_torch.storage_id(tensor))) is not None:
             if outer.requires_grad or not (tensor.untyped_storage().resizable() and self._may_write(outer)):
-                raise Refused("writes to a tensor from outside")
+                raise Refused(WRITES)
             self._shadows.save(tensor)
 
     def before_statistics(self, tensor: Tensor) -> None:

@@ -234,12 +234,12 @@ def test_dropped_runs_free_their_values_without_the_cycle_collector():
     try:
         assert [ref() for ref in step()] == [None] * 6
         counts = []
-        for _ in range(2):
+        for _ in range(4):  # The first rounds fill caches.
             for _ in range(10):
                 run = gs.trace(model, rand(3, 4))
                 run.rerun({"0": lambda h: h * 2}).output.sum().backward()
             counts.append(len(gc.get_objects()))
-        assert counts[1] - counts[0] < 10
+        assert counts[3] - counts[2] < 10
     finally:
         gc.enable()
 

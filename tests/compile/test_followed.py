@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import graphsurgeon as gs
 from benchmarks.losses import slope
 from tests.compile.twins import always_compiled, assert_same_step, first_order, flops_of
-from tests.oracle import assert_close
+from tests.oracle import assert_close, assert_same_at_every_order
 from tests.zoo import StraightThrough, mlp
 
 
@@ -238,3 +238,16 @@ def test_a_step_too_small_to_repay_following_steps_aside():
     step, x = gs.compile(lambda x: x.exp() + x.exp()), torch.ones(2, requires_grad=True)
     ways = [(step(x), step.gs_report.served_by)[1] for _ in range(40)]
     assert ways == ["graph"] * 32 + ["original"] * 8 and "costs more than it saves" in step.gs_report.refused[0]
+
+
+def test_a_write_after_a_program_has_ended_keeps_eagers_history():
+    def loss(x, state):
+        h = x.exp() + x.exp() + state
+        row = h[0]
+        state.add_(h)
+        row.mul_(2)
+        return (h * state).sum()
+
+    step, x = always_compiled(loss), torch.randn(2, 3, requires_grad=True)
+    for _ in range(3):
+        assert_same_at_every_order(step(x, torch.ones(2, 3)), [x], loss(x, torch.ones(2, 3)), [x], tolerance=1e-5)

@@ -93,12 +93,18 @@ def test_a_kernel_that_waits_is_known_beforehand(name, device):
 @pytest.mark.usefixtures("never_captured")
 def test_neither_half_is_captured_if_attention_keeps_its_seed_on_the_host(device):
     def attend(x):
+        if torch.overrides.has_torch_function([x]):
+            return torch.overrides.handle_torch_function(attend, [x], x)
         return torch.ops.aten._scaled_dot_product_efficient_attention(x, x, x, None, True, 0.5)[0]
 
-    x, step = torch.randn(1, 2, 8, 8, device=device), gs.compile(attend, cuda_graphs=True)
+    def loss(x):
+        return attend(x * 2)
+
+    attend.__module__ = F.__name__  # One torch function, which shows only its output.
+    x, step = torch.randn(1, 2, 8, 8, device=device), gs.compile(loss, cuda_graphs=True)
     with cuda_kernels():
         for seed in range(4):
-            assert_close(*[(torch.manual_seed(seed), each(x))[1] for each in (step, attend)], 1e-5)
+            assert_close(*[(torch.manual_seed(seed), each(x))[1] for each in (step, loss)], 1e-5)
     assert "keeps the seed of its dropout on the host" in step.gs_report.refused[0]
 
 
