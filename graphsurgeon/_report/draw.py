@@ -56,7 +56,7 @@ def draw(
     `gs.checkpoint` plots of its memory, and that of `gs.share` the tree of its latest batch's shared prefixes.
     A pruned or folded model becomes bars of its weights and FLOPs, before and after.
 
-    The result shows itself in a notebook. No system Graphviz is needed.
+    The result shows itself in a notebook, as the page if one was written. No system Graphviz is needed.
 
     Args:
         thing: What to draw. Tensors may be nested in any containers.
@@ -84,14 +84,20 @@ def draw(
         picture = _compose(thing, sketches, budget, depth, _matcher(expand, sketches), color_by)
     elif color_by is not None:
         raise GraphSurgeonError("`color_by` is for graphs, and this is drawn as a chart. Leave it out.")
-    if path is not None and is_page and chart is None:
-        from graphsurgeon._report.page import page_html
-        from graphsurgeon._report.picture import save
+    if path is not None and is_page:
+        from graphsurgeon._report.page import page_html, report_html
 
-        save(Path(path), page_html(thing, params=params, color_by=color_by).encode())
-    elif path is not None:
+        if chart is None:
+            picture.page = page_html(thing, params=params, color_by=color_by, name=Path(path).stem)
+        elif isinstance(report := _report_of(thing), (MemoryReport, ShareReport)):
+            picture.page = report_html(report, chart, Path(path).stem)
+    if path is not None:
         picture.write(path)
     return picture
+
+
+def _report_of(thing: Drawable) -> object:
+    return thing.gs_report if isinstance(thing, Rewritten) else thing
 
 
 def _chart(thing: Drawable, max_nodes: int | None) -> Picture | None:
@@ -101,7 +107,7 @@ def _chart(thing: Drawable, max_nodes: int | None) -> Picture | None:
     from graphsurgeon._report.prefix_tree import prefix_tree
     from graphsurgeon._report.surgery_chart import surgery_chart
 
-    if isinstance(report := thing.gs_report if isinstance(thing, Rewritten) else thing, MemoryReport):
+    if isinstance(report := _report_of(thing), MemoryReport):
         return memory_plots(report)
     if isinstance(report, ShareReport):
         return prefix_tree(report, max_nodes)

@@ -149,7 +149,7 @@ class Layout:
             return f"{title} {TIMES}{len(unit.rounds)}", path
         parts = unit.parts
         if unit.kind == "stretch":
-            parts = sorted(parts, key=lambda part: not part.items[0].is_costly)
+            parts = sorted(parts, key=_cost, reverse=True)
         titles = list(dict.fromkeys(part.name or stem(part.items[0].title) for part in parts))
         listed = ", ".join(titles[:3]) + (f", {ELLIPSIS}" if len(titles) > 3 else "")
         if unit.kind == "repeat":
@@ -179,6 +179,11 @@ class Layout:
             for s, w in widths.items()
         ]
         return {"style": "striped", "fillcolor": ":".join(stripes)}
+
+
+def _cost(unit: Unit) -> tuple[float, bool, int]:
+    """A stretch is named for its dearest ops: by the picture's numbers if it has any."""
+    return sum(abs(item.number or 0) for item in unit.items), unit.items[0].is_costly, unit.flops
 
 
 def _counterparts(twins: Sequence[Unit]) -> Iterator[tuple[Unit, ...]]:

@@ -74,6 +74,8 @@ def _quiet() -> Iterator[None]:
 class Picture(graphviz.Digraph):
     """What `gs.draw` gives: a `Digraph` with the library's fonts and legend, which renders itself in this process."""
 
+    page: str | None = None  # The HTML page that stands for it, in a file and in a notebook.
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("name"):  # A subgraph inherits all of these.
             super().__init__(*args, **kwargs)
@@ -103,6 +105,13 @@ class Picture(graphviz.Digraph):
             table = f'<<TABLE BORDER="0" CELLPADDING="4" CELLSPACING="4">{body}</TABLE>>'
             self.attr(label=table, labelloc="t", fontsize="10")
 
+    def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> Any:
+        if self.page is None:
+            return super()._repr_mimebundle_(*args, **kwargs)
+        # In a frame of its own, the page's ids, styles and keys do not meet the notebook's or another page's.
+        frame = 'sandbox="allow-scripts" allow="clipboard-write" style="width:100%;height:680px;border:1px solid #8888"'
+        return {"text/html": f'<iframe title="graphsurgeon" {frame} srcdoc="{html.escape(self.page)}"></iframe>'}
+
     def _rendered(self, format: str) -> bytes:
         import pygraphviz
 
@@ -124,6 +133,8 @@ class Picture(graphviz.Digraph):
     def write(self, path: _Path) -> None:
         file = Path(path)
         suffix = file.suffix.lower().removeprefix(".")
+        if suffix == "html" and self.page is not None:
+            return save(file, self.page.encode())
         if suffix == "html":
             svg = self._rendered("svg")
             return save(file, _PAGE + svg[svg.index(b"<svg") :])

@@ -26,7 +26,7 @@ _Shape: TypeAlias = tuple[int, ...] | None  # A nested tensor has none.
 TIMES, ELLIPSIS = "\N{MULTIPLICATION SIGN}", "\N{HORIZONTAL ELLIPSIS}"
 _SHIMS = ("Graft", "CustomGradient", "Rewirable", "RewiredGradient")
 # These only rearrange a weight on its way to its op.
-_PREPARATIONS = ("TBackward", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand", "ToCopy", "Unsqueeze")
+REARRANGEMENTS = ("TBackward", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand", "ToCopy", "Unsqueeze")
 # An autograd node does not know its FLOPs. These are the products, and the softmax that marks an attention.
 _COSTLY = re.compile(r"^(Add|B|Badd|Addb|Grouped)?[Mm][mv]$|Matmul|Linear$|Conv|Attention|Rnn|Lstm|Softmax$|Linalg|Fft")
 
@@ -120,14 +120,11 @@ def _kernels_note(kernels: list[str]) -> str:
     return f"hides {', '.join(names[:4]) or 'views'}" + (f", {ELLIPSIS}" if len(names) > 4 else "")
 
 
-def fx_graph(thing: Run | Graph) -> fx.Graph:
-    return (thing.graph if isinstance(thing, Run) else thing)._builder().graph
-
-
-def run_sketch(thing: Run | Graph) -> Sketch:
+def run_sketch(thing: Run | Graph, built: fx.Graph | None = None) -> Sketch:
     """A first run has no statuses. It is shaded by its FLOPs instead."""
-    sketch = forward_sketch(fx_graph(thing))
-    if (escape := (thing.graph if isinstance(thing, Run) else thing)._tape.escape) is not None:
+    graph = thing.graph if isinstance(thing, Run) else thing
+    sketch = forward_sketch(graph._builder().graph if built is None else built)
+    if (escape := graph._tape.escape) is not None:
         sketch.gap = f"Ops or arrows may be missing: {escape}."
     if {item.status for item in sketch.items} <= {None, "computed"}:
         for item in sketch.items:
@@ -158,7 +155,7 @@ def autograd_sketch(graph: networkx.DiGraph, show_saved: bool) -> Sketch:
         if op == "parameter" and feeds_ops and all(kind == "gradient" for *_, kind in graph.out_edges(key, "kind")):
             weights[key] = [(node["name"], shape_text(node["shape"]))]
             continue
-        if op.startswith(_PREPARATIONS) and feeds_ops and len(parents) == 1 and parents[0] in weights:
+        if op.startswith(REARRANGEMENTS) and feeds_ops and len(parents) == 1 and parents[0] in weights:
             weights[key] = weights[parents[0]]
             continue
         is_end = op in ("parameter", "leaf", "output")

@@ -15,9 +15,15 @@ Line = tuple[Source, Phase]
 _CARRIED = "changed mode"
 
 
+def works_by_line(account: Account) -> dict[Line, tuple[Work, Work]]:
+    """Before and after. The keys of a line's items are "before_" and "after_", with its place in this dict."""
+    old, new = _works(account.before), _works(account.after)
+    return {line: (old.get(line, Work()), new.get(line, Work())) for line in {**old, **new}}
+
+
 def step_sketches(account: Account) -> dict[str, Sketch]:
     old, new = _works(account.before), _works(account.after)
-    lines = {line: number for number, line in enumerate({**old, **new})}
+    lines = {line: number for number, line in enumerate(works_by_line(account))}
     carried = {(source, Phase.INNER) for source in account.carried}
     fates = {line: _CARRIED if line in carried else _fate(work, new.get(line)) for line, work in old.items()}
     added: dict[Line, str | None] = dict.fromkeys(carried, _CARRIED)

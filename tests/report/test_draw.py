@@ -363,7 +363,7 @@ def test_color_by_refuses_what_it_cannot_measure():
 def test_an_html_path_gives_the_page(tmp_path):
     run = gs.trace(mlp(4, 4, 4), rand(2, 4))
     assert isinstance(gs.draw(run, tmp_path / "x.html", color_by="flops"), graphviz.Digraph)
-    assert (tmp_path / "x.html").read_text(encoding="utf-8") == page_html(run, color_by="flops")
+    assert (tmp_path / "x.html").read_text(encoding="utf-8") == page_html(run, color_by="flops", name="x")
     with pytest.raises(gs.GraphSurgeonError):
         gs.draw(run, tmp_path / "no" / "x.html")
     gs.draw(gs.dependencies(run, (0, 0)), tmp_path / "chart.html")

@@ -1,12 +1,6 @@
-"""The page, as data and in a headless Chromium. The browser's tests skip where there is none."""
+"""The page, as data and in headless browsers. A browser's tests skip where it is absent."""
 
-import json
-import os
 import re
-import select
-import shutil
-import subprocess
-import time
 
 import pytest
 import torch
@@ -16,119 +10,6 @@ import graphsurgeon as gs
 from graphsurgeon._report.page import page_html
 from graphsurgeon._report.page.values import summary
 from graphsurgeon._report.page.views import views_of
-
-FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
---disable-component-update --disable-sync --remote-debugging-pipe --window-size=1280,900""".split()
-KEY_CODES = {"Enter": 13, "Tab": 9, "Escape": 27}
-
-
-class Browser:
-    """One tab, driven by the DevTools protocol over a pipe, so that its keys and clicks are real ones."""
-
-    def __init__(self, program, folder):
-        self._folder, self._buffer, self._count, self._session, self.events = folder, b"", 0, {}, []
-        as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
-        command = [program, *FLAGS, *as_root, f"--user-data-dir={folder / 'profile'}", "about:blank"]
-        self._process = subprocess.Popen(
-            ["bash", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "bash", *command],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-        )
-        target = self.send("Target.createTarget", url="about:blank")
-        self._session = self.send("Target.attachToTarget", **target, flatten=True)
-        for domain in ("Page", "Runtime", "Network"):
-            self.send(f"{domain}.enable")
-        self.send("Emulation.setFocusEmulationEnabled", enabled=True)
-
-    def close(self):
-        self._process.communicate(json.dumps({"id": 0, "method": "Browser.close"}).encode() + b"\0", timeout=60)
-
-    def _receive(self):
-        while b"\0" not in self._buffer:
-            assert select.select([self._process.stdout], [], [], 120)[0], "Chromium does not answer."
-            chunk = self._process.stdout.read(1 << 20)
-            assert chunk, "Chromium has exited."
-            self._buffer += chunk
-        text, self._buffer = self._buffer.split(b"\0", 1)
-        self.events.append(message := json.loads(text))
-        assert message.get("method") != "Runtime.exceptionThrown", message["params"]["exceptionDetails"]
-        return message
-
-    def send(self, method, **params):
-        self._count += 1
-        message = {"id": self._count, "method": method, "params": params, **self._session}
-        self._process.stdin.write(json.dumps(message).encode() + b"\0")
-        while (reply := self._receive()).get("id") != self._count:
-            pass
-        assert "error" not in reply, reply
-        return reply["result"]
-
-    def open(self, html):
-        path = self._folder / f"{self._count}.html"
-        path.write_text(html, encoding="utf-8")
-        self.events.clear()
-        self.send("Page.navigate", url=path.as_uri())
-        self.until(f"location.href === {json.dumps(path.as_uri())} && document.readyState === 'complete'")
-
-    def js(self, code):
-        reply = self.send("Runtime.evaluate", expression=code, returnByValue=True, awaitPromise=True)
-        assert "exceptionDetails" not in reply, reply
-        return reply["result"].get("value")
-
-    def until(self, condition):
-        deadline = time.monotonic() + 60
-        while not self.js(condition):
-            assert time.monotonic() < deadline, condition
-            time.sleep(0.02)
-
-    def texts(self, selector):
-        return self.js(f"[...document.querySelectorAll({json.dumps(selector)})].map(e => e.textContent)")
-
-    def details(self):
-        return {"": self.texts("h1")[0], **dict(zip(*(self.texts(f"#details {t}") for t in ("dt", "dd")), strict=True))}
-
-    def press(self, *keys, modifiers=0):
-        for key in keys:
-            text = {"text": "\r"} if key == "Enter" else {"text": key} if len(key) == 1 else {}
-            code = KEY_CODES.get(key, 0)
-            self.send(
-                "Input.dispatchKeyEvent",
-                type="keyDown",
-                key=key,
-                modifiers=modifiers,
-                windowsVirtualKeyCode=code,
-                **text,
-            )
-            self.send("Input.dispatchKeyEvent", type="keyUp", key=key)
-
-    def find(self, query):
-        self.press("/")
-        self.send("Input.insertText", text=query)
-        self.press("Enter", "Escape")
-
-    def box(self, selector):
-        return self.js(f"document.querySelector({json.dumps(selector)}).getBoundingClientRect().toJSON()")
-
-    def mouse(self, kind, x, y, **params):
-        self.send("Input.dispatchMouseEvent", type=kind, x=x, y=y, **params)
-
-    def click(self, selector, times=1):
-        box = self.box(selector)
-        x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-        for count in range(1, times + 1):
-            self.mouse("mousePressed", x, y, button="left", clickCount=count)
-            self.mouse("mouseReleased", x, y, button="left", clickCount=count)
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None or os.name != "posix":
-        pytest.skip("needs Chromium")
-    made = Browser(program, tmp_path_factory.mktemp("browser"))
-    yield made
-    made.close()
 
 
 class Block(nn.Module):
@@ -227,14 +108,24 @@ def test_a_model_is_refused():
         page_html(nn.Linear(2, 2))
 
 
-def test_it_loads_nothing_else_and_has_its_licence(browser):
+def test_it_loads_nothing_else_and_has_its_licence(chromium):
+    browser = chromium
     browser.open(html := page_html(traced()[1]))
     requests = [event for event in browser.events if event.get("method") == "Network.requestWillBeSent"]
     assert [event["params"]["request"]["url"][:5] for event in requests] == ["file:"]
     assert "Permission is hereby granted" in html
 
 
-def test_search_details_copy_and_backward(browser):
+def test_the_site_is_copied(chromium):
+    chromium.open(page_html(traced(1)[1]))
+    chromium.find("0.fc")
+    chromium.send("Browser.grantPermissions", permissions=["clipboardReadWrite", "clipboardSanitizedWrite"])
+    chromium.press("c")
+    chromium.until("document.getElementById('copy').textContent === 'Copied'")
+    assert chromium.js("navigator.clipboard.readText()") == "%linear"
+
+
+def test_search_details_and_backward(browser):
     run = traced()[1]
     browser.open(page_html(run))
     browser.find("5.fc")
@@ -242,10 +133,7 @@ def test_search_details_copy_and_backward(browser):
     assert (details[""], details["Module"], details["Values"]) == ("linear", "5.fc", summary(run["5.fc"]))
     assert details["Shape"].startswith("4\N{MULTIPLICATION SIGN}8, float32")
     assert details["FLOPs"].startswith("512 FLOP") and "test_page.py:" in details["Source"]
-    browser.send("Browser.grantPermissions", permissions=["clipboardReadWrite", "clipboardSanitizedWrite"])
-    browser.press("c")
-    browser.until("document.getElementById('copy').textContent === 'Copied'")
-    assert torch.equal(run[browser.js("navigator.clipboard.readText()")], run["5.fc"])
+    assert torch.equal(run[browser.texts("#site")[0]], run["5.fc"])
     browser.press("b")
     assert (browser.details()[""], browser.texts("[aria-pressed=true]")) == ("AddmmBackward0", ["backward"])
     browser.press("b")
@@ -260,8 +148,8 @@ def test_the_keyboard_reaches_every_op(browser):
     seen = []
     browser.press("Home")
     while not seen or seen[-1] != "output":
-        site, is_closed = browser.js("[graph.selected.facts.Site, !!graph.selected.parts && !graph.selected.isOpen]")
-        seen.append(site)
+        is_closed = browser.texts(".selected[aria-expanded=false]")
+        seen += browser.texts("#site")
         browser.press("ArrowRight" if is_closed else "ArrowDown")
     assert {f"%{name}" for name in ("linear", "linear_2", "relu__2")} <= set(seen)
     browser.press("ArrowUp", "ArrowLeft")
@@ -269,7 +157,7 @@ def test_the_keyboard_reaches_every_op(browser):
     browser.press("ArrowLeft")
     assert len(browser.texts(".node")) < count
     before = browser.box("#scene")
-    browser.press("ArrowDown", modifiers=8)
+    browser.press("ArrowDown", shift=True)
     assert browser.box("#scene")["y"] < before["y"]
     browser.press("+")
     assert browser.box("#scene")["height"] > before["height"]
@@ -283,19 +171,19 @@ def test_the_mouse(browser):
     assert (title := browser.details()[""]).startswith("Block")
     browser.click(".selected", times=2)
     assert len(browser.texts(".node")) > count
-    browser.click(".selected .toggle")
+    browser.click(".heading:last-child .toggle")
     assert len(browser.texts(".node")) == count
     before = browser.box("#scene")
-    browser.mouse("mousePressed", 100, 300, button="left", clickCount=1)
-    browser.mouse("mouseMoved", 150, 300, button="left")
-    browser.mouse("mouseReleased", 150, 300, button="left", clickCount=1)
+    browser.mouse((100, 300), (150, 300))
     assert browser.box("#scene")["x"] == pytest.approx(before["x"] + 50)
     assert browser.details()[""] == title
-    browser.mouse("mouseWheel", 300, 300, deltaX=0, deltaY=-200)
+    browser.wheel(300, 300, -200)
     browser.until(f"document.getElementById('scene').getBoundingClientRect().height > {1.2 * before['height']}")
 
 
-def test_light_and_dark(browser):
+def test_light_and_dark(chromium):
+    browser = chromium
+
     def brightness():
         return int(re.search(r"\d+", browser.js("getComputedStyle(document.body).backgroundColor"))[0])
 
@@ -304,8 +192,15 @@ def test_light_and_dark(browser):
         browser.send("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
         browser.open(html)
         assert (brightness() < 128) == (scheme == "dark")
+
+
+def test_the_theme_is_remembered(browser):
+    browser.open(page_html(traced(1)[1]))
     browser.click("#theme")
-    assert brightness() < 128
+    browser.visit(browser.js("(document.body.id = 'old', location.href)"))
+    browser.until("document.body?.id === '' && document.readyState === 'complete'")
+    assert browser.js("document.documentElement.className") == "dark"
+    browser.js("localStorage.clear()")
 
 
 def test_names_stay_text(browser):
@@ -320,7 +215,7 @@ def test_names_stay_text(browser):
 
 def test_colours_have_a_legend(browser):
     browser.open(page_html(traced(2)[1], color_by={"0.fc": -2.0, "1.fc": 1.0, "1.norm": torch.nan}))
-    assert browser.texts("#legend span") == ["-2", "-1", "0", "1", "2", "NaN"]
+    assert browser.texts("#legend span") == ["-2", "-1", "0", "1", "2", "NaN", "no value"]
     fills = browser.js("[...document.querySelectorAll('.frame')].map(e => e.style.fill).filter(Boolean)")
     assert len(set(fills)) == 3
 

@@ -1,34 +1,12 @@
 // Draws a graph, and moves the camera over it. The user's text only ever becomes text nodes.
 
-const byId = (id) => document.getElementById(id);
-const STATUS_COLOURS = {
-  changed: "yellow", computed: "orange", spliced: "blue", reused: "grey", skipped: "node", removed: "orange",
-  "partly merged": "blue", "changed mode": "yellow", added: "yellow", "computed once": "grey", shim: "yellow",
-};
-const statusColour = (status) => `var(--${STATUS_COLOURS[status] ?? "node"})`;
-
-function filled(element, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
-}
-const html = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
-const svg = (tag, attributes = {}, ...children) =>
-  filled(document.createElementNS(byId("canvas").namespaceURI, tag), attributes, children);
-const swatch = (colour, text) => [html("i", { style: `background: ${colour}` }), html("span", {}, text)];
-
+const LEGIBLE = 0.92; // The least scale at which the page shows something by itself.
 const ruler = document.createElement("canvas").getContext("2d");
 function widthOf(text, font) {
   ruler.font = `${font} system-ui, sans-serif`;
   return ruler.measureText(text).width;
 }
 const clipped = (text, length) => (text.length > length ? `${text.slice(0, Math.max(length - 1, 1))}\u2026` : text);
-
-function statusCounts(unit) {
-  const counts = new Map();
-  for (const { status } of unit.items) counts.set(status, (counts.get(status) ?? 0) + 1);
-  return counts;
-}
 
 // A path from the enclosing module on.
 function shortPath(unit) {
@@ -39,14 +17,41 @@ function shortPath(unit) {
   return unit.path.startsWith(`${around.path}.`) ? unit.path.slice(around.path.length + 1) : unit.path;
 }
 
+// A node's lines, each with its class.
 function linesOf(unit) {
-  const size = unit.parts ? `${unit.items.length} ops` : unit.shape;
-  return [clipped(unit.title, 40), clipped([shortPath(unit), size, unit.status].filter(Boolean).join(" \u00b7 "), 56)];
+  const size = unit.parts ? `${unit.items.length} nodes` : unit.shape, { colouring } = unit.graph;
+  const path = shortPath(unit), rest = [path !== unit.title && path, unit.steps, size, unit.status];
+  const lines = [
+    [clipped(unit.title, 40), ""],
+    [clipped(rest.filter(Boolean).join(" \u00b7 "), 60), "small"],
+    [colouring?.of ? colouring.label(unit) : "", "small number"],
+    [unit.flag && (unit.parts ? `holds ${unit.flag}` : unit.flag), "small flag"],
+  ];
+  return lines.filter(([text]) => text);
 }
 
 function sizeOf(unit) {
-  const [title, rest] = linesOf(unit);
-  return { width: Math.max(widthOf(title, "600 13px"), widthOf(rest, "11px")) + (unit.parts ? 56 : 22), height: 38 };
+  const widths = linesOf(unit).map(([text, kind]) => widthOf(text, kind === "small" ? "12px" : "600 13px"));
+  return { width: Math.max(0, ...widths) + (unit.parts ? 56 : 22), height: 10 + 15 * widths.length };
+}
+
+// The left end and the width of the first stretch along a box's top that is wide enough and that no edge crosses.
+function gapFor(wanted, { x, y, width, height }, edges) {
+  const left = x - width / 2, top = y - height / 2, taken = [[left + width - 4, Infinity]];
+  for (const { points } of edges) {
+    for (let i = 1; i < points.length; i++) {
+      const a = points[i - 1], b = points[i];
+      if (b.y < top - 9 || a.y > top + 9) continue;
+      const at = (level) => a.x + (b.x - a.x) * Math.min(Math.max((level - a.y) / (b.y - a.y || 1), 0), 1);
+      taken.push([Math.min(at(top - 9), at(top + 9)) - 6, Math.max(at(top - 9), at(top + 9)) + 6]);
+    }
+  }
+  let start = left + 4, best = [start, 0];
+  for (const [from, to] of taken.sort((a, b) => a[0] - b[0])) {
+    if (best[1] < wanted && from - start > best[1]) best = [start, from - start];
+    start = Math.max(start, to);
+  }
+  return best;
 }
 
 // A smooth line through dagre's points.
@@ -63,6 +68,7 @@ class Canvas {
   constructor() {
     this.element = byId("canvas");
     this.camera = { x: 0, y: 0, scale: 1 };
+    this.width = 0; // That for which the camera was set.
   }
 
   draw(graph) {
@@ -71,83 +77,47 @@ class Canvas {
     const { shown, edges } = this.layout;
     for (const unit of shown) unit.element = this.unitElement(unit);
     for (const edge of edges) edge.element = svg("path", { class: `edge ${edge.kind}`, d: curve(edge.points) });
-    const elements = (isOpen) => shown.filter((unit) => !!unit.isOpen === isOpen).map((unit) => unit.element);
-    byId("scene").replaceChildren(...elements(true), ...edges.map((edge) => edge.element), ...elements(false));
-    this.paint();
+    const [boxes, nodes] = [true, false].map((isOpen) => shown.filter((unit) => !!unit.isOpen === isOpen));
+    const elements = [...boxes, ...edges, ...nodes].map((each) => each.element);
+    byId("scene").replaceChildren(...elements, ...boxes.map((unit) => this.headingElement(unit)));
+    paint(nodes, graph);
   }
 
   unitElement(unit) {
-    const { x, y, width, height } = unit.place;
-    const [title, rest] = linesOf(unit);
-    const kind = unit.isOpen ? "box" : `node${unit.parts ? " group" : ""}${unit.isEnd ? " end" : ""}`;
-    const transform = `translate(${x - width / 2} ${y - height / 2})`;
-    const element = svg("g", { id: unit.id, class: kind, role: "treeitem", "aria-label": `${title} ${rest}`, transform });
+    const { x, y, width, height } = unit.place, lines = linesOf(unit);
+    const traits = [unit.parts && "group", unit.isEnd && "end", unit.flag?.startsWith("first") && "first"];
+    const element = svg("g", {
+      id: unit.id,
+      class: unit.isOpen ? "box" : ["node", ...traits.filter(Boolean)].join(" "),
+      role: "treeitem",
+      "aria-label": lines.map(([text]) => text).join(" "),
+      transform: `translate(${x - width / 2} ${y - height / 2})`,
+    });
     element.unit = unit;
     element.append(svg("rect", { class: "frame", width, height, rx: 6 }));
-    if (unit.isOpen) {
-      const heading = `\u2212 ${title} ${shortPath(unit)}`;
-      const room = Math.floor((heading.length * (width - 12)) / widthOf(heading, "600 11px"));
-      element.append(svg("text", { x: 6, y: 12 }, clipped(heading, room)));
-    } else {
-      element.append(svg("text", { x: width / 2, y: rest ? 16 : 24 }, title));
-      element.append(svg("text", { class: "small", x: width / 2, y: 30 }, rest));
-      if (unit.parts) element.append(svg("text", { x: 13, y: 23 }, "+"));
-    }
+    if (unit.parts) element.setAttribute("aria-expanded", !!unit.isOpen);
+    if (unit.isOpen) return element;
+    element.append(...lines.map(([text, kind], i) => svg("text", { class: kind, x: width / 2, y: 17 + 15 * i }, text)));
     if (unit.parts) {
-      element.setAttribute("aria-expanded", !!unit.isOpen);
-      element.append(svg("rect", { class: "toggle", width: 24, height: unit.isOpen ? 16 : height }));
+      element.append(svg("text", { x: 13, y: height / 2 + 4 }, "+"), svg("rect", { class: "toggle", width: 24, height }));
     }
     return element;
   }
 
-  paint() {
-    const nodes = this.layout.shown.filter((unit) => !unit.isOpen), { colouring } = this.graph;
-    for (const stripe of this.element.querySelectorAll(".stripe")) stripe.remove();
-    for (const unit of nodes) unit.element.firstChild.style.fill = "";
-    const legend = !colouring ? [] : colouring.of ? this.paintNumbers(nodes, colouring) : this.paintStatuses(nodes);
-    byId("legend").replaceChildren(...legend);
-  }
-
-  // The scale covers the nodes that are shown. Errors and the like span decades, and then it is logarithmic.
-  paintNumbers(nodes, colouring) {
-    const numbers = nodes.map(colouring.of), sizes = numbers.filter((n) => n && Number.isFinite(n)).map(Math.abs);
-    const low = Math.min(...sizes), high = Math.max(0, ...sizes), isLog = !colouring.unit && high > 1000 * low;
-    const colour = (number) => {
-      if (!Number.isFinite(number)) return "var(--odd)";
-      const size = Math.abs(number);
-      const strength = size && (isLog ? 0.1 + (0.9 * Math.log(size / low)) / Math.log(high / low) : size / high);
-      return `color-mix(in srgb, var(--${number < 0 ? "cold" : "heat"}) ${100 * strength}%, var(--node))`;
-    };
-    numbers.forEach((number, i) => {
-      if (number !== undefined && number !== 0) nodes[i].element.firstChild.style.fill = colour(number);
-    });
-    const steps = isLog ? [low, Math.sqrt(low * high), high] : [high / 2, high];
-    const signs = [-1, 1].filter((sign) => numbers.some((number) => Number.isFinite(number) && number * sign > 0));
-    const stops = [0, ...signs.flatMap((sign) => steps.map((step) => sign * step))].sort((a, b) => a - b);
-    const others = new Set(numbers.filter((number) => number !== undefined && !Number.isFinite(number)));
-    const keys = [...stops, ...others].flatMap((number) => swatch(colour(number), scaled(number, colouring.unit)));
-    return [html("b", {}, colouring.title), ...keys];
-  }
-
-  // A group of mixed statuses gets a stripe for each, wide enough to see however few its ops.
-  paintStatuses(nodes) {
-    for (const unit of nodes) {
-      const counts = [...statusCounts(unit)], frame = unit.element.firstChild;
-      if (counts.length === 1) {
-        if (counts[0][0]) frame.style.fill = statusColour(counts[0][0]);
-        continue;
-      }
-      const shares = counts.map(([, count]) => Math.max(count / unit.items.length, 0.1));
-      const scale = (unit.place.width - 6) / shares.reduce((a, b) => a + b);
-      let x = 3;
-      counts.forEach(([status], i) => {
-        const width = shares[i] * scale, style = `fill: ${statusColour(status)}`;
-        frame.after(svg("rect", { class: "stripe", x, y: 3, width, height: unit.place.height - 6, style }));
-        x += width;
-      });
-    }
-    const statuses = [...statusCounts(this.graph.root).keys()].filter(Boolean);
-    return statuses.flatMap((status) => swatch(statusColour(status), status));
+  // It sits on the box's top edge, between the arrows that enter, and is cut short if they leave no room.
+  headingElement(unit) {
+    const path = shortPath(unit), { y, height } = unit.place;
+    const whole = ["\u2212", path !== unit.title && path, unit.kind === "cut" && unit.steps, unit.title].filter(Boolean).join(" ");
+    const widthFor = (text) => widthOf(text, "600 12px") + 8;
+    const [x, room] = gapFor(widthFor(whole), unit.place, this.layout.edges);
+    let text = whole;
+    while (text.length > 2 && widthFor(text) > room) text = clipped(text, text.length - 1);
+    const element = svg("g", { class: "heading", transform: `translate(${x} ${y - height / 2 - 8})` },
+      svg("title", {}, whole.slice(2)),
+      svg("rect", { width: widthFor(text), height: 16, rx: 3 }),
+      svg("text", { x: 4, y: 12 }, text),
+      svg("rect", { class: "toggle", width: 16, height: 16 }));
+    return Object.assign(element, { unit });
   }
 
   mark(selected, matches) {
@@ -179,7 +149,7 @@ class Canvas {
   // Shows it all, or its top if that would take a scale under `least`.
   fit(least = 0) {
     const { width, height } = this.layout, { clientWidth, clientHeight } = this.element;
-    const scale = Math.max(Math.min(clientWidth / width, clientHeight / height, 1.2), least, 0.02);
+    const scale = Math.max(Math.min(clientWidth / width, clientHeight / height, 1.1), least, 0.02);
     this.camera = { x: (clientWidth - width * scale) / 2, y: Math.max((clientHeight - height * scale) / 2, 0), scale };
     this.pan(0, 0);
   }
@@ -190,9 +160,41 @@ class Canvas {
     return { x: x + place.x * scale, y: y + (place.y - place.height / 2) * scale };
   }
 
+  // Pans no further than it must. Of a box that is too large, it shows the start.
   bringIntoView(unit) {
+    const { clientWidth, clientHeight } = this.element, { scale } = this.camera, { x, y } = this.anchorOf(unit);
+    const width = unit.place.width * scale, height = unit.place.height * scale;
+    if (unit.isOpen && width > clientWidth - 32) return this.bringIntoView(unit.parts[0]);
+    const shift = (start, size, room) => Math.max(Math.min(0, room - 16 - start - size), 16 - start);
+    this.pan(shift(x - width / 2, width, clientWidth), shift(y, height, clientHeight));
+  }
+
+  // Large enough to read, and in the middle unless it already is in view.
+  focusOn(unit) {
+    const isSmall = this.camera.scale < LEGIBLE;
+    if (isSmall) this.camera.scale = 1;
+    if (isSmall || !this.isInView(unit)) {
+      const { x, y } = this.anchorOf(unit), { clientWidth, clientHeight } = this.element, { scale } = this.camera;
+      const fits = this.layout.width * scale <= clientWidth;
+      const dx = fits ? (clientWidth - this.layout.width * scale) / 2 - this.camera.x : clientWidth / 2 - x;
+      this.pan(dx, Math.min(clientHeight / 3 - y, -this.camera.y));
+    }
+    this.bringIntoView(unit);
+  }
+
+  isInView(unit) {
     const { x, y } = this.anchorOf(unit), { clientWidth, clientHeight } = this.element;
-    const isInside = x > 80 && x < clientWidth - 80 && y > 0 && y < clientHeight - 60;
-    if (!isInside) this.pan(clientWidth / 2 - x, clientHeight / 3 - y);
+    return x > 0 && x < clientWidth && y > 0 && y < clientHeight - 40;
+  }
+
+  // What was in the middle stays there, and what is selected stays in view.
+  resized() {
+    const { clientWidth, clientHeight } = this.element, { selected } = this.graph;
+    if (!clientWidth || !clientHeight) return;
+    if (this.width) this.pan((clientWidth - this.width) / 2, 0);
+    else this.fit(LEGIBLE);
+    if (selected) this[this.width ? "bringIntoView" : "focusOn"](selected);
+    else if (!this.layout.shown.some((unit) => !unit.isOpen && this.isInView(unit))) this.focusOn(this.layout.shown[0]);
+    this.width = clientWidth;
   }
 }

@@ -1,27 +1,44 @@
-"""Put the views' data, the scripts and the style into one file."""
+"""Put the data, the scripts and the style into one file."""
 
 import json
 import re
+from html import escape
 from importlib.resources import files
 from string import Template
 
 from graphsurgeon._autograd.live_graph import LeafNames
+from graphsurgeon._memory.report import MemoryReport
 from graphsurgeon._report.colours import ColorBy
 from graphsurgeon._report.page.encode import encode
+from graphsurgeon._report.page.reports import report_body
 from graphsurgeon._report.page.views import views_of
+from graphsurgeon._report.picture import Picture
 from graphsurgeon._report.sketch import Drawable
+from graphsurgeon._share.report import ShareReport
+
+_SCRIPTS = ("theme.js", "graph.js", "colours.js", "canvas.js", "details.js", "page.js")
 
 
-def page_html(thing: Drawable, *, params: LeafNames = None, color_by: ColorBy | None = None) -> str:
+def page_html(thing: Drawable, *, params: LeafNames = None, color_by: ColorBy | None = None, name: str = "") -> str:
     """The page of a run or its graph, of a rewritten module, or of the autograd graph behind some tensors."""
-    data = json.dumps(encode(views_of(thing, params, color_by)), separators=(",", ":"), allow_nan=False)
+    data = json.dumps(encode(views_of(thing, params, color_by), name), separators=(",", ":"), allow_nan=False)
     return Template(_read("page.html")).substitute(
         # All of the user's text is in the data. Without a `<`, none of it can end the element that holds it.
         data=data.replace("<", "\\u003c"),
         style=_read("page.css"),
         licence=_read("dagre/LICENSE"),
         dagre=re.sub(r"(?m)^//# sourceMappingURL=.*", "", _read("dagre/dagre.min.js")),
-        script="\n".join(map(_read, ("graph.js", "canvas.js", "details.js", "page.js"))),
+        script="\n".join(map(_read, _SCRIPTS)),
+    )
+
+
+def report_html(report: ShareReport | MemoryReport, picture: Picture, name: str) -> str:
+    kind = "shared rows" if isinstance(report, ShareReport) else "memory budget"
+    return Template(_read("report.html")).substitute(
+        title=escape(f"{name} \N{MIDDLE DOT} {kind}"),
+        body=report_body(report, picture),
+        style=_read("page.css"),
+        script=_read("theme.js"),
     )
 
 

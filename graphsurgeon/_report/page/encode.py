@@ -6,13 +6,16 @@ Every text is an index into one table, since a model repeats its shapes, paths a
 import math
 
 from graphsurgeon._report.fold import Unit, fold
-from graphsurgeon._report.page.views import View
+from graphsurgeon._report.page.view import Measure, View
+from graphsurgeon._report.page.words import OF_GRAPHS
 from graphsurgeon._report.sketch import ELLIPSIS, TIMES
 
 _Object = dict[str, object]  # In JSON's sense.
 
 _MAX_PARTS = 48  # Opening a group shows no more nodes than this, which keeps each layout quick.
 _STRETCH = 24
+_MAX_ROWS = 50
+_ODD = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}  # JSON lacks them, but JavaScript's `Number` reads these.
 
 
 class _Texts(dict[str, int]):
@@ -22,7 +25,7 @@ class _Texts(dict[str, int]):
         return self.setdefault(text, len(self))
 
 
-def encode(views: list[View]) -> _Object:
+def encode(views: list[View], name: str) -> _Object:
     texts = _Texts()
     places = {
         (view, item.key): (number, index)
@@ -30,7 +33,7 @@ def encode(views: list[View]) -> _Object:
         for index, item in enumerate(view.sketch.items)
     }
     encoded = [_Encoder(view, texts, places).view() for view in views]
-    return {"views": encoded, "texts": list(texts)}
+    return {"name": name, "views": encoded, "texts": list(texts), "words": OF_GRAPHS}
 
 
 class _Encoder:
@@ -41,50 +44,56 @@ class _Encoder:
         self._index = {item.key: index for index, item in enumerate(view.sketch.items)}
 
     def view(self) -> _Object:
-        view, texts, index = self._view, self._texts, self._index
+        view, texts, index, opening = self._view, self._texts, self._index, self._view.opening
         items = [
             [
                 *(texts[text] for text in (item.title, item.path, item.shape, item.status or "")),
+                texts[view.flags.get(item.key, "")],
                 int(item.is_end),
-                item.flops,
-                item.saved_bytes,
                 [texts[text] for fact in view.facts[item.key].items() if fact[1] for text in fact],
                 [self._places[link] for link in view.links[item.key]],
             ]
             for item in view.sketch.items
         ]
-        root = fold(view.sketch.items, _STRETCH, None, lambda _: False)
+        focus = opening.focus or next((key for key, _ in opening.rows), "")
         return {
             "title": view.title,
             "note": view.note,
+            "sentences": opening.sentences,
+            "headings": opening.headings,
+            "rows": [(index[key], cells) for key, cells in opening.rows[:_MAX_ROWS]],
+            "focus": index.get(focus),
             "items": items,
             "edges": [[index[a], index[b], texts[kind]] for (a, b), kind in view.sketch.edges.items()],
-            "parts": self._parts(root),
-            "colouring": self._colouring(),
+            **self._contents(fold(view.sketch.items, _STRETCH, None, lambda _: False)),
+            "measures": list(map(self._measure, view.measures)),
         }
 
-    def _colouring(self) -> _Object | None:
-        if self._view.colouring is None:
-            return None
-        title, numbers, unit, adds_up = self._view.colouring
-        # JSON has no NaN and no infinity, but JavaScript's `Number` reads these texts.
-        odd = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
-        known = [(self._index[key], float(number)) for key, number in numbers.items() if key in self._index]
-        return {"title": title, "unit": unit, "addsUp": adds_up, "numbers": [(i, odd.get(str(n), n)) for i, n in known]}
+    def _measure(self, measure: Measure) -> _Object:
+        known = [(self._index[key], number) for key, number in measure.numbers.items() if key in self._index]
+        return {
+            "title": measure.title,
+            "unit": measure.unit,
+            "addsUp": measure.adds_up,
+            "isGiven": measure.is_given,
+            "numbers": [(index, _ODD.get(str(number), number)) for index, number in known],
+        }
 
-    def _parts(self, unit: Unit) -> list[int | _Object]:
+    def _contents(self, unit: Unit) -> _Object:
         """An item is its index, and a group is a dict. Unlike a picture, the page has every round of a repeat."""
         parts = [self._part(part) for each in unit.rounds or [unit.parts] for part in each]
+        period = whole = len(unit.parts) if unit.rounds else 1
         while len(parts) > _MAX_PARTS:
             size = min(_STRETCH, math.ceil(math.sqrt(len(parts))))
-            cuts = [parts[i : i + size] for i in range(0, len(parts), size)]
-            parts = [{"kind": "stretch", "parts": cut} if len(cut) > 1 else cut[0] for cut in cuts]
-        return parts
+            size = max(size - size % whole, whole) if whole <= _MAX_PARTS else size  # Rounds stay in one piece.
+            cuts, whole = [parts[i : i + size] for i in range(0, len(parts), size)], 1
+            parts = [{"kind": "cut", "parts": cut} if len(cut) > 1 else cut[0] for cut in cuts]
+        return {"parts": parts, "period": period} if unit.rounds else {"parts": parts}
 
     def _part(self, unit: Unit) -> int | _Object:
         if unit.kind == "item":
             return self._index[unit.items[0].key]
-        group: _Object = {"kind": unit.kind, "parts": self._parts(unit)}
+        group: _Object = {"kind": unit.kind, **self._contents(unit)}
         if unit.kind == "module":
             sites = (self._view.module_sites.get(scope) for scope in unit.items[0].scopes if scope.path == unit.path)
             group.update(title=unit.name, path=unit.path, site=next(sites, None) or "")

@@ -15,28 +15,68 @@ function scaled(value, unit = "") {
   return `${Number((value / 1000 ** power).toPrecision(3))} ${prefix}${unit}`;
 }
 
+const precise = (value, digits) => String(Number.isFinite(value) ? Number(value.toPrecision(digits)) : value);
+const FLAGS = ["first NaN", "first infinite", "NaN", "infinite"]; // A group bears the first that any of its ops has.
+
+// Numbers by item. A group has their sum if they add up, and otherwise the largest.
+class Measure {
+  constructor({ numbers, ...rest }, items) {
+    Object.assign(this, rest);
+    this.known = new Map(numbers.map(([index, number]) => [items[index], Number(number)]));
+    // As many digits as it takes to tell the user's numbers apart.
+    const distinct = (digits) => new Set([...this.known.values()].map((number) => precise(number, digits))).size;
+    const all = this.addsUp ? 0 : distinct(7);
+    for (this.digits = 4; all && distinct(this.digits) < all; ) this.digits++;
+  }
+
+  of(unit) {
+    if (unit.parts && !this.known.has(unit)) {
+      const larger = (a, b) => (Number.isNaN(a) || Math.abs(a) >= Math.abs(b) ? a : b);
+      const found = unit.parts.map((part) => this.of(part)).filter((number) => number !== undefined);
+      this.known.set(unit, found.length ? found.reduce(this.addsUp ? (a, b) => a + b : larger) : undefined);
+    }
+    return this.known.get(unit);
+  }
+
+  spell(number, digits = this.digits) {
+    return this.addsUp ? scaled(number, this.unit) : precise(number, digits);
+  }
+
+  label(unit, digits) {
+    const number = this.of(unit);
+    if (number === undefined) return "";
+    return (!unit.parts ? "" : this.addsUp ? "total " : "largest ") + this.spell(number, digits);
+  }
+}
+
 class Graph {
   constructor(data, texts) {
-    this.title = data.title;
-    this.note = data.note;
-    this.items = data.items.map(([title, path, shape, status, isEnd, flops, saved, pairs, links], index) => {
+    const { title, note, sentences, headings } = data;
+    Object.assign(this, { title, note, sentences, headings });
+    this.items = data.items.map(([title, path, shape, status, flag, isEnd, pairs, links], index) => {
       const facts = {};
       for (let i = 0; i < pairs.length; i += 2) facts[texts[pairs[i]]] = texts[pairs[i + 1]];
       const item = { title: texts[title], path: texts[path], shape: texts[shape], status: texts[status] };
-      return Object.assign(item, { index, isEnd, flops, saved, facts, links, from: [], to: [], items: [item] });
+      return Object.assign(item, { index, flag: texts[flag], isEnd, facts, links, from: [], to: [], items: [item] });
     });
     this.edges = data.edges.map(([a, b, kind]) => ({ a: this.items[a], b: this.items[b], kind: texts[kind] }));
     for (const { a, b } of this.edges) {
       a.to.push(b);
       b.from.push(a);
     }
+    this.rows = data.rows.map(([index, cells]) => ({ item: this.items[index], cells }));
+    this.measures = data.measures.map((each) => new Measure(each, this.items));
+    // The first is shown first: what the user asked for, else what a rerun or rewrite did, else what costs.
+    this.colourings = [...this.measures];
+    if (this.items.some((item) => item.status)) this.colourings.splice(+!!this.measures[0]?.isGiven, 0, { title: "Status" });
+    this.colouring = this.colourings[0];
     this.units = [];
-    this.root = this.build({ parts: data.parts, title: data.title }, null);
+    this.root = this.build({ parts: data.parts, title }, null);
     this.root.isOpen = true;
     this.opened = new Set(); // Oldest first.
-    this.colourings = this.findColourings(data.colouring);
-    this.colouring = this.colourings[0];
+    this.selected = this.items[data.focus ?? -1];
     this.openFirst();
+    if (this.selected) this.open(this.selected.parent);
   }
 
   build(part, parent) {
@@ -46,31 +86,30 @@ class Graph {
     if (typeof part === "number") return unit;
     unit.parts = part.parts.map((each) => this.build(each, unit));
     unit.items = unit.parts.flatMap((each) => each.items);
-    const titles = [...new Set(unit.parts.flatMap((each) => each.titles ?? [each.title]))];
-    if (!part.title) unit.titles = titles;
-    unit.title = part.title || titles.slice(0, 3).join(", ") + (titles.length > 3 ? ", \u2026" : "");
-    unit.flops = unit.parts.reduce((sum, each) => sum + each.flops, 0);
-    unit.saved = unit.parts.reduce((sum, each) => sum + each.saved, 0);
+    unit.flag = FLAGS.find((flag) => unit.parts.some((each) => each.flag === flag));
     unit.facts = part.site ? { Site: part.site } : {};
+    unit.title = part.title;
+    if (!part.title) {
+      // It is named for its dearest ops.
+      const costs = (each) => this.measures.map((measure) => Math.abs(measure.of(each) ?? 0));
+      const dearer = (a, b) => b.costs.map((cost, i) => cost - a.costs[i]).find(Boolean) ?? 0;
+      const named = unit.parts.flatMap((each) => each.named ?? [{ title: each.title, costs: costs(each) }]);
+      const titles = [...new Set((unit.named = named).sort(dearer).map((each) => each.title))];
+      unit.title = titles.slice(0, 3).join(", ") + (titles.length > 3 ? ", \u2026" : "");
+    }
+    if (part.period) this.countSteps(unit, part.period, 0);
     return unit;
   }
 
-  // The first is shown first: what the user asked for, else what a rerun or rewrite did, else what costs.
-  findColourings(given) {
-    const found = [];
-    if (given) {
-      const numbers = new Map(given.numbers.map(([index, number]) => [this.items[index], Number(number)]));
-      const larger = (a, b) => (Number.isNaN(a) || Math.abs(a) >= Math.abs(b) ? a : b);
-      const of = (unit) => {
-        const known = unit.items.filter((item) => numbers.has(item)).map((item) => numbers.get(item));
-        return known.length ? known.reduce(given.addsUp ? (a, b) => a + b : larger) : undefined;
-      };
-      found.push({ title: given.title, of, unit: given.unit, isGiven: true });
+  // Gives each part of a repeat its round, and each cut its range. Returns how many parts there have been.
+  countSteps(group, period, count) {
+    for (const part of group.parts) {
+      const first = Math.floor(count / period);
+      count = part.kind === "cut" ? this.countSteps(part, period, count) : count + 1;
+      const last = Math.floor((count - 1) / period);
+      part.steps = first === last ? `step ${first}` : `steps ${first}\u2013${last}`;
     }
-    if (this.items.some((item) => item.status)) found.push({ title: "status" });
-    if (this.root.flops && given?.unit !== "FLOP") found.push({ title: "FLOPs", of: (unit) => unit.flops, unit: "FLOP" });
-    if (this.root.saved) found.push({ title: "saved memory", of: (unit) => unit.saved, unit: "B" });
-    return found;
+    return count;
   }
 
   openFirst() {
@@ -79,7 +118,7 @@ class Graph {
     let count = waiting.length;
     for (const unit of waiting) {
       const isAll = unit.items.length > 0.8 * this.items.length && unit.kind === "module";
-      const isWanted = unit.parts && (unit.kind !== "stretch" || this.items.length <= FIRST_NODES);
+      const isWanted = unit.parts && (!unit.named || this.items.length <= FIRST_NODES);
       // Where there are statuses, the room goes to the groups in which they differ.
       const isDull = !this.colouring?.of && unit.items[0].status && !isMixed(unit) && this.items.length > FIRST_NODES;
       if (!isWanted || isDull || (count + unit.parts.length - 1 > FIRST_NODES && !isAll)) continue;
@@ -122,28 +161,37 @@ class Graph {
     return found;
   }
 
-  // Exact names come first.
+  // Three lists: exact names, whole words, and parts of words. So `h.1` finds that layer, its ops, and then `h.10`.
   search(query) {
-    const whole = query.trim().toLowerCase();
-    if (!whole) return [];
-    const words = whole.split(/\s+/);
-    const exact = [], others = [];
+    const whole = query.trim().toLowerCase(), found = [[], [], []];
+    if (!whole) return found;
+    const words = whole.split(/\s+/), flags = { nan: "NaN", inf: "infinite", infinite: "infinite" };
+    const isFlag = (word) => Object.hasOwn(flags, word);
+    const asked = words.filter(isFlag).map((word) => flags[word]), others = words.filter((word) => !isFlag(word));
+    const patterns = others.map((word) => new RegExp(`(?<![a-z0-9])${word.replace(/[^\w]/g, "\\$&")}(?![a-z0-9])`));
     for (const unit of this.units) {
       if (unit.parts && unit.kind !== "module") continue;
-      const { Site = "", Node = "", Source = "", Values = "" } = unit.facts;
-      unit.words ??= [unit.title, unit.path, Site, Node, unit.status ?? "", Source.split(/[\\/]/).pop()]
-        .concat(Values.match(/nan|inf/gi)?.map((word) => (/inf/.test(word) ? "infinite" : word)) ?? [])
-        .map((text) => text.toLowerCase());
-      if (unit.words.includes(whole)) exact.push(unit);
-      else if (words.every((word) => unit.words.some((text) => text.includes(word)))) others.push(unit);
+      const { Site, Node, Weight, Module, Class, Source = "", Values = "" } = unit.facts;
+      if (!asked.every((flag) => !unit.parts && unit.flag && Values.includes(flag))) continue;
+      if (!unit.names) {
+        const isAlone = !unit.parts && unit.path !== unit.parent.path; // It stands for a module of one op.
+        const module = unit.parts ? Site : isAlone && Module, call = module && !module.includes("#") && `${module}#0`;
+        const own = [unit.title, Site, Node, Weight, call, ...(unit.parts || isAlone ? [unit.path, module, Class] : [])];
+        unit.names = own.filter(Boolean).map((text) => text.toLowerCase());
+        unit.text = [...unit.names, unit.path, Module, unit.status, Source.split(/[\\/]/).pop()].join("\n").toLowerCase();
+      }
+      if (asked.length ? !others.length && unit.flag.startsWith("first") : unit.names.includes(whole)) found[0].push(unit);
+      else if (others.every((word) => unit.text.includes(word))) {
+        found[patterns.every((pattern) => pattern.test(unit.text)) ? 1 : 2].push(unit);
+      }
     }
-    return exact.concat(others);
+    return found;
   }
 
   // Gives each shown unit a `place`, and returns the edges between them and the size of it all.
   layOut(sizeOf) {
     const layout = new dagre.graphlib.Graph({ compound: true });
-    layout.setGraph({ ranksep: 36, nodesep: 28, edgesep: 14, marginx: 16, marginy: 16 });
+    layout.setGraph({ ranksep: 40, nodesep: 28, edgesep: 14, marginx: 16, marginy: 16 });
     const shown = this.shown();
     for (const unit of shown) {
       layout.setNode(unit.id, unit.isOpen ? {} : sizeOf(unit));

@@ -7,28 +7,31 @@ let graph, matches = [], matchAt = -1;
 
 const linkedTo = (unit) => (unit?.links ?? []).map(([view, index]) => graphs[view].items[index]);
 
+function follow(target) {
+  go(target);
+  canvas.element.focus();
+}
+
 function select(unit) {
   graph.selected = unit;
   canvas.mark(unit, matches);
-  showDetails(unit ?? graph.root, linkedTo(unit), (target) => {
-    go(target);
-    canvas.element.focus();
-  });
+  showDetails(unit ?? graph.root, linkedTo(unit), follow);
 }
 
 function showGraph(next) {
-  if (graph) graph.camera = canvas.camera;
+  if (graph) graph.view = { camera: canvas.camera, width: canvas.width };
   graph = next;
+  document.title = [data.name, graph.title].filter(Boolean).join(" \u00b7 ");
   graphs.forEach((each, i) => byId("tabs").children[i].setAttribute("aria-pressed", each === graph));
   byId("note").textContent = graph.note;
-  byId("colour").replaceChildren(...[...graph.colourings, { title: "none" }].map(({ title }) => new Option(title)));
+  byId("colour").replaceChildren(...[...graph.colourings, { title: "None" }].map(({ title }) => new Option(title)));
   byId("colour").selectedIndex = graph.colouring ? graph.colourings.indexOf(graph.colouring) : graph.colourings.length;
+  showAnswer(graph, follow);
+  showWords(graph, data.words);
   canvas.draw(graph);
-  if (graph.camera) canvas.camera = graph.camera;
-  else canvas.fit(0.75);
-  canvas.pan(0, 0);
-  search();
+  Object.assign(canvas, graph.view ?? { camera: { x: 0, y: 0, scale: 1 }, width: 0 });
   select(graph.selected);
+  canvas.resized();
 }
 
 // Shows a unit, in whichever tab and however deep it is.
@@ -40,24 +43,32 @@ function go(unit) {
     showGraph(unit.graph);
   } else if (isHidden) canvas.draw(graph);
   select(unit);
-  canvas.bringIntoView(unit);
+  canvas.focusOn(unit);
 }
 
-// The group stays where it is on the screen, and the rest moves around it.
-function toggle(unit) {
-  if (!unit?.parts) return;
+// The unit stays where it is on the screen, and the rest moves around it.
+function redraw(unit) {
   const before = canvas.anchorOf(unit);
-  if (unit.isOpen) graph.close(unit);
-  else graph.open(unit);
   canvas.draw(graph);
   const after = canvas.anchorOf(unit);
   canvas.pan(before.x - after.x, before.y - after.y);
-  select(unit);
 }
 
+function toggle(unit) {
+  if (!unit?.parts) return;
+  if (unit.isOpen) graph.close(unit);
+  else graph.open(unit);
+  redraw(unit);
+  select(unit);
+  canvas.bringIntoView(unit);
+}
+
+// Other tabs count where they alone have the exact name, as for a weight, or where this one has nothing.
 function search() {
-  const query = byId("search").value;
-  matches = graph.search(query);
+  const query = byId("search").value, own = graph.search(query);
+  const others = own[0].length ? [] : graphs.filter((each) => each !== graph).map((each) => each.search(query));
+  matches = [...others.flatMap(([exact]) => exact), ...own.flat()];
+  if (!matches.length) matches = others.flat(2);
   matchAt = -1;
   byId("count").textContent = query.trim() ? `${matches.length} match${matches.length === 1 ? "" : "es"}` : "";
   canvas.mark(graph.selected, matches);
@@ -72,7 +83,9 @@ function nextMatch(step) {
 
 function move(step) {
   const { shown } = canvas.layout;
-  go(shown[Math.min(Math.max(shown.indexOf(graph.selected) + step, 0), shown.length - 1)]);
+  const unit = shown[Math.min(Math.max(shown.indexOf(graph.selected) + step, 0), shown.length - 1)];
+  select(unit);
+  canvas.bringIntoView(unit);
 }
 
 const KEYS = {
@@ -89,9 +102,11 @@ const KEYS = {
   "=": () => canvas.zoom(1.25),
   "-": () => canvas.zoom(0.8),
   0: () => canvas.fit(),
-  b: (unit) => linkedTo(unit).length && go(linkedTo(unit).at(-1)),
+  b: (unit) => linkedTo(unit).length && go(linkedTo(unit)[0]),
   c: copySite,
 };
+// The keys that a focused control needs for itself.
+const OWN_KEYS = { button: /^(Enter| )$/, summary: /^(Enter| )$/, select: /^(Enter| |Arrow.*|Home|End)$/ };
 const PANS = { ArrowDown: [0, -80], ArrowUp: [0, 80], ArrowRight: [-80, 0], ArrowLeft: [80, 0] };
 
 document.addEventListener("keydown", (event) => {
@@ -104,11 +119,16 @@ document.addEventListener("keydown", (event) => {
   } else if (key === "/") {
     byId("search").focus();
     byId("search").select();
-  } else if (target !== canvas.element && target !== document.body) return;
+  } else if (OWN_KEYS[target.localName]?.test(key)) return;
   else if (event.shiftKey && key in PANS) canvas.pan(...PANS[key]);
   else if (key in KEYS) KEYS[key](graph.selected);
   else return;
   event.preventDefault();
+});
+
+// A click must not leave the keys with the button that it pressed.
+document.addEventListener("click", (event) => {
+  if (event.detail && event.target.closest("button, summary")) canvas.element.focus({ focusVisible: false });
 });
 
 let drag = null, wasDragged = false;
@@ -129,7 +149,7 @@ for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => (d
 // A first click on a toggle has already done what a double click would.
 let wasToggled = false;
 canvas.element.addEventListener("click", (event) => {
-  const unit = event.target.closest("[role=treeitem]")?.unit;
+  const unit = event.target.closest("[role=treeitem], .heading")?.unit;
   if (wasDragged) return;
   if (event.detail > 1) return wasToggled || toggle(unit);
   wasToggled = event.target.classList.contains("toggle");
@@ -152,15 +172,11 @@ byId("out").onclick = KEYS["-"];
 byId("fit").onclick = KEYS[0];
 byId("colour").onchange = () => {
   graph.colouring = graph.colourings[byId("colour").selectedIndex];
-  canvas.paint();
+  redraw(graph.selected ?? canvas.layout.shown[0]);
+  select(graph.selected);
 };
 
-const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-const followSystem = () => document.documentElement.classList.toggle("dark", prefersDark.matches);
-prefersDark.onchange = followSystem;
-followSystem();
-byId("theme").onclick = () => document.documentElement.classList.toggle("dark");
-
-byId("tabs").append(...graphs.map((each) => button(each.title, () => showGraph(each))));
+byId("tabs").append(...graphs.map((each) => button(each.title, () => (showGraph(each), search()))));
 showGraph(graphs[0]);
-canvas.element.focus({ focusVisible: false });
+new ResizeObserver(() => canvas.resized()).observe(byId("stage"));
+if (self === top) canvas.element.focus({ focusVisible: false }); // In a notebook, the keys stay with the cell.

@@ -1,6 +1,8 @@
 """A rerun's changes as they were, without calling the user's functions again."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,9 +27,16 @@ class Change(torch.autograd.Function):
 class _Recalled(SiteChange):
     """A change that gives its function's first result, if it meets the value that the function met then."""
 
+    may_recall: bool
+    note: Callable[[Tree, Tree], None]
+
     def __call__(self, old: Tree, is_new_call: bool = False) -> Tree:
+        self.note(old, new := self._result(old))
+        return new
+
+    def _result(self, old: Tree) -> Tree:
         first, tensors = self.first, tree.flatten(old)[1]
-        if first is None or not (first.has_result() and first.took(tensors)):
+        if first is None or not self.may_recall or not (first.has_result() and first.took(tensors)):
             return super().__call__(old)
         new = [Change.apply(each.detach(), *_sources(each, first, tensors)) for each in first.given]
         return tree.build(first.template, new)
@@ -56,14 +65,15 @@ def _sources(result: Tensor, first: Application, tensors: list[Tensor]) -> list[
     return found
 
 
-def recalling(held: Held) -> Held:
-    """An inner `autograd.grad` needs the true history of a function's result, so there it is called again."""
+def recalling(held: Held, note: Callable[[int, Tree, Tree], None]) -> Held:
+    """`note` gets each change's node, old value and new value.
 
-    def recalled(change: SiteChange) -> SiteChange:
-        twin = copy.copy(change)
-        twin.__class__ = _Recalled
+    An inner `autograd.grad` needs the true history of a function's result, so there it is called again.
+    """
+
+    def recalled(index: int, change: SiteChange) -> SiteChange:
+        twin: Any = copy.copy(change)
+        twin.__class__, twin.may_recall, twin.note = _Recalled, not held.tape.reads_history, partial(note, index)
         return twin
 
-    if held.tape.reads_history:
-        return held
-    return held.fork({index: tuple(map(recalled, chain)) for index, chain in held.changes.items()})
+    return held.fork({index: tuple(recalled(index, each) for each in chain) for index, chain in held.changes.items()})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from graphsurgeon._autograd.timeline import attach
 from graphsurgeon._base import tree
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._debug.inside import has
 from graphsurgeon._debug.observation import Observation
 from graphsurgeon._report.page.recall import recalling
 from graphsurgeon._run.run import Run, require_run
@@ -32,36 +34,49 @@ class PageValues(Observation):
     Attributes:
         results: A summary of each op's result, by its fx name.
         inputs: A summary of each input, by its site.
+        changes: For each changed node, by its index, summaries of the old value and the new.
+        bad_weights: By fx name, the weight with a NaN among those that an op reads.
+        weights: The names for the leaves of `graph`.
         graph: The autograd graph of the output, if it has one.
         makers: For each node of that graph, the fx name of the op that made it.
     """
 
     def __init__(self, run: Run, params: LeafNames) -> None:
         held, sites = require_run("gs.draw", run)
-        self.results: dict[str, str] = {}
+        self.results: dict[str, str] = defaultdict(str)
+        self.changes: dict[int, tuple[str, str]] = {}
+        self.bad_weights: dict[str, str] = {}
         self.inputs: dict[str, str] = {}
         self.graph: networkx.DiGraph | None = None
         self.makers: dict[str, str] = {}
         with outside_any_trace("calls gs.draw"):
-            super().__init__(recalling(held))
+            super().__init__(recalling(held, self._note_change))
         tape, values = self.tape, self.values
         for ref, slot in enumerate(tape.arguments.outputs):
             if (value := values[slot]) is not None and not tape.aliases.overwritten(slot, 0):
                 self.inputs[sites.argument_leaves[ref]] = summary(value)
         outputs = [values[slot] for slot in tape.result.outputs]
         self.results["output"] = _summaries(outputs)
+        named = {label: held.state.externals[slot] for slot, label in tape.labels.items()}
+        self.weights = named if params is None else params
         if any(tensor.requires_grad for tensor in outputs):
             attach((self._timeline,), outputs)
-            named = {label: held.state.externals[slot] for slot, label in tape.labels.items()}
-            self.graph = autograd_graph(
-                tree.build(tape.result.result, outputs), params=named if params is None else params
-            )
+            self.graph = autograd_graph(tree.build(tape.result.result, outputs), params=self.weights)
             self._find_makers(self.graph)
 
     def _look(self, node: Node, tensors: list[Tensor], call: Callable[[], Tree]) -> Tree:
         result = call()
-        self.results[self.tape.node_names[node.index]] = _summaries(tree.flatten(result)[1])
+        given, name = dict(zip(node.inputs, tensors, strict=False)), self.tape.node_names[node.index]
+        self.results[name] = _summaries(tree.flatten(result)[1] or [given[s] for s in node.writes if s in given])
+        if not _is_finite(self.results[name]):
+            for slot in given.keys() & self.tape.labels.keys():
+                if has("nan", given[slot]):
+                    self.bad_weights[name] = self.tape.labels[slot]
         return result
+
+    def _note_change(self, index: int, old: Tree, new: Tree) -> None:
+        was, now = (_summaries(tree.flatten(value)[1]) for value in (old, new))
+        self.changes[index] = self.changes.get(index, (was,))[0], now
 
     def _find_makers(self, graph: networkx.DiGraph) -> None:
         for key, node in graph.nodes(data=True):
@@ -71,8 +86,16 @@ class PageValues(Observation):
 
 
 def _summaries(tensors: list[Tensor]) -> str:
-    more = [f"and {len(tensors) - _MAX_RESULTS} more"] if len(tensors) > _MAX_RESULTS else []
-    return "\n".join([*map(summary, tensors[:_MAX_RESULTS]), *more])
+    """Of many results, the first few, and the first few that hold a NaN or an infinity."""
+    texts = list(map(summary, tensors))
+    odd = sorted((i for i, text in enumerate(texts) if not _is_finite(text)), key=lambda i: "NaN" not in texts[i])
+    shown = sorted({*range(len(texts))[:_MAX_RESULTS], *odd[:_MAX_RESULTS]})
+    more = [f"and {len(texts) - len(shown)} more"] * (len(texts) > len(shown))
+    return "\n".join([*(f"[{i}] " * (len(texts) > 1) + texts[i] for i in shown), *more])
+
+
+def _is_finite(text: str) -> bool:
+    return "NaN" not in text and "infinite" not in text
 
 
 def summary(tensor: Tensor) -> str:
@@ -84,7 +107,7 @@ def summary(tensor: Tensor) -> str:
         return "empty"
     with torch.no_grad():
         flat = tensor.detach().reshape(-1)
-        if count == 1:
+        if count == 1 and not (has("nan", flat) or has("inf", flat)):
             return f"{flat.item():.6g}" if flat.is_floating_point() or flat.is_complex() else str(flat.item())
         if flat.dtype is torch.bool:
             return f"{int(flat.count_nonzero())} of {count} true"
