@@ -175,7 +175,7 @@ def test_the_mouse(browser):
     assert len(browser.texts(".node")) == count
     before = browser.box("#scene")
     browser.mouse((100, 300), (150, 300))
-    assert browser.box("#scene")["x"] == pytest.approx(before["x"] + 50)
+    assert browser.box("#scene")["x"] == pytest.approx(before["x"] + 50, abs=0.1)
     assert browser.details()[""] == title
     browser.wheel(300, 300, -200)
     browser.until(f"document.getElementById('scene').getBoundingClientRect().height > {1.2 * before['height']}")

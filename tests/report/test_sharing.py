@@ -1,5 +1,6 @@
 """The picture of a shared batch, and the profile's forecast of it."""
 
+import base64
 import re
 
 import numpy as np
@@ -76,6 +77,7 @@ def test_duplicate_samples_and_the_end_of_sharing_stay_text_in_a_page(tmp_path):
     gs.draw(shared, tmp_path / "rows.html")
     page = (tmp_path / "rows.html").read_text()
     assert page.startswith("<!DOCTYPE html>") and "<b>" not in page
+    page += base64.b64decode(re.search('base64,([^"]*)', page)[1]).decode()
     assert [
         text for text in ("1 sample", "3 rows: 0, 2", "sharing ends at", "&lt;b&gt;&amp;") if text not in page
     ] == []
