@@ -50,13 +50,16 @@ class Coupling:
                 self._steps[value].append(step)
         self.reset(0)
 
-    def reset(self, choice: int) -> None:
-        """Where a reshape parts a dimension, `choice` says which part shrinks. The first removes whole heads."""
+    def reset(self, choice: int, evenly: bool = False) -> None:
+        """Where a reshape parts a dimension, `choice` says which part shrinks. The first removes whole heads.
+
+        The parts of a `chunk` have to stay equal. `evenly` keeps those of a `split` by one size equal too.
+        """
         self.gone: dict[Axis, Mask] = {}
         self.blockers: list[Step] = []  # Those that mix the slices that go with those that stay.
         self.within_groups: dict[Value, Mask] = {}  # For a grouped convolution's weight: its input channels that go.
         self.choices = 1  # How many values of `choice` make a difference.
-        self._choice = choice
+        self._choice, self._evenly = choice, evenly
         self._queue: deque[Axis] = deque()
 
     def remove(self, chosen: Iterable[tuple[Axis, Mask]]) -> None:
@@ -82,7 +85,8 @@ class Coupling:
         if axis in summed:
             for other in summed:
                 self._mark(other, slices)
-        if step.origin.name == "chunk" and len(step.outputs) > 1 and value in step.outputs:  # Its parts stay equal.
+        is_even = step.origin.name == "chunk" or (self._evenly and step.name == "split")
+        if is_even and len(step.outputs) > 1 and value in step.outputs:
             for part in (part for part in step.outputs if part.shape == value.shape):
                 self._mark((part, dim), slices)
         mask = along(slices[None], dim, value.ndim)

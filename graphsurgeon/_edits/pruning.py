@@ -82,7 +82,7 @@ class Pruning:
         while choice < count and not self._is_clear([(axis, mask)], choice):
             choice, count = choice + 1, max(count, *(graph.coupling.choices for graph in self.graphs))
         if choice == count > 1:
-            self._couple([(axis, mask)], 0)
+            self._couple([(axis, mask)], 0, evenly=True)
         gone: dict[Axis, Mask] = {}
         for coupling in (graph.coupling for graph in self.graphs):
             gone |= coupling.gone | {(v, WITHIN_GROUPS): each.ravel() for v, each in coupling.within_groups.items()}
@@ -98,7 +98,7 @@ class Pruning:
         return Spread(gone, "they are channels of the model's output" if is_output else None)
 
     def _is_clear(self, chosen: Chosen, choice: int) -> bool:
-        self._couple(chosen, choice)
+        self._couple(chosen, choice, evenly=True)
         return not any(graph.coupling.blockers for graph in self.graphs)
 
     def savings(self, more: Chosen) -> dict[str, int]:
@@ -163,10 +163,10 @@ class Pruning:
             state[key] = value
         return recording
 
-    def _couple(self, chosen: Chosen, choice: int) -> None:
+    def _couple(self, chosen: Chosen, choice: int, evenly: bool = False) -> None:
         """What a weight loses on one path, it loses on all."""
         for graph in self.graphs:
-            graph.coupling.reset(choice)
+            graph.coupling.reset(choice, evenly)
             graph.coupling.remove(each for each in chosen if self._homes[each[0][0]] is graph)
         count = -1
         while len(self.graphs) > 1 and count < (count := sum(g.count_gone() for g in self.graphs)):

@@ -118,7 +118,7 @@ def _rebuild(model: nn.Module, layers: Record) -> None:
                 _swap(join(path, name), modules.get(join(path, name)), swap, places)
         _reshape(path, module, layer, tied)
         for label, skipped in layer.get("ops", {}).items():
-            if label not in noted(module, "ops"):
+            if noted(module, "ops").get(label, False) != skipped:
                 if skipped is None:
                     _misfit(path, f"its `forward` had an edit at `{label}`", _OWN_CODE)
                 apply(module, remove(op(skipped[0], within=module, call=skipped[1])))
@@ -182,4 +182,5 @@ def _fitted(model: nn.Module, saved: dict[str, Tensor], gaps: Gaps) -> dict[str,
             _misfit(path, f"its `{name}` has the shape {list(own[key].shape)}, and {list(value.shape)} was saved")
         if own[key].is_meta:
             _misfit(path, f"its `{name}` is on the meta device", "Build the model on a real one.")
-    return {key: value for key, value in state.items() if value is not None}
+        own[key] = value
+    return own  # It also holds the modules' versions, which some need to load.

@@ -93,7 +93,7 @@ def _finer(axis: Axis, first: Spread, share: float, probe: Probe) -> Iterator[Ma
 
 
 def _sums(spread: Spread) -> set[object]:
-    """The products that lose channels of their results, or of what they sum over, other than by their batch."""
+    """The products that lose terms, and the weights that lose columns."""
     steps = {value.step for value, _ in spread.gone if value.step is not None}
     return {(step, axis) for step in steps for axis in summed_axes(step) if axis in spread.gone} | {
         axis for axis in spread.gone if axis[0].step is None and axis[1] > 0

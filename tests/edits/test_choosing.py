@@ -91,6 +91,14 @@ def test_a_head_goes_whole():
     assert_close(net(x), expected)
 
 
+def test_the_parts_of_a_split_by_one_size_stay_equal():
+    net = Net(lambda n, x: n.z(torch.cat(n.a(x).split(n.width, 1)[::-1], 1)), a=conv(4, 8), z=conv(8, 2))
+    net.width, x, expected = 4, image(), net.z.weight[:, [1, 2, 3, 5, 6, 7]]
+    gs.prune(net, x, channels={"a": 0.25}, importance={"a": range(8)})
+    assert (net.width, net.gs_report.channels) == (3, {"a": [0, 4]})
+    assert_close(net.z.weight, expected, 0)
+
+
 def test_layers_compete_across_the_model():
     scores = {"0": torch.arange(8.0), "2": torch.arange(8.0) + 4.5}
     net = gs.prune(mlp(4, 8, 8, 2), rows(), channels={("0", "2"): 0.375}, importance=scores, across="model")

@@ -53,6 +53,14 @@ def test_surgery_on_a_part_is_saved_with_the_whole(tmp_path):
     assert_close(gs.load(nn.Sequential(cnn()), tmp_path)(X), net(X), 0)
 
 
+def test_a_module_is_told_its_version(tmp_path):
+    versions, net = [], cnn()
+    net[1].register_load_state_dict_pre_hook(lambda _, __, ___, metadata, *rest: versions.append(metadata["version"]))
+    gs.save(cnn(), tmp_path)
+    gs.load(net, tmp_path)
+    assert versions == [2]
+
+
 def changed(index, layer):
     net = cnn()
     net[index] = layer.eval()
