@@ -58,6 +58,8 @@ def why_no_grad(
             sites = Sites(recording.tape, fn)
             if isinstance(wrt, Tensor):
                 sources = [slot for slot, tensor in recording.state.externals.items() if tensor is wrt]
+            elif isinstance(wrt, str) and wrt in {*sites.tape.names.tensors.values()} - {*sites.tape.labels.values()}:
+                sources = []  # A weight that the call does not use.
             else:
                 sources = [slot for target in sites.all(wrt, weights=True) for slot in target.slots]
             flow = _Taint(recording, sites, sources, sites.one(of).slots)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from graphsurgeon import _torch
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._kernels.facts import FACTS, written_by
 from graphsurgeon._kernels.graph import KernelGraph, Step
 
 aten = torch.ops.aten
@@ -37,6 +38,7 @@ class KnownRows(_torch.KernelMode):
         self.saved = 0
         self._steps: dict[Any, list[Step]] = defaultdict(list)
         self._tables: dict[Any, tuple[Tensor, Tensor, Tensor, Tensor]] = {}
+        self._storages: set[int] = set()  # Of the weights.
         for step in graph.steps:
             at = None if step.facts is None or step.kwargs else _ROWS_AT.get(step.facts.op)
             if at is None or not step.flops or any(value.strides is None or value.is_lazy for value in step.inputs):
@@ -45,7 +47,8 @@ class KnownRows(_torch.KernelMode):
             is_fixed = all(value.memory.root.step is None and not value.memory.writes for value in weights)
             is_plain = step.out.dtype.is_floating_point and step.out.dtype.itemsize in _INTEGERS
             if is_fixed and is_plain and (not at or weights[0].ndim == 1):
-                self._steps[_key([value.tensor() for value in weights])].append(step)
+                self._steps[_key(tensors := [value.tensor() for value in weights])].append(step)
+                self._storages.update(map(_torch.storage_id, tensors))
 
     def _table(self, key: Any, at: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The sorted hashes of the recorded rows, the place of each, the rows' bits, and their results."""
@@ -56,7 +59,10 @@ class KnownRows(_torch.KernelMode):
         return self._tables[key]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Tree:
-        at = _ROWS_AT.get(op)
+        at, facts = _ROWS_AT.get(op), FACTS.of(op)
+        written = written_by(facts, args, kwargs or {}) if facts.writes else ()
+        if not self._storages.isdisjoint(map(_torch.storage_id, written)):  # A branch that the recording lacks may.
+            self._steps.clear()
         if at is None or kwargs or not all(map(_torch.has_plain_memory, args)):
             return op(*args, **kwargs or {})
         with _torch.no_function_modes():

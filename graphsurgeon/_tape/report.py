@@ -57,7 +57,7 @@ class Report:
 
     @cached_property
     def flops(self) -> int:
-        """The FLOPs spent in matrix products, convolutions, attention and recurrent kernels."""
+        """The FLOPs spent in matrix products, convolutions, attention, recurrent kernels and Fourier transforms."""
         return count_flops(self._spent) + self._unseen_flops()
 
     @cached_property

@@ -192,6 +192,8 @@ def test_a_weight_is_asked_about_by_its_name():
     model[0].register_forward_hook(lambda module, args, output: output.detach())
     assert gs.why_no_grad(model, torch.ones(2), wrt="0.weight").kind == "detach"
     assert not gs.why_no_grad(model, torch.ones(2), wrt="1.weight")
+    model[1].spare = nn.Parameter(torch.ones(1))
+    assert gs.why_no_grad(model, torch.ones(2), wrt="1.spare").kind == "unused"
 
 
 def test_compare_takes_an_absolute_tolerance():

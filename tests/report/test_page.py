@@ -252,4 +252,4 @@ def test_a_long_graph_shows_few_nodes_at_a_time(browser):
     for step in range(50, 500, 100):
         browser.find(f"%sin_{step}")
         assert browser.texts("#site") == [f"%sin_{step}"]
-        assert len(browser.texts(".node")) <= 120
+        assert len(browser.texts(".node")) <= 90

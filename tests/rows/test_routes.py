@@ -57,3 +57,17 @@ def test_nothing_waits_for_the_cycle_collector():
         gc.set_debug(0)
         gc.garbage.clear()
     assert not [kind for kind in left if kind is torch.Tensor or kind.__module__.startswith("graphsurgeon")]
+
+
+@pytest.mark.filterwarnings("ignore::graphsurgeon.FallbackWarning")
+def test_rows_are_not_looked_up_once_another_branch_has_written_to_the_weight():
+    weight, x = torch.ones(2, 2), torch.tensor([[1.0, 2], [3, 4], [-1, 1]])
+
+    def call(x):
+        picked = x[x[:, 0] > 0]
+        if len(picked) > 2:
+            weight.mul_(2)
+        return picked @ weight
+
+    (found,) = gs.trace(call, x).sweep([{"x": x.abs()}])
+    torch.testing.assert_close(found, x.abs() @ torch.full((2, 2), 2.0))

@@ -22,7 +22,7 @@ function button(text, onclick, attributes = {}) {
 // A group's results are those of its ops that something outside reads.
 function groupFacts(unit) {
   const inside = new Set(unit.items), counts = [...statusCounts(unit)].filter(([status]) => status);
-  const leaving = unit.items.filter((item) => item.to.some((each) => !inside.has(each)));
+  const leaving = unit.items.filter((item) => !item.isEnd && item.to.some((each) => !inside.has(each)));
   const results = leaving.length ? leaving : unit.items.slice(-1), own = unit.parts.filter((part) => !part.parts);
   const listed = (items, fact) => {
     const texts = items.map((item) => item.facts[fact]).filter(Boolean);

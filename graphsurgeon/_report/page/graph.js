@@ -1,7 +1,8 @@
 // One tab's items and groups: which are open, which match a search, and where dagre puts them.
 
 const FIRST_NODES = 22; // Groups start open as far as this allows.
-const MAX_NODES = 120; // Beyond this, opening a group closes those that were opened longest ago.
+const MAX_NODES = 90; // Beyond this, opening a group closes those that were opened longest ago.
+const MAX_USES = 4; // A weight in a loop would have an arrow past every step, and take long to lay out.
 
 function scaled(value, unit = "") {
   if (!Number.isFinite(value)) return String(value);
@@ -198,9 +199,11 @@ class Graph {
       if (unit.parent.parent) layout.setParent(unit.id, unit.parent.id);
     }
     const standIns = this.items.map((item) => this.standIn(item));
+    const uses = new Map();
     for (const { a, b, kind } of this.edges) {
       const tail = standIns[a.index], head = standIns[b.index];
       if (tail !== head && (!kind || !layout.hasEdge(tail.id, head.id))) {
+        if (a.facts.Weight && uses.set(a, (uses.get(a) ?? 0) + 1).get(a) > MAX_USES) continue;
         layout.setEdge(tail.id, head.id, { tail, head, kind });
       }
     }

@@ -25,7 +25,7 @@ OF_GRAPHS = {
     "Was": "The same, before your change.",
     "Inputs": "The tensors that it reads, with their sizes.",
     "Holds": 'The weights and tensors that it keeps. "Held elsewhere" means that they take no more memory.',
-    "Weight": "The name of a parameter.",
+    "Weight": "The name of a parameter. Arrows lead to its first four uses, and Goes to has the others.",
     "Gradient": "What its .grad held when the page was written.",
     "Fed by": "The autograd node that gives it its gradient, and what that saved to compute it.",
     "Source": "The file and line of your code.",
