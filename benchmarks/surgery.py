@@ -31,15 +31,21 @@ TIMM = (
     "repvgg_a0 dla34 mobilenetv4_conv_small_035"
 )
 LANGUAGE_MODELS = "gpt2 llama mistral qwen2 qwen3 gemma2 phi gpt_neox opt bloom"
-# What a new process does with each folder. It imports this library only for those that have no config.
+# What a new process does with each folder. It imports this library only for those that no config describes.
 _RELOAD = """
 import sys, pathlib, torch
+def is_plain(folder):
+    return (folder / "config.json").exists() and "graphsurgeon" not in (folder / "config.json").read_text()
 def load(folder):
-    if (folder / "config.json").exists():
+    if is_plain(folder):
         import transformers
         assert "graphsurgeon" not in sys.modules
         return transformers.AutoModelForCausalLM.from_pretrained(folder)
     from benchmarks.surgery import build, gs
+    if (folder / "config.json").exists():
+        import transformers
+        config = transformers.AutoConfig.from_pretrained(folder)
+        return gs.load(transformers.AutoModelForCausalLM.from_config(config), folder)
     if (folder / "surgery.json").exists():
         return gs.load(build(folder.name), folder)
     model = build(folder.name)
@@ -47,7 +53,7 @@ def load(folder):
     torch_pruning.DependencyGraph().build_dependency(model.eval(), example_inputs=x).load_pruning_history(history)
     model.load_state_dict(torch.load(folder / "state.pt"))
     return model
-for folder in sorted(pathlib.Path(sys.argv[1]).glob("*/*"), key=lambda each: not (each / "config.json").exists()):
+for folder in sorted(pathlib.Path(sys.argv[1]).glob("*/*"), key=lambda each: not is_plain(each)):
     try:
         x, expected, history = torch.load(folder / "check.pt")
         found = load(folder).eval()(x)
@@ -212,23 +218,23 @@ def _quarter_by_peer(model: nn.Module, x: Tensor, folder: Path) -> Any:
     """It rebuilds a vision model from its history. A language model gets the config that its user would write."""
     import torch_pruning
 
-    named = {model.get_submodule(path) for path in _inner_layers(model)}
-    others = [m for m in model.modules() if isinstance(m, (nn.Linear, nn.Conv2d)) and m not in named]
-    options = {"pruning_ratio": 0.25, "ignored_layers": others}
-    if hasattr(model, "config"):
-        options |= {"pruning_ratio": 0.0, "pruning_ratio_dict": dict.fromkeys(named, 0.25), "ignored_layers": []}
-        options |= {"output_transform": lambda output: output.logits}
-    elif not any(isinstance(module, nn.Linear) for module in model.modules()):
-        options["ignored_layers"] = [model.get_submodule(_inner_layers(model)[-1])]
-    pruner = torch_pruning.pruner.BasePruner(model, x, torch_pruning.importance.GroupMagnitudeImportance(), **options)
-    pruner.step()
-    if hasattr(model, "config"):
-        for field in {"intermediate_size", "ffn_dim", "n_inner"} & vars(model.config).keys():
-            setattr(model.config, field, 3 * model.config.hidden_size)
-        model.save_pretrained(folder)
-    else:
+    layers = [model.get_submodule(path) for path in _inner_layers(model)]
+    importance = torch_pruning.importance.GroupMagnitudeImportance()
+    if not hasattr(model, "config"):
+        heads = [module for module in model.modules() if isinstance(module, nn.Linear)] or layers[-1:]
+        pruner = torch_pruning.pruner.BasePruner(model, x, importance, pruning_ratio=0.25, ignored_layers=heads)
+        pruner.step()
         torch.save(model.state_dict(), folder / "state.pt")
-    return [(name, is_output, list(map(int, gone))) for name, is_output, gone in pruner.pruning_history()]
+        return [(name, is_output, list(map(int, gone))) for name, is_output, gone in pruner.pruning_history()]
+    graph, width = torch_pruning.DependencyGraph(), 4 * model.config.hidden_size
+    graph.build_dependency(model, x, forward_fn=lambda model, x: model(x, use_cache=False).logits)
+    for layer in (layer for layer in layers if len(layer.weight) == width):  # One that is tied has shrunk by its turn.
+        group = graph.get_pruning_group(layer, torch_pruning.prune_linear_out_channels, list(range(width)))
+        group.prune(importance(group).argsort()[: width // 4].tolist())
+    for field in {"intermediate_size", "ffn_dim", "n_inner"} & vars(model.config).keys():
+        setattr(model.config, field, width * 3 // 4)
+    model.save_pretrained(folder)
+    return None
 
 
 def _count_weights(model: nn.Module) -> int:
