@@ -110,6 +110,8 @@ class _JointRecorder:
             tracked = [results[i] for i in joint.differentiable]
             self._note_histories(tracked)
             joint.pattern = self._intact(tracked) if pattern is None else pattern
+            if max(joint.pattern, default=-1) >= len(tracked):
+                raise Declined("its results would not have eager's histories")
             cotangents, gradients = self._backward([tracked[i] for i in joint.pattern])
         except GraphSurgeonError:
             raise

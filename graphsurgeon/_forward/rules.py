@@ -13,11 +13,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from graphsurgeon._forward.history import History
+from graphsurgeon._forward.history import History, StaysReverse
 from graphsurgeon._forward.opened import can_open
 from graphsurgeon._forward.operators import Basis, Key
 from graphsurgeon._forward.products import Scaled, Term, scaled_total, total
-from graphsurgeon._forward.slopes import Slopes, is_elementwise, may_be_infinite
+from graphsurgeon._forward.slopes import Slopes, exponential_in, is_elementwise, may_be_infinite
 from graphsurgeon._kernels.graph import Step, Value, values_in
 
 
@@ -204,6 +204,14 @@ def _elementwise(carried: Carried, key: Key, step: Step) -> Sequence[Tensor | No
             if (slope := slopes[by]) is not None and (power := _power(carried, key, by, step.out)) is not None:
                 factor = slope.factor * power.factor / math.prod(map(math.factorial, Counter(by).values()))
                 steep = slope.tensor
+                if (
+                    len(set(by)) < order
+                    and steep is not None
+                    and (name := next(filter(None, map(exponential_in, by)), None))
+                ):
+                    raise StaysReverse(
+                        f"`{step.name}` takes a result of `{name}`, whose slope may overflow when squared"
+                    )
                 if may_be_infinite(step):  # Reverse mode never multiplies it by a change that a mask has cut off.
                     steep = torch.where(power.tensor == 0, steep.nan_to_num(0, 0, 0), steep)
                 terms.append((factor, power.tensor, steep))

@@ -27,6 +27,8 @@ _REGULAR = frozenset(
     """sin cos sinh cosh erf erfc atan asinh expm1 exp2 log log2 log10 log1p reciprocal rsqrt div sinc lerp addcmul
     addcdiv logaddexp""".split()
 ).union(_QUADRATIC, _PIECEWISE_LINEAR, _UNTAGGED)
+_EXPONENTIAL = frozenset("exp exp2 expm1 sinh cosh".split())
+_BOUNDED = frozenset("tanh sigmoid sin cos erf erfc atan".split())
 
 
 def is_elementwise(step: Step) -> bool:
@@ -42,6 +44,21 @@ def may_be_infinite(step: Step) -> bool:
     """As the slope of a root is at zero."""
     is_whole_power = step.name == "pow" and type(power := step["exponent"]) in (int, float) and power % 1 == 0
     return not (is_whole_power or step.name in _REGULAR)
+
+
+def exponential_in(value: Value) -> str | None:
+    """The user's own op by which it may grow so fast that the square of its slope overflows."""
+    stack, seen = [value], {value}
+    while stack:
+        if (step := stack.pop().step) is None or step.name in _BOUNDED or step.flops:
+            continue
+        if (
+            step.name in _EXPONENTIAL and getattr(step.origin, "name", "").rstrip("_") in _EXPONENTIAL
+        ):
+            return step.name
+        stack += [each for each in step.inputs if each not in seen]
+        seen.update(step.inputs)
+    return None
 
 
 class Slopes:

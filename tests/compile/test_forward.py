@@ -384,3 +384,23 @@ def test_the_report_and_the_picture_say_what_changed_mode():
     assert "MFLOP, not" in step.gs_report.changed[1]
     source = gs.draw(step).source
     assert all(text in source for text in (f"inner gradient at {where}", f"forward mode at {where}", "changed mode"))
+
+
+EDGES = {
+    "a soliton": (nn.Tanh, lambda a: 1 / torch.cosh(25 * a) ** 2),
+    "a front": (nn.Tanh, lambda a: 1 / (1 + torch.exp(50 * a))),
+    "no curvature": (nn.ReLU, lambda a: 1),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_slopes_that_overflow_or_vanish(name):
+    activation, envelope = EDGES[name]
+    net = nn.Sequential(nn.Linear(2, 12), activation(), nn.Linear(12, 12), activation(), nn.Linear(12, 1))
+    x = torch.rand(40, 2, requires_grad=True)
+
+    def loss(x):
+        first = slope(net(x) * envelope(x[:, :1]), x)
+        return (slope(first[:, 0], x)[:, 0] + slope(first[:, 1], x)[:, 1] - 1).square().mean()
+
+    assert_same_step(gs.compile(loss), loss, (x,), list(net.parameters()), 1e-3)
