@@ -50,11 +50,9 @@ def exponential_in(value: Value) -> str | None:
     """The user's own op by which it may grow so fast that the square of its slope overflows."""
     stack, seen = [value], {value}
     while stack:
-        if (step := stack.pop().step) is None or step.name in _BOUNDED or step.flops:
+        if (step := stack.pop().step) is None or step.name in _BOUNDED or (step.facts and step.facts.costly):
             continue
-        if (
-            step.name in _EXPONENTIAL and getattr(step.origin, "name", "").rstrip("_") in _EXPONENTIAL
-        ):
+        if step.name in _EXPONENTIAL and getattr(step.origin, "name", "").rstrip("_") in _EXPONENTIAL:
             return step.name
         stack += [each for each in step.inputs if each not in seen]
         seen.update(step.inputs)
