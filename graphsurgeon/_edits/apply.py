@@ -15,15 +15,7 @@ from graphsurgeon._edits.closures import Homes, hold, homes_in
 from graphsurgeon._edits.edits import Edit
 from graphsurgeon._edits.layers import Followed, Removed, as_module, first_input, identity_for
 from graphsurgeon._edits.notes import note
-from graphsurgeon._edits.owners import (
-    EditedForward,  # noqa: F401  Older pickles name it here.
-    Entries,
-    Watched,
-    _Tally,
-    at_risk,
-    own,
-    watch,
-)
+from graphsurgeon._edits.owners import Entries, Tally, Watched, at_risk, own, watch
 from graphsurgeon._edits.places import Places
 from graphsurgeon._edits.prepare import checked_rules, prepared
 from graphsurgeon._edits.rules import Rule, vocabulary_of
@@ -73,10 +65,10 @@ def _make(model: nn.Module, edits: tuple[Edit, ...], words: Vocabulary) -> None:
         ((rules, _),) = prepared(
             [replace(edit, new=lambda m, e=edit: e.new(places.now(m))) if is_wrap else edit], words
         )
-        tally = _Tally()
+        tally = Tally()
         for rule in rules:
             if rule.role == "output" and rule.call is None and not rule.leaf and rule.owner is not model:
-                new = _swapped(rule, places.now(rule.owner), homes)
+                new = _swapped(rule, places, homes)
                 _check_called(rule, rule.owner, places, new)
                 places.swap(rule.owner, new, is_wrap, keeps=[] if type(new) in (nn.Identity, Removed) else None)
                 continue
@@ -97,10 +89,12 @@ def require_model(caller: str, model: object) -> None:
         raise GraphSurgeonError(f"{caller} changes an ordinary nn.Module in place, and got a {what}. Pass the model.")
 
 
-def _swapped(rule: Rule, old: nn.Module, homes: Homes) -> nn.Module:
+def _swapped(rule: Rule, places: Places, homes: Homes) -> nn.Module:
+    old = places.now(rule.owner)
     if rule.action is first_input:
         return identity_for(old)
-    new = as_module(rule.action, homes) if rule.replaces else Followed(old, as_module(rule.action, homes))
+    action = as_module(rule.action, homes, [parent for parent, _ in places.holders[rule.owner]])
+    new = action if rule.replaces else Followed(old, action)
     if new is not rule.action:
         new.training = old.training
     return new
@@ -159,6 +153,7 @@ def _owners(rule: Rule, model: nn.Module, names: ModuleNames, places: Places) ->
 
 def _install(owner: nn.Module, entries: Entries, places: Places, homes: Homes) -> None:
     holder = Removed().train(owner.training)  # A `forward` that calls all of its children may call this too.
+    host = next((module for module in owner.modules() if not isinstance(module, _CONTAINERS)), owner)
     for number, (rule, _) in enumerate(entries):
         if rule.role == "op":  # A label has the owner's path, which depends on where the edit was made from.
             name, call = rule.owner.name, rule.owner.call
@@ -167,8 +162,7 @@ def _install(owner: nn.Module, entries: Entries, places: Places, homes: Homes) -
         else:
             note(owner, "ops", {rule.role if rule.call is None else f"{rule.role}#{rule.call}": None})
         rule.owner = places.now(rule.owner) if rule.role in ("input", "output") else rule.owner
-        rule.action = hold(holder, str(number), rule.action, homes)
+        rule.action = hold(holder, str(number), rule.action, homes, [host])
     if any(_torch.tables(holder)):
-        host = next((module for module in owner.modules() if not isinstance(module, _CONTAINERS)), owner)
         host.add_module(next(n for i in range(99) if not hasattr(host, n := EDITS + "_" * i)), holder)
     own(owner, entries)

@@ -1,7 +1,7 @@
 """The weights that a user's function closes over. A module holds them, and the function follows what that holds."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -23,11 +23,18 @@ def homes_in(modules: Iterable[nn.Module]) -> Homes:
     return {id(t): (m, name) for m in modules for table in _torch.tables(m)[:2] for name, t in table.items()}
 
 
-def hold(holder: nn.Module, label: str, action: Callable[..., Tree], homes: Homes) -> Callable[..., Tree]:
-    """Register the modules and parameters that `action` is or closes over, and give what to call for it."""
+def hold(
+    holder: nn.Module, label: str, action: Callable[..., Tree], homes: Homes, parents: Collection[nn.Module] = ()
+) -> Callable[..., Tree]:
+    """Register the modules and parameters that `action` is or closes over, and give what to call for it.
+
+    `holder` is to be a child of `parents`, so it must not hold a module that contains one of those.
+    """
     action, links = bare(action), []
     for name, value in reachable([(label, action)]):
         home = homes.get(id(value))
+        if isinstance(value, nn.Module) and any(each in parents for each in value.modules()):
+            continue
         if isinstance(value, (nn.Module, nn.Parameter)):
             key = (name if value is action else f"{label}.{name}").strip(".").replace(".", "_") or "new"
             while hasattr(holder, key):

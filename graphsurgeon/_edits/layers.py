@@ -1,7 +1,7 @@
 """The modules that `apply` puts into a model. Pickles of edited models name them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor, nn
@@ -60,10 +60,10 @@ class Followed(nn.Sequential):
 class FunctionLayer(nn.Module):
     """A function as a module, with the modules and parameters that it closes over as its own."""
 
-    def __init__(self, function: Callable[..., Tree], homes: Homes) -> None:
+    def __init__(self, function: Callable[..., Tree], homes: Homes, parents: Collection[nn.Module]) -> None:
         super().__init__()
         self.function = bare(function)  # Set first, so that nothing that it closes over takes this name.
-        self.function = hold(self, "", function, homes)
+        self.function = hold(self, "", function, homes, parents)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tree:
         return self.function(*args, **kwargs)
@@ -72,5 +72,5 @@ class FunctionLayer(nn.Module):
         return {**super().__getstate__(), "function": portable(self.function)}
 
 
-def as_module(action: Callable[..., Tree], homes: Homes) -> nn.Module:
-    return action if isinstance(action, nn.Module) else FunctionLayer(action, homes)
+def as_module(action: Callable[..., Tree], homes: Homes, parents: Collection[nn.Module]) -> nn.Module:
+    return action if isinstance(action, nn.Module) else FunctionLayer(action, homes, parents)

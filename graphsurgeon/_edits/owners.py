@@ -22,13 +22,13 @@ Forward = Callable[..., Tree]
 _WATCHED = "_gs_watched"
 
 
-class _Tally:
+class Tally:
     """For one edit: how many of its owners have yet to run, until one of them has applied it."""
 
     waiting, has_applied = 0, False
 
 
-Entries = list[tuple[Rule, _Tally]]
+Entries = list[tuple[Rule, Tally]]
 
 
 def at_risk(parent: nn.Module, watched: Watched) -> dict[nn.Module, str]:

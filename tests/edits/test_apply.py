@@ -196,3 +196,14 @@ def test_a_parent_that_reads_a_followed_layers_weights_is_told_what_to_do(read):
 
     gs.apply(advised, gs.insert_after(gs.op("linear", within="layer"), torch.sin))
     assert_close(advised(x), expected)
+
+
+@pytest.mark.parametrize("site", ["2", gs.op("relu"), gs.input_of("2")], ids=str)
+def test_a_function_may_close_over_the_model_that_it_edits(site):
+    net, x = nn.Sequential(nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 3)), torch.randn(2, 3)
+    first, keys = net[0], list(net.state_dict())
+    expected = net(x) @ first.weight if site == "2" else net[2](net[:2](x) @ first.weight)
+    gs.apply(net, gs.insert_after(site, lambda value: value @ (net[0].weight + first.weight) / 2))
+    torch.testing.assert_close(copy.deepcopy(net.eval())(x), expected)
+    assert len(list(net.parameters())) == len(keys)
+    net.load_state_dict(net.state_dict())
