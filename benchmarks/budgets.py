@@ -18,7 +18,7 @@ import graphsurgeon as gs
 from benchmarks.losses import Workload, mlp, slope
 from benchmarks.timing import Row, Settings, Work, first_line
 from graphsurgeon._base.clock import Clock
-from graphsurgeon._report.benchmark import _peak_bytes
+from graphsurgeon._show.measure.benchmark import _peak_bytes
 
 Built = tuple[nn.Module, Callable[..., torch.Tensor], tuple[Any, ...], Callable[[Any], list[nn.Module]]]
 

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 import graphsurgeon as gs
 from benchmarks.models import gpt2
 from benchmarks.timing import Row, Settings, assert_agree, once, ratio
-from graphsurgeon._autograd.live_graph import newly_held_bytes
+from graphsurgeon._graphs.autograd.live_graph import newly_held_bytes
 
 _SLOW_TOKENS = 8192  # On a CPU, eager takes so long on more that each side is timed once.
 _WORDS = """river stone cloud garden window paper silver forest candle bridge winter market yellow mountain letter

@@ -21,11 +21,11 @@ from benchmarks.losses import mlp
 from benchmarks.models import gpt2
 from benchmarks.timing import Row, Settings, Work, assert_agree
 from graphsurgeon._base.seals import Seal
-from graphsurgeon._memory import stash
-from graphsurgeon._memory.writes import WriteGuard
-from graphsurgeon._replay import settings as module_settings
-from graphsurgeon._replay.held import Held
-from graphsurgeon._run.outcome import Outcome
+from graphsurgeon._runs.replay import settings as module_settings
+from graphsurgeon._runs.replay.held import Held
+from graphsurgeon._runs.run.outcome import Outcome
+from graphsurgeon._train.memory import stash
+from graphsurgeon._train.memory.overwrites import WriteGuard
 
 _NOTHING = range(1)
 _SETTINGS = [(module_settings.Settings, "problem", lambda self: None)]

@@ -1,39 +1,40 @@
-"""Record a PyTorch call as a graph, and then do only the work that a change makes necessary."""
+"""Speed up, edit, debug and draw PyTorch models. Your Python runs as it is, and only the tensor work changes."""
 
-from graphsurgeon import _stored  # noqa: F401
-from graphsurgeon._autograd.check_writes import check_writes
-from graphsurgeon._autograd.live_graph import autograd_graph
-from graphsurgeon._autograd.rewirable import rewirable
-from graphsurgeon._autograd.shims import graft, with_backward
-from graphsurgeon._autograd.state import update_buffer
-from graphsurgeon._capture.boundaries import mark
-from graphsurgeon._compile.compile import compile
-from graphsurgeon._debug.compare import compare
-from graphsurgeon._debug.no_grad import why_no_grad
-from graphsurgeon._debug.nonfinite import find_nonfinite
-from graphsurgeon._dependence.assertions import assert_batch_independent, assert_causal
-from graphsurgeon._dependence.queries import dependencies, influence
-from graphsurgeon._edits.apply import apply
-from graphsurgeon._edits.edits import extract, insert_after, remove, replace, wrap
-from graphsurgeon._edits.fold import fold_batch_norm
-from graphsurgeon._edits.prune import prune, rank
-from graphsurgeon._edits.rebuild import load, save
-from graphsurgeon._errors import FallbackWarning, GraphSurgeonError
-from graphsurgeon._gradients.concepts import tcav
-from graphsurgeon._gradients.layers import grad, maximize_activation
-from graphsurgeon._gradients.per_sample import per_sample_grads
-from graphsurgeon._memory.checkpoint import checkpoint
-from graphsurgeon._report.benchmark import benchmark
-from graphsurgeon._report.draw import draw
-from graphsurgeon._report.profile import profile
-from graphsurgeon._rewrite.optimize import optimize
-from graphsurgeon._rewrite.partial import partial
-from graphsurgeon._rewrite.rewrite import rewrite
-from graphsurgeon._rewrite.split import split
-from graphsurgeon._run.run import Run, trace
-from graphsurgeon._share.share import share
-from graphsurgeon._sparse.derivatives import hessian, jacobian
-from graphsurgeon._tape.grammar import input_of, op
+from graphsurgeon import types
+from graphsurgeon._ask.debug.compare import compare
+from graphsurgeon._ask.debug.no_grad import why_no_grad
+from graphsurgeon._ask.debug.nonfinite import find_nonfinite
+from graphsurgeon._ask.dependence.assertions import assert_batch_independent, assert_causal
+from graphsurgeon._ask.dependence.queries import dependencies, influence
+from graphsurgeon._ask.gradients.concepts import tcav
+from graphsurgeon._ask.gradients.layer_grads import grad, maximize_activation
+from graphsurgeon._ask.gradients.per_sample import per_sample_grads
+from graphsurgeon._ask.sparse.derivatives import hessian, jacobian
+from graphsurgeon._base.errors import FallbackWarning, GraphSurgeonError
+from graphsurgeon._edit.edits.edits import extract, insert_after, remove, replace, wrap
+from graphsurgeon._edit.pruning.prune import prune, rank
+from graphsurgeon._edit.shims.check_writes import check_writes
+from graphsurgeon._edit.shims.rewirable import rewirable
+from graphsurgeon._edit.shims.shims import graft, with_backward
+from graphsurgeon._edit.shims.update_buffer import update_buffer
+from graphsurgeon._edit.surgery.apply import apply
+from graphsurgeon._edit.surgery.fold import fold_batch_norm
+from graphsurgeon._edit.surgery.rebuild import load, save
+from graphsurgeon._graphs.autograd.live_graph import autograd_graph
+from graphsurgeon._graphs.tape.grammar import input_of, op
+from graphsurgeon._runs.capture.boundaries import mark
+from graphsurgeon._runs.run.run import Run, trace
+from graphsurgeon._show.draw import draw
+from graphsurgeon._show.measure.benchmark import benchmark
+from graphsurgeon._show.measure.profile import profile
+from graphsurgeon._train.compile.compile import compile
+from graphsurgeon._train.memory.checkpoint import checkpoint
+from graphsurgeon._train.rewrite.optimize import optimize
+from graphsurgeon._train.rewrite.partial import partial
+from graphsurgeon._train.rewrite.rewrite import rewrite
+from graphsurgeon._train.rewrite.split import split
+from graphsurgeon._train.share.share import share
+from graphsurgeon.stored import earlier as _earlier  # noqa: F401
 
 __all__ = [
     "FallbackWarning",
@@ -79,8 +80,12 @@ __all__ = [
     "split",
     "tcav",
     "trace",
+    "types",
     "update_buffer",
     "why_no_grad",
     "with_backward",
     "wrap",
 ]
+
+for _name in set(__all__) - {"types"}:  # So pickles and `help` name no private path.
+    globals()[_name].__module__ = __name__

@@ -1,5 +1,5 @@
 """`python -m graphsurgeon`."""
 
-from graphsurgeon._cli import main
+from graphsurgeon._show.command.cli import main
 
 raise SystemExit(main())

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import graphsurgeon as gs
-from graphsurgeon._cli import main
+from graphsurgeon._show.command.cli import main
 
 MODELS = """
 from torch import nn

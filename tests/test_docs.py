@@ -1,10 +1,8 @@
 """The code in the README and the manual runs, and prints what the page shows."""
 
 import doctest
-import importlib
 import inspect
 import os
-import pkgutil
 import re
 import socket
 import subprocess
@@ -60,11 +58,23 @@ def test_a_page(page, tmp_path, monkeypatch, capsys):
             assert _cited_lines(ROOT / "docs" / drawn.name) == _cited_lines(drawn), f"Draw docs/{drawn.name} again."
 
 
-def test_docstring_examples():
-    names = [info.name for info in pkgutil.walk_packages(gs.__path__, "graphsurgeon.") if "__main__" not in info.name]
-    results = [doctest.testmod(importlib.import_module(name), extraglobs={"gs": gs, "torch": torch}) for name in names]
-    assert sum(result.attempted for result in results) > 0
-    assert sum(result.failed for result in results) == 0
+PUBLIC = {f"gs.{name}": getattr(gs, name) for name in gs.__all__}
+PUBLIC |= {f"run.{name}": getattr(gs.Run, name) for name in ("rerun", "sweep", "sites", "values")}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_has_an_example_that_runs(name):
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {"gs": gs, "torch": torch}, name, None, 0)
+    result = doctest.DocTestRunner().run(example)
+    assert result.attempted > 0
+    assert result.failed == 0
+
+
+def test_the_types_of_results_can_be_imported():
+    returned = " ".join(str(getattr(value, "__annotations__", {}).get("return")) for value in PUBLIC.values())
+    ours = set(re.findall(r"graphsurgeon[\w.]*\.(\w+)", returned))
+    assert len(ours) > 12
+    assert ours <= set(gs.types.__all__)
 
 
 def _plain_signature(function):
@@ -75,11 +85,8 @@ def _plain_signature(function):
 
 def test_the_reference_has_every_name_with_its_signature():
     text = (ROOT / "docs/api.md").read_text()
-    public = {f"gs.{name}": getattr(gs, name) for name in gs.__all__} | {
-        "run.rerun": gs.Run.rerun,
-        "run.sweep": gs.Run.sweep,
-    }
-    spelled = [name + ("" if isinstance(value, type) else _plain_signature(value)) for name, value in public.items()]
+    spelled = [name + (_plain_signature(value) if inspect.isfunction(value) else "") for name, value in PUBLIC.items()]
+    spelled += gs.types.__all__
     assert [each for each in spelled if f"`{each}`" not in text] == []
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from graphsurgeon import _torch
-from graphsurgeon._autograd.history import HistoryCheck, twin
-from graphsurgeon._kernels.audit import Audit
-from graphsurgeon._kernels.facts import FACTS
-from graphsurgeon._torch import memory
+from graphsurgeon._base import _torch
+from graphsurgeon._base._torch import memory
+from graphsurgeon._graphs.autograd.history import HistoryCheck, twin
+from graphsurgeon._graphs.kernels.audit import Audit
+from graphsurgeon._graphs.kernels.facts import FACTS
 from tests.oracle import kernels_run_by
 
 aten = torch.ops.aten

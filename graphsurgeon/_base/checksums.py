@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
-from graphsurgeon import _torch
-from graphsurgeon._torch.memory import SET, address_of
+from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.memory import SET, address_of
 
 Checksum = int | Tensor
 _ROW, _ROWS = 2**12, 2**10  # A device sums this many rows of words at a time, which bounds its scratch memory.

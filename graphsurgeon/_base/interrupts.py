@@ -12,7 +12,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from graphsurgeon import _torch
+from graphsurgeon._base import _torch
 from graphsurgeon._base.patching import held_patches, hold_patches
 from graphsurgeon._base.tracing import local
 

@@ -7,8 +7,8 @@ import weakref
 
 from torch import Tensor, UntypedStorage, nn
 
-from graphsurgeon import _torch
-from graphsurgeon._torch.memory import address_of
+from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.memory import address_of
 
 _is_mapped: "weakref.WeakKeyDictionary[UntypedStorage, bool]" = weakref.WeakKeyDictionary()
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend
 
-from graphsurgeon import _torch
+from graphsurgeon._base import _torch
 
 _accelerator = torch.accelerator.current_accelerator()
 _DEVICES = ("cpu",) if _accelerator is None else ("cpu", _accelerator.type)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphsurgeon import _torch
+from graphsurgeon._base import _torch
 
 
 class DeviceGenerator(NamedTuple):

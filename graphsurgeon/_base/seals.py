@@ -17,12 +17,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from graphsurgeon import _torch
-from graphsurgeon._base import tree
+from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch import memory
 from graphsurgeon._base.checksums import Checksum, checksum, differing
 from graphsurgeon._base.mappings import Mappings
 from graphsurgeon._base.patching import MonkeyPatches
-from graphsurgeon._torch import memory
 
 WRITTEN, STEPPED, MOVED = "written", "stepped by an optimizer", "given other data"
 # A strided tensor, the bytes to seal in its storage, and how many tensors there are known to share its count of writes.

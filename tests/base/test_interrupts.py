@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from graphsurgeon._base.patching import held_patches, hold_patches
-from graphsurgeon._capture.patches import seeing_module_calls
-from graphsurgeon._rewrite.runtime.follower import is_watched
+from graphsurgeon._runs.capture.patches import seeing_module_calls
+from graphsurgeon._train.rewrite.runtime.follower import is_watched
 from tests.features import FEATURES
 from tests.oracle import assert_close
 

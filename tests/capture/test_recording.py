@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import graphsurgeon as gs
-from graphsurgeon._capture.contexts import function_starts
+from graphsurgeon._runs.capture.contexts import function_starts
 from tests import zoo
 from tests.oracle import assert_close, assert_same_at_every_order
 from tests.zoo import Reverse, StraightThrough, mlp, rand
@@ -245,7 +245,7 @@ def test_dropped_runs_free_their_values_without_the_cycle_collector():
 
 
 def test_an_op_that_was_seen_before_runs_unwatched(monkeypatch):
-    from graphsurgeon._kernels.audit import Audit
+    from graphsurgeon._graphs.kernels.audit import Audit
 
     layer, x, seen, watch = torch.nn.Linear(3, 7), torch.randn(2, 3), [], Audit.__torch_dispatch__
     gs.trace(layer, x)

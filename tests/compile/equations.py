@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from graphsurgeon._compile import modes
-from graphsurgeon._forward import plan
+from graphsurgeon._train.compile import direction
+from graphsurgeon._train.forward import forward_plan
 from tests.compile.twins import always_compiled, assert_same_step
 
 
@@ -35,11 +35,11 @@ def is_carried(step):
 @contextlib.contextmanager
 def whatever_it_costs():
     """Tiny networks have nothing to gain."""
-    smallest = plan.smallest_basis
+    smallest = forward_plan.smallest_basis
     with (
-        mock.patch.object(modes, "_CLEAR_WIN", math.inf),
-        mock.patch.object(modes, "_Forward", unlimited(modes._Forward)),
-        mock.patch.object(plan, "smallest_basis", lambda wanted, limit: smallest(wanted, 1000)),
+        mock.patch.object(direction, "_CLEAR_WIN", math.inf),
+        mock.patch.object(direction, "_Forward", unlimited(direction._Forward)),
+        mock.patch.object(forward_plan, "smallest_basis", lambda wanted, limit: smallest(wanted, 1000)),
     ):
         yield
 

@@ -6,8 +6,8 @@ from torch import nn
 
 import graphsurgeon as gs
 from graphsurgeon._base import seals
-from graphsurgeon._compile import cuda_graphs
-from graphsurgeon._torch.memory import address_of
+from graphsurgeon._base._torch.memory import address_of
+from graphsurgeon._train.compile import cuda_graphs
 from tests.compile.training import Eikonal, TwoHeads, trained, twins
 from tests.compile.twins import assert_same_step
 from tests.oracle import assert_close

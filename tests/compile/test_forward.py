@@ -9,7 +9,7 @@ from torch import nn
 
 import graphsurgeon as gs
 from benchmarks import derivatives, equations
-from graphsurgeon import _torch
+from graphsurgeon._base import _torch
 from tests.compile.equations import ACTIVATIONS, compared, is_carried, mlp, points, slope, whatever_it_costs
 from tests.compile.twins import always_compiled, assert_same_step, flat_backward, flops_of
 from tests.oracle import assert_same_at_every_order, kernels_run_by

@@ -131,7 +131,7 @@ ODD = {
 @pytest.mark.parametrize("transform", [jacrev, jacfwd, lambda f: jacrev(f, chunk_size=1)])
 @pytest.mark.parametrize("name", ODD)
 def test_what_cannot_wait_gives_eagers_results(name, transform, monkeypatch):
-    monkeypatch.setattr("graphsurgeon._follow.jacobians._left_alone", set())
+    monkeypatch.setattr("graphsurgeon._train.follow.jacobians._left_alone", set())
     net, x = mlp(3, 4, 4, 2), points(6, 3)
     fn, leaves = vmap(transform(lambda x: net[2:](ODD[name](net[:2](x))))), [*net.parameters(), x]
     step = always_compiled(fn)

@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import graphsurgeon as gs
-from graphsurgeon._compile.runners import Runner
+from graphsurgeon._train.compile.runners import Runner
 from tests import programs
 from tests.compile.twins import always_compiled, assert_same_gradients, first_order, flat_backward
 from tests.on_zoo import assert_twins_agree, flip_mode, new_attribute, other_input

@@ -9,8 +9,8 @@ from torch import nn
 import graphsurgeon as gs
 from benchmarks import losses
 from benchmarks.losses import mlp, slope
-from graphsurgeon import _torch
-from graphsurgeon._forward import plan
+from graphsurgeon._base import _torch
+from graphsurgeon._train.forward import forward_plan
 from tests.compile.twins import assert_same_step, flat_backward, flops_of
 from tests.oracle import assert_close, costly_kernels_run_by, kernels_run_by
 
@@ -198,7 +198,7 @@ def test_with_nothing_to_gain_the_original_runs():
 
 
 def test_the_report_names_the_lines(monkeypatch):
-    monkeypatch.setattr(plan, "smallest_basis", lambda *_: None)  # It would choose forward mode.
+    monkeypatch.setattr(forward_plan, "smallest_basis", lambda *_: None)  # It would choose forward mode.
     work = losses.burgers(4)
     step = gs.compile(work.loss)
     step(*work.inputs).backward()

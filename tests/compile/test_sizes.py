@@ -11,8 +11,8 @@ from torch import nn
 import graphsurgeon as gs
 from benchmarks.losses import slope
 from benchmarks.sizes import SchNet, molecules
-from graphsurgeon._compile import fuse
-from graphsurgeon._kernels.facts import FACTS
+from graphsurgeon._graphs.kernels.facts import FACTS
+from graphsurgeon._train.compile import fuse
 from tests.compile.twins import always_compiled, assert_same_gradients, assert_same_step, first_order, flops_of
 from tests.oracle import assert_close
 from tests.searches import share_of

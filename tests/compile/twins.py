@@ -6,9 +6,9 @@ from unittest import mock
 import torch
 
 import graphsurgeon as gs
-from graphsurgeon._compile.node import StepCall
-from graphsurgeon._kernels.audit import Audit
-from graphsurgeon._kernels.cost import count_flops
+from graphsurgeon._graphs.kernels.audit import Audit
+from graphsurgeon._graphs.kernels.cost import count_flops
+from graphsurgeon._train.compile.node import StepCall
 from tests.oracle import assert_close, loss_of, tensors_in
 
 

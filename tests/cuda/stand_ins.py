@@ -5,7 +5,7 @@ import contextlib
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
-from graphsurgeon import _torch
+from graphsurgeon._base import _torch
 
 aten = torch.ops.aten
 

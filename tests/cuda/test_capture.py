@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional as F
 
 import graphsurgeon as gs
-from graphsurgeon._compile import cuda_graphs, cuda_pool
-from graphsurgeon._compile.cuda_pool import CudaPool
+from graphsurgeon._train.compile import cuda_graphs, cuda_pool
+from graphsurgeon._train.compile.cuda_pool import CudaPool
 from tests.compile.twins import assert_same_step
 from tests.cuda.fake_runtime import Runtime, declared_names
 from tests.cuda.stand_ins import cuda_kernels

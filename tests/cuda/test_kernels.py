@@ -7,13 +7,13 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import graphsurgeon as gs
-from graphsurgeon import _torch
-from graphsurgeon._base.compare import rounding_of
-from graphsurgeon._elements.analysis import Analysis, rule_for
-from graphsurgeon._elements.rules.table import dense
-from graphsurgeon._kernels.cost import Cost, count_flops
-from graphsurgeon._kernels.facts import FACTS, decomposes
-from graphsurgeon._kernels.lowering import Lowering
+from graphsurgeon._base import _torch
+from graphsurgeon._base.equality import rounding_of
+from graphsurgeon._graphs.elements.analysis import Analysis, rule_for
+from graphsurgeon._graphs.elements.rules.table import dense
+from graphsurgeon._graphs.kernels.cost import Cost, count_flops
+from graphsurgeon._graphs.kernels.facts import FACTS, decomposes
+from graphsurgeon._graphs.kernels.lowering import Lowering
 from tests.compile.twins import assert_same_step, flops_of
 from tests.cuda.stand_ins import FlatRNN, cuda_kernels
 from tests.elements.perturbation import check

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import graphsurgeon as gs
-from graphsurgeon._memory import rehearsal, survey, weighing
+from graphsurgeon._train.memory import backward_log, survey, weighing
 from tests.oracle import assert_close
 
 aten = torch.ops.aten
@@ -20,7 +20,7 @@ def _raising(device):
 
 @pytest.fixture(autouse=True)
 def accelerator(monkeypatch):
-    for module in (rehearsal, survey, weighing):
+    for module in (backward_log, survey, weighing):
         monkeypatch.setattr(module, "is_host", lambda device: False)
     monkeypatch.setattr(torch.accelerator, "memory_stats", _raising)
 
@@ -80,7 +80,7 @@ def test_it_runs_in_the_callers_thread_but_not_under_its_modes(spy):
 
 
 def test_what_a_first_call_sets_up_is_not_taken_for_a_workspace(monkeypatch):
-    allocated, plans, call = [1], set(), rehearsal._BackwardOnZeros._call
+    allocated, plans, call = [1], set(), backward_log._BackwardOnZeros._call
 
     def with_search(self, node, given, is_costly):
         if node.name() == "ConvolutionBackward0" and threading.get_ident() not in plans:
@@ -88,7 +88,7 @@ def test_what_a_first_call_sets_up_is_not_taken_for_a_workspace(monkeypatch):
             allocated.append(10**9)  # As `cudnn.benchmark` does.
         return call(self, node, given, is_costly)
 
-    monkeypatch.setattr(rehearsal._BackwardOnZeros, "_call", with_search)
+    monkeypatch.setattr(backward_log._BackwardOnZeros, "_call", with_search)
     monkeypatch.setattr(torch.accelerator, "memory_stats", lambda _: {"allocated_bytes.all.allocated": sum(allocated)})
     net = nn.Conv1d(2, 2, 1)
     assert _assert_trains(lambda x: net(x).sum(), torch.randn(1, 2, 4, requires_grad=True)).plain_bytes < 10**6

@@ -9,9 +9,9 @@ import torchgen
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._compile.fuse import _stays
-from graphsurgeon._kernels.facts import FACTS
-from graphsurgeon._kernels.lowering import Lowering
+from graphsurgeon._graphs.kernels.facts import FACTS
+from graphsurgeon._graphs.kernels.lowering import Lowering
+from graphsurgeon._train.compile.fuse import _stays
 from tests.compile.twins import always_compiled, assert_same_step, flat_backward
 from tests.cuda.stand_ins import FlatRNN, batch_norm, cuda_kernels
 from tests.oracle import assert_close, ran_a_graph

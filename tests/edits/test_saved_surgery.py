@@ -152,3 +152,14 @@ def test_sizes_that_no_config_can_state_load_only_by_their_record(family, channe
     with pytest.raises(ValueError, match=r"graphsurgeon edited `.*\.0\..*gs\.load"):
         type(model).from_pretrained(tmp_path, ignore_mismatched_sizes=True)
     assert_close(gs.load(language_model(family), tmp_path)(IDS).logits, model(IDS).logits, 0)
+
+
+@pytest.mark.parametrize("swap", [nn.Tanh(), nn.Sequential(nn.Softplus(), nn.Tanh())], ids=["leaf", "parts"])
+def test_a_weightless_layer_that_was_swapped_by_hand_is_missed(swap, tmp_path):
+    net, fresh = cnn(), cnn()
+    net[7] = swap
+    gs.save(net, tmp_path)
+    with pytest.raises(gs.GraphSurgeonError, match=r"does not fit `7`.*Make it before gs.load"):
+        gs.load(fresh, tmp_path)
+    fresh[7] = swap
+    assert_close(gs.load(fresh, tmp_path)(X), net(X))

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from graphsurgeon import _torch
-from graphsurgeon._gradients.pieces import call_node
+from graphsurgeon._ask.gradients.pieces import call_node
+from graphsurgeon._base import _torch
 
 aten = torch.ops.aten
 

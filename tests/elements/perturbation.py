@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import graphsurgeon as gs
-from graphsurgeon._replay.lowered import lower
+from graphsurgeon._runs.replay.lowered import lower
 from tests.oracle import tensors_in
 
 

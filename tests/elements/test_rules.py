@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._elements.rules.table import RULES
-from graphsurgeon._kernels.facts import FACTS
-from graphsurgeon._kernels.fused import OPENED
-from graphsurgeon._replay.lowered import lower
+from graphsurgeon._graphs.elements.rules.table import RULES
+from graphsurgeon._graphs.kernels.facts import FACTS
+from graphsurgeon._graphs.kernels.fused import OPENED
+from graphsurgeon._runs.replay.lowered import lower
 from tests.elements.cases import (
     BOUNDS,
     CASES,

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
-from graphsurgeon._gradients.pieces import AnyNode
+from graphsurgeon._ask.gradients.pieces import AnyNode
 
 
 @pytest.mark.parametrize("options", [{}, {"padding_idx": 2}, {"include_last_offset": True}])

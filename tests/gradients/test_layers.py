@@ -297,7 +297,7 @@ def test_a_pattern_gives_each_call_of_a_shared_module():
 
 @pytest.mark.parametrize(
     "ask",
-    [lambda model, x: gs.grad(model, x, wrt="0.weight"), lambda model, x: gs.rewrite(model, gs.extract("0.bias"))(x)],
+    [lambda model, x: gs.grad(model, x, of="0.weight"), lambda model, x: gs.rewrite(model, gs.extract("0.bias"))(x)],
 )
 def test_a_weight_is_refused_as_a_weight(ask):
     with pytest.raises(gs.GraphSurgeonError, match="is a weight or buffer, not a site here"):
@@ -316,3 +316,12 @@ def test_a_site_keeps_its_class_and_attributes(wrt):
     x.scale = 3
     slope = gs.grad(nn.Sequential(nn.Identity(), nn.Tanh()), x, wrt=wrt)
     torch.testing.assert_close(slope.as_subclass(torch.Tensor), 3 / x.as_subclass(torch.Tensor).cosh() ** 2)
+
+
+def test_wrt_takes_weights_and_arguments_as_tensors_names_and_patterns():
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(5, 3, requires_grad=True)
+    by_x, weight, first, last = torch.autograd.grad(model(x).sum(), [x, model[0].weight, model[0].bias, model[2].bias])
+    model.requires_grad_(False)
+    found = gs.grad(model, x, wrt=[x, "0.weight", model[0].weight, "*.bias", "input"])
+    torch.testing.assert_close(found, [by_x, weight, weight, {"0.bias": first, "2.bias": last}, by_x])
+    assert not any(p.requires_grad or p.grad is not None for p in model.parameters())

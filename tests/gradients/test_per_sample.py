@@ -244,7 +244,7 @@ def test_norms_do_not_build_the_matrix():
 @pytest.mark.parametrize("name", ["tied", "convolutions", "parametrized", "general", "GRUCell loop"])
 @pytest.mark.parametrize("budget", [70, 2**23])
 def test_gram_with_other_samples(name, budget, monkeypatch):
-    monkeypatch.setattr("graphsurgeon._gradients.gram.CHUNK_ELEMENTS", budget)
+    monkeypatch.setattr("graphsurgeon._ask.gradients.gram.CHUNK_ELEMENTS", budget)
     model, args = build(name)
     twin, others = copy.deepcopy(model), tuple(arg[:3] for arg in build(name)[1])
     found, expected = gs.per_sample_grads(model, args, chunk_size=3), by_loop(model, args) @ by_loop(model, others).T
@@ -254,7 +254,7 @@ def test_gram_with_other_samples(name, budget, monkeypatch):
 
 @pytest.mark.parametrize("length", [2, 40])
 def test_gram_of_a_tied_table_by_rows_and_by_bands(length, monkeypatch):
-    monkeypatch.setattr("graphsurgeon._gradients.gram.CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr("graphsurgeon._ask.gradients.gram.CHUNK_ELEMENTS", 1000)
     model, ids = build("tied")[0], torch.randint(40, (N, length))
     found, expected, grams = gs.per_sample_grads(model, ids), by_loop(model, (ids,)), []
     assert ("scatter_add_" in kernels_run_by(lambda: grams.append(found.gram()))) == (length == 40)

@@ -12,11 +12,11 @@ from torch.nn import functional
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
-from graphsurgeon._compile.watcher import StepWatcher
-from graphsurgeon._kernels.graph import Value, values_in
-from graphsurgeon._kernels.linearity import LINEAR, is_row_wise, linear_positions
-from graphsurgeon._kernels.lowering import Lowering
-from graphsurgeon._kernels.passes.simplify import fills_in, simplify
+from graphsurgeon._graphs.kernels.graph import Value, values_in
+from graphsurgeon._graphs.kernels.linearity import LINEAR, is_row_wise, linear_positions
+from graphsurgeon._graphs.kernels.lowering import Lowering
+from graphsurgeon._graphs.kernels.passes.simplify import fills_in, simplify
+from graphsurgeon._train.compile.watcher import StepWatcher
 
 # The ops whose forward or backward runs the table's kernels, beside those that have a kernel's name.
 SOURCES = """__getitem__ adaptive_avg_pool2d conv2d cross interpolate layer_norm group_norm batch_norm log_softmax

@@ -9,14 +9,14 @@ import torch
 from torch import fx
 
 import graphsurgeon as gs
-from graphsurgeon._kernels.passes.dead import drop_dead
-from graphsurgeon._kernels.passes.repeats import merge_repeats
-from graphsurgeon._kernels.passes.simplify import simplify
-from graphsurgeon._kernels.passes.views import trim_views
-from graphsurgeon._kernels.to_fx import to_fx
-from graphsurgeon._replay.lowered import lower
-from graphsurgeon._rewrite.flow import Flow
-from graphsurgeon._rewrite.passes import dead
+from graphsurgeon._graphs.kernels.passes.dead import drop_dead
+from graphsurgeon._graphs.kernels.passes.repeats import merge_repeats
+from graphsurgeon._graphs.kernels.passes.simplify import simplify
+from graphsurgeon._graphs.kernels.passes.transposes import trim_views
+from graphsurgeon._graphs.kernels.to_fx import to_fx
+from graphsurgeon._runs.replay.lowered import lower
+from graphsurgeon._train.rewrite.flow import Flow
+from graphsurgeon._train.rewrite.passes import unused
 from tests.oracle import assert_close
 
 
@@ -58,7 +58,7 @@ def test_both_graphs_print():
         "    return v2",
     ]
     flow = Flow(held.tape, held.values, held.results)
-    assert "exp(" in str(dead.drop_dead(flow)) and "cos(" not in str(dead.drop_dead(flow)) and "cos(" in str(flow)
+    assert "exp(" in str(unused.drop_dead(flow)) and "cos(" not in str(unused.drop_dead(flow)) and "cos(" in str(flow)
 
 
 def test_linearity_on_pytorchs_own_samples():

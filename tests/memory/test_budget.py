@@ -10,7 +10,7 @@ from torch import nn
 
 import graphsurgeon as gs
 from graphsurgeon._base.clock import Clock
-from graphsurgeon._report.benchmark import _peak_bytes
+from graphsurgeon._show.measure.benchmark import _peak_bytes
 from tests.oracle import assert_close, costly_kernels_run_by
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._memory.planner import DropPlanner
+from graphsurgeon._train.memory.planner import DropPlanner
 from tests import programs
 from tests.on_zoo import state_of
 from tests.oracle import assert_close, assert_same_at_every_order, kernels_run_by, loss_of

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import graphsurgeon as gs
-from graphsurgeon._report.benchmark import Clock, _peak_bytes
+from graphsurgeon._show.measure.benchmark import Clock, _peak_bytes
 
 WORDS, SHAPE = 2000, (3, 80)
 LOGITS = 4 * WORDS * SHAPE[0] * SHAPE[1]

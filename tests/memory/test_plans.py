@@ -9,10 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
 from graphsurgeon._base.clock import Clock
-from graphsurgeon._memory import budgets, rehearsal, timing
-from graphsurgeon._memory.simulator import Simulator
-from graphsurgeon._memory.survey import Survey
-from graphsurgeon._report.benchmark import _peak_bytes
+from graphsurgeon._show.measure.benchmark import _peak_bytes
+from graphsurgeon._train.memory import backward_log, budgets, timing
+from graphsurgeon._train.memory.simulator import Simulator
+from graphsurgeon._train.memory.survey import Survey
 from tests.memory.test_budget import peak, perceptron
 from tests.oracle import assert_close, kernels_run_by
 
@@ -124,7 +124,7 @@ def test_the_kernels_that_were_measured_to_be_quick_are_the_ones_repeated(slow, 
     def seconds(work, clock):
         return 1e-2 if kernels_run_by(work)[slow] else 1e-4
 
-    monkeypatch.setattr(rehearsal, "measured_seconds", timing.measured_seconds)
+    monkeypatch.setattr(backward_log, "measured_seconds", timing.measured_seconds)
     monkeypatch.setattr(timing, "_measured", {})
     monkeypatch.setattr(timing, "_seconds_of", seconds)
 

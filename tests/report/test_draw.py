@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._report.colours import measure
-from graphsurgeon._report.page import page_html
-from graphsurgeon._report.sketch import TIMES
+from graphsurgeon._show.page import page_html
+from graphsurgeon._show.pictures.colours import measure
+from graphsurgeon._show.pictures.sketch import TIMES
 from tests.zoo import CellLoop, build, every_case, mlp, rand
 
 

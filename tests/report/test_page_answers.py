@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._report.page import page_html
-from graphsurgeon._report.page.values import summary
-from graphsurgeon._report.page.views import views_of
-from graphsurgeon._report.page.words import OF_GRAPHS
+from graphsurgeon._show.page import page_html
+from graphsurgeon._show.page.tabs import views_of
+from graphsurgeon._show.page.values import summary
+from graphsurgeon._show.page.words import OF_GRAPHS
 from tests.compile.twins import always_compiled
 from tests.report.test_page import traced
 

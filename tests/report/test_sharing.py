@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._report import repeated_rows
-from graphsurgeon._share.report import ShareReport
+from graphsurgeon._show.measure import repeated_rows
+from graphsurgeon._train.share.share_report import ShareReport
 from tests.oracle import assert_close
 from tests.zoo import mlp, random_state
 

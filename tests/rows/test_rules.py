@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._rows import evaluator
-from graphsurgeon._rows.rows import ROW_RULES, elementwise
+from graphsurgeon._runs.rows import evaluator
+from graphsurgeon._runs.rows.row_rules import ROW_RULES, elementwise
 from tests import zoo
 from tests.elements.cases import CASES, inputs_for
 from tests.oracle import assert_close, tensors_in

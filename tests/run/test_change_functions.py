@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._report.page.values import summary
-from graphsurgeon._report.page.views import views_of
+from graphsurgeon._show.page.tabs import views_of
+from graphsurgeon._show.page.values import summary
 from tests.oracle import assert_close
 
 

@@ -154,3 +154,19 @@ def test_verify_sees_a_variable_that_has_changed():
 def test_an_argument_that_makes_no_sense_is_named(call, message):
     with pytest.raises(gs.GraphSurgeonError, match=message):
         call(nn.Sequential(nn.Linear(2, 1), nn.Flatten(0)), torch.ones(3, 2))
+
+
+@pytest.mark.parametrize("tolerance", [{"rtol": -1}, {"atol": "1e-3"}], ids=str)
+def test_every_function_refuses_the_same_tolerances(tolerance):
+    x = torch.ones(2, requires_grad=True)
+    run = gs.trace(torch.exp, x)
+    for call in (
+        lambda: run.rerun({}, **tolerance),
+        lambda: gs.compare(run, run, **tolerance),
+        lambda: gs.compile(torch.exp, **tolerance),
+        lambda: gs.optimize(torch.exp, **tolerance),
+        lambda: gs.benchmark(x.exp, x.exp, **tolerance),
+        lambda: gs.rewirable(x.exp(), wrt=x)[1](torch.exp, **tolerance),
+    ):
+        with pytest.raises(gs.GraphSurgeonError, match="needs a number that is not negative"):
+            call()

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._kernels.audit import Audit
-from graphsurgeon._kernels.cost import count_flops
-from graphsurgeon._memory.weighing import peak_of
+from graphsurgeon._graphs.kernels.audit import Audit
+from graphsurgeon._graphs.kernels.cost import count_flops
+from graphsurgeon._train.memory.weighing import peak_of
 from tests import programs, zoo
 from tests.oracle import assert_close, costly_kernels_run_by
 from tests.searches import share_of

@@ -14,7 +14,7 @@ from torch.optim.sgd import sgd
 
 import graphsurgeon as gs
 from graphsurgeon._base import seals
-from graphsurgeon._memory.planner import DropPlanner
+from graphsurgeon._train.memory.planner import DropPlanner
 from tests.oracle import assert_close, kernels_run_by
 from tests.zoo import mlp
 

@@ -15,7 +15,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
 import graphsurgeon as gs
-from graphsurgeon._share.dispatch import FAILED
+from graphsurgeon._train.share.dispatch import FAILED
 from tests.searches import SHARE, is_drawn
 from tests.share.twins import assert_alike, outcome
 

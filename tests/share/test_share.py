@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import graphsurgeon as gs
-from graphsurgeon._capture.contexts import function_starts
-from graphsurgeon._share.partitions import by_runs
+from graphsurgeon._runs.capture.contexts import function_starts
+from graphsurgeon._train.share.partitions import by_runs
 from tests.oracle import assert_close, tensors_in
 from tests.share.twins import answers, assert_alike, outcome, padded, shared_like_eager
 from tests.zoo import StraightThrough, mlp

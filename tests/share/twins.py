@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import graphsurgeon as gs
-from graphsurgeon._share.dispatch import FAILED
+from graphsurgeon._train.share.dispatch import FAILED
 
 
 def answers(prompts=1, count=4, prompt=12, answer=4, words=50, seed=0):

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
-from graphsurgeon._sparse import derivatives, reach
+from graphsurgeon._ask.sparse import derivatives, reach
 
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop", "ignore:Sparse CSR")
 LAPLACE = torch.tensor([[0, 1, 0], [1, -4, 1], [0, 1, 0]], dtype=torch.float64)
@@ -303,3 +303,11 @@ def test_finding_the_pattern_takes_room_for_its_entries_only(monkeypatch):
 def test_bad_calls(call, message):
     with pytest.raises(gs.GraphSurgeonError, match=message):
         call()
+
+
+@pytest.mark.parametrize("wrt", [1, "y"])
+def test_wrt_is_a_position_or_a_name_however_the_argument_is_passed(wrt):
+    x, y = torch.randn(30), torch.randn(30)
+    derivative = gs.jacobian(lambda x, y: x * y.sin(), wrt=wrt)
+    for found in (derivative(x, y), derivative(x, y=y), derivative(y=y, x=x)):
+        torch.testing.assert_close(found.to_dense(), (x * y.cos()).diag())

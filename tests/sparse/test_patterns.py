@@ -5,9 +5,9 @@ import torch
 from torch.autograd import functional
 
 import graphsurgeon as gs
+from graphsurgeon._ask.sparse import reach
 from graphsurgeon._base import tree
-from graphsurgeon._elements import relations
-from graphsurgeon._sparse import reach
+from graphsurgeon._graphs.elements import relations
 from tests.elements.cases import BOUNDS, CASES, inputs_for
 
 ALL = CASES | BOUNDS

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import graphsurgeon as gs
-from graphsurgeon._memory.survey import Survey
+from graphsurgeon._train.memory.survey import Survey
 from tests.memory.test_plans import counted
 from tests.trainers.tiny import llama, logged, text, train
 

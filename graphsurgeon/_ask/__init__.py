@@ -1,0 +1,1 @@
+"""Questions about a model: dependence, gradients, sparse derivatives and debugging."""

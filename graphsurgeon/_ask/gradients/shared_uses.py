@@ -1,0 +1,107 @@
+"""Where, in the autograd graph of a batch's losses, single samples use what all of them share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from graphsurgeon._ask.gradients.sample_masks import Ownership
+from graphsurgeon._ask.gradients.uses import Use
+from graphsurgeon._base import _torch
+from graphsurgeon._base._torch import AutogradNode
+from graphsurgeon._base.errors import Source
+from graphsurgeon._graphs.elements.analysis import rule_for
+from graphsurgeon._graphs.elements.rules.pointwise import ELEMENTWISE
+from graphsurgeon._graphs.kernels.graph import Value
+
+# Under a dispatch mode, `reshape` makes the first kind of node where it would otherwise make the second.
+_SAME = dict.fromkeys(("ViewBackward0", "ReshapeAliasBackward0"), "view")
+
+
+class Walk:
+    """The nodes from `root` down, each after all that it passes gradients to. The same code gives the same order."""
+
+    def __init__(self, root: AutogradNode) -> None:
+        self.nodes: list[Any] = []
+        self.edges: list[Any] = []
+        self.places: dict[Any, int | None] = {None: None}
+        stack = [(root, None)]
+        while stack:
+            node, edges = stack.pop()
+            if edges is not None:
+                self.places[node] = len(self.nodes)
+                self.nodes.append(node)
+                self.edges.append(edges)
+            elif node not in self.places:
+                edges = node.next_functions
+                stack += [(node, edges), *[(child, None) for child, _ in edges if child not in self.places]]
+
+    def outline(self) -> list[Any]:
+        places = self.places
+        return [
+            (_SAME.get(type(node).__name__) or type(node), [places[child] for child, _ in edges])
+            for node, edges in zip(self.nodes, self.edges, strict=True)
+        ]
+
+    def leaves(self) -> dict[int, Tensor]:
+        return {i: node.variable for i, node in enumerate(self.nodes) if type(node).__name__ == "AccumulateGrad"}
+
+
+@dataclass(eq=False)
+class GradientPlan:
+    """It holds no tensors, and serves any call that runs the same ops on the same shapes."""
+
+    uses: list[Use]
+    root_is_shared: bool
+    doubt: str | None  # Why part of the graph takes a backward pass for each sample.
+
+
+def make_plan(
+    walk: Walk,
+    wanted: set[int],
+    values: dict[Any, dict[int, Value]],
+    ownership: Ownership,
+    hooked: dict[Any, Source],
+    count: int,
+) -> GradientPlan:
+    """`wanted` are the places of the parameters. A hook on one of the `hooked` nodes may mix samples' gradients."""
+    children = [[walk.places[child] for child, _ in edges] for edges in walk.edges]
+    needed = set(wanted)
+    for index in range(len(walk.nodes)):
+        if not needed.isdisjoint(children[index]):
+            needed.add(index)
+
+    # Whatever lies below a shared node is pulled back as a batch, which is right for any graph.
+    shared, doubt = set(wanted), ownership.doubt
+    while True:
+        size = len(shared)
+        for index in sorted(needed, reverse=True):
+            node, own = walk.nodes[index], values.get(walk.nodes[index], {}).values()
+            if index not in shared:
+                is_python = isinstance(node, _torch.BackwardCFunction) or type(node).__name__ == "CppFunction"
+                if any(map(ownership.is_shared, own)):
+                    shared.add(index)
+                elif node in hooked:
+                    shared.add(index)
+                    doubt = doubt or f"a gradient that the code at {hooked[node]} may hook"
+                elif is_python or not (own or shared.isdisjoint(children[index])):
+                    shared.add(index)
+                    doubt = doubt or f"`{node.name()}`"
+            if index in shared:
+                shared.update(needed.intersection(children[index]))
+        if len(shared) == size:
+            break
+
+    uses = []
+    for index in sorted(needed - shared):
+        node, edges = walk.nodes[index], walk.edges[index]
+        positions = [position for position, child in enumerate(children[index]) if child in shared]
+        if positions and any(map(ownership.has_gradient, values[node].values())):
+            results, step = values[node], next(iter(values[node].values())).step
+            owners = [
+                ownership.owners(results[i]) if i in results else None for i in range(len(_torch.output_metas(node)[0]))
+            ]
+            shapes = {p: _torch.output_shape(*edges[p]) for p in positions}
+            is_pointwise = step is not None and step.facts is not None and rule_for(step) in ELEMENTWISE
+            uses.append(Use(index, owners, shapes, is_pointwise, count))
+    return GradientPlan(uses, len(walk.nodes) - 1 in shared, doubt)

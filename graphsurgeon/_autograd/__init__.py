@@ -1,1 +1,0 @@
-"""Tools that work on a live autograd graph, with no tracing."""

@@ -1,0 +1,1 @@
+"""Changing a model: edits, surgery in place, pruning and gradient shims."""

@@ -1,0 +1,163 @@
+"""Putting a model back as it was, after code of the user's has run on it."""
+
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphsurgeon._base import _torch, tree
+from graphsurgeon._base.errors import is_user_file
+from graphsurgeon._base.interrupts import interruptible
+from graphsurgeon._base.randomness import RandomState
+from graphsurgeon._base.tree import Tree
+from graphsurgeon._graphs.kernels.facts import FACTS, written_by
+from graphsurgeon._graphs.tape.names import variables
+
+_MAX_DEPTH = 5  # From a module, through its containers, hooks and objects.
+_MAX_ITEMS = 10_000  # A larger container is put back itself, and what it holds is not looked into.
+_CONTAINERS = (dict, list, set, deque)
+
+
+class Snapshot:
+    """The modules, the Python state that they lead to, their tensors' flags and memory, and the random state."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._classes = [(module, type(module)) for module in modules]
+        self._containers: list[tuple[Any, type, Any]] = []
+        self._cells: list[tuple[types.CellType, object]] = []
+        self._tensors: list[tuple[Tensor, Tensor, Tensor | None]] = []
+        self._flags: list[tuple[Tensor, bool]] = []
+        self._written: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        level: list[Any] = [vars(module) for module in modules]
+        seen = set(map(id, modules))
+        with _torch.no_function_modes(), _torch.no_dispatch_modes():
+            for _ in range(_MAX_DEPTH):
+                fresh = {id(value): value for value in level if type(value) not in tree.ATOMS and id(value) not in seen}
+                seen.update(fresh)
+                level = [part for value in fresh.values() for part in self._note(value)]
+            self._versions = _torch.versions([tensor for tensor, *_ in self._tensors])
+            self._storages = {_torch.storage_id(data) for _, data, *_ in self._tensors}
+            self._random = RandomState()
+
+    def _note(self, value: Any) -> list[Any]:
+        """Save one value, and give those that it leads to."""
+        if tree.is_a(value, _CONTAINERS):
+            base = next(each for each in _CONTAINERS if tree.is_a(value, each))
+            items = _items(value, base)
+            self._containers.append((value, base, items))
+            return items if len(items) <= _MAX_ITEMS else []
+        if tree.is_a(value, Tensor):
+            if not nn.parameter.is_lazy(value) and _torch.is_leaf(value):
+                self._flags.append((value, value.requires_grad))
+                if _torch.has_plain_memory(value):
+                    self._tensors.append((value, _torch.alias(value), value.grad))
+            return []
+        if type(value) is tuple:
+            return list(value[:_MAX_ITEMS])
+        for cell in value.__closure__ or () if type(value) is types.FunctionType else ():
+            with suppress(ValueError):  # A variable that has no value yet.
+                self._cells.append((cell, cell.cell_contents))
+        return [*(part for _, part in variables(value)), *([tree.own_attributes(value)] if _is_users(value) else ())]
+
+    @interruptible
+    def during(self, fn: Any, /, *args: Any, **kwargs: Any) -> Tree:
+        """Call `fn`. Only what is written in place during such a call can be put back."""
+        with _Writes(self):
+            return fn(*args, **kwargs)
+
+    def save(self, tensor: Tensor) -> None:
+        if _torch.has_plain_memory(tensor) and (key := _torch.storage_id(tensor)) in self._storages:
+            self._storages.remove(key)
+            self._written[key] = tensor.untyped_storage(), tensor.untyped_storage().clone()
+
+    def restore(self) -> None:
+        for module, cls in self._classes:
+            if type(module) is not cls:
+                module.__class__ = cls
+        for container, base, items in self._containers:
+            if list(map(id, _items(container, base))) != list(map(id, items)):
+                _refill(container, base, items)
+        for cell, value in self._cells:
+            cell.cell_contents = value
+        with _torch.no_function_modes(), _torch.no_dispatch_modes():
+            for storage, contents in self._written.values():
+                storage.copy_(contents)
+            for (tensor, data, grad), version in zip(self._tensors, self._versions, strict=True):
+                if not _torch.is_leaf(tensor):
+                    continue
+                if _layout(tensor) != _layout(data):
+                    give_data(tensor, data)
+                if _torch.storage_id(data) in self._written:
+                    _torch.set_version(tensor, version)
+                if tensor.grad is not grad:
+                    tensor.grad = grad
+            for tensor, requires_grad in self._flags:
+                if tensor.requires_grad != requires_grad and _torch.is_leaf(tensor):
+                    tensor.requires_grad_(requires_grad)
+            self._random.restore()
+
+
+def _items(container: Any, base: Any) -> list[Any]:
+    if base is not dict:
+        return list(base.__iter__(container))
+    return [each for key in list(container) for each in (key, dict.get(container, key))]
+
+
+def _refill(container: Any, base: type, items: list[Any]) -> None:
+    container.clear()
+    if base is dict:
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            container[key] = value
+    else:
+        (container.update if base is set else container.extend)(items)
+
+
+def _is_users(value: object) -> bool:
+    """Python's own objects, such as loggers and locks, belong to the whole process."""
+    if type(value) is types.SimpleNamespace or tree.is_a(value, nn.Module):
+        return True
+    home = type(value).__module__
+    file = getattr(sys.modules.get(home), "__file__", None)
+    return not tree.is_a(value, type) and (home == "__main__" or (file is not None and is_user_file[file]))
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return _torch.storage_id(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+class _Writes(_torch.KernelMode):
+    """Lets a snapshot copy its tensors just before they are written."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def __torch_dispatch__(
+        self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Tree:
+        for tensor in written_by(FACTS.of(op), args, kwargs or {}):
+            self._snapshot.save(tensor)
+        return op(*args, **(kwargs or {}))
+
+
+@contextmanager
+def undone_on_error(modules: list[nn.Module]) -> Iterator[Snapshot]:
+    snapshot = Snapshot(modules)
+    try:
+        yield snapshot
+    except BaseException:
+        snapshot.restore()
+        raise
+
+
+def give_data(tensor: Tensor, data: Tensor) -> None:
+    """The tensor stays the same object, so that ties and optimizers keep it. Autograd forgets its old shape."""
+    tensor.grad = None
+    if tensor.requires_grad:  # Another dtype makes it drop the node that gathers its gradient.
+        tensor.data = data.new_empty(0, dtype=torch.float16 if data.dtype is torch.float32 else torch.float32)
+    tensor.data = data
+    torch.clear_autocast_cache()  # It knows a weight by its identity.

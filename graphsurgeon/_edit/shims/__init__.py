@@ -1,0 +1,1 @@
+"""Choosing where gradients go, and updating state, with no tracing."""

@@ -1,0 +1,1 @@
+"""Changing a model in place, and saving and loading the result."""

@@ -1,0 +1,109 @@
+"""Questions about the autograd history behind a tensor."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from graphsurgeon._base import _torch
+
+_FREED = "graphsurgeon.freed"
+_slots_by_type: dict[type, list[str]] = {}
+
+
+def nodes_behind(ends: Iterable[_torch.AutogradNode]) -> Iterator[_torch.AutogradNode]:
+    """Each node that a backward pass from `ends` could reach, once, depth first. An end may be None."""
+    seen, stack = {None}, list(ends)
+    while stack:
+        node = stack.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            stack += [parent for parent, _ in node.next_functions]
+
+
+class HistoryCheck:
+    """Tells whether a backward pass could still go through a tensor's history, without running one."""
+
+    def __init__(self, stop_at: Iterable[_torch.AutogradNode]) -> None:
+        self._intact: dict[_torch.AutogradNode, bool] = dict.fromkeys((None, *stop_at), True)
+        self._witnesses: list[tuple[_torch.AutogradNode, str]] = []  # A node, and one thing that it had saved.
+        self._notes: list[dict[str, Any]] = []
+
+    def intact(self, tensor: Tensor) -> bool:
+        known, last = self._intact, _torch.history_of(tensor)
+        stack = [last]
+        while stack:
+            node = stack[-1]
+            if node in known:
+                stack.pop()
+                continue
+            assert node is not None
+            parents = [parent for parent, _ in node.next_functions]
+            unknown = [parent for parent in parents if parent not in known]
+            if unknown:
+                stack += unknown
+            else:
+                known[node] = all(known[parent] for parent in parents) and self._holds_its_tensors(node)
+        return known[last]
+
+    def still_holds(self) -> bool:
+        """Whether everything found intact so far still is. Far cheaper than asking again."""
+        try:
+            holds = all(_torch.has_saved(node, name) for node, name in self._witnesses)
+        except RuntimeError:
+            return False
+        return holds and not any(notes[_FREED] for notes in self._notes)
+
+    def _holds_its_tensors(self, node: _torch.AutogradNode) -> bool:
+        kind = type(node)
+        if kind.__name__ in ("CopySlices", "CppFunction"):  # These hide what they saved.
+            if node.metadata.get(_FREED, True):
+                return False
+            self._notes.append(node.metadata)
+            return True
+        names = _slots_by_type.get(kind)
+        if names is None:
+            names = _slots_by_type[kind] = _torch.saved_slots(node)
+        try:
+            for name in names:
+                if _torch.has_saved(node, name):
+                    self._witnesses.append((node, name))
+                    return True  # A node's tensors are freed together.
+                _torch.unpack_saved(node, name)  # None for an absent argument; raises for a freed one.
+        except RuntimeError:
+            return False
+        return True
+
+
+def watch_write(tensor: Tensor) -> None:
+    """After a write through a view, let `HistoryCheck` see when backward frees the node that it left."""
+    base = _torch.view_base(tensor)
+    node: _torch.AutogradNode = None if base is None else base.grad_fn
+    if node is None or type(node).__name__ != "CopySlices" or _FREED in node.metadata:
+        return
+    notes = node.metadata
+    notes[_FREED] = False
+
+    def note(_: object) -> None:
+        notes[_FREED] = notes[_FREED] or not _torch.backward_keeps_graph()
+
+    node.register_prehook(note)
+
+
+class _Save(torch.autograd.Function):
+    """Saves its input and computes nothing, so that autograd unpacks a second tensor for `twin`."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, tensor: Tensor) -> Tensor:
+        ctx.save_for_backward(tensor)
+        return tensor.new_empty(0)
+
+
+def twin(tensor: Tensor) -> Tensor:
+    """Another tensor with the same memory and the very same `grad_fn`, which no op can give."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        holder = _Save.apply(tensor)
+        return holder.grad_fn.saved_tensors[0]

@@ -1,0 +1,1 @@
+"""For each kernel, which elements touch which."""

@@ -1,0 +1,104 @@
+"""What an ATen op writes, draws and costs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphsurgeon._base import _torch
+from graphsurgeon._base.tree import Tree
+from graphsurgeon._graphs.kernels.cost import is_costly
+
+aten = torch.ops.aten
+
+# These return their input's memory, although their schemas do not say so.
+_SECRET_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten.unsafe_chunk}
+_ALLOCATORS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+# These overwrite the buffer that their forward filled, although their schemas do not say so.
+_OVERWRITES: dict[Any, str] = {
+    aten._cudnn_rnn_backward: "reserve",
+    aten.miopen_rnn_backward: "reserve",
+    aten.cudnn_batch_norm_backward: "reserveSpace",
+    aten.batch_norm_backward: "reserve",
+}
+
+Argument = tuple[int, str]  # An argument's position and name.
+
+
+class Facts:
+    """What an op's schema says, and what it leaves out."""
+
+    def __init__(self, op: _torch.OpOverload) -> None:
+        self.op, self.call = op, _torch.bare_op(op)
+        is_op = isinstance(op, _torch.OpOverload)
+        arguments = _torch.schema_arguments(op) if is_op else []
+        places = {argument.name: (i, argument.name) for i, argument in enumerate(arguments)}
+        packet = op.overloadpacket if is_op else None
+        is_aten = is_op and op.namespace == "aten"
+        name = getattr(packet or op, "__name__", str(op))
+        self.name = name.removesuffix("_") if is_aten and not name.endswith("__") else str(packet or op)
+        self.composite = is_op and _torch.is_composite(op)
+        self.kernels_on = _torch.devices_with_kernels(op) if self.composite else frozenset()
+        self.aliases_first = packet is aten.set_  # It writes no element, but gives its argument other memory.
+        self.costly = is_op and is_costly(packet)
+        self.secret_view = packet in _SECRET_VIEWS  # Its result counts writes apart from its input.
+        self.view = is_op and (op.is_view or self.secret_view)
+        self.free = self.view or packet in _ALLOCATORS
+        self.random = not is_aten or torch.Tag.nondeterministic_seeded in op.tags  # Custom ops need not say.
+        self.has_dropout = "dropout_p" in places or "dropout" in places
+        # These kernels keep a random state of their own, and need not move the generator.
+        self.private_dropout = (places["dropout"], places["train"]) if {"dropout_state", "train"} <= {*places} else None
+        # Batch norm kernels update their running statistics without declaring it, and without a new `_version`.
+        has_statistics = is_aten and "running_mean" in places and "backward" not in op.name()
+        self.statistics = [places["running_mean"], places["running_var"]] if has_statistics else []
+        self.training: Argument | bool = places.get("training", has_statistics and "_no_" not in op.name())
+        written = [places[a.name] for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+        self.secret_write = packet in _OVERWRITES  # Its results are new memory all the same.
+        written += [places[_OVERWRITES[packet]]] if packet is not None and self.secret_write else []
+        self.writes = [place for place in written if place not in self.statistics]
+        self.has_effects = bool(self.writes or self.statistics or self.random)
+
+
+class _FactTable(dict[int, Facts]):
+    """By the op's id, which is far quicker to hash than the op."""
+
+    def of(self, op: _torch.OpOverload) -> Facts:
+        return self.get(id(op)) or self.setdefault(id(op), Facts(op))
+
+
+FACTS = _FactTable()
+
+
+def tensors_at(places: Sequence[Argument], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    found: list[Any] = []
+    for position, name in places:
+        value = args[position] if position < len(args) else kwargs.get(name)
+        found += value if isinstance(value, (list, tuple)) else [value]
+    return [tensor for tensor in found if isinstance(tensor, Tensor)]
+
+
+def written_by(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a kernel changes, running statistics included."""
+    return tensors_at([*facts.writes, *(facts.statistics if updates_statistics(facts, args) else ())], args, kwargs)
+
+
+def updates_statistics(facts: Facts, args: Sequence[Any]) -> bool:
+    training = facts.training
+    return bool(facts.statistics) and (training if isinstance(training, bool) else args[training[0]])
+
+
+def decomposed(mode: _torch.KernelMode, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+    """Show `mode` the kernels of a composite op, as it would see them outside `inference_mode`."""
+    with mode:
+        return _torch.call_composite(op, args, kwargs)
+
+
+def decomposes(facts: Facts, args: Sequence[Any]) -> bool:
+    """An op may be a composite on one device and a kernel on another."""
+    tensors = [value for value in args if isinstance(value, Tensor)]
+    return all(_torch.is_dense(tensor) and tensor.device.type not in facts.kernels_on for tensor in tensors)
+
+
+def draws_privately(facts: Facts, args: Sequence[Any]) -> bool:
+    return facts.private_dropout is not None and all(args[position] for position, _ in facts.private_dropout)

@@ -1,0 +1,1 @@
+"""Recording a call, and running it again with changes."""

@@ -1,0 +1,1 @@
+"""Showing a call to people: pictures, the page, measurements and the command."""

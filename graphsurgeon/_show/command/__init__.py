@@ -1,0 +1,1 @@
+"""The `graphsurgeon` command and its demo."""

@@ -1,0 +1,1 @@
+"""Graphviz pictures and charts."""

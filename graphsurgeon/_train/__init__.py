@@ -1,0 +1,1 @@
+"""Modules that compute what another does, in less time or memory."""

@@ -1,0 +1,198 @@
+"""`grad`, `jacrev`, `jacfwd` and `hessian` of a sample under `torch.vmap`, as inner gradients of all samples at once.
+
+Samples do not mix under `vmap`, so the gradient of their sum holds the gradient of each. The user's function runs
+once, as it would, and `torch.func` itself still shapes the result.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+from graphsurgeon._base._torch import transforms
+from graphsurgeon._base._torch.batching import outside_vmap
+from graphsurgeon._base._torch.transforms import batched, plain_vmap_level, unbatched
+from graphsurgeon._base.errors import Source, user_line
+from graphsurgeon._base.patching import MonkeyPatches
+from graphsurgeon._base.tracing import local
+from graphsurgeon._base.tree import Tree
+from graphsurgeon._train.follow.mapped import NeedsForwardAD, has_own_history, marked, state
+
+_MAX_ELEMENTS = 256  # Of a sample's inputs, and of its outputs, each of which takes a gradient.
+_left_alone: set[Source] = set()  # The lines whose transforms turned out to need PyTorch's own.
+
+
+class _Depth(threading.local):
+    count = 0
+
+
+_depth = _Depth()
+
+
+class _Found(NamedTuple):
+    """A function's results for a sample."""
+
+    output: Tree
+    aux: Tree
+    inputs: Tree  # Those that it is differentiated by.
+    rows: list[list[Tensor]]  # By leaf of the output and of the inputs: a gradient for each element, stacked.
+
+
+def _level() -> int | None:
+    is_followed = local.following is not None and local.following.is_listening
+    return plain_vmap_level() if is_followed and not torch.is_inference_mode_enabled() else None
+
+
+def _before_pytorchs_own() -> None:
+    """Once a transform has wrapped a placeholder, that can no longer turn into an ordinary tensor."""
+    if local.following is not None and local.following.is_listening:
+        local.following.need_values(f"{user_line()} takes a derivative that needs `torch.func` itself")
+
+
+def _differentiated(func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool) -> _Found | None:
+    """None if PyTorch's own transform has to run, which also raises the errors for wrong arguments and results."""
+    level, numbers = _level(), argnums if type(argnums) is tuple else (argnums,)
+    if level is None or not all([type(i) is int and 0 <= i < len(args) for i in numbers]):
+        return None
+    leaves, spec = tree_flatten(tuple([args[i] for i in numbers]))
+    are_samples = all([unbatched(leaf)[1] is not None and leaf.is_floating_point() for leaf in leaves])
+    if len(set(numbers)) < len(numbers) or not (are_samples and _are_few(leaves)) or user_line() in _left_alone:
+        return None
+    handles = [marked(batched(_handle(leaf), level), has_own_history(leaf)) for leaf in leaves]
+    inputs = tree_unflatten(handles, spec)
+    given, is_tracked = dict(zip(numbers, inputs, strict=True)), torch.is_grad_enabled()
+    with torch.enable_grad():
+        _depth.count += 1
+        try:
+            result = func(*[given.get(i, each) for i, each in enumerate(args)], **kwargs)
+        finally:
+            _depth.count -= 1
+        output, aux = result if has_aux and type(result) is tuple and len(result) == 2 else (result, None)
+        outputs = tree_leaves(output)
+        are_real = all([isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in outputs])
+        if (has_aux and output is result) or not (are_real and _are_few(outputs)):
+            _left_alone.add(user_line())
+            return None
+        rows = [_rows(leaf, handles, level) for leaf in outputs]
+
+    def as_eager(tensor: Tensor) -> Tensor:
+        return tensor.detach() if not is_tracked or (not _depth.count and has_own_history(tensor)) else tensor
+
+    output, aux, rows = tree_map_only(Tensor, as_eager, (output, aux, rows))
+    return _Found(output, aux, inputs if type(argnums) is tuple else inputs[0], rows)
+
+
+def _are_few(tensors: Sequence[Tensor]) -> bool:
+    return all([tensor.numel() for tensor in tensors]) and 0 < sum(map(Tensor.numel, tensors)) <= _MAX_ELEMENTS
+
+
+def _samples_first(sample: Tensor) -> Tensor:
+    whole, dim = unbatched(sample)
+    return whole.movedim(dim, 0) if dim else whole
+
+
+def _handle(sample: Tensor) -> Tensor:
+    """A name of its own, since the function may also reach the sample as a constant."""
+    with outside_vmap(), torch.enable_grad():
+        whole = _samples_first(sample)
+        return whole.view_as(whole) if whole.requires_grad else whole.detach().requires_grad_()
+
+
+def _rows(output: Tensor, handles: Sequence[Tensor], level: int) -> list[Tensor]:
+    by, size = [unbatched(handle)[0] for handle in handles], output.numel()
+    rows: Sequence[Sequence[Any]] = [[None] * len(by)] * size
+    is_own = all(map(has_own_history, [output, *handles]))
+    with outside_vmap():
+        if unbatched(output)[1] is not None and (whole := _samples_first(output)).requires_grad:
+            columns = whole.flatten(1).unbind(1) if size > 1 else [whole]
+            rows = [torch.autograd.grad(each.sum(), by, create_graph=True, allow_unused=True) for each in columns]
+        filled = [[torch.zeros_like(x) if row[i] is None else row[i] for row in rows] for i, x in enumerate(by)]
+        stacked = [torch.stack(each, 1) for each in filled]
+    return [marked(batched(each, level), is_own) for each in stacked]
+
+
+def _joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return torch.cat(list(tensors), dim) if len(tensors) > 1 else tensors[0]
+
+
+def _columns(found: _Found, has_aux: bool) -> Tree:
+    """What `jacfwd` maps to: for each output, its derivatives by all elements of the inputs, stacked."""
+    outputs, spec = tree_flatten(found.output)
+    parts = [_joined([rows.reshape(len(rows), -1) for rows in each], 1).t() for each in found.rows]
+    columns = tree_unflatten([p.reshape(len(p), *o.shape) for p, o in zip(parts, outputs, strict=True)], spec)
+    return (columns, tree_map_only(Tensor, lambda aux: aux.unsqueeze(0), found.aux)) if has_aux else columns
+
+
+class _Rows:
+    """Stands for the function that `jacrev` would map over an identity matrix."""
+
+    def __init__(self, found: _Found) -> None:
+        self.rows = [_joined(each, 0) for each in zip(*found.rows, strict=True)]
+
+
+class _Identity:
+    """Stands for a part of that matrix, which is made only if PyTorch's own transform runs."""
+
+    def __init__(self, make: Callable[[], Tensor]) -> None:
+        self.make = make
+
+
+def _install() -> None:
+    module = transforms.MODULE
+    names = transforms.VJP, transforms.BASIS, transforms.VMAP, transforms.GRAD
+    vjp, basis, vmap, grad = (getattr(module, name) for name in names)
+
+    def own_vjp(func: Any, *args: Any, argnums: Any = None, has_aux: bool = False) -> Tree:
+        is_jacrev = transforms.is_whole_jacrev(sys._getframe(1))
+        if not is_jacrev or (found := _differentiated(func, args, {}, argnums, has_aux)) is None:
+            _before_pytorchs_own()
+            return vjp(func, *args, argnums=argnums, has_aux=has_aux)
+        return (found.output, _Rows(found), found.aux)[: 2 + has_aux]
+
+    def own_basis(tensors: Any, sizes: Any, chunk_size: int | None = None) -> Iterator[Any]:
+        if chunk_size is not None or not tensors or _level() is None:
+            return basis(tensors, sizes, chunk_size)
+        parts = [_Identity(lambda i=i: next(basis(tensors, sizes))[i]) for i in range(len(tensors))]  # type: ignore[misc]
+        return iter([tuple(parts)])
+
+    def own_vmap(mapped: Any, **options: Any) -> Callable[..., Tree]:
+        def call(identity: Tree) -> Tree:
+            if type(mapped) is _Rows:
+                return mapped.rows
+            is_put_off = type(tree_leaves(identity)[0]) is _Identity and options.get("randomness") == "error"
+            if is_put_off and (given := transforms.jacfwd_call(mapped)) is not None:
+                func, args, argnums, has_aux = given
+                state.for_jacfwd += 1
+                try:
+                    found = _differentiated(func, args, {}, argnums, has_aux) if torch.is_grad_enabled() else None
+                except NeedsForwardAD:
+                    if state.for_jacfwd > 1:
+                        raise
+                    found = None
+                    _left_alone.add(user_line())
+                finally:
+                    state.for_jacfwd -= 1
+                if found is not None:
+                    return _columns(found, has_aux)
+            _before_pytorchs_own()
+            return vmap(mapped, **options)(tree_map(lambda t: t.make() if type(t) is _Identity else t, identity))
+
+        return call
+
+    def own_grad(func: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Tree:
+        found = _differentiated(func, args, kwargs, argnums, has_aux)
+        if found is None or not isinstance(found.output, Tensor) or found.output.ndim:
+            _before_pytorchs_own()
+            return grad(func, argnums, has_aux, args, kwargs)
+        gradients = tree_unflatten([rows.squeeze(0) for rows in found.rows[0]], tree_flatten(found.inputs)[1])
+        return gradients, (found.output, found.aux) if has_aux else found.output
+
+    for name, own in zip(names, (own_vjp, own_basis, own_vmap, own_grad), strict=True):
+        JACOBIANS.set(module, name, own)
+
+
+JACOBIANS = MonkeyPatches(_install)

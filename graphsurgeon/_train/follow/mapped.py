@@ -1,0 +1,84 @@
+"""Putting off the ops under a `torch.vmap`. Each becomes that op, mapped by itself, on the tensors of all samples."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from graphsurgeon._base._torch.batching import outside_vmap
+from graphsurgeon._base._torch.transforms import batched, plain_vmap_level, unbatched
+from graphsurgeon._base.tree import Tree
+from graphsurgeon._train.follow.paths import Alone
+from graphsurgeon._train.follow.ways import Way
+
+_OWN = "_graphsurgeon_has_own_history"
+
+
+class _Local(threading.local):
+    for_jacfwd = 0  # How many of the functions around this point `jacfwd` was to differentiate.
+
+
+state = _Local()
+
+
+class NeedsForwardAD(BaseException):
+    """Backward passes would not give what `jacfwd` does. The user's `except Exception` must not catch it."""
+
+
+def marked(tensor: Tensor, is_own: bool) -> Tensor:
+    """A sample's history is our *own* if it leads only to leaves that we made, which eager PyTorch would not have."""
+    vars(tensor)[_OWN] = is_own
+    return tensor
+
+
+def has_own_history(tensor: Tensor) -> bool:
+    return vars(tensor).get(_OWN) or not unbatched(tensor)[0].requires_grad
+
+
+def put_off_mapped(attempt: Callable[..., Tree], func: Any, name: str, way: Way, args: Any, kwargs: Any) -> Tree:
+    """None if the op has to run now. `attempt` puts off an ordinary op, or says why it cannot."""
+    if state.for_jacfwd and (way is Way.ESCAPES or not torch.is_grad_enabled()):
+        raise NeedsForwardAD  # That ignores `no_grad`, and takes a custom Function's other rule.
+    is_op = way in (Way.PLAIN, Way.OP) or (way is Way.DROPOUT and not kwargs.get("training", True))
+    if not is_op or (level := plain_vmap_level()) is None:
+        return None
+    leaves, spec = tree_flatten((args, kwargs))
+    wholes, dims = zip(*map(unbatched, leaves), strict=True) if leaves else ((), ())
+    is_mapped = any([dim is not None for dim in dims])
+    is_own = all([has_own_history(leaf) for leaf in leaves if isinstance(leaf, Tensor)])
+    if is_mapped:  # A mask in an index would be taken for one of all samples.
+        func, name = _mapped(func, dims), "index" if name in ("getitem", "setitem") else name
+    with outside_vmap():
+        result = attempt(func, name, *tree_unflatten(wholes, spec), way is Way.PLAIN, [])
+    if type(result) is Alone or not is_mapped:
+        return None if type(result) is Alone else result
+    same = {id(whole): leaf for whole, leaf, dim in zip(wholes, leaves, dims, strict=True) if dim == 0}
+    return tree_map_only(Tensor, lambda t: marked(same[id(t)] if id(t) in same else batched(t, level), is_own), result)
+
+
+@functools.cache
+def _mapped(func: Any, dims: tuple[int | None, ...]) -> Callable[..., Tree]:
+    """A torch function, which modes see as one op. `dims` has an item for each leaf of the arguments."""
+
+    def mapped(*args: Any, **kwargs: Any) -> Tree:
+        leaves, spec = tree_flatten((args, kwargs))
+        places = [i for i, dim in enumerate(dims) if dim is not None]
+        wholes = [leaves[i] for i in places]
+        if has_torch_function(wholes):
+            return handle_torch_function(mapped, wholes, *args, **kwargs)
+
+        def on_samples(*samples: Tensor) -> Tree:
+            given = dict(zip(places, samples, strict=True))
+            args, kwargs = tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)], spec)
+            result = func(*args, **kwargs)
+            return args[0] if func is Tensor.__setitem__ else result
+
+        return torch.vmap(on_samples, tuple([dims[i] for i in places]))(*wholes)
+
+    mapped.__name__ = f"vmap_{getattr(func, '__name__', 'op').strip('_')}"
+    return mapped

@@ -1,0 +1,81 @@
+"""What `checkpoint` says about its plan."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphsurgeon._base.tables import Table, Tabular, percent, scaled
+from graphsurgeon._train.memory.log import Log
+from graphsurgeon._train.memory.planner import DropPlanner
+from graphsurgeon._train.memory.simulator import Forecast
+from graphsurgeon._train.rewrite.runtime.engine import RewriteReport
+
+_MAX_ROWS = 12
+
+
+@dataclass(eq=False, repr=False)
+class MemoryReport(Tabular, RewriteReport):
+    """The plan that the latest call ran under. It prints as tables."""
+
+    plain_bytes: int = 0  # The peak of a step without recomputation.
+    peak_bytes: int = 0
+    budget_bytes: int = 0
+    extra_flops: float = 0.0  # As a share of a plain step's.
+    recomputed: dict[str, dict[str, int]] = field(default_factory=dict)  # By module: its `kernels` and `flops`.
+    heads: list[str] = field(default_factory=list)  # The wide results that are not computed whole.
+    curve: list[tuple[int, float]] = field(default_factory=list)  # Other plans' peaks, each with its extra FLOPs.
+    timeline: dict[str, list[tuple[float, int]]] = field(
+        default_factory=dict
+    )  # Bytes; forward ends at 1, backward at 2.
+
+    def _tables(self) -> list[Table]:
+        peaks = [scaled(count, "B") for count in (self.plain_bytes, self.budget_bytes, self.peak_bytes)]
+        headings = (">Plain peak", ">Budget", ">Planned peak", ">Extra FLOPs")
+        notes = "\n".join([*(f"It {line}." for line in self.heads), *self.refused])
+        tables = [Table("A training step", headings, [[*peaks, percent(self.extra_flops)]], notes)]
+        ranked = sorted(self.recomputed.items(), key=lambda item: (-item[1]["flops"], -item[1]["kernels"]))
+        rows = [[path or "(the call)", str(row["kernels"]), scaled(row["flops"])] for path, row in ranked[:_MAX_ROWS]]
+        more = f"{len(ranked) - len(rows)} more are in `.recomputed`." if len(ranked) > len(rows) else ""
+        return tables + [Table("Recomputed", ("Module", ">Kernels", ">FLOPs"), rows, more)] * bool(rows)
+
+
+def report_of(log: Log, planner: DropPlanner, chosen: Forecast, budget: float) -> MemoryReport:
+    total = max(1, log.backward_flops + sum(kernel.flops for kernel in log.kernels))
+    flops = np.array([kernel.flops for kernel in log.kernels]) / total
+    recomputed: dict[str, dict[str, int]] = defaultdict(lambda: {"kernels": 0, "flops": 0})
+    for kernel in map(log.kernels.__getitem__, chosen.schedule.repeats.tolist()):
+        recomputed[kernel.module]["kernels"] += 1
+        recomputed[kernel.module]["flops"] += kernel.flops
+    return MemoryReport(
+        served_by="plan",
+        changed=[f"recomputes {row['kernels']} kernels of `{path or 'the call'}`" for path, row in recomputed.items()],
+        plain_bytes=planner.plain.peak,
+        peak_bytes=chosen.peak,
+        budget_bytes=int(budget),
+        extra_flops=float(flops[chosen.schedule.repeats].sum()),
+        recomputed=dict(recomputed),
+        curve=sorted((each.peak, float(flops[each.schedule.repeats].sum())) for each in planner.curve),
+        timeline={"plain": _timeline(planner.plain), "planned": _timeline(chosen)},
+    )
+
+
+def _timeline(forecast: Forecast) -> list[tuple[float, int]]:
+    end, moments = forecast.schedule.exit, np.arange(len(forecast.levels))
+    times = np.where(moments < end, moments / max(1, end), 1 + (moments - end) / max(1, len(moments) - end - 1))
+    return list(zip(times.tolist(), forecast.levels.astype(int).tolist(), strict=True))
+
+
+def shortfall(log: Log, lowest: Forecast, least: float, report: MemoryReport) -> str:
+    """Why the budget cannot be met. `least` is the smallest that can."""
+    moment = int(lowest.levels.argmax())
+    kernel, share = log.kernels[lowest.schedule.moments[0, moment]], -(-100 * least // report.plain_bytes)
+    layer = f"`{kernel.module}`" if kernel.module else "the call"
+    culprit = f"{'the backward of ' if moment >= lowest.schedule.exit else ''}`{kernel.name}`"
+    if (function := log.functions.get(lowest.schedule.moments[2, moment])) is not None:
+        culprit = f"the backward of `{function[0]}`"
+    return (
+        f"gs.checkpoint cannot stay within {scaled(report.budget_bytes, 'B')}. The lowest peak is "
+        f"{scaled(1.005 * least, 'B')}, {min(100, share):.0f}% of the plain one. It is set by {culprit} in {layer} "
+        f"({kernel.source})"
+    )
