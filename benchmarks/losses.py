@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._show.command.demo import RayField, rays, two_forwards
+from graphsurgeon._show.command.demo.ray_field import RayField, rays, two_forwards
 
 
 class Workload(NamedTuple):

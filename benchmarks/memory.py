@@ -8,7 +8,7 @@ import torch
 import graphsurgeon as gs
 from benchmarks.models import distilgpt2
 from benchmarks.timing import Row, Settings, Work
-from graphsurgeon._show.command.demo import RayField, rays, with_rerun
+from graphsurgeon._show.command.demo.ray_field import RayField, rays, with_rerun
 
 
 def resident_bytes() -> int:

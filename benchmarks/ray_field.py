@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from benchmarks.timing import Row, Settings, peer, ratio
-from graphsurgeon._show.command.demo import WORK, RayField, rays, two_forwards, with_rerun
+from graphsurgeon._show.command.demo.ray_field import WORK, RayField, rays, two_forwards, with_rerun
 
 
 def sizes(settings: Settings) -> list[tuple[int, torch.dtype, str]]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import graphsurgeon as gs
 from benchmarks.models import distilgpt2, resnet18, t5
 from benchmarks.timing import Row, Settings, Work, peer, ratio
-from graphsurgeon._show.command.demo import RayField, rays, two_forwards
+from graphsurgeon._show.command.demo.ray_field import RayField, rays, two_forwards
 
 
 def compare(title: str, base: Work, ours: Work, settings: Settings, **peers: Work) -> Iterator[Row]:

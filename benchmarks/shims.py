@@ -12,7 +12,7 @@ import graphsurgeon as gs
 from benchmarks.models import resnet18
 from benchmarks.ray_field import sizes, tolerance
 from benchmarks.timing import Row, Settings, ratio
-from graphsurgeon._show.command.demo import RayField, rays, training_step, two_forwards
+from graphsurgeon._show.command.demo.ray_field import RayField, rays, training_step, two_forwards
 
 
 def features(d: Tensor, x: Tensor) -> Tensor:

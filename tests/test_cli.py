@@ -66,12 +66,21 @@ def test_errors_take_one_or_two_lines(arguments, message, capsys):
 def test_the_demo_needs_no_system_dot(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "graphsurgeon", "demo", "--rays", "16"],
-        env={**os.environ, "PATH": "", "PYTHONPATH": os.path.dirname(os.path.dirname(gs.__file__))},
+        env={
+            **os.environ,
+            "PATH": "",
+            "PYTHONUTF8": "1",
+            "COLUMNS": "80",
+            "PYTHONPATH": os.path.dirname(os.path.dirname(gs.__file__)),
+        },
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         check=True,
     )
-    assert "match eager PyTorch" in done.stdout and "gs.compile" in done.stdout
+    assert "match eager PyTorch" in done.stdout
+    rows = [[cell.strip() for cell in line.split("│")[1:-1]] for line in done.stdout.splitlines() if "│" in line]
+    assert [row[1] for row in rows] == ["gs.share", "gs.compile", "run.rerun", "run.rerun", "gs.compile"]
+    assert all(float(ours) < float(eager) for _, _, eager, ours, *_ in rows)
     assert "linear" in (tmp_path / "rerun.svg").read_text()
 
 

@@ -57,11 +57,15 @@ def _input(text: str) -> tuple[str, list[int], torch.dtype]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="graphsurgeon", description="Graph surgery and recomputation for PyTorch.")
+    parser = _Parser(prog="graphsurgeon", description="Speed up, edit, debug and draw PyTorch models.")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="evaluate and train a ray field, beside eager PyTorch")
+    demo = commands.add_parser(
+        "demo", help="time a language model, a physics loss and a ray field beside eager PyTorch"
+    )
     demo.add_argument("-o", "--output", type=Path, default=Path("rerun.svg"), help="the picture (default: %(default)s)")
-    demo.add_argument("--rays", type=_count, default=640, help="default: %(default)s")
+    demo.add_argument(
+        "--rays", type=_count, default=640, help="rays, and points of the physics loss (default: %(default)s)"
+    )
     drawing = commands.add_parser("draw", help="draw a model's forward or autograd graph")
     profiling = commands.add_parser("profile", help="list a model's FLOPs, time and memory by module, and savings")
     for command in (drawing, profiling):
@@ -151,7 +155,7 @@ def _profile(options: argparse.Namespace) -> None:
 
 
 def _demo(options: argparse.Namespace) -> None:
-    from graphsurgeon._show.command.demo import run_demo
+    from graphsurgeon._show.command.demo.races import run_demo
 
     run_demo(options.output, options.device, options.rays)
 
