@@ -1,6 +1,8 @@
 """Speed up, edit, debug and draw PyTorch models. Your Python runs as it is, and only the tensor work changes."""
 
-from graphsurgeon import types
+import importlib
+from typing import TYPE_CHECKING
+
 from graphsurgeon._ask.debug.compare import compare
 from graphsurgeon._ask.debug.no_grad import why_no_grad
 from graphsurgeon._ask.debug.nonfinite import find_nonfinite
@@ -35,6 +37,9 @@ from graphsurgeon._train.rewrite.rewrite import rewrite
 from graphsurgeon._train.rewrite.split import split
 from graphsurgeon._train.share.share import share
 from graphsurgeon.stored import earlier as _earlier  # noqa: F401
+
+if TYPE_CHECKING:
+    from graphsurgeon import types
 
 __all__ = [
     "FallbackWarning",
@@ -89,3 +94,9 @@ __all__ = [
 
 for _name in set(__all__) - {"types"}:  # So pickles and `help` name no private path.
     globals()[_name].__module__ = __name__
+
+
+def __getattr__(name: str) -> object:
+    if name == "types":  # It imports Graphviz.
+        return importlib.import_module("graphsurgeon.types")
+    raise AttributeError(f"module 'graphsurgeon' has no attribute {name!r}")

@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from tests.invariants import check_every_pass
 from tests.searches import is_drawn
 
 settings.register_profile(
@@ -12,6 +13,7 @@ settings.load_profile("seeded")
 # Hypothesis also draws the constants of whatever modules are loaded, so examples would depend on the order of tests.
 providers.is_local_module_file = lambda _: False
 torch.set_num_threads(1)  # The models are tiny, and the tests run in parallel.
+check_every_pass()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -102,3 +102,12 @@ def test_links_lead_somewhere(page):
 def test_the_readme_leads_to_every_page():
     readme, *others = PAGES
     assert [page.name for page in others if f"](docs/{page.name})" not in readme.read_text()] == []
+
+
+def test_the_internals_name_files_that_exist_once():
+    names = [file.name for file in (ROOT / "graphsurgeon").rglob("*.py") if file.name != "__init__.py"]
+    assert len(names) == len(set(names))
+    cited = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/internals.md").read_text())) - {"__init__.py"}
+    assert [
+        path for path in cited if not (ROOT / path).exists() and not any(ROOT.glob(f"graphsurgeon/**/{path}"))
+    ] == []

@@ -1,7 +1,8 @@
 """The trace and the edits that this thread is in."""
 
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
@@ -39,3 +40,15 @@ def outside_any_trace(what: str) -> ExitStack:
     if local.recorder is not None:
         stack.enter_context(local.recorder.builder.paused())
     return stack
+
+
+@contextmanager
+def not_followed(reason: str) -> Iterator[None]:
+    """For a block that works on autograd's own graph: all tensors have values, and its ops run at once."""
+    if (following := local.following) is not None:
+        following.need_values(reason)
+    try:
+        local.following = None
+        yield
+    finally:
+        local.following = following

@@ -230,6 +230,7 @@ def test_rewirable_inside_a_trace_and_a_rewrite():
         return result
 
     d = torch.randn(3, dtype=torch.float64, requires_grad=True)
-    for call in (lambda: gs.trace(fn, d + 1).rerun({"d": d}).output, lambda: gs.optimize(fn)(d)):
-        with pytest.warns(gs.FallbackWarning, match="rewirable"):
-            assert_same_at_every_order(call(), [d], d.sin().exp(), [d])
+    with pytest.warns(gs.FallbackWarning, match="rewirable"):
+        assert_same_at_every_order(gs.trace(fn, d + 1).rerun({"d": d}).output, [d], d.sin().exp(), [d])
+    for rewritten in [gs.optimize(fn)] * 3 + [gs.compile(fn)] * 3:
+        assert_same_at_every_order(rewritten(d), [d], d.sin().exp(), [d])

@@ -72,3 +72,9 @@ def test_transposes_cancel():
     graph = simplify(graph_of(lambda a: a.t().t().sin(), a := torch.randn(2, 3)))
     assert [step.name for step in drop_dead(trim_views(graph)).steps] == ["sin"]
     assert_close(trim_views(graph)(a), a.sin(), 0)
+
+
+def test_a_pass_that_breaks_the_order_is_caught():
+    graph = simplify(graph_of(writes, *torch.randn(2, 3, 3)))
+    with pytest.raises(AssertionError, match="before it is made"):
+        graph.with_steps(graph.steps[::-1])

@@ -241,3 +241,15 @@ def test_auto_takes_what_is_free_less_the_optimizers_state(monkeypatch):
     assert max(peak(tight, net, x) for _ in range(2)) <= tight.gs_report.budget_bytes == 1_800_000 - 2 * weights
     tight(x)
     assert tight.gs_report.budget_bytes == 1_800_000 - 3 * weights
+
+
+def test_the_report_says_what_fills_the_peak():
+    wide = nn.Sequential(nn.Linear(16, 256), nn.Tanh(), nn.Linear(256, 16))
+    step = gs.checkpoint(nn.Sequential(*(copy.deepcopy(wide) for _ in range(12))), budget=0.6)
+    step(torch.randn(512, 16)).sum().backward()
+    parts = step.gs_report.at_peak
+    assert sum(parts.values()) == pytest.approx(step.gs_report.peak_bytes, abs=len(parts))
+    what, size = next(iter(parts.items()))
+    assert what.startswith("results of tanh in *.* (test_plans.py:")
+    assert size % (512 * 256 * 4) == 0
+    assert what in " ".join(str(step.gs_report).split())

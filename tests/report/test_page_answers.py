@@ -191,6 +191,7 @@ def test_sharing_and_budgets_open_on_their_answers(browser, tmp_path):
     assert browser.js("document.querySelector('img').naturalWidth") > 100
     browser.open(gs.draw(budgeted_module(), tmp_path / "plan.html").page)
     assert answer(browser).startswith("The step peaks at")
+    assert "Its largest part is results of tanh in *.*" in answer(browser)
 
 
 def test_a_notebook_shows_the_file(browser, tmp_path):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import graphsurgeon as gs
-from graphsurgeon._show.command.demo import RayField, rays, two_forwards
+from graphsurgeon._show.command.demo.ray_field import RayField, rays, two_forwards
 from tests import zoo
 from tests.oracle import assert_close, assert_same_at_every_order, costly_kernels_run_by, kernels_run_by
 from tests.zoo import StraightThrough, mlp, rand

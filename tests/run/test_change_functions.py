@@ -112,4 +112,4 @@ def test_a_page_has_no_values_that_a_later_call_of_the_function_would_change(tra
     settings.scale = 3
     with pytest.warns(UserWarning, match="no values.*stale"):
         (forward,) = views_of(rerun, None, None)
-    assert "Values" not in forward.facts["output"]
+    assert not forward.facts["output"]["Values"]

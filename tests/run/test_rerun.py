@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._show.command.demo import WORK, RayField, rays, two_forwards, with_rerun
+from graphsurgeon._show.command.demo.ray_field import WORK, RayField, rays, two_forwards, with_rerun
 from tests.oracle import assert_close, assert_same_at_every_order, costly_kernels_run_by
 from tests.zoo import mlp, rand
 

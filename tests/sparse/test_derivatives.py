@@ -292,7 +292,7 @@ def test_finding_the_pattern_takes_room_for_its_entries_only(monkeypatch):
     ("call", "message"),
     [
         (lambda: gs.jacobian(3), "a module or a function"),
-        (lambda: gs.jacobian(torch.sin, wrt=(0, 1)), "whole number"),
+        (lambda: gs.jacobian(torch.sin, wrt=(0, 1)), "position or name"),
         (lambda: gs.jacobian(torch.sin, wrt=1)(rand(2)), "only 1 positional"),
         (lambda: gs.jacobian(torch.sin)(torch.arange(2)), "torch.int64"),
         (lambda: gs.jacobian(lambda x: (x, x))(rand(2)), "got a tuple"),

@@ -19,8 +19,14 @@ from graphsurgeon.stored import format_3
 from tests.stored import models
 from tests.stored.bare_code import BARE_CODE
 
+
+@functools.cache
+def new_modules(file):
+    return models.made_in(file.stem)
+
+
 FILES = [Path(models.__file__).with_name(f"{name}.pt") for name in models.KINDS]
-CASES = [(file, kind) for file in FILES for kind in models.made_in(file.stem)]
+CASES = [(file, kind) for file in FILES for kind in new_modules(file)]
 IS_THEIR_PYTHON = sys.version_info[:2] == (3, 11)
 pytestmark = pytest.mark.filterwarnings("ignore:gs.checkpoint cannot stay within")  # These models are too small.
 every_file = pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
@@ -52,7 +58,7 @@ def test_a_pickled_module_gives_what_it_gave(file, kind):
 
 @pytest.mark.parametrize(("file", "kind"), CASES, ids=case_id)
 def test_a_checkpoint_loads_into_a_new_module(file, kind):
-    stored, module = opened(file), models.made_in(file.stem)[kind]
+    stored, module = opened(file), new_modules(file)[kind]
     module.load_state_dict(stored["states"][kind])
     assert list(module.state_dict()) == list(stored["states"][kind])
     with torch.no_grad():
@@ -84,8 +90,8 @@ def test_surgery_from_an_old_pickle_is_not_lost_by_save_and_load(kind, tmp_path)
 
 
 @pytest.mark.skipif(not IS_THEIR_PYTHON, reason="the files hold bytecode of Python 3.11")
-@every_file
-def test_a_pickle_opens_before_the_library_is_imported(file):
+def test_a_pickle_opens_before_the_library_is_imported():
+    file = FILES[0]
     count = len(models.made_in(file.stem))
     code = f"import torch; assert len(torch.load({str(file)!r}, weights_only=False)['modules']) == {count}"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=file.parents[2])

@@ -20,7 +20,7 @@ def has(kind: str, tensor: Tensor | None) -> bool:
     return bool((tensor.isnan() if kind == "nan" else tensor.isinf()).any())
 
 
-class Kernel(NamedTuple):
+class InnerKernel(NamedTuple):
     """The first kernel of an op that gave a NaN."""
 
     name: str
@@ -35,7 +35,7 @@ class _Search(_torch.KernelMode):
 
     def __init__(self) -> None:
         self.count = 0
-        self.found: Kernel | None = None
+        self.found: InnerKernel | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Tree:
         facts = FACTS.of(op)
@@ -46,7 +46,7 @@ class _Search(_torch.KernelMode):
         result = op(*args, **kwargs or {})
         if self.found is None and (bad := [tensor for tensor in tree.flatten(result)[1] if has("nan", tensor)]):
             row = _masked_row(inputs[0], args[1]) if facts.name in ("_softmax", "_log_softmax") else ""
-            self.found = Kernel(facts.name.strip("_"), inputs, bad[0].clone(), False, row)
+            self.found = InnerKernel(facts.name.strip("_"), inputs, bad[0].clone(), False, row)
         return result
 
 
@@ -59,7 +59,7 @@ def _masked_row(scores: Tensor, dim: int) -> str:
     return f"[{', '.join(index)}] of its input, of shape {list(scores.shape)}, is all -inf"
 
 
-def first_nan(seen: Seen) -> Kernel | None:
+def first_nan(seen: Seen) -> InnerKernel | None:
     """It calls the op once more, on copies of its inputs."""
     if seen.node.kind is not OP:
         return None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._ask.debug.answer import Answer, Reading
-from graphsurgeon._ask.debug.inside import Kernel, first_nan, has
+from graphsurgeon._ask.debug.inside import InnerKernel, first_nan, has
 from graphsurgeon._ask.debug.sightings import Evidence, Passage, Seen
 from graphsurgeon._base import _torch, tree
 from graphsurgeon._base.tracing import outside_any_trace
@@ -130,7 +130,7 @@ class _CulpritSearch:
 
     def _answer(self, origin: _Culprit, phase: str) -> Answer:
         tape, node, word = self._tape, origin.node, _WORDS[origin.kind]
-        kernel: Kernel | None = None
+        kernel: InnerKernel | None = None
         if node is not None and origin.kind == "nan" and origin.passage is None:
             kernel = first_nan(self._evidence.seen[node.index])
         part = kernel if kernel is not None and kernel.is_part else None

@@ -12,6 +12,7 @@ from graphsurgeon._base import _torch
 from graphsurgeon._base.equality import difference
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._graphs.autograd.history import nodes_behind
 from graphsurgeon._graphs.autograd.timeline import Scope, Timeline
 from graphsurgeon._graphs.tape.tape import Node
 from graphsurgeon._runs.replay.execution import Execution
@@ -62,11 +63,9 @@ class Observation:
 
     def functions_behind(self, tensors: list[Tensor]) -> list[_torch.AutogradNode]:
         """The autograd nodes that this computation made, the earliest first."""
-        found, stack = set(), [tensor.grad_fn for tensor in tensors]
-        while stack and self._timeline:
-            function: _torch.AutogradNode = stack.pop()
-            is_ours = function is not None and not hasattr(function, "variable")
-            if is_ours and function not in found and _torch.sequence_number(function) >= self._timeline[0][0]:
-                found.add(function)
-                stack += [child for child, _ in function.next_functions]
-        return sorted(found, key=_torch.sequence_number)
+
+        def is_ours(function: _torch.AutogradNode) -> bool:
+            return not hasattr(function, "variable") and _torch.sequence_number(function) >= self._timeline[0][0]
+
+        ends = [tensor.grad_fn for tensor in tensors if self._timeline]
+        return sorted(filter(is_ours, nodes_behind(ends, is_ours)), key=_torch.sequence_number)

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from graphsurgeon._ask.gradients.sample_masks import AutogradLowering, Ownership
-from graphsurgeon._ask.gradients.shared_uses import GradientPlan, Walk, make_plan
+from graphsurgeon._ask.gradients.shared_uses import GradientPlan, Walk, plan_uses
 from graphsurgeon._base import _torch, tree
 from graphsurgeon._base.errors import GraphSurgeonError, Source, is_user_code, user_line
 from graphsurgeon._base.interrupts import interruptible
@@ -205,7 +205,7 @@ class Forward:
             samples = [value for value, dim in given if value.shape[dim] == count]
             lowering.strangers += [value for value, _ in given]
             ownership = Ownership(lowering, lowering.value_of(self.losses), samples, self._names)
-            self.plan = make_plan(self.walk, self._wanted, lowering.nodes, ownership, watcher.hooked, count)
+            self.plan = plan_uses(self.walk, self._wanted, lowering.nodes, ownership, watcher.hooked, count)
         lowering.graph.release()
         is_known = any(known == signature for known, _ in seen.plans)
         is_general = ownership.holds_for_any_values and not watcher.reads_integers

@@ -56,7 +56,7 @@ class GradientPlan:
     doubt: str | None  # Why part of the graph takes a backward pass for each sample.
 
 
-def make_plan(
+def plan_uses(
     walk: Walk,
     wanted: set[int],
     values: dict[Any, dict[int, Value]],

@@ -85,7 +85,7 @@ class SparseDerivative:
         return _sparse(indices, indices.new_ones(indices.shape[1], dtype=torch.bool), self._last.shape)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        tracks, given = torch.is_grad_enabled(), {**dict(enumerate(args)), **kwargs}
+        tracks, given = torch.is_grad_enabled(), dict[Any, Any]([*enumerate(args), *kwargs.items()])
         spellings = next((each for each in enumerate(parameter_names(self._fn)) if self._wrt in each), [self._wrt])
         wrt = next((key for key in spellings if key in given), self._wrt)
         if not is_real(given.get(wrt)):

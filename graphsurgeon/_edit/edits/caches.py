@@ -46,7 +46,7 @@ def vacancy_of(label: str, old: nn.Module, new: Sequence[object], parent: nn.Mod
     return Vacancy(label, tuple(sorted(before - after)), tuple(sorted(foreign)))
 
 
-def taking_over(new: nn.Module, vacancy: Vacancy) -> nn.Module:
+def filling_slots(new: nn.Module, vacancy: Vacancy) -> nn.Module:
     """`new`, which from now on fills the slots. If it has others already, a second module with the same weights."""
     if _VACANCY in vars(new):
         new = copy.copy(new)

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base.backup import Backup
 from graphsurgeon._base.errors import is_user_file
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._graphs.kernels.facts import FACTS, written_by
+from graphsurgeon._graphs.kernels.audit import Audit
 from graphsurgeon._graphs.tape.names import variables
 
 _MAX_DEPTH = 5  # From a module, through its containers, hooks and objects.
@@ -23,7 +24,36 @@ _MAX_ITEMS = 10_000  # A larger container is put back itself, and what it holds 
 _CONTAINERS = (dict, list, set, deque)
 
 
-class Snapshot:
+class Writes(Audit):
+    """Copies what is older than a block before that writes it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._old, self._versions = Backup(), list[tuple[Tensor, int]]()
+
+    def before_write(self, tensor: Tensor) -> None:
+        if _torch.storage_id(tensor) not in self.born and _torch.has_plain_memory(tensor):
+            with _torch.no_function_modes():
+                self._old.save(tensor)
+                self._versions.append((tensor, _torch.version(tensor)))
+
+    before_statistics = before_write
+
+    def undo(self) -> None:
+        self._old.restore()
+        for tensor, version in reversed(self._versions):
+            _torch.set_version(tensor, version)
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        try:
+            with self:
+                yield
+        finally:
+            self.undo()
+
+
+class ModelSnapshot:
     """The modules, the Python state that they lead to, their tensors' flags and memory, and the random state."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
@@ -32,7 +62,7 @@ class Snapshot:
         self._cells: list[tuple[types.CellType, object]] = []
         self._tensors: list[tuple[Tensor, Tensor, Tensor | None]] = []
         self._flags: list[tuple[Tensor, bool]] = []
-        self._written: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._writes = Writes()
         level: list[Any] = [vars(module) for module in modules]
         seen = set(map(id, modules))
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
@@ -40,8 +70,6 @@ class Snapshot:
                 fresh = {id(value): value for value in level if type(value) not in tree.ATOMS and id(value) not in seen}
                 seen.update(fresh)
                 level = [part for value in fresh.values() for part in self._note(value)]
-            self._versions = _torch.versions([tensor for tensor, *_ in self._tensors])
-            self._storages = {_torch.storage_id(data) for _, data, *_ in self._tensors}
             self._random = RandomState()
 
     def _note(self, value: Any) -> list[Any]:
@@ -67,13 +95,8 @@ class Snapshot:
     @interruptible
     def during(self, fn: Any, /, *args: Any, **kwargs: Any) -> Tree:
         """Call `fn`. Only what is written in place during such a call can be put back."""
-        with _Writes(self):
+        with self._writes:
             return fn(*args, **kwargs)
-
-    def save(self, tensor: Tensor) -> None:
-        if _torch.has_plain_memory(tensor) and (key := _torch.storage_id(tensor)) in self._storages:
-            self._storages.remove(key)
-            self._written[key] = tensor.untyped_storage(), tensor.untyped_storage().clone()
 
     def restore(self) -> None:
         for module, cls in self._classes:
@@ -85,15 +108,12 @@ class Snapshot:
         for cell, value in self._cells:
             cell.cell_contents = value
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
-            for storage, contents in self._written.values():
-                storage.copy_(contents)
-            for (tensor, data, grad), version in zip(self._tensors, self._versions, strict=True):
+            self._writes.undo()
+            for tensor, data, grad in self._tensors:
                 if not _torch.is_leaf(tensor):
                     continue
                 if _layout(tensor) != _layout(data):
                     give_data(tensor, data)
-                if _torch.storage_id(data) in self._written:
-                    _torch.set_version(tensor, version)
                 if tensor.grad is not grad:
                     tensor.grad = grad
             for tensor, requires_grad in self._flags:
@@ -130,23 +150,9 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return _torch.storage_id(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-class _Writes(_torch.KernelMode):
-    """Lets a snapshot copy its tensors just before they are written."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-
-    def __torch_dispatch__(
-        self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Tree:
-        for tensor in written_by(FACTS.of(op), args, kwargs or {}):
-            self._snapshot.save(tensor)
-        return op(*args, **(kwargs or {}))
-
-
 @contextmanager
-def undone_on_error(modules: list[nn.Module]) -> Iterator[Snapshot]:
-    snapshot = Snapshot(modules)
+def undone_on_error(modules: list[nn.Module]) -> Iterator[ModelSnapshot]:
+    snapshot = ModelSnapshot(modules)
     try:
         yield snapshot
     except BaseException:

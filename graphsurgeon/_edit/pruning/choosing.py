@@ -13,13 +13,13 @@ from graphsurgeon._edit.pruning.coupling import Axis
 from graphsurgeon._edit.pruning.importance import Criterion, Scores, scores_of
 from graphsurgeon._edit.pruning.pruning import Pruning
 from graphsurgeon._edit.pruning.ties import Group, groups_of
-from graphsurgeon._edit.surgery.surgery_report import Measure
+from graphsurgeon._edit.surgery.surgery_report import ModelMeasure
 from graphsurgeon._graphs.elements.relations import Mask
 from graphsurgeon._graphs.tape.grammar import Site
 
 
 @dataclass
-class Goal:
+class Quota:
     """The options of `prune` that say how much goes, and where."""
 
     across: Literal["layer", "model"]
@@ -83,7 +83,7 @@ def prunable(pruning: Pruning, shares: Mapping[Site, float], exact: bool) -> tup
 
 
 def choose(
-    pruning: Pruning, groups: list[Group], criterion: Criterion, goal: Goal, before: Measure
+    pruning: Pruning, groups: list[Group], criterion: Criterion, goal: Quota, before: ModelMeasure
 ) -> list[tuple[Axis, Mask]]:
     is_relative = criterion.importance in ("magnitude", "activation")  # Their scales differ from layer to layer.
     scores = scores_of(pruning, groups, criterion)
@@ -108,7 +108,7 @@ def choose(
     return found
 
 
-def _moves(ladders: list[_Ladder], goal: Goal, is_capped: bool) -> list[_Move]:
+def _moves(ladders: list[_Ladder], goal: Quota, is_capped: bool) -> list[_Move]:
     moves = []
     for ladder in ladders:
         rungs = [count for count in ladder.rungs if count <= ladder.nearest or not is_capped]
@@ -128,7 +128,9 @@ def _after(ladders: list[_Ladder], moves: list[_Move]) -> list[tuple[Axis, Mask]
     return [ladder.chosen(count) for ladder, count in counts.items()]
 
 
-def _within_budget(pruning: Pruning, ladders: list[_Ladder], goal: Goal, before: Measure) -> list[tuple[Axis, Mask]]:
+def _within_budget(
+    pruning: Pruning, ladders: list[_Ladder], goal: Quota, before: ModelMeasure
+) -> list[tuple[Axis, Mask]]:
     moves, totals = _moves(ladders, goal, is_capped=True), {"weights": before.weights, "flops": before.flops}
     limits = {name: each * totals[name].total() if each <= 1 else each for name, each in goal.budgets.items()}
 

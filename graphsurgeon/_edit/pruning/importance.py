@@ -16,7 +16,7 @@ from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._edit.pruning.coupling import WITHIN_GROUPS, Axis
 from graphsurgeon._edit.pruning.pruning import Pruning
 from graphsurgeon._edit.pruning.ties import Group, Labels
-from graphsurgeon._edit.surgery.rehearsal import Call
+from graphsurgeon._edit.surgery.rehearsal import ModelCall
 from graphsurgeon._graphs.tape.grammar import short
 
 Scores = NDArray[np.float64]
@@ -29,7 +29,7 @@ _KINDS = ("magnitude", "activation", "taylor")
 class Criterion:
     """The user's way to rank, with the data that it takes."""
 
-    example: Call
+    example: ModelCall
     importance: Importance
     batches: Iterable[Any] | None
     loss: Loss | None

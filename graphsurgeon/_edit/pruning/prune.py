@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from graphsurgeon._base.errors import GraphSurgeonError, require_call, warn_fallback
 from graphsurgeon._edit.edits.undo import undone_on_error
 from graphsurgeon._edit.pruning.channels import mask_at, positions_by_site
-from graphsurgeon._edit.pruning.choosing import Goal, choose, prunable
+from graphsurgeon._edit.pruning.choosing import Quota, choose, prunable
 from graphsurgeon._edit.pruning.importance import Criterion, Importance, Loss, scores_of
 from graphsurgeon._edit.pruning.pruning import Pruning
 from graphsurgeon._edit.pruning.ties import groups_of
 from graphsurgeon._edit.pruning.whole_blocks import block_scores, blocks_at, remove_blocks
 from graphsurgeon._edit.surgery.apply import Model, require_model
 from graphsurgeon._edit.surgery.notes import note_example
-from graphsurgeon._edit.surgery.rehearsal import Call, operating
+from graphsurgeon._edit.surgery.rehearsal import ModelCall, operating
 from graphsurgeon._edit.surgery.surgery_report import measure, report
 from graphsurgeon._graphs.tape.grammar import Site
 
@@ -68,7 +68,7 @@ def prune(
         Linear(in_features=6, out_features=1, bias=True)
     """
     example = _example("gs.prune", model, args, kwargs, channels, blocks)
-    criterion, goal = Criterion(example, importance, batches, loss), Goal(across, flops, weights, multiple_of)
+    criterion, goal = Criterion(example, importance, batches, loss), Quota(across, flops, weights, multiple_of)
     given = positions_by_site(channels) if blocks is None else {}
     shares = {site: each for site, each in given.items() if isinstance(each, float)}
     if not shares and (goal.budgets or multiple_of > 1):
@@ -136,8 +136,8 @@ def rank(
     return found
 
 
-def _example(caller: str, model: nn.Module, args: Any, kwargs: Any, channels: object, blocks: object) -> Call:
+def _example(caller: str, model: nn.Module, args: Any, kwargs: Any, channels: object, blocks: object) -> ModelCall:
     require_model(caller, model)
     if (channels is None) == (blocks is None):
         raise GraphSurgeonError(f"{caller} takes either `channels` or `blocks`. For both, call it twice.")
-    return Call(model, *require_call(caller, model, args, kwargs), {})
+    return ModelCall(model, *require_call(caller, model, args, kwargs), {})

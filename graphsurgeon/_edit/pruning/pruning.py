@@ -17,7 +17,7 @@ from graphsurgeon._edit.pruning.ties import Spread
 from graphsurgeon._edit.surgery.cuts import Cut
 from graphsurgeon._edit.surgery.evidence import Unused, agree, holders_at, probes, tells
 from graphsurgeon._edit.surgery.notes import note_cuts, resize, tensors_of
-from graphsurgeon._edit.surgery.rehearsal import Call, Path, first_path, paths_from
+from graphsurgeon._edit.surgery.rehearsal import ModelCall, ModelPath, first_path, paths_from
 from graphsurgeon._edit.surgery.saving import note_edits
 from graphsurgeon._graphs.elements.relations import Mask
 from graphsurgeon._graphs.tape.grammar import Site
@@ -44,7 +44,7 @@ class Pruning:
 
     choices = 1
 
-    def __init__(self, example: Call) -> None:
+    def __init__(self, example: ModelCall) -> None:
         self._model, self.chosen = example.model, Chosen()
         evaluating = example.in_mode(False)._replace(label="")  # Dropout would draw other masks for other shapes.
         with traceable_sizes(self._model):
@@ -193,7 +193,7 @@ class Pruning:
         return first
 
 
-def _blame(error: Exception, call: Call) -> NoReturn:
+def _blame(error: Exception, call: ModelCall) -> NoReturn:
     lines = [Source(f.filename, f.lineno or 0) for f in traceback.extract_tb(error.__traceback__)]
     where = next((line for line in reversed(lines) if is_user_file[line.file]), lines[-1])
     reason = f"{where} relies on their number, and fails{call.label} with `{str(error).partition(chr(10))[0]}`"
@@ -203,7 +203,7 @@ def _blame(error: Exception, call: Call) -> NoReturn:
 class _Graph:
     """One path as a graph of kernels, with the slices that go from it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: ModelPath) -> None:
         self.call, self.tape, self.externals = path.call, path.recording.tape, path.recording.state.externals
         self.lowered, self.sites = lower(Held.of(path.recording)), Sites(self.tape, self.call.model)
         self.coupling = Coupling(self.lowered.graph)

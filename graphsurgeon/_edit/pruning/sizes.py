@@ -16,7 +16,7 @@ Sizes = dict[tuple[nn.Module, str], Any]  # By module and attribute.
 _INPUTS, _OUTPUTS = ("in_features", "in_channels"), ("out_features", "out_channels")
 
 
-class Size(int):
+class SizeAttribute(int):
     """An attribute's value that says where it came from, so that a recording shows which ops it reaches."""
 
     home: tuple[nn.Module, str]
@@ -27,7 +27,7 @@ def traceable_sizes(model: nn.Module) -> Iterator[None]:
     homes = [(m, name, value) for m in model.modules() for name, value in vars(m).items() if type(value) is int]
     try:
         for module, name, value in homes:
-            vars(module)[name] = size = Size(value)
+            vars(module)[name] = size = SizeAttribute(value)
             size.home = module, name
         yield
     finally:
@@ -51,7 +51,7 @@ def new_sizes(tape: Tape, lowered: Lowered, externals: dict[int, Tensor], coupli
 
 def _used_sizes(tape: Tape, values: dict[int, Value], coupling: Coupling) -> Sizes:
     """Those that a reshape or a split takes as the size of a dimension that shrinks."""
-    used, sizes = {size.home for node in tape.nodes for size in _numbers(node) if type(size) is Size}, Sizes()
+    used, sizes = {size.home for node in tape.nodes for size in _numbers(node) if type(size) is SizeAttribute}, Sizes()
     for node in tape.nodes:
         if node.kind is not OP or not node.outputs or node.name.startswith(("conv", "group_norm")):
             continue
@@ -61,7 +61,7 @@ def _used_sizes(tape: Tape, values: dict[int, Value], coupling: Coupling) -> Siz
         is_shape = node.name == "unflatten" or (len(numbers) == out.ndim and not node.name.startswith("split"))
         for i, size in enumerate(numbers):
             dims = [dim for dim in shrunk if out.shape[dim] == size and (not is_shape or dim == start + i)]
-            if dims and type(size) is Size:
+            if dims and type(size) is SizeAttribute:
                 sizes[size.home] = shrunk[dims[0]]
         if node.module is not None and node.name in ("view", "reshape", "unflatten"):
             # A `forward` that reshapes to -1 heads never reads how many there are.
@@ -75,7 +75,7 @@ def _used_sizes(tape: Tape, values: dict[int, Value], coupling: Coupling) -> Siz
 def _numbers(node: Node) -> list[int]:
     parts = (part for value in (*node.args, *node.kwargs.values()) for _, part in tree.walk(value))
     flat = [each for part in parts for each in (part if isinstance(part, tuple) else (part,))]
-    return [each for each in flat if type(each) in (int, Size)]
+    return [each for each in flat if type(each) in (int, SizeAttribute)]
 
 
 def _integers(module: nn.Module, endings: tuple[str, ...]) -> list[tuple[tuple[nn.Module, str], int]]:

@@ -19,7 +19,7 @@ from graphsurgeon._base.errors import GraphSurgeonError, require_tolerances, use
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.seals import Seal, verify
-from graphsurgeon._base.tracing import escape_any_trace
+from graphsurgeon._base.tracing import escape_any_trace, not_followed
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.shims.shims import require_differentiable
 from graphsurgeon._graphs.autograd.history import nodes_behind
@@ -128,6 +128,7 @@ def rewirable(p: Tensor, *, wrt: Tensor | Iterable[Tensor]) -> tuple[Tensor, Cal
     return _rewirable(p, wrt)
 
 
+@not_followed("it calls gs.rewirable")
 def _rewirable(p: Tensor, wrt: Tensor | Iterable[Tensor]) -> tuple[Tensor, Callable[..., None]]:
     require_differentiable("gs.rewirable", "p", p)
     if _torch.in_func_transform():
@@ -144,6 +145,7 @@ def _rewirable(p: Tensor, wrt: Tensor | Iterable[Tensor]) -> tuple[Tensor, Calla
     value, versions = p.detach().clone(), _torch.versions(wrt)
 
     @interruptible
+    @not_followed("it calls `rewire`")
     def rewire(fn: Callable[..., Tensor], *, rtol: float | None = None, atol: float | None = None) -> None:
         """Give the tensor, and all that was computed from it, the history of `fn(*wrt)`."""
         require_tolerances("rewire", rtol, atol)

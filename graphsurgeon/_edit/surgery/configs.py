@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from graphsurgeon._base import _torch, tree
 from graphsurgeon._edit.edits.caches import POSITION
-from graphsurgeon._edit.edits.undo import Snapshot
+from graphsurgeon._edit.edits.undo import ModelSnapshot
 from graphsurgeon._edit.surgery.evidence import agree
 from graphsurgeon._edit.surgery.notes import noted
-from graphsurgeon._edit.surgery.rehearsal import Call
+from graphsurgeon._edit.surgery.rehearsal import ModelCall
 
 Gaps = dict[str, list[bool]]  # By the path of a list of blocks: which of them are removed.
 Changes = list[tuple[tuple[str, ...], str, Any]]  # The path to a config or one inside it, a field, and its value.
@@ -26,7 +26,7 @@ def built(model: Any, changes: Changes, is_reread: bool = False) -> nn.Module | 
 
     A config that `is_reread` from its JSON also passes its own checks, and works out its derived fields again.
     """
-    snapshot, config = Snapshot([]), copy.deepcopy(model.config)
+    snapshot, config = ModelSnapshot([]), copy.deepcopy(model.config)
     try:
         with suppress(Exception), torch.device("meta"):
             change(config, changes)
@@ -126,7 +126,8 @@ def _is_setting(value: object) -> bool:
 
 
 def _is_incidental(name: str) -> bool:
-    return name in ("training", "gradient_checkpointing") or name.startswith("_") or bool(POSITION.fullmatch(name))
+    is_state = name in ("training", "gradient_checkpointing", "name_or_path")
+    return is_state or name.startswith("_") or bool(POSITION.fullmatch(name))
 
 
 def computes_alike(model: Any, twin: nn.Module, gaps: Gaps) -> bool:
@@ -161,5 +162,5 @@ def _example(model: Any) -> dict[str, Tensor]:
 
 
 def _result(model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-    with Call(model, (), inputs, {}).in_mode(False).without_grad().made() as output:
+    with ModelCall(model, (), inputs, {}).in_mode(False).without_grad().made() as output:
         return tree.flatten(output)[1][0]

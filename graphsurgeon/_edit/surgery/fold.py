@@ -15,7 +15,7 @@ from graphsurgeon._edit.surgery.apply import Model, apply, require_model
 from graphsurgeon._edit.surgery.evidence import Unused, agree, probes
 from graphsurgeon._edit.surgery.notes import note
 from graphsurgeon._edit.surgery.places import Places
-from graphsurgeon._edit.surgery.rehearsal import Call, first_path, operating, paths_from
+from graphsurgeon._edit.surgery.rehearsal import ModelCall, first_path, operating, paths_from
 from graphsurgeon._edit.surgery.surgery_report import measure, report
 from graphsurgeon._edit.surgery.wiring import APART, Wiring
 from graphsurgeon._graphs.tape.grammar import op
@@ -40,7 +40,7 @@ def fold_batch_norm(model: Model, args: tuple[Any, ...] | Tensor, kwargs: Mappin
     require_model(_CALLER, model)
     args, kwargs = require_call(_CALLER, model, args, kwargs)
     with operating(_CALLER, model), collector_paused():  # Each full scan would go over all recordings again.
-        first = first_path(_CALLER, Call(model, args, kwargs, {}))
+        first = first_path(_CALLER, ModelCall(model, args, kwargs, {}))
         paths = paths_from(first, steady={n.module for n in first.recording.tape.nodes if n.name == "batch_norm"})
         wirings, unused = list(map(Wiring, paths)), Unused([path.recording for path in paths])
         homes = {norm: wiring for wiring in reversed(wirings) for norm in wiring.norms}

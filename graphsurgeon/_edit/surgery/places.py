@@ -13,7 +13,7 @@ from torch import nn
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.fused_layers import looks_at_children, pass_for, unfuse
 from graphsurgeon._base.errors import GraphSurgeonError
-from graphsurgeon._edit.edits.caches import taking_over, vacancy_of
+from graphsurgeon._edit.edits.caches import filling_slots, vacancy_of
 from graphsurgeon._edit.edits.prepare import refuse_rebuilt
 from graphsurgeon._edit.surgery.manifest import class_name
 from graphsurgeon._edit.surgery.notes import note, noted
@@ -59,7 +59,7 @@ class Places:
         if any(isinstance(parent, torch.jit.ScriptModule) for parent, _ in self.holders[module]):
             raise GraphSurgeonError(f"Cannot edit `{label}`: it is inside TorchScript. Edit before scripting.")
         if (vacancy := vacancy_of(label, old, [new], self.holders[module][0][0])) is not None:
-            new = taking_over(new, vacancy)
+            new = filling_slots(new, vacancy)
         if any(map(looks_at_children, self.above(module))):
             pass_for(old, new)
         for parent, name in self.holders[module]:

@@ -13,14 +13,14 @@ from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.edits.editor import Editor
-from graphsurgeon._edit.edits.undo import Snapshot
+from graphsurgeon._edit.edits.undo import ModelSnapshot
 from graphsurgeon._graphs.tape.tape import LAYOUT_GUARD, Tape
 from graphsurgeon._runs.capture.record import Recording, record
 
 _ENOUGH_VALUES = 16
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """One way to call a model."""
 
     model: nn.Module
@@ -30,17 +30,20 @@ class Call(NamedTuple):
     grad: bool = True
     label: str = ""  # How it differs from the example, for the end of a message.
 
-    def in_mode(self, training: bool, steady: Collection[nn.Module] = ()) -> "Call":
+    def in_mode(self, training: bool, steady: Collection[nn.Module] = ()) -> "ModelCall":
         """The `steady` modules stay in the mode that this call gives them."""
         flags = {m: self.flags.get(m, m.training) if m in steady else training for m in self.model.modules()}
         return self._replace(flags=flags, label=f" in {'train' if training else 'eval'} mode")
 
-    def without_grad(self) -> "Call":
+    def without_grad(self) -> "ModelCall":
         return self._replace(grad=False, label=f"{self.label} without grad")
 
     @contextmanager
-    def _staged(self) -> Iterator[tuple[Snapshot, tuple[Any, ...], dict[str, Any]]]:
-        snapshot, (template, tensors) = Snapshot(list(self.model.modules())), tree.flatten((self.args, self.kwargs))
+    def _staged(self) -> Iterator[tuple[ModelSnapshot, tuple[Any, ...], dict[str, Any]]]:
+        snapshot, (template, tensors) = (
+            ModelSnapshot(list(self.model.modules())),
+            tree.flatten((self.args, self.kwargs)),
+        )
         try:
             for module, flag in self.flags.items():
                 module.training = flag
@@ -75,10 +78,10 @@ class _Unfused(Editor):
     needs_children = True
 
 
-class Path(NamedTuple):
+class ModelPath(NamedTuple):
     """A call, with what the model did in it."""
 
-    call: Call
+    call: ModelCall
     recording: Recording
 
 
@@ -92,14 +95,14 @@ def operating(caller: str, model: nn.Module) -> Iterator[None]:
         yield
 
 
-def first_path(caller: str, example: Call) -> Path:
+def first_path(caller: str, example: ModelCall) -> ModelPath:
     recording = example.recorded()
     if recording.tape.escape is not None:
         raise GraphSurgeonError(f"{caller} cannot follow this call: {recording.tape.escape}. Pass a part of the model.")
-    return Path(example, recording)
+    return ModelPath(example, recording)
 
 
-def paths_from(first: Path, steady: Collection[nn.Module] = ()) -> list[Path]:
+def paths_from(first: ModelPath, steady: Collection[nn.Module] = ()) -> list[ModelPath]:
     """`first`, the call on other values if it has few, and each other path that modes and Boolean arguments lead to.
 
     PyTorch's own layers keep their mode, which changes their values and not their wiring. A call that the model
@@ -117,11 +120,11 @@ def paths_from(first: Path, steady: Collection[nn.Module] = ()) -> list[Path]:
         route = _route(recording.tape)
         if recording.tape.escape is None and (route not in known or any(call is each for each in varied)):
             known.add(route)
-            paths.append(Path(call, recording))
+            paths.append(ModelPath(call, recording))
     return paths
 
 
-def _modes_of(call: Call) -> list[bool]:
+def _modes_of(call: ModelCall) -> list[bool]:
     return [call.flags.get(module, module.training) for module in call.model.modules()]
 
 
@@ -130,7 +133,7 @@ def _route(tape: Tape) -> Hashable:
     return tuple((n.name, n.module, bool(n.draws), *(tape.labels.get(s, s) for s in n.inputs)) for n in nodes)
 
 
-def _on_other_values(example: Call) -> list[Call]:
+def _on_other_values(example: ModelCall) -> list[ModelCall]:
     """On zeros, a wrong model may well give the right result."""
     template, tensors = tree.flatten((example.args, example.kwargs))
     generator = torch.Generator().manual_seed(0)
@@ -154,7 +157,7 @@ def _scattered(tensor: Tensor, generator: torch.Generator) -> Tensor:
     return torch.empty_like(tensor).copy_((low + shares * (high - low)).where(is_ordinary, tensor))
 
 
-def _flipped(example: Call) -> Iterator[Call]:
+def _flipped(example: ModelCall) -> Iterator[ModelCall]:
     try:
         signature = inspect.signature(example.model.forward)
         given = signature.bind(*example.args, **example.kwargs).arguments

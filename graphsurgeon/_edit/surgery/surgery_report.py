@@ -17,7 +17,7 @@ _ROWS = 12
 Pair = tuple[int, int]
 
 
-class Measure(NamedTuple):
+class ModelMeasure(NamedTuple):
     """A model at one moment: its weights and FLOPs by layer, and what it gives for the example."""
 
     weights: Counter[str]
@@ -25,8 +25,8 @@ class Measure(NamedTuple):
     outputs: list[Tensor]
 
 
-def measure(model: nn.Module, recording: Recording | None) -> Measure:
-    found = Measure(Counter(), Counter(), [])
+def measure(model: nn.Module, recording: Recording | None) -> ModelMeasure:
+    found = ModelMeasure(Counter(), Counter(), [])
     for name, weight in model.named_parameters():
         found.weights[name.rpartition(".")[0]] += 0 if nn.parameter.is_lazy(weight) else weight.numel()
     if recording is not None:
@@ -87,7 +87,7 @@ class SurgeryReport(Tabular):
         return [Table("Surgery", headings, cells, " ".join([self.summary(), *more]))]
 
 
-def report(model: nn.Module, before: Measure, recording: Recording | None, **details: Any) -> None:
+def report(model: nn.Module, before: ModelMeasure, recording: Recording | None, **details: Any) -> None:
     """Give the model its `gs_report`. `recording` is of the example, as the model is now."""
     after = measure(model, recording)
     flops = before.flops if recording is None else after.flops

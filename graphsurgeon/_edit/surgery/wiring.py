@@ -16,7 +16,7 @@ from graphsurgeon._base import _torch, tree
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.surgery.evidence import Unused, holders_at
-from graphsurgeon._edit.surgery.rehearsal import Call, Path
+from graphsurgeon._edit.surgery.rehearsal import ModelCall, ModelPath
 from graphsurgeon._graphs.tape.tape import BOUNDARY, GUARD, LAYOUT_GUARD, Node
 
 _LAYERS = frozenset("linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d".split())
@@ -28,7 +28,7 @@ APART = "it and the layer before it are not always used together"
 class Wiring:
     """Who makes and who reads each tensor of a call."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: ModelPath) -> None:
         self.call, self.recording = path
         self.tape, self._values, self._model = self.recording.tape, self.recording.state.externals, self.call.model
         self.real = list(range(len(self.tape.producers)))
@@ -185,7 +185,7 @@ class _NormInputs(TorchFunctionMode):
 
 
 @interruptible
-def _kept_inputs(call: Call) -> set[int]:
+def _kept_inputs(call: ModelCall) -> set[int]:
     """The norms whose input outlives the call, wherever it is kept. What autograd saves for backward does not count."""
     with _NormInputs() as inputs, torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t), call.made():
         if inputs.alive():

@@ -1,6 +1,6 @@
 """Questions about the autograd history behind a tensor."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,15 +13,30 @@ _FREED = "graphsurgeon.freed"
 _slots_by_type: dict[type, list[str]] = {}
 
 
-def nodes_behind(ends: Iterable[_torch.AutogradNode]) -> Iterator[_torch.AutogradNode]:
-    """Each node that a backward pass from `ends` could reach, once, depth first. An end may be None."""
+def nodes_behind(
+    ends: Iterable[_torch.AutogradNode], passes: Callable[[Any], bool] | None = None
+) -> Iterator[_torch.AutogradNode]:
+    """Each node that a backward pass from `ends` could reach, once, depth first. An end may be None.
+
+    It gives the nodes that it does not `pass`, and does not look behind them.
+    """
     seen, stack = {None}, list(ends)
     while stack:
         node = stack.pop()
         if node not in seen:
             seen.add(node)
             yield node
-            stack += [parent for parent, _ in node.next_functions]
+            if passes is None or passes(node):
+                stack += [parent for parent, _ in node.next_functions]
+
+
+def source_among(tensors: Iterable[Tensor], candidates: Iterable[Tensor]) -> Tensor | None:
+    """One of the `candidates` that any of `tensors` was computed from."""
+    if not (ends := [node for tensor in tensors if (node := _torch.history_of(tensor)) is not None]):
+        return None
+    edges = {torch.autograd.graph.get_gradient_edge(each)[:2]: each for each in candidates if each.requires_grad}
+    met = (edge for node in nodes_behind(ends if edges else ()) for edge in node.next_functions)
+    return next((edges[edge] for edge in met if edge in edges), None)
 
 
 class HistoryCheck:

@@ -267,6 +267,10 @@ def values_in(arguments: Sequence[Any]) -> list[Value]:
     return [v for item in arguments for v in (item if type(item) is list else (item,)) if type(v) is Value]
 
 
+# It gives the earlier value that a step gives again, or the steps to run for it. None leaves the step as it is.
+StepRule = Callable[[Step, Mapping[Value, Step]], Value | list[Step] | None]
+
+
 @dataclass(eq=False)
 class KernelGraph:
     """A function from `inputs` to `outputs`. A value that is neither an input nor a step's is a constant, and is held.
@@ -285,6 +289,21 @@ class KernelGraph:
     def with_steps(self, steps: list[Step], others: Mapping[Value, Value] | None = None) -> KernelGraph:
         """The same function by other steps, in which `others` stand for some outputs."""
         return KernelGraph(steps, self.inputs, [(others or {}).get(value, value) for value in self.outputs])
+
+    def rewritten(self, rule: StepRule) -> KernelGraph:
+        """The same function, with each step as `rule` has it. The rule also gets the maker of each value so far."""
+        same: dict[Value, Value] = {}
+        makers: dict[Value, Step] = {}
+        steps: list[Step] = []
+        for step in self.steps:
+            found = rule(step := step.reading(same), makers)
+            if isinstance(found, Value):
+                same[step.out] = found
+                continue
+            for each in [step] if found is None else found:
+                steps.append(each)
+                makers.update(dict.fromkeys(each.outputs, each))
+        return self.with_steps(steps, same)
 
     @property
     def flops(self) -> int:

@@ -16,7 +16,7 @@ class Access(Protocol):
 
 
 @dataclass(eq=False)
-class Group:
+class AliasGroup:
     """A written storage. Its slots show its last state; an earlier one needs its creator, views and writers again."""
 
     slots: list[int] = field(default_factory=list)
@@ -34,15 +34,15 @@ class Aliases:
             for node in nodes:
                 self.unread.difference_update(storages[s] for s in node.inputs if s not in node.hidden_writes)
 
-        groups: dict[int, Group] = defaultdict(Group)
-        self.written_by: dict[int, list[Group]] = {}
+        groups: dict[int, AliasGroup] = defaultdict(AliasGroup)
+        self.written_by: dict[int, list[AliasGroup]] = {}
         for node in nodes:
             if node.writes and (written := {storages[slot] for slot in node.writes} - self.unread):
                 self.written_by[node.index] = [groups[storage] for storage in written]
                 for storage in written:
                     groups[storage].writers.append(node.index)
 
-        self.group_of: dict[int, Group] = {}
+        self.group_of: dict[int, AliasGroup] = {}
         for slot, storage in enumerate(storages if groups else ()):
             if storage in groups:
                 group = self.group_of[slot] = groups[storage]

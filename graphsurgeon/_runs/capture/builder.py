@@ -242,7 +242,7 @@ class Builder(Audit):
             self.state.save_contents(storage, tensor)
             if self.tape.escape is None:  # Until then, all that the call made came from a kernel or is private.
                 self.older.add(storage)
-            if storage not in self.state.contents:
+            if storage not in self.state.before.copies:
                 self.escape("writes to a sparse, nested or quantized tensor that it did not make")
 
     def before_statistics(self, tensor: Tensor) -> None:

@@ -122,13 +122,13 @@ def _call(
 def _users_storages(builder: Builder) -> frozenset[int]:
     """Of the saved storages, those known to be older than the call. Some, as `deepcopy`'s, come from no kernel."""
     state, tape = builder.state, builder.tape
-    if not state.contents:
+    if not state.before.copies:
         return frozenset()
     tables = [table for module in state.modules for table in (module.attributes, module.parameters, module.buffers)]
     known = [value for table in tables for value in table.values() if isinstance(value, Tensor)]
     known += [state.externals[slot] for slot in (*tape.labels, *(tape.arguments.inputs if tape.nodes else ()))]
     storages = {_torch.storage_id(tensor) for tensor in known if not nn.parameter.is_lazy(tensor)}
-    return frozenset(((storages | builder.older) & state.contents.keys()) - builder.private)
+    return frozenset(((storages | builder.older) & state.before.copies.keys()) - builder.private)
 
 
 def _check_seeding(builder: Builder) -> None:
@@ -165,7 +165,7 @@ def _check_python_code(recorder: Recorder, output: Tree) -> None:
 def _check_shared_memory(builder: Builder) -> None:
     tape, origins = builder.tape, builder.state.origins
     for slot, node in builder.hidden_reads.items():
-        if tape.storages[slot] in builder.state.contents:
+        if tape.storages[slot] in builder.state.before.copies:
             builder.escape(f"calls `{node.name}`, which uses changing state that is not its argument", node.source)
     written = {tape.storages[slot]: node for node in tape.nodes for slot in node.writes}
     for tensor, copy in builder.borrowed:
@@ -187,13 +187,13 @@ def _values_to_hold(builder: Builder) -> list[Tensor | None]:
     """The values, but nothing that a later call could overwrite without a trace."""
     tape = builder.tape
     values: list[Any] = list(builder.values)
-    if not builder.state.contents or tape.escape is not None:
+    if not builder.state.before.copies or tape.escape is not None:
         return values
     for group in set(tape.aliases.group_of.values()):
         if group.externals and not any(values[slot].requires_grad for slot in group.externals):
             for slot in group.slots:
                 values[slot] = None  # Rebuilt from the saved contents when needed.
-    pinned = {s: builder.state.contents[s][1].clone() for s in builder.statistics if s in builder.state.contents}
+    pinned = {s: builder.state.before.copies[s].clone() for s in builder.statistics if s in builder.state.before.copies}
     for slot, storage in enumerate(tape.storages):
         if storage in pinned and slot not in tape.aliases.group_of and not values[slot].requires_grad:
             values[slot] = on_storage(pinned[storage], values[slot], geometry_of(values[slot]))

@@ -18,7 +18,7 @@ from graphsurgeon._graphs.tape.tape import FUNCTION, GRAD, GUARD, LAYOUT_GUARD, 
 from graphsurgeon._runs.capture.boundaries import Boundaries
 from graphsurgeon._runs.capture.builder import Builder, LazyTensor
 from graphsurgeon._runs.capture.roles import Described, Role, describe
-from graphsurgeon._runs.capture.verdicts import Unwatched, remember, signature_of, verdicts
+from graphsurgeon._runs.capture.verdicts import Unwatched, kind_of_call, remember, verdicts
 
 _ATOMS = tree.ATOMS
 _ORDINARY, _CONSTANT, _LAYOUT, _VIEW, _ATTENTION = Role.ORDINARY, Role.CONSTANT, Role.LAYOUT, Role.VIEW, Role.ATTENTION
@@ -111,7 +111,7 @@ class Recorder(TorchFunctionMode):
 
     def _by_verdict(self, node: Node, reals: list[Tensor]) -> Tree:
         builder = self.builder
-        signature = signature_of(node, reals) if _torch.count_dispatch_modes() == 1 else None
+        signature = kind_of_call(node, reals) if _torch.count_dispatch_modes() == 1 else None
         if (verdict := verdicts.get(signature)) is None:
             result = self._audited(node, node.call, reals)
             if signature is not None and signature not in verdicts:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base.backup import Backup
 from graphsurgeon._base.randomness import Draw, RandomState, take_back
 
 
@@ -72,8 +73,7 @@ class SavedState:
         self.histories: dict[int, Tensor] = {}  # For non-leaves: a clone with the history that a write would replace.
         self.origins: dict[int, Unwritten] = {}
         self._slots_on: dict[int, list[int]] = {}
-        # By storage id: a tensor on that storage, and the storage's bytes before the call touched it.
-        self.contents: dict[int, tuple[Tensor, torch.UntypedStorage]] = {}
+        self.before = Backup()  # The storages that the call touched.
 
     def add_modules(self, modules: Iterable[nn.Module]) -> None:
         self.modules += map(ModuleState, modules)
@@ -84,7 +84,7 @@ class SavedState:
         if not _torch.is_leaf(tensor):
             with _torch.no_dispatch_modes(), torch.enable_grad():
                 self.histories[slot] = tensor.clone()
-        if storage in self.contents:
+        if storage in self.before.copies:
             self._note_origin(slot, storage)
 
     def has_history_on(self, storage: int) -> list[int]:
@@ -97,9 +97,9 @@ class SavedState:
         )
 
     def save_contents(self, storage: int, tensor: Tensor) -> None:
-        if storage not in self.contents and _torch.is_dense(tensor):
+        if storage not in self.before.copies and _torch.is_dense(tensor):
             with _torch.no_dispatch_modes():
-                self.contents[storage] = (tensor.detach(), tensor.untyped_storage().clone())
+                self.before.save(tensor)
             for slot in self._slots_on.get(storage, ()):
                 self._note_origin(slot, storage)
 
@@ -110,7 +110,7 @@ class SavedState:
         for slot in slots:
             origin = self.origins[slot]
             if origin.storage not in storages:
-                storages[origin.storage] = self.contents[origin.storage][1].clone()
+                storages[origin.storage] = self.before.copies[origin.storage].clone()
             with torch.inference_mode(origin.tensor.is_inference()), torch.enable_grad():
                 made[slot] = copy = on_storage(storages[origin.storage], origin.tensor, origin.geometry)
                 if origin.requires_grad:
@@ -120,9 +120,7 @@ class SavedState:
 
     def roll_back(self, storages: frozenset[int], own_draws: bool = False) -> None:
         """Undo what the call did to modules, to generators and to `storages`. `own_draws` spares other threads'."""
-        for storage, (tensor, contents) in self.contents.items():
-            if storage in storages and tensor.untyped_storage().nbytes() == contents.nbytes():
-                tensor.untyped_storage().copy_(contents)
+        self.before.restore(storages)
         for origin in self.origins.values():
             if origin.storage in storages:
                 _torch.set_version(origin.tensor, origin.version)
@@ -167,5 +165,5 @@ class SavedState:
 
     def _copy_of_unused(self, buffer: Tensor) -> Tensor:
         """No node met this buffer, but code that escapes the recorder may have written it."""
-        saved = self.contents.get(_torch.storage_id(buffer))
-        return buffer.clone() if saved is None else on_storage(saved[1].clone(), buffer, geometry_of(buffer))
+        saved = self.before.copies.get(_torch.storage_id(buffer))
+        return buffer.clone() if saved is None else on_storage(saved.clone(), buffer, geometry_of(buffer))

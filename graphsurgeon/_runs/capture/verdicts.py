@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
 verdicts: dict[Hashable, Verdict | None] = {}
 
 
-def signature_of(node: Node, tensors: list[Tensor]) -> Hashable:
+def kind_of_call(node: Node, tensors: list[Tensor]) -> Hashable:
     """None for a call that is never remembered."""
     modes, key = node.modes, [node.func, *map(tree.frozen, node.args)]
     if modes.autocast:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphsurgeon._graphs.autograd.history import HistoryCheck
-from graphsurgeon._graphs.tape.aliases import Group
+from graphsurgeon._graphs.tape.aliases import AliasGroup
 from graphsurgeon._graphs.tape.changes import Touched
 from graphsurgeon._graphs.tape.tape import BOUNDARY, GRAD, GUARD, LAYOUT_GUARD, Node
 from graphsurgeon._runs.replay.held import Held
@@ -44,7 +44,7 @@ class Plan:
     history: HistoryCheck | None
     steps: list[Visit] = field(default_factory=list)
     frontier: set[int] = field(default_factory=set)  # The recorded values that it starts from.
-    rebuilt: set[Group] = field(default_factory=set)
+    rebuilt: set[AliasGroup] = field(default_factory=set)
     forced_slots: set[int] = field(default_factory=set)
     dirty: bytearray = field(default_factory=bytearray)  # By slot: downstream of a change.
     made: list[int] = field(default_factory=list)  # The slots that its steps may fill.
@@ -69,7 +69,7 @@ class _Planner:
         self.aliases = held.tape.aliases
         self.touched = dict(goal.touched)
         self.history = held.history_check() if goal.is_rerun or self.tape.reads_history else None
-        self.rebuilt: set[Group] = set()
+        self.rebuilt: set[AliasGroup] = set()
         self.forced_slots = set(goal.fresh)
         self.forced_nodes = {self.tape.producers[slot] for slot in goal.fresh}
         self.assumed_at: dict[int, list[int]] = {}
@@ -99,7 +99,7 @@ class _Planner:
         self.stirred = stirred = bytearray(len(tape.producers))
         self.active: set[int] = set()
         self.stopped: set[int] = set()
-        stirred_groups: set[Group] = set()
+        stirred_groups: set[AliasGroup] = set()
         for slot in self.forced_slots:
             stirred[slot] = 1
 
@@ -133,10 +133,10 @@ class _Planner:
         self.result = plan = Plan(goal, self.history, rebuilt=self.rebuilt, forced_slots=self.forced_slots)
         plan.barriers = self.stopped
         self.needed = needed = bytearray(len(stirred))
-        self.last_read: dict[Group, int] = {}
+        self.last_read: dict[AliasGroup, int] = {}
         for slot in goal.wanted:
             self._need(slot, goal.end + 1, goal.is_rerun)
-        unfinished: set[Group] = set()
+        unfinished: set[AliasGroup] = set()
         assumed_at = self.assumed_at
         for node in reversed(self.tape.nodes[: goal.end + 1]):
             index = node.index
@@ -215,7 +215,7 @@ class _Planner:
         else:
             self._force(slot)
 
-    def _rebuild(self, group: Group) -> None:
+    def _rebuild(self, group: AliasGroup) -> None:
         if group not in self.rebuilt:
             self.rebuilt.add(group)
             self.forced_nodes.update(group.writers)

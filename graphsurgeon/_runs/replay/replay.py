@@ -18,7 +18,7 @@ from graphsurgeon._graphs.autograd.history import watch_write
 from graphsurgeon._graphs.autograd.timeline import Timeline
 from graphsurgeon._graphs.kernels.audit import Audit, Kernels
 from graphsurgeon._graphs.kernels.cost import Cost, count_flops
-from graphsurgeon._graphs.tape.aliases import Group
+from graphsurgeon._graphs.tape.aliases import AliasGroup
 from graphsurgeon._graphs.tape.changes import NodeChanges, change_leaves
 from graphsurgeon._graphs.tape.report import COMPUTED, SKIPPED, SPLICED
 from graphsurgeon._graphs.tape.tape import BOUNDARY, FUNCTION, GRAD, GUARD, LAYOUT_GUARD, Node, meta_of
@@ -69,7 +69,7 @@ class Replay:
         self._touched = dict(plan.goal.touched)
         self._check_assumed = check_assumed
         self._playback = Playback(self.spent)
-        self._raised: dict[tuple[Group, int], int] = {}
+        self._raised: dict[tuple[AliasGroup, int], int] = {}
         self._early_comparisons = _EARLY_COMPARISONS
         self._may_sync: bool | None = None
         self._modes: Modes | None = None

@@ -12,8 +12,8 @@ from graphsurgeon._graphs.elements.relations import any_over
 from graphsurgeon._graphs.elements.rules import products, windows
 from graphsurgeon._graphs.kernels.cost import ATTENTIONS
 from graphsurgeon._graphs.kernels.graph import Step, Value
-from graphsurgeon._runs.rows.differences import Flat, Rows, beside, picked
-from graphsurgeon._runs.rows.row_rules import by_image, row_rule, same_dims, stacked
+from graphsurgeon._runs.rows.differences import Flat, RowSet, beside, picked
+from graphsurgeon._runs.rows.row_rules import by_rows, row_rule, same_dims, stacked
 from graphsurgeon._runs.rows.variants import Variants
 
 _SPARSE_SHARE = 0.6  # Above this share of the pixels, a convolution's own kernel is quicker than gathering windows.
@@ -43,15 +43,15 @@ def _matrix_product(variants: Variants, step: Step, outs: list[Value]) -> bool:
     return True
 
 
-def _blocks(variants: Variants, out: Value, dim: int) -> tuple[Rows, Flat, Callable[[Value], Rows]]:
+def _blocks(variants: Variants, out: Value, dim: int) -> tuple[RowSet, Flat, Callable[[Value], RowSet]]:
     """The wanted entries along dimension 0, the positions along `dim` that any of them wants, and their product."""
     batch = variants.wanted([out], [0])
     used = np.broadcast_to(variants.table(out, [dim]).any(0).ravel(), out.shape[dim])
     positions, (which, places) = np.flatnonzero(used), batch.places()
 
-    def product(value: Value) -> Rows:
+    def product(value: Value) -> RowSet:
         grid = {0: places.get(0, which * 0)[:, None], dim: positions}
-        return Rows.at(value.shape, np.broadcast_to(which[:, None], (len(which), len(positions))), grid)
+        return RowSet.at(value.shape, np.broadcast_to(which[:, None], (len(which), len(positions))), grid)
 
     return batch, positions, product
 
@@ -87,7 +87,7 @@ def _attention(variants: Variants, step: Step, outs: list[Value]) -> bool:
     bias, is_causal = None if mask is None else mask.tensor(), bool(step["is_causal"])
     if mask is not None and mask.ndim == 4 and (mask in variants or mask.shape[0] > 1):
         which, places = batch.places()
-        bias = variants.take(mask, Rows.at(mask.shape, which, places))[:, 0]
+        bias = variants.take(mask, RowSet.at(mask.shape, which, places))[:, 0]
     if bias is not None and bias.shape[-2] > 1:
         bias = picked(bias, positions, -2)
     offset = products.causal_offset(step)
@@ -119,7 +119,7 @@ def _by_window(variants: Variants, step: Step, fill: float, combine: Callable[[T
     for dim, offsets, (_, stride, padding, dilation) in zip(spatial, taps, window, strict=True):
         read[dim] = places.get(dim, which * 0)[:, None] * stride - padding + offsets * dilation
         inside &= (read[dim] >= 0) & (read[dim] < source.shape[dim])
-    pixels = Rows.at(source.shape, np.broadcast_to(which[:, None], inside.shape), read)
+    pixels = RowSet.at(source.shape, np.broadcast_to(which[:, None], inside.shape), read)
     used = np.zeros(variants.count * math.prod(pixels.sizes) + 1, bool)
     flat = np.where(inside.ravel(), pixels.flat, len(used) - 1)  # The last row of the table is the padding.
     used[flat] = True
@@ -148,10 +148,10 @@ def _convolution(variants: Variants, step: Step, outs: list[Value]) -> bool:
         return F.linear(gathered.flatten(1), variants.tables[weight, "taps"], bias and bias.tensor())
 
     is_plain = step["groups"] == 1 and not (step["transposed"] or weight in variants or bias in variants)
-    return (is_plain and _by_window(variants, step, 0, combine)) or by_image(variants, step, outs)
+    return (is_plain and _by_window(variants, step, 0, combine)) or by_rows(variants, step, outs)
 
 
 @row_rule("max_pool2d_with_indices max_pool3d_with_indices max_pool2d")
 def _max_pool(variants: Variants, step: Step, outs: list[Value]) -> bool:
     is_plain = outs == [step.out] and step.out.dtype.is_floating_point
-    return (is_plain and _by_window(variants, step, -math.inf, lambda t: t.amax(1))) or by_image(variants, step, outs)
+    return (is_plain and _by_window(variants, step, -math.inf, lambda t: t.amax(1))) or by_rows(variants, step, outs)

@@ -15,7 +15,7 @@ Dims = tuple[int, ...]
 Flat = NDArray[np.intp]
 
 
-class Rows(NamedTuple):
+class RowSet(NamedTuple):
     """A selection of rows. Each is a variant with a position along each of `dims`, and spans all other dimensions."""
 
     dims: Dims  # Ascending, and none of size one.
@@ -23,7 +23,7 @@ class Rows(NamedTuple):
     flat: Flat  # Positions in an array of shape (variants, *sizes). Their variants ascend.
 
     @classmethod
-    def at(cls, shape: Sequence[int], variants: Flat, places: dict[int, Any]) -> "Rows":
+    def at(cls, shape: Sequence[int], variants: Flat, places: dict[int, Any]) -> "RowSet":
         dims = tuple(sorted(dim for dim in places if shape[dim] > 1))
         for dim in dims:
             variants = variants * shape[dim] + places[dim]
@@ -35,12 +35,12 @@ class Rows(NamedTuple):
             rest, places[dim] = np.divmod(rest, size)
         return rest, places
 
-    def split(self, shape: Sequence[int], more: Sequence[int]) -> "Rows":
+    def split(self, shape: Sequence[int], more: Sequence[int]) -> "RowSet":
         """Each row as its parts along `more` dimensions."""
         variants, places = self.places()
         grid = np.indices([shape[dim] for dim in more]).reshape(len(more), 1, -1)
         places = {dim: place[:, None] for dim, place in places.items()} | dict(zip(more, grid, strict=True))
-        return Rows.at(shape, variants[:, None], places)
+        return RowSet.at(shape, variants[:, None], places)
 
     def shape_of(self, shape: Sequence[int]) -> list[int]:
         return [len(self.flat), *[1 if dim in self.dims else size for dim, size in enumerate(shape)]]
@@ -49,7 +49,7 @@ class Rows(NamedTuple):
 class Patch(NamedTuple):
     """The rows of one value that differ from the recording, and what they hold instead."""
 
-    rows: Rows
+    rows: RowSet
     values: Tensor  # Of shape `rows.shape_of(...)`. Nothing writes to it.
 
 
@@ -82,14 +82,14 @@ class Patches(dict[Value, Patch]):
         """`tables` keeps rearranged recorded values from one chunk of variants to the next."""
         self.count, self.tables = count, tables
 
-    def _recorded(self, value: Value, rows: Rows) -> Tensor:
+    def _recorded(self, value: Value, rows: RowSet) -> Tensor:
         """In memory of its own."""
         if (value, rows.dims) not in self.tables:
             self.tables[value, rows.dims] = table_of(value.tensor()[None], rows.dims).contiguous()
         table = self.tables[value, rows.dims]
         return table.index_select(0, beside(table, rows.flat % len(table)))
 
-    def take(self, value: Value, rows: Rows) -> Tensor:
+    def take(self, value: Value, rows: RowSet) -> Tensor:
         patch = self.get(value)
         if patch is None:
             return self._recorded(value, rows)
@@ -107,10 +107,10 @@ class Patches(dict[Value, Patch]):
         more = [dim for dim in rows.dims if dim not in own.dims]
         variants, places = rows.places() if more else (rows.flat, {})
         found = lookup[
-            Rows.at(value.shape, variants, {dim: places[dim] for dim in own.dims}).flat if more else rows.flat
+            RowSet.at(value.shape, variants, {dim: places[dim] for dim in own.dims}).flat if more else rows.flat
         ]
         hits = np.flatnonzero(found >= 0)
-        found = Rows.at(value.shape, found, {dim: places[dim] for dim in more}).flat
+        found = RowSet.at(value.shape, found, {dim: places[dim] for dim in more}).flat
         changed = picked(table_of(patch.values, more), found[hits])
         if len(hits) == len(found):
             return changed

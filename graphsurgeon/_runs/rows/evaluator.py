@@ -13,7 +13,8 @@ from graphsurgeon._graphs.elements.analysis import Analysis, Masks, everything, 
 from graphsurgeon._graphs.elements.relations import Mask, any_over, compact
 from graphsurgeon._graphs.elements.rules.pointwise import ELEMENTWISE
 from graphsurgeon._graphs.kernels.graph import Step, Value
-from graphsurgeon._runs.rows.differences import Flat, Rows, beside, picked, table_of
+from graphsurgeon._runs.rows import costly  # noqa: F401  It adds to the table.
+from graphsurgeon._runs.rows.differences import Flat, RowSet, beside, picked, table_of
 from graphsurgeon._runs.rows.row_rules import ROW_RULES, elementwise, whole
 from graphsurgeon._runs.rows.variants import Variants
 
@@ -151,7 +152,9 @@ def _change(variants: Variants, value: Value, numbers: Flat, batch: Tensor, foun
     )
     which, places = rows.places()
     own = np.flatnonzero(np.isin(which, numbers))
-    inner = Rows.at(value.shape, np.searchsorted(numbers, which[own]), {dim: each[own] for dim, each in places.items()})
+    inner = RowSet.at(
+        value.shape, np.searchsorted(numbers, which[own]), {dim: each[own] for dim, each in places.items()}
+    )
     values = picked(table_of(batch, rows.dims), inner.flat)
     if len(own) < len(which):
         values = variants.take(value, rows).index_copy(0, beside(values, own), values)

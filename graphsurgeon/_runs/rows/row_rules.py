@@ -1,5 +1,6 @@
 """One rule for each op that can be computed on rows. An op without one, or whose rule declines, is computed whole."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphsurgeon._graphs.elements.alongside import lined_up
 from graphsurgeon._graphs.elements.relations import blocks_of
 from graphsurgeon._graphs.elements.rules import along, movement, windows
 from graphsurgeon._graphs.kernels.graph import HIDDEN, RENAME, RESHAPES, Step, Value
-from graphsurgeon._runs.rows.differences import Rows, picked
+from graphsurgeon._runs.rows.differences import RowSet, picked
 from graphsurgeon._runs.rows.variants import Variants
 
 # It puts the patches of the given outputs, and returns whether it could.
@@ -56,13 +58,13 @@ def _reshape(variants: Variants, step: Step, outs: list[Value]) -> bool:
     dims = [dim for old, _ in blocks for dim in old if source.shape[dim] > 1]
     if tuple(dims) != rows.dims:
         which, places = rows.places()
-        rows = Rows.at(source.shape, which, {dim: places[dim] for dim in dims if dim in places})
+        rows = RowSet.at(source.shape, which, {dim: places[dim] for dim in dims if dim in places})
         rows = rows._replace(flat=np.unique(rows.flat))
         if more := [dim for dim in dims if dim not in places]:
             rows = rows.split(source.shape, more)
     values = variants.take(source, rows)
     kept = tuple(dim for _, new in blocks for dim in new if out.shape[dim] > 1)
-    rows = Rows(kept, tuple(out.shape[dim] for dim in kept), rows.flat)
+    rows = RowSet(kept, tuple(out.shape[dim] for dim in kept), rows.flat)
     variants.put(out, rows, values.reshape(rows.shape_of(out.shape)))
     return True
 
@@ -71,7 +73,7 @@ def _reshape(variants: Variants, step: Step, outs: list[Value]) -> bool:
 def _permute(variants: Variants, step: Step, outs: list[Value]) -> bool:
     (rows, values), order = variants[step["self"]], movement.order_of(step)
     which, places = rows.places()
-    rows = Rows.at(step.out.shape, which, {order.index(dim): place for dim, place in places.items()})
+    rows = RowSet.at(step.out.shape, which, {order.index(dim): place for dim, place in places.items()})
     variants.put(step.out, rows, values.permute(0, *[dim + 1 for dim in order]))
     return True
 
@@ -105,17 +107,17 @@ def _slice(variants: Variants, step: Step, outs: list[Value]) -> bool:
             taken = values[(*[slice(None)] * (dim + 1), part)]
         if drops:
             taken, places = taken.squeeze(dim + 1), {d - (d > dim): each for d, each in places.items() if d != dim}
-        variants.put(out, Rows.at(out.shape, which, places), taken)
+        variants.put(out, RowSet.at(out.shape, which, places), taken)
     return True
 
 
-def _projected(rows: Rows, source: Value, dims: Mapping[int, int]) -> Rows:
+def _projected(rows: RowSet, source: Value, dims: Mapping[int, int]) -> RowSet:
     """The source's rows behind these of the result, where `dims` maps the result's dimensions to the source's."""
     own = tuple(dims.get(dim) for dim in rows.dims)
     if all([dim is not None and source.shape[dim] > 1 for dim in own]) and list(own) == sorted(own):  # type: ignore[type-var]
-        return Rows(own, rows.sizes, rows.flat)  # type: ignore[arg-type]
+        return RowSet(own, rows.sizes, rows.flat)  # type: ignore[arg-type]
     which, places = rows.places()
-    return Rows.at(source.shape, which, {dims[dim]: place for dim, place in places.items() if dim in dims})
+    return RowSet.at(source.shape, which, {dims[dim]: place for dim, place in places.items() if dim in dims})
 
 
 def _rows_for(variants: Variants, outs: list[Value], parallel: Iterable[int], maps: Mapping[Value, Any]) -> set[int]:
@@ -161,7 +163,7 @@ def elementwise(variants: Variants, step: Step, outs: list[Value]) -> bool:
     )
 
 
-def _put_results(variants: Variants, step: Step, outs: list[Value], rows: Rows, results: list[Tensor]) -> bool:
+def _put_results(variants: Variants, step: Step, outs: list[Value], rows: RowSet, results: list[Tensor]) -> bool:
     made = dict(zip(step.outputs, results, strict=False))
     if any([made[out].dtype != out.dtype or list(made[out].shape) != rows.shape_of(out.shape) for out in outs]):
         return False
@@ -206,54 +208,15 @@ def same_dims(dims: Iterable[int], *sources: Value) -> dict[Value, dict[int, int
     return {source: {dim: dim for dim in dims} for source in sources}
 
 
-@row_rule(along.REDUCTIONS)
-def _reduce(variants: Variants, step: Step, outs: list[Value]) -> bool:
-    kept = {dim: own for dim, own in enumerate(along.kept_by(step)) if own is not None}
-    return stacked(variants, step, outs, {step["self"]: kept})
-
-
-@row_rule(along.SOFTMAXES, along.SCANS, along.SORTS, "glu cat")
-def _along_one(variants: Variants, step: Step, outs: list[Value]) -> bool:
-    dims = [dim for dim in range(step.out.ndim) if dim != step["dim"] % step.out.ndim]
-    return stacked(variants, step, outs, same_dims(dims, *(source for source in step.inputs if source.size)))
-
-
-@row_rule("stack")
-def _stack(variants: Variants, step: Step, outs: list[Value]) -> bool:
-    new = step["dim"] % step.out.ndim
-    mapping = {dim + (dim >= new): dim for dim in range(step.out.ndim - 1)}
-    return stacked(variants, step, outs, dict.fromkeys(step.inputs, mapping))
-
-
-@row_rule(along.LAYER_NORMS)
-def _layer_norm(variants: Variants, step: Step, outs: list[Value]) -> bool:
-    return stacked(variants, step, outs, same_dims(range(step.out.ndim - len(step["normalized_shape"])), step["input"]))
-
-
-@row_rule(along.BATCH_NORMS)
-def _batch_norm(variants: Variants, step: Step, outs: list[Value]) -> bool:
-    dims = [dim for dim in range(step.out.ndim) if dim != 1]
-    return not along.is_training(step) and stacked(variants, step, outs, same_dims(dims, step["input"]))
-
-
-@row_rule("native_group_norm")
-def _group_norm(variants: Variants, step: Step, outs: list[Value]) -> bool:
-    return stacked(variants, step, outs, same_dims([0], step["input"]), count="N")
-
-
-@row_rule("embedding")
-def _embedding(variants: Variants, step: Step, outs: list[Value]) -> bool:
-    return stacked(variants, step, outs, same_dims(range(step.out.ndim - 1), step["indices"]))
-
-
-@row_rule("constant_pad_nd")
-def _pad(variants: Variants, step: Step, outs: list[Value]) -> bool:
-    return stacked(variants, step, outs, same_dims(range(step.out.ndim - len(step["pad"]) // 2), step["self"]))
-
-
+@row_rule(along.REDUCTIONS, along.SOFTMAXES, along.SCANS, along.SORTS, along.LAYER_NORMS, along.BATCH_NORMS)
 @row_rule(windows.POOLS, windows.ADAPTIVE_POOLS, windows.INTERPOLATIONS)
-def by_image(variants: Variants, step: Step, outs: list[Value]) -> bool:
-    return stacked(variants, step, outs, same_dims([0], step.inputs[0]))
+@row_rule("glu cat stack native_group_norm embedding constant_pad_nd")
+def by_rows(variants: Variants, step: Step, outs: list[Value]) -> bool:
+    """For an op that takes any number of rows. Its element rule says along which dimensions those lie."""
+    apart = lined_up(copy.copy(step))
+    sources = next(iter(apart.values()), {}).keys()  # A norm's weights make its channels another kind of row.
+    maps = {source: {dim: own[source] for dim, own in apart.items() if own.keys() == sources} for source in sources}
+    return bool(maps) and stacked(variants, step, outs, maps, "N" if step["N"] else None)
 
 
 def whole(variants: Variants, step: Step, outs: list[Value]) -> None:
@@ -274,4 +237,4 @@ def whole(variants: Variants, step: Step, outs: list[Value]) -> None:
         else:
             variants.failed.add(variant)
     for out in outs if made else ():
-        variants.put(out, Rows((), (), np.array(list(made))), torch.stack([each[out] for each in made.values()]))
+        variants.put(out, RowSet((), (), np.array(list(made))), torch.stack([each[out] for each in made.values()]))

@@ -10,7 +10,7 @@ from graphsurgeon._base.equality import other_bits
 from graphsurgeon._graphs.elements.analysis import Masks
 from graphsurgeon._graphs.elements.relations import Mask, any_over, compact
 from graphsurgeon._graphs.kernels.graph import Step, Value
-from graphsurgeon._runs.rows.differences import Flat, Patch, Patches, Rows, picked
+from graphsurgeon._runs.rows.differences import Flat, Patch, Patches, RowSet, picked
 
 
 class Variants(Patches):
@@ -36,7 +36,7 @@ class Variants(Patches):
         others = [dim + 1 for dim in range(value.ndim) if dim not in dims]
         return any_over(self.dirty[value], others) & any_over(self.needed[value], others)
 
-    def wanted(self, values: list[Value], dims: Iterable[int]) -> Rows:
+    def wanted(self, values: list[Value], dims: Iterable[int]) -> RowSet:
         """The rows that any of these values wants."""
         shape = values[0].shape
         dims = tuple(sorted(dim for dim in set(dims) if shape[dim] > 1))
@@ -48,13 +48,13 @@ class Variants(Patches):
             for value in values:
                 found = self.table(value, dims)
                 table |= found.reshape(self.count, *[found.shape[dim + 1] for dim in dims])
-            self._wanted[key] = Rows(dims, sizes, np.flatnonzero(table)), masks
+            self._wanted[key] = RowSet(dims, sizes, np.flatnonzero(table)), masks
         return self._wanted[key][0]
 
     def varying(self, value: Value) -> list[int]:
         return row_dims(value, self.dirty[value], self.needed[value])
 
-    def put(self, value: Value, rows: Rows, values: torch.Tensor) -> None:
+    def put(self, value: Value, rows: RowSet, values: torch.Tensor) -> None:
         if len(rows.flat):
             self[value] = Patch(rows, values)
 

@@ -19,7 +19,7 @@ from graphsurgeon._show.measure.repeated_rows import repeated_rows
 from graphsurgeon._show.measure.step_work import StepWork, step_work
 from graphsurgeon._train.rewrite.claims import claims_of
 from graphsurgeon._train.rewrite.flow import Flow
-from graphsurgeon._train.rewrite.passes.keys import call_key
+from graphsurgeon._train.rewrite.passes.keys import node_key
 from graphsurgeon._train.rewrite.passes.merging import merge_repeats
 from graphsurgeon._train.rewrite.passes.splice import find_repeats
 from graphsurgeon._train.rewrite.passes.unused import drop_dead
@@ -150,7 +150,7 @@ def _near_repeats(flow: Flow, nodes: list[Node], inputs: dict[int, list[Tensor]]
             continue
         weights = [flow.real[slot] if flow.real[slot] in tape.labels else None for slot in node.inputs]
         varying = [position for position, weight in enumerate(weights) if weight is None]
-        bucket = buckets[call_key(node, [(w, t.shape, t.dtype) for w, t in zip(weights, tensors, strict=True)])]
+        bucket = buckets[node_key(node, [(w, t.shape, t.dtype) for w, t in zip(weights, tensors, strict=True)])]
         size = sum(float(_magnitudes(tensors[position]).nan_to_num(0, 0, 0).sum()) for position in varying)
         slack = 2 * size * max(default_tolerance(tape.precision or tensor.dtype) for tensor in tensors)
         low, high = bisect.bisect(bucket, (size - slack, -1)), bisect.bisect(bucket, (size + slack, len(tape.nodes)))

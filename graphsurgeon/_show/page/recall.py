@@ -10,6 +10,7 @@ from torch import Tensor
 
 from graphsurgeon._base import _torch, tree
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._graphs.autograd.history import nodes_behind
 from graphsurgeon._graphs.tape.application import Application
 from graphsurgeon._graphs.tape.changes import Change as SiteChange
 from graphsurgeon._runs.replay.held import Held
@@ -50,18 +51,9 @@ def _sources(result: Tensor, first: Application, tensors: list[Tensor]) -> list[
     stops = {key(old): new for old, new in zip(first.taken, tensors, strict=True)}
     if _torch.history_of(result) is None:
         return [result]
-    found, seen, stack = [], set(), [result.grad_fn]
-    while stack:
-        node: Any = stack.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if node in stops:
-                found.append(stops[node])
-            elif hasattr(node, "variable"):
-                found.append(stops.get(id(node.variable), node.variable))
-            else:
-                stack += [child for child, _ in node.next_functions]
-    return found
+    met = nodes_behind([result.grad_fn], lambda node: node not in stops)
+    ends = [node for node in met if node in stops or hasattr(node, "variable")]
+    return [stops[node] if node in stops else stops.get(id(node.variable), node.variable) for node in ends]
 
 
 def recalling(held: Held, note: Callable[[int, Tree, Tree], None]) -> Held:

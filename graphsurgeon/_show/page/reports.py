@@ -60,4 +60,6 @@ def _budget(report: MemoryReport) -> list[str]:
         sentences.append(
             f"Forward leaves {scaled(kept, 'B')} for backward, which ends with {scaled(points[-1][1], 'B')}."
         )
+    for what, size in list(report.at_peak.items())[:1]:
+        sentences.insert(1, f"Its largest part is {what}, with {percent(size / report.peak_bytes)}.")
     return [*sentences, f"A plain step takes {plain}. The plan adds {percent(report.extra_flops)} to its FLOPs."]

@@ -21,7 +21,7 @@ from graphsurgeon._train.compile.halves import Halves
 from graphsurgeon._train.compile.limits import ambient_problem, check_tape
 from graphsurgeon._train.compile.runners import Runner
 from graphsurgeon._train.compile.script import Declined, Script
-from graphsurgeon._train.compile.sized_step import Varying
+from graphsurgeon._train.compile.sized_step import VaryingSizes
 from graphsurgeon._train.compile.step import Failed, RunsOriginal, TrainingStep
 from graphsurgeon._train.follow.endings import Ending
 from graphsurgeon._train.follow.paths import needs_values
@@ -108,7 +108,7 @@ class CompileEngine(Assuming):
         sizes = Sizes(stretch.sizes or ())
         with stretch.marked():
             program = self.build(
-                stretch, held, call, Varying(sizes, [x for form in stretch.family for x in form.inputs])
+                stretch, held, call, VaryingSizes(sizes, [x for form in stretch.family for x in form.inputs])
             )
         if program.report.fallback is None and not sizes.count_free():
             return Program(None, RewriteReport(fallback="its backward takes a size as a plain number"))
@@ -116,7 +116,9 @@ class CompileEngine(Assuming):
             program.admits, program.priced_at = sizes.admits, tuple(sizes.values)
         return program
 
-    def build(self, stretch: Stretch, held: tuple[int, ...], call: Call, varying: Varying | None = None) -> Program:
+    def build(
+        self, stretch: Stretch, held: tuple[int, ...], call: Call, varying: VaryingSizes | None = None
+    ) -> Program:
         flow: Flow
         flow, report = self.flow_of(stretch, held, call)
         flow.claims = self.claims_of(flow, call)

@@ -11,12 +11,12 @@ from graphsurgeon._base import _torch
 from graphsurgeon._graphs.kernels.graph import KernelGraph, Step, Value
 from graphsurgeon._graphs.tape.tape import GRAD
 from graphsurgeon._train.compile.halves import Halves
-from graphsurgeon._train.compile.joint import Joint, record
+from graphsurgeon._train.compile.joint import Joint, lower_step
 from graphsurgeon._train.compile.script import Declined, Script
-from graphsurgeon._train.compile.sized_step import Varying
+from graphsurgeon._train.compile.sized_step import VaryingSizes
 from graphsurgeon._train.forward.carrier import Carrier
-from graphsurgeon._train.forward.forward_plan import Plan, plan_of
-from graphsurgeon._train.forward.inner_gradients import Around, Survey
+from graphsurgeon._train.forward.forward_plan import ForwardPlan, plan_of
+from graphsurgeon._train.forward.inner_gradients import Around, GradientSurvey
 from graphsurgeon._train.forward.kernel_history import StaysReverse
 
 # Forward mode's share of the passes through the network, and of eager's price. Below it in both, reverse mode cannot
@@ -25,10 +25,10 @@ _CLEAR_WIN = 0.8
 
 
 def cheaper_mode(
-    script: Script, tensors: Sequence[Tensor], tracked: Sequence[bool], varying: Varying | None = None
+    script: Script, tensors: Sequence[Tensor], tracked: Sequence[bool], varying: VaryingSizes | None = None
 ) -> tuple[Script, Halves]:
     """The script to record from now on, and its halves."""
-    recorded = functools.partial(record, tensors=tensors, tracked=tracked, varying=varying)
+    recorded = functools.partial(lower_step, tensors=tensors, tracked=tracked, varying=varying)
     if script.claims or not any([node.kind is GRAD and node.kwargs["create_graph"] for node in script.tape.nodes]):
         return script, Halves(recorded(script))
     eager, plan = _surveyed(script, recorded)
@@ -53,8 +53,8 @@ def cheaper_mode(
     return script, reverse()
 
 
-def _surveyed(script: Script, recorded: Callable[[Script], Joint]) -> tuple[Joint, Plan]:
-    survey = Survey()
+def _surveyed(script: Script, recorded: Callable[[Script], Joint]) -> tuple[Joint, ForwardPlan]:
+    survey = GradientSurvey()
     eager = recorded(_Through(script, lambda: survey))
     with _torch.without_modes():
         return eager, plan_of(survey, script)
@@ -63,7 +63,7 @@ def _surveyed(script: Script, recorded: Callable[[Script], Joint]) -> tuple[Join
 class _Through(Script):
     """A script whose nodes pass through something that is made anew for each run."""
 
-    def __init__(self, script: Script, through: Callable[[], Survey | Carrier]) -> None:
+    def __init__(self, script: Script, through: Callable[[], GradientSurvey | Carrier]) -> None:
         vars(self).update(vars(script))
         self._eager, self._through, self.terms = script, through, 0
 
@@ -83,18 +83,18 @@ class _Through(Script):
 class _Forward(_Through):
     """A script with its derivatives in forward mode. Its results still have to look like eager's to autograd."""
 
-    def __init__(self, script: Script, plan: Plan, eager: Joint) -> None:
+    def __init__(self, script: Script, plan: ForwardPlan, eager: Joint) -> None:
         super().__init__(script, functools.partial(Carrier, plan))
         self._model, self._targets = eager, {eager.pattern: eager.targets}
 
-    def settled(self, joint: Joint, record: Callable[[Script], Joint]) -> Joint:
+    def settled(self, joint: Joint, lower_step: Callable[[Script], Joint]) -> Joint:
         model = self._model
         if _outline(joint) != _outline(model) or not set(joint.reached) <= set(model.reached):
             raise Declined("its results would not have eager's histories")
         joint.parents, joint.entangled, joint.reached = model.parents, model.entangled, model.reached
         joint.wrt, joint.layouts = model.wrt, model.layouts
         if joint.targets != model.targets and joint.pattern not in self._targets:
-            self._targets[joint.pattern] = record(self.eager).targets
+            self._targets[joint.pattern] = lower_step(self.eager).targets
         _give_gradients(joint, self._targets.get(joint.pattern, model.targets))
         return joint
 

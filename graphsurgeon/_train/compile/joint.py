@@ -23,7 +23,7 @@ from graphsurgeon._graphs.kernels.strides import exact_copy
 from graphsurgeon._graphs.tape.tape import GRAD, Node
 from graphsurgeon._train.compile.limits import check_wrt
 from graphsurgeon._train.compile.script import SETS_FLAG, Declined, Script
-from graphsurgeon._train.compile.sized_step import SizedWatcher, Varying
+from graphsurgeon._train.compile.sized_step import SizedWatcher, VaryingSizes
 from graphsurgeon._train.compile.watcher import Phase, StepWatcher
 
 Pattern = tuple[int, ...]  # Which of the differentiable results get a gradient.
@@ -52,12 +52,12 @@ class Joint:
     statistics: set[int] = field(default_factory=set)  # The written inputs whose version eager leaves as it is.
 
 
-def record(
+def lower_step(
     script: Script,
     tensors: Sequence[Tensor],
     tracked: Sequence[bool],
     pattern: Pattern | None = None,
-    varying: Varying | None = None,
+    varying: VaryingSizes | None = None,
 ) -> Joint:
     """By default every result gets a gradient. It works on stand-ins, and leaves no mark."""
     random, first = script.random_state(), script.tape.arguments
@@ -72,7 +72,7 @@ def record(
         raise Declined(f"{script.tape.locate(watcher.origin.node)} needs fixed sizes: {error}") from error
     finally:
         script.set_random_state(random)
-    return script.settled(joint, lambda other: record(other, tensors, tracked, joint.pattern, varying))
+    return script.settled(joint, lambda other: lower_step(other, tensors, tracked, joint.pattern, varying))
 
 
 class _JointRecorder:

@@ -1,12 +1,12 @@
 """What a flat graph of kernels cannot stand for. Each check raises `Declined`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base import _torch
+from graphsurgeon._graphs.autograd.history import source_among
 from graphsurgeon._graphs.tape.tape import FUNCTION, Node
 from graphsurgeon._train.compile.script import Declined
 from graphsurgeon._train.follow.custom_functions import Impure, Settings, settings_of
@@ -58,28 +58,19 @@ def check_wrt(tensors: Sequence[Tensor], wrt: dict[int, str]) -> None:
 
     The graph holds only the paths that start inside the call.
     """
-    stack: list[Any] = [node for tensor in tensors if (node := tensor.grad_fn) is not None]
     has_twins = len(set(map(id, tensors))) < len(tensors)
-    edges = {}
     for position, where in wrt.items():
         tensor = tensors[position]
         if _torch.has_gradient_hooks(tensor) or tensor.retains_grad:
             raise Declined(f"{where} differentiates with respect to a tensor that has a hook or retains its gradient")
         if has_twins and sum(other is tensor for other in tensors) > 1:
             raise Declined(f"{where} differentiates with respect to an argument that the call also reaches otherwise")
-        if stack and tensor.requires_grad:
-            edges[torch.autograd.graph.get_gradient_edge(tensor)[:2]] = where
-    seen = set(stack)
-    while stack:
-        for edge in stack.pop().next_functions:
-            if edge in edges:
-                raise Declined(
-                    f"{edges[edge]} differentiates with respect to a tensor that another input was computed from. "
-                    "Compute that input inside the call"
-                )
-            if edge[0] is not None and edge[0] not in seen:
-                seen.add(edge[0])
-                stack.append(edge[0])
+    if (source := source_among(tensors, [tensors[position] for position in wrt])) is not None:
+        where = next(where for position, where in wrt.items() if tensors[position] is source)
+        raise Declined(
+            f"{where} differentiates with respect to a tensor that another input was computed from. "
+            "Compute that input inside the call"
+        )
 
 
 def check_written(tensors: Sequence[Tensor], written: dict[int, str]) -> None:

@@ -27,7 +27,7 @@ from graphsurgeon._train.compile.script import Around, call_unless_guard
 from graphsurgeon._train.compile.watcher import StepWatcher
 
 
-class Varying(NamedTuple):
+class VaryingSizes(NamedTuple):
     """What varies between the calls of one step. In the script's nodes, the arguments that vary are `Marked`."""
 
     sizes: Sizes
@@ -37,7 +37,7 @@ class Varying(NamedTuple):
 class SizedWatcher(StepWatcher):
     """Its values have formulas for sizes, and so do its steps for the arguments that came from sizes."""
 
-    def __init__(self, first: Node, run: Run, varying: Varying) -> None:
+    def __init__(self, first: Node, run: Run, varying: VaryingSizes) -> None:
         super().__init__(first, functools.partial(call_sized, run=run))
         self._varying = varying
 

@@ -16,12 +16,12 @@ from graphsurgeon._graphs.kernels.sizes.symbols import Values, formula
 from graphsurgeon._graphs.kernels.strides import laid_out
 from graphsurgeon._train.compile.cuda_graphs import Captures, Lease
 from graphsurgeon._train.compile.halves import Backward, Halves
-from graphsurgeon._train.compile.joint import Joint, Pattern, record
+from graphsurgeon._train.compile.joint import Joint, Pattern, lower_step
 from graphsurgeon._train.compile.limits import check_written, check_wrt
 from graphsurgeon._train.compile.node import StepCall
 from graphsurgeon._train.compile.runners import Runner
 from graphsurgeon._train.compile.script import Declined, Script
-from graphsurgeon._train.compile.sized_step import Varying
+from graphsurgeon._train.compile.sized_step import VaryingSizes
 from graphsurgeon._train.follow.custom_functions import Settings, have_changed
 from graphsurgeon._train.rewrite.claims import Check, Unverified
 from graphsurgeon._train.rewrite.runtime.engine import RewriteReport
@@ -51,7 +51,7 @@ class TrainingStep:
         runner: Callable[[KernelGraph], Runner],
         captures: Captures | None,
         report: RewriteReport,
-        varying: Varying | None = None,
+        varying: VaryingSizes | None = None,
     ) -> None:
         self.script, self.halves, self.tracked = script, halves, tracked
         self.varying, self._layouts = varying, formula(halves.joint.layouts)
@@ -157,7 +157,7 @@ class TrainingStep:
         if pattern not in self._joints:
             try:
                 with self.script.drawing_from(call.random):
-                    self._joints[pattern] = record(self.script, call.inputs, self.tracked, pattern, self.varying)
+                    self._joints[pattern] = lower_step(self.script, call.inputs, self.tracked, pattern, self.varying)
             except Declined:
                 self._joints[pattern] = None
         joint = self._joints[pattern]

@@ -21,7 +21,7 @@ from graphsurgeon._train.follow import draws, families
 from graphsurgeon._train.follow.custom_functions import Settings, have_changed
 from graphsurgeon._train.follow.learning import DRAWS, WRITES
 from graphsurgeon._train.follow.paths import Alone, Like, Path, Paths, Where, tensors_in
-from graphsurgeon._train.follow.pending import Held, Pending
+from graphsurgeon._train.follow.pending import HeldValue, Pending
 from graphsurgeon._train.follow.stretch import ASKS_SHAPES, Stretch
 
 _MAX_PEEKS = 256  # Ops of one stretch that may run twice, so that a value can be read without ending it.
@@ -50,7 +50,7 @@ class Stretches:
         """Where it `is_whole`, the graph has to show random draws too, and so they wait."""
         self._paths, self._serve, self._is_whole = paths, serve, is_whole
         self.stretch = Stretch(paths.root, self)
-        self.held: list[Held] = []
+        self.held: list[HeldValue] = []
         self.breaks: list[str] = []  # Why stretches ended early.
         self.unseen: list[str] = []  # The ops on tensors that ran at once, and the values that were read.
         self.hidden: list[str] = []  # Those of them that gave or wrote tensors, which no graph shows.
@@ -77,7 +77,7 @@ class Stretches:
         if alone is ASKS_SHAPES:
             return unwatched(func, args, kwargs)
         stretch = self.stretch
-        tensors = [t.value if type(t) is Held else t for t in tensors_in((*args, *kwargs.values()))]
+        tensors = [t.value if type(t) is HeldValue else t for t in tensors_in((*args, *kwargs.values()))]
         made = {t.slot: t for t in tensors if type(t) is Pending and t.stretch is stretch}
         shown = _torch.storage_ids([t for t in tensors if type(t) is not Pending])
         is_in_the_way = not (stretch.written if alone.only_reads else stretch.storages.keys()).isdisjoint(shown)

@@ -19,7 +19,7 @@ from graphsurgeon._graphs.kernels.sizes.symbols import Sizes, Unsized, formula, 
 from graphsurgeon._graphs.kernels.sizes.symints import symbolic
 from graphsurgeon._graphs.kernels.strides import exact_copy
 from graphsurgeon._train.follow.forms import Form, Key, Layout, Oracle, ranks_in, split, with_numbers
-from graphsurgeon._train.follow.paths import Alone, Like, Op, Path, Paths, needs_values, play
+from graphsurgeon._train.follow.paths import Alone, DeferredOp, Like, Path, Paths, needs_values, play
 from graphsurgeon._train.follow.stretch import Stretch
 
 _MAX_SIGHTINGS, _MAX_FAILURES, _MAX_FAMILIES = 12, 3, 64
@@ -90,7 +90,7 @@ class _Symbols:
         self.sizes = Sizes()
         self._known: dict[Hashable, int] = {}
 
-    def form_of(self, op: Op, key: Key, *seen: list[int]) -> Form:
+    def form_of(self, op: DeferredOp, key: Key, *seen: list[int]) -> Form:
         columns: list[Column] = list(zip(*seen, strict=True))
         first, start, places, inputs = len(self.sizes.values), 0, [], list[Layout]()
 
@@ -120,7 +120,7 @@ class _Run(dict[int, Tensor]):
         self._family, self._sizes, self._stretch = family, sizes, stretch
         self._layouts = [layout for form in family for layout in form.inputs]
         self.count, self._guards, self._free = 0, 0, sizes.count_free()
-        self.fixing: Op | None = None  # The first whose guards hold for only one value of a symbol.
+        self.fixing: DeferredOp | None = None  # The first whose guards hold for only one value of a symbol.
 
     def __missing__(self, slot: int) -> Tensor:
         """An input is made when it is first read, so that no guard comes before the op that meets its symbols."""
@@ -141,7 +141,7 @@ class _Run(dict[int, Tensor]):
             finally:
                 take_back(audit.draws)
 
-    def _after(self, op: Op) -> None:
+    def _after(self, op: DeferredOp) -> None:
         form, likes = self._family[self.count], [item for item in op.items if type(item) is Like]
         if self.fixing is None and self._sizes.count_free() < self._free:
             self.fixing = op

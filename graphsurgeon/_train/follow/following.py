@@ -25,8 +25,8 @@ from graphsurgeon._train.follow.inner import passes_outside
 from graphsurgeon._train.follow.jacobians import JACOBIANS
 from graphsurgeon._train.follow.learning import COUNTS, READS
 from graphsurgeon._train.follow.mapped import put_off_mapped
-from graphsurgeon._train.follow.paths import Alone, Like, Op, Path, Paths, Where, slots_in, tensors_in
-from graphsurgeon._train.follow.pending import STAND_INS, TRACKERS, Held, Pending, release
+from graphsurgeon._train.follow.paths import Alone, DeferredOp, Like, Path, Paths, Where, slots_in, tensors_in
+from graphsurgeon._train.follow.pending import STAND_INS, TRACKERS, HeldValue, Pending, release
 from graphsurgeon._train.follow.stretch import ASKS_SHAPES, Odd
 from graphsurgeon._train.follow.ways import Way, way_of
 
@@ -58,7 +58,9 @@ class Following(Stretches, TorchFunctionMode):
                 self.end(None, Ending(is_final=True, returned=result))
                 if self.held:
                     template, leaves = tree.flatten(result)
-                    result = tree.swap_leaves(result, template, [t.value if type(t) is Held else t for t in leaves], [])
+                    result = tree.swap_leaves(
+                        result, template, [t.value if type(t) is HeldValue else t for t in leaves], []
+                    )
                 return result
             except Exception:
                 self.after_error()
@@ -301,7 +303,7 @@ class Following(Stretches, TorchFunctionMode):
         may_draw = self._is_whole or needs_value or self.stretch.random is not None
         op, results = self.stretch.learn(key, self.where(), may_draw, ())
         is_function = isinstance(getattr(key[0], "__self__", None), type)
-        if type(op) is Op and is_function and (op.writes or any([type(item) is not Like for item in op.items])):
+        if type(op) is DeferredOp and is_function and (op.writes or any([type(item) is not Like for item in op.items])):
             self.stretch.drop_shadows()
             op = Alone("is a custom Function that gives back or writes an input")  # Autograd has to see that itself.
         self.learned += 1
@@ -310,7 +312,7 @@ class Following(Stretches, TorchFunctionMode):
             if type(op) is Alone:
                 return at.alone.setdefault(split(key)[0], op), results
             self.stretch.at = self._paths.add(self.stretch.keys, self.stretch.ops)
-        path = self.stretch.at.next[key] = Path(op) if type(op) is Op else op  # type: ignore[assignment]
+        path = self.stretch.at.next[key] = Path(op) if type(op) is DeferredOp else op  # type: ignore[assignment]
         return path, results  # type: ignore[return-value]
 
     def hear_generators(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from graphsurgeon._graphs.kernels.sizes.symbols import Formula, Values, formula, is_symbolic
-from graphsurgeon._train.follow.paths import Alone, Like, Op, Path, Spec
+from graphsurgeon._train.follow.paths import Alone, DeferredOp, Like, Path, Spec
 
 Key = tuple[Any, ...]  # An op's function, arguments, keywords and modes, and what is known of each new input.
 Layout = tuple[Sequence[int], Sequence[int]]  # A shape and strides.
@@ -23,8 +23,8 @@ def split(key: Key) -> tuple[Hashable, list[int]]:
         if type(item) is torch.Size:
             numbers += (*item, *next(met))
         rest.append((torch.Size, len(item)) if type(item) is torch.Size else item)
-    args = blank_like((tuple, *key[1]), numbers)
-    return (key[0], args, *[(name, blank_like(spec, numbers)) for name, spec in key[2]], key[3], *rest), numbers
+    args = _blank((tuple, *key[1]), numbers)
+    return (key[0], args, *[(name, _blank(spec, numbers)) for name, spec in key[2]], key[3], *rest), numbers
 
 
 def ranks_in(key: Key) -> list[int]:
@@ -32,12 +32,12 @@ def ranks_in(key: Key) -> list[int]:
     return [len(item) for item in key[4:] if type(item) is torch.Size]
 
 
-def blank_like(spec: Spec, numbers: list[int]) -> Hashable:
+def _blank(spec: Spec, numbers: list[int]) -> Hashable:
     if type(spec) is int:
         return spec
     kind = spec[0]
     if kind is tuple or kind is list or kind is slice:
-        return kind, *[blank_like(item, numbers) for item in spec[1:]]
+        return kind, *[_blank(item, numbers) for item in spec[1:]]
     if kind is torch.Size:
         numbers += spec[1]
         return kind, len(spec[1])
@@ -47,7 +47,7 @@ def blank_like(spec: Spec, numbers: list[int]) -> Hashable:
     return spec
 
 
-def with_numbers(op: Op, numbers: Sequence[Any]) -> Op:
+def with_numbers(op: DeferredOp, numbers: Sequence[Any]) -> DeferredOp:
     """The op with other whole numbers among its arguments, in the order of `split`."""
     rest = iter(numbers)
     args = _refilled((tuple, *op.args), rest)[1:]
@@ -69,7 +69,9 @@ def _refilled(spec: Spec, numbers: Iterator[Any]) -> Spec:
 class Form(Path):
     """The ops so far, at all the sizes that its guards and those of the forms before it admit."""
 
-    def __init__(self, op: Op, key: Key, inputs: list[Layout], arguments: list[int], symbols: range, places: list[int]):
+    def __init__(
+        self, op: DeferredOp, key: Key, inputs: list[Layout], arguments: list[int], symbols: range, places: list[int]
+    ):
         """It is the first to meet the `symbols`, which are at these `places` among the numbers of its key."""
         super().__init__(op)
         self.inputs, self.arguments, self._symbols, self._places = inputs, arguments, symbols, places
@@ -97,13 +99,13 @@ class Form(Path):
     def values_among(self, values: list[int]) -> Values:
         return tuple(values[: self._symbols.stop])
 
-    def op_for(self, key: Key, values: list[int]) -> Op:
-        op: Op = self.op
+    def op_for(self, key: Key, values: list[int]) -> DeferredOp:
+        op: DeferredOp = self.op
         items = op.items
         if self.layouts is not None:
             layouts = self.layouts(values)
             items = tuple([_laid(item, layouts.pop(0)) if type(item) is Like else item for item in items])
-        return tuple.__new__(Op, (op.func, key[1], key[2], *op[3:6], items, *op[7:]))
+        return tuple.__new__(DeferredOp, (op.func, key[1], key[2], *op[3:6], items, *op[7:]))
 
 
 def _laid(like: Like, layout: Layout) -> Like:
@@ -148,7 +150,7 @@ class Oracle:
             else:
                 self._cursors.remove(cursor)
 
-    def next(self, key: Key) -> tuple[Form, Op] | tuple[Alone | None, None]:
+    def next(self, key: Key) -> tuple[Form, DeferredOp] | tuple[Alone | None, None]:
         for cursor in self.agreeing():
             if cursor.takes(key):
                 form = cursor.family[cursor.count]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base.backup import Backup
 from graphsurgeon._base.randomness import take_back
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.audit import Audit
@@ -26,21 +27,12 @@ class Refused(BaseException):
     """A kernel was about to do what cannot be undone. The user's `except Exception` must not catch it."""
 
 
-class Shadows:
+class Shadows(Backup):
     """The values of a stretch so far, and what its inputs held before those were computed."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.values: dict[int, Tensor] = {}
-        self.contents: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}  # By storage id.
-
-    def save(self, tensor: Tensor) -> None:
-        if (key := _torch.storage_id(tensor)) not in self.contents:
-            self.contents[key] = tensor.untyped_storage(), tensor.untyped_storage().clone()
-
-    def undo(self) -> None:
-        for storage, contents in self.contents.values():
-            if storage.nbytes() == contents.nbytes():  # Else it was resized for a result.
-                storage.copy_(contents)
 
 
 class Trial(Audit):

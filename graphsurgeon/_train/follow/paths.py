@@ -47,7 +47,7 @@ class Where(NamedTuple):
     is_operator: bool
 
 
-class Op(NamedTuple):
+class DeferredOp(NamedTuple):
     """A call of a torch function. A tensor's *root* is the first slot that lies in the same memory."""
 
     func: Callable[..., Tree]
@@ -86,7 +86,7 @@ class Alone(NamedTuple):
 class Path:
     """The ops so far, of which `op` is the last."""
 
-    def __init__(self, op: Op | None = None) -> None:
+    def __init__(self, op: DeferredOp | None = None) -> None:
         self.op: Any = op
         self.next: dict[Any, Path | Alone] = {}
         self.programs: dict[Hashable, Any] = {}  # For the stretches that end here.
@@ -105,7 +105,7 @@ class Paths:
         self.sightings: dict[Hashable, Any] = {}  # Of whole stretches, by what they are without their sizes.
         self.families: list[Any] = []
 
-    def add(self, keys: Sequence[Hashable], ops: Sequence[Op]) -> Path:
+    def add(self, keys: Sequence[Hashable], ops: Sequence[DeferredOp]) -> Path:
         """The end of these ops, which need not be in the tree yet."""
         at = self.root
         for key, op in zip(keys, ops, strict=True):
@@ -150,7 +150,10 @@ def _from_line(source: Source) -> Callable[..., Tree]:
 
 
 def play(
-    ops: Sequence[Op], values: dict[int, Tensor], kept: Collection[int], after: Callable[[Op], None] | None = None
+    ops: Sequence[DeferredOp],
+    values: dict[int, Tensor],
+    kept: Collection[int],
+    after: Callable[[DeferredOp], None] | None = None,
 ) -> None:
     """Run the ops, and leave in `values` those results that are to be `kept`. `after` sees each op's."""
     modes, last = None, {slot: op for op in ops for slot in (*op.reads, *op.made) if slot >= 0 and slot not in kept}
@@ -172,7 +175,7 @@ def play(
                     values.pop(slot, None)
 
 
-def needs_values(ops: Sequence[Op], inputs: Sequence[Tensor]) -> bool:
+def needs_values(ops: Sequence[DeferredOp], inputs: Sequence[Tensor]) -> bool:
     """Whether wrong floats could make the ops fail: by an index or a mask, a check, a draw or a custom Function."""
     likes = [*(item for op in ops for item in op.items if type(item) is Like), *map(Like.of, reversed(inputs))]
     is_float = [like.dtype.is_floating_point or like.dtype.is_complex for like in likes]  # By slot.
@@ -185,7 +188,7 @@ def needs_values(ops: Sequence[Op], inputs: Sequence[Tensor]) -> bool:
     return False
 
 
-def put(op: Op, results: list[Any], values: dict[int, Tensor]) -> None:
+def put(op: DeferredOp, results: list[Any], values: dict[int, Tensor]) -> None:
     slots = iter(op.made)
     for item, result in zip(op.items, results, strict=True):
         if item is not None:

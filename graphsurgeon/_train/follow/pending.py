@@ -67,10 +67,12 @@ class Pending(Tensor):
                     wrappers.move(shell, result.shape, result.stride(), 0)
             if facts.name == "detach":  # As in `Variable(t)`, which goes on to set flags on it.
                 return result
-            return tree_map_only(Tensor, lambda t: given[id(t)] if id(t) in given else Held.over(t, stretch), result)
+            return tree_map_only(
+                Tensor, lambda t: given[id(t)] if id(t) in given else HeldValue.over(t, stretch), result
+            )
 
 
-class Held(Pending):
+class HeldValue(Pending):
     """Its op has run, but PyTorch held on to it, so it could not become `value`. It does when the call ends."""
 
     value: Tensor
@@ -84,12 +86,12 @@ class Held(Pending):
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Tree], types: Any, args: Any = (), kwargs: Any = None) -> Tree:
-        args, kwargs = tree_map_only(Held, real, (args, kwargs or {}))
+        args, kwargs = tree_map_only(HeldValue, real, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 def _holding(tensor: Any, value: Tensor) -> Tensor:
-    tensor.__class__, tensor.value = Held, value
+    tensor.__class__, tensor.value = HeldValue, value
     tensor.stretch.owner.held.append(tensor)
     return tensor
 
@@ -100,7 +102,7 @@ def real(tensor: Any) -> Tensor:
         owner.need_values(f"native code, a custom Function or another thread uses a value at {user_line()}")
     if type(tensor) is Pending:
         raise GraphSurgeonError(f"A tensor that {user_line()} uses has no value: {tensor.stretch.owner.excuse}.")
-    return tensor.value if type(tensor) is Held else tensor
+    return tensor.value if type(tensor) is HeldValue else tensor
 
 
 def resolve(tensor: Any, value: Tensor, may_twin: bool) -> Tensor:
@@ -152,7 +154,7 @@ def _applied(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tr
         result = function.apply(*args, **kwargs)
 
     def hidden(each: Any) -> Any:
-        return Held.over(each, stretch or following.stretch) if isinstance(each, Tensor) else each
+        return HeldValue.over(each, stretch or following.stretch) if isinstance(each, Tensor) else each
 
     with _torch.no_function_modes():
         return tuple(map(hidden, result)) if isinstance(result, tuple) else hidden(result)

@@ -25,8 +25,8 @@ from graphsurgeon._train.follow.forms import Form, Key, Oracle, split, with_numb
 from graphsurgeon._train.follow.learning import DRAWS, Refused, Shadows, Trial, described
 from graphsurgeon._train.follow.paths import (
     Alone,
+    DeferredOp,
     Like,
-    Op,
     Path,
     Spec,
     Where,
@@ -36,7 +36,7 @@ from graphsurgeon._train.follow.paths import (
     slots_in,
     tensors_in,
 )
-from graphsurgeon._train.follow.pending import Held, Pending, resolve
+from graphsurgeon._train.follow.pending import HeldValue, Pending, resolve
 from graphsurgeon._train.follow.ways import reads_only_shapes, way_of
 
 _CONSTANTS = {int, bool, str, complex, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
@@ -54,7 +54,7 @@ class Stretch:
 
     def __init__(self, root: Path, owner: Any) -> None:
         self.at, self.owner = root, owner
-        self.ops: list[Op] = []
+        self.ops: list[DeferredOp] = []
         self.keys: list[Key] = []  # Of the ops.
         self.oracle: Oracle | None = None  # Once it has left the tree.
         self.family: list[Form] = []  # If it has ended at a form: those of its ops.
@@ -100,7 +100,7 @@ class Stretch:
             return float, value if value == value else math.nan, math.copysign(1, value)
         if kind is slice:
             return slice, self.spec(value.start, met), self.spec(value.stop, met), self.spec(value.step, met)
-        if kind is Held:
+        if kind is HeldValue:
             return self.spec(value.value, met)
         if isinstance(value, (np.number, np.bool_)):
             return kind, value
@@ -133,7 +133,7 @@ class Stretch:
             with _torch.without_modes():
                 self.inputs[-1 - slot] = tensor.detach()
 
-    def add(self, path: Path, key: Key, op: Op, results: list[Any] | None = None) -> Tree:
+    def add(self, path: Path, key: Key, op: DeferredOp, results: list[Any] | None = None) -> Tree:
         """Go on to `path`, and give what the user's code is to hold. `results` are the op's, if it ran on shadows."""
         self.at = path
         self.keys.append(key)
@@ -212,7 +212,7 @@ class Stretch:
         found = {-1 - i: self.storages[key] for i, key in enumerate(_torch.storage_ids(self.inputs))}
         return found | {slot: root for op in self.ops for slot, root in zip(op.made, op.roots, strict=True)}
 
-    def ancestors(self, slots: Iterable[int], with_effects: bool = False) -> tuple[list[Op], dict[int, Like]]:
+    def ancestors(self, slots: Iterable[int], with_effects: bool = False) -> tuple[list[DeferredOp], dict[int, Like]]:
         """The ops that give `slots` their present values, and the slots of which they need only the shapes."""
         roots, wanted, found, shapes = self.roots(), set(slots), [], set[int]()
         memory = {roots[slot] for slot in wanted}
@@ -227,7 +227,7 @@ class Stretch:
         likes = [item for op in self.ops for item in op.items if type(item) is Like] if shapes else []
         return found[::-1], {slot: likes[slot] for slot in shapes - wanted if slot >= 0}
 
-    def values_of(self, slots: Collection[int], ops: Sequence[Op], shapes: dict[int, Like]) -> list[Tensor]:
+    def values_of(self, slots: Collection[int], ops: Sequence[DeferredOp], shapes: dict[int, Like]) -> list[Tensor]:
         """Run some `ancestors`."""
         values = self._input_values() | {slot: like.blank() for slot, like in shapes.items()}
         play(ops, values, slots)
@@ -253,7 +253,9 @@ class Stretch:
         self.check_inputs()
         values = self._input_values()
 
-        def become_results(op: Op) -> None:  # At once, so that the later ops' histories lead to the very objects.
+        def become_results(
+            op: DeferredOp,
+        ) -> None:  # At once, so that the later ops' histories lead to the very objects.
             for slot in op.made:
                 if slot in held:
                     values[slot] = resolve(held[slot], values.pop(slot), may_twin=False)
@@ -309,16 +311,18 @@ class Stretch:
             self.shadows = None
             shadows.values.clear()
             with _torch.without_modes():
-                shadows.undo()
+                shadows.restore()
                 for tensor, version in reversed(list(zip(self.inputs, self._versions, strict=True))):
-                    if _torch.storage_id(tensor) in shadows.contents:
+                    if _torch.storage_id(tensor) in shadows.copies:
                         _torch.set_version(tensor, version)
                 written = zip(self.inputs, self._versions, strict=True)  # One may have been met after the write.
                 self._versions = [
-                    _torch.version(t) if _torch.storage_id(t) in shadows.contents else v for t, v in written
+                    _torch.version(t) if _torch.storage_id(t) in shadows.copies else v for t, v in written
                 ]
 
-    def learn(self, key: Any, where: Where, may_draw: bool, allowed: Collection[str]) -> tuple[Op | Alone, list[Any]]:
+    def learn(
+        self, key: Any, where: Where, may_draw: bool, allowed: Collection[str]
+    ) -> tuple[DeferredOp | Alone, list[Any]]:
         """Try an op on the shadows, and give its results there. It may have the `allowed` reasons to run alone."""
         func, args, kwargs, modes = key[:4]
         reads = tuple(dict.fromkeys(slots_in((tuple, *args, *(spec for _, spec in kwargs)))))
@@ -370,7 +374,7 @@ class Stretch:
         is_costly = bool(trial.costs) or func is torch.autograd.grad
         writes = tuple(dict.fromkeys(map(self._root, written)))
         traits = reads, slots, tuple(roots), writes, tuple(flags), bool(trial.draws), is_costly, trial.may_fail
-        op = Op(func, args, kwargs, Modes(*modes), where, made[0], made[1], *traits)
+        op = DeferredOp(func, args, kwargs, Modes(*modes), where, made[0], made[1], *traits)
         return op, [result] if op.container is None else list(result)
 
     def _root(self, slot: int) -> int:
@@ -380,7 +384,7 @@ class Stretch:
         return slot if op is None else op.roots[slot - op.made.start]
 
     def program(
-        self, held: Sequence[int], after: Callable[[Op, dict[int, Tensor]], None]
+        self, held: Sequence[int], after: Callable[[DeferredOp, dict[int, Tensor]], None]
     ) -> Callable[..., list[Tensor]]:
         """A function of the inputs that gives the tensors in these slots."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._base import _torch
-from graphsurgeon._base.function_kinds import Kind, kind_of
+from graphsurgeon._base.function_kinds import Need, kind_of
 from graphsurgeon._runs.capture.roles import Role, describe
 
 
@@ -66,9 +66,9 @@ def _way_of(func: Any) -> tuple[str, Way]:
         return "autograd.grad" if func is torch.autograd.grad else name, _SPECIAL[func]
     if not described.is_pytorchs or _torch.is_higher_order(func):
         return name, Way.ESCAPES
-    if kind is Kind.SHAPE or name in _WAYS:
+    if kind is Need.SHAPE or name in _WAYS:
         return name, _WAYS.get(name, Way.SHAPE)
-    can_wait = kind in (Kind.OPS, Kind.COSTLY, Kind.LOOKUP, Kind.WRITES) and described.role is not Role.ESCAPE
+    can_wait = kind in (Need.OPS, Need.COSTLY, Need.LOOKUP, Need.WRITES) and described.role is not Role.ESCAPE
     return name, Way.OP if can_wait else Way.ESCAPES
 
 

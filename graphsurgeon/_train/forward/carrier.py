@@ -15,7 +15,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.graph import Step, Value
 from graphsurgeon._graphs.tape.tape import Node
 from graphsurgeon._train.forward.formulas import Base, Entry, Place, Sum, per_sample
-from graphsurgeon._train.forward.forward_plan import Plan
+from graphsurgeon._train.forward.forward_plan import ForwardPlan
 from graphsurgeon._train.forward.forward_rules import rule_of, widened
 from graphsurgeon._train.forward.inner_gradients import Around, call_as, watched
 from graphsurgeon._train.forward.kernel_history import CHEAPER, History, StaysReverse, in_order, sources_of
@@ -30,7 +30,7 @@ _IDENTITY: Operator = {(): Fraction(1)}
 class Carrier:
     """Skips the nodes that the plan does, and forms each sum where its node stood."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ForwardPlan) -> None:
         self.history, self.basis = History(), Basis(plan.basis.single, plan.basis.by_order)
         self.memo: dict[Any, Any] = {}
         self._plan = plan

@@ -11,10 +11,10 @@ from typing import Protocol
 from graphsurgeon._base import tree
 from graphsurgeon._graphs.kernels.graph import Value
 from graphsurgeon._graphs.kernels.sizes.symbols import is_symbolic
-from graphsurgeon._graphs.tape.aliases import Group
+from graphsurgeon._graphs.tape.aliases import AliasGroup
 from graphsurgeon._graphs.tape.tape import GRAD, OP, Node
 from graphsurgeon._train.forward.formulas import Base, Entry, Place, Sum, added, per_sample, through
-from graphsurgeon._train.forward.inner_gradients import Survey
+from graphsurgeon._train.forward.inner_gradients import GradientSurvey
 from graphsurgeon._train.forward.kernel_history import CHEAPER, GRADIENT, StaysReverse, in_order
 from graphsurgeon._train.forward.operators import Basis, Operator, Partial, smallest_basis
 from graphsurgeon._train.forward.samples import Derived, Dims, Samples, moved
@@ -27,7 +27,7 @@ _LAYER_NORM = (
 
 
 @dataclass
-class Plan:
+class ForwardPlan:
     """It names values by their places, so it serves any run of the script."""
 
     carried: list[Node] = field(default_factory=list)
@@ -45,11 +45,11 @@ class Slots(Protocol):
 
     real: list[int]
     storages: list[int]
-    group_of: dict[int, Group]
+    group_of: dict[int, AliasGroup]
     outputs: list[int]
 
 
-def plan_of(survey: Survey, slots: Slots) -> Plan:
+def plan_of(survey: GradientSurvey, slots: Slots) -> ForwardPlan:
     reverse: dict[Node, str] = {}
     while True:
         planner = _Planner(survey, slots, reverse)
@@ -61,8 +61,8 @@ def plan_of(survey: Survey, slots: Slots) -> Plan:
 class _Planner:
     """Carries every gradient that it can but those of `reverse`, and then looks at what that would take."""
 
-    def __init__(self, survey: Survey, slots: Slots, reverse: dict[Node, str]) -> None:
-        self._survey, self._slots, self.plan = survey, slots, Plan(reverse=dict(reverse))
+    def __init__(self, survey: GradientSurvey, slots: Slots, reverse: dict[Node, str]) -> None:
+        self._survey, self._slots, self.plan = survey, slots, ForwardPlan(reverse=dict(reverse))
         self._places: dict[Value, Place] = {}
         self._last_reader: dict[int, float] = {}
         self._makers: dict[int, int] = {}

@@ -38,7 +38,7 @@ def watched(history: History, around: Around, node: Node, tensors: list[Tensor],
     return result
 
 
-class Survey:
+class GradientSurvey:
     """The values and kernels of each node, in a run that is eager PyTorch's."""
 
     def __init__(self) -> None:

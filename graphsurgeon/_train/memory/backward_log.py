@@ -17,18 +17,19 @@ from torch import Tensor, nn
 
 from graphsurgeon._base import _torch
 from graphsurgeon._base.modes import without_autocast
+from graphsurgeon._graphs.autograd.history import nodes_behind
 from graphsurgeon._graphs.kernels.audit import Audit
 from graphsurgeon._graphs.kernels.cost import count_flops
 from graphsurgeon._train.memory.bits import packed, unpack_into
 from graphsurgeon._train.memory.calls import flat
 from graphsurgeon._train.memory.log import DONE, FIXED, GRADIENTS, RELEASE, USE, Term, large_counts
-from graphsurgeon._train.memory.stash import Slot
+from graphsurgeon._train.memory.stash import SavedTensor
 from graphsurgeon._train.memory.survey import Sample, Survey
 from graphsurgeon._train.memory.timing import counted_seconds, measured_seconds
 from graphsurgeon._train.memory.weighing import allocated_size, copied, is_host, peak_of, zeros
 
 
-def rehearse(survey: Survey, arguments: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+def log_backward(survey: Survey, arguments: list[Tensor], results: list[Tensor]) -> list[Tensor]:
     """Gives the leaves that get gradients."""
     real = survey.finish(results, extras_among(results))
     backward = _BackwardOnZeros(survey, {_settled(tensor).grad_fn for tensor in arguments})
@@ -117,7 +118,8 @@ class _BackwardOnZeros:
             self._holders[_torch.storage_id(grad)] += 1
             self._give(tensor.grad_fn, tensor.output_nr, grad)
             self._grads.setdefault(None, {})[len(self._holders)] = grad
-        waiting = self._count_edges()
+        behind = nodes_behind(self._grads, lambda node: node not in self._borders)
+        waiting = Counter([child for node in behind for child, _ in self._edges(node)])
         ready = [(-_torch.sequence_number(n), id(n), n) for n in self._grads if n is not None and not waiting[n]]
         heapq.heapify(ready)
         while ready:
@@ -130,16 +132,6 @@ class _BackwardOnZeros:
 
     def _edges(self, node: _torch.AutogradNode) -> Any:
         return () if node is None or node in self._borders else node.next_functions
-
-    def _count_edges(self) -> Counter[Any]:
-        waiting: Counter[Hashable] = Counter()
-        stack, roots = list(self._grads), set(self._grads)
-        while stack:
-            for child, _ in self._edges(stack.pop()):
-                waiting[child] += 1
-                if waiting[child] == 1 and child not in roots:
-                    stack.append(child)
-        return waiting
 
     def _count(self, grad: Tensor, change: int) -> None:
         key = _torch.storage_id(grad)
@@ -243,7 +235,9 @@ class _BackwardOnZeros:
         if self._survey.uncovered is None:
             return False
         held = [value for name in _torch.saved_slots(node) for value in _torch.held_values(node, name)]
-        return "CopySlices" in node.name() or not all(isinstance(value, (Slot, Tensor, type(None))) for value in held)
+        return "CopySlices" in node.name() or not all(
+            isinstance(value, (SavedTensor, Tensor, type(None))) for value in held
+        )
 
 
 def _fitted(

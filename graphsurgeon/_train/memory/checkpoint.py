@@ -16,7 +16,7 @@ from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.tape.names import names_in
 from graphsurgeon._train.memory import budgets
-from graphsurgeon._train.memory.backward_log import rehearse
+from graphsurgeon._train.memory.backward_log import log_backward
 from graphsurgeon._train.memory.course import DROP_ALL, Guide
 from graphsurgeon._train.memory.growth import Shapes
 from graphsurgeon._train.memory.heads.start import Heads, rehearsed
@@ -166,7 +166,7 @@ class CheckpointEngine(Engine):
         try:
             output = survey.during(self.fn, call.args, call.kwargs)
             with collector_paused():
-                leaves = rehearse(survey, call.tensors, rehearsed(tree.flatten(output)[1]))
+                leaves = log_backward(survey, call.tensors, rehearsed(tree.flatten(output)[1]))
                 self._find_room(call.tensors, [*leaves])
                 plans = Plans(survey, call.shapes, call.tensors, leaves, self._budget_for)
                 lacking = plans.lacking(call.tensors)
@@ -175,7 +175,7 @@ class CheckpointEngine(Engine):
             assert solution is not None
             solution = plans.hope(call.shapes, lacking, solution)
             if solution.problem and self._heads.widen():
-                survey.undo_writes()
+                survey.before.restore()
                 state.restore()
                 survey.close()
                 del output
@@ -196,7 +196,7 @@ class CheckpointEngine(Engine):
         if solution.problem and self._strict:
             self._plans.pop(call.setting, None)
             if state is not None:
-                stash.undo_writes()
+                stash.before.restore()
                 state.restore()
         self._announce(solution)
         if stash.guide.decisions is DROP_ALL:

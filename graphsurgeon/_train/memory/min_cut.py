@@ -26,7 +26,7 @@ def kinds_of(log: Log) -> np.ndarray:
     return np.array(kinds, int)
 
 
-class Cutter:
+class MinCut:
     """A flow network. Cutting contents from their kernel keeps them; cutting a kernel from the sink repeats it."""
 
     def __init__(

@@ -1,17 +1,21 @@
 """What `checkpoint` says about its plan."""
 
-from collections import defaultdict
+import functools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from graphsurgeon._base.tables import Table, Tabular, percent, scaled
-from graphsurgeon._train.memory.log import Log
+from graphsurgeon._train.memory.amounts import Amounts
+from graphsurgeon._train.memory.log import Log, LoggedKernel
 from graphsurgeon._train.memory.planner import DropPlanner
 from graphsurgeon._train.memory.simulator import Forecast
 from graphsurgeon._train.rewrite.runtime.engine import RewriteReport
 
-_MAX_ROWS = 12
+_MAX_ROWS, _MAX_PARTS = 12, 6
 
 
 @dataclass(eq=False, repr=False)
@@ -25,15 +29,25 @@ class MemoryReport(Tabular, RewriteReport):
     recomputed: dict[str, dict[str, int]] = field(default_factory=dict)  # By module: its `kernels` and `flops`.
     heads: list[str] = field(default_factory=list)  # The wide results that are not computed whole.
     curve: list[tuple[int, float]] = field(default_factory=list)  # Other plans' peaks, each with its extra FLOPs.
-    timeline: dict[str, list[tuple[float, int]]] = field(
-        default_factory=dict
-    )  # Bytes; forward ends at 1, backward at 2.
+    # Bytes over the step. Forward ends at 1, and backward at 2.
+    timeline: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
+    _at_peak: Callable[[], dict[str, int]] = dict
+
+    @property
+    def at_peak(self) -> dict[str, int]:
+        """What fills the peak, in bytes, the largest first. Repeated blocks count as one, numbered `*`."""
+        return self._at_peak()
 
     def _tables(self) -> list[Table]:
         peaks = [scaled(count, "B") for count in (self.plain_bytes, self.budget_bytes, self.peak_bytes)]
         headings = (">Plain peak", ">Budget", ">Planned peak", ">Extra FLOPs")
         notes = "\n".join([*(f"It {line}." for line in self.heads), *self.refused])
         tables = [Table("A training step", headings, [[*peaks, percent(self.extra_flops)]], notes)]
+        parts = list(self.at_peak.items())
+        if rest := parts[_MAX_PARTS:]:
+            parts[_MAX_PARTS:] = [(f"{len(rest)} more, in `.at_peak`", sum(size for _, size in rest))]
+        rows = [[what, scaled(size, "B"), percent(size / self.peak_bytes)] for what, size in parts]
+        tables += [Table("At the peak", ("What", ">Bytes", ">Share"), rows)] * bool(rows)
         ranked = sorted(self.recomputed.items(), key=lambda item: (-item[1]["flops"], -item[1]["kernels"]))
         rows = [[path or "(the call)", str(row["kernels"]), scaled(row["flops"])] for path, row in ranked[:_MAX_ROWS]]
         more = f"{len(ranked) - len(rows)} more are in `.recomputed`." if len(ranked) > len(rows) else ""
@@ -57,7 +71,26 @@ def report_of(log: Log, planner: DropPlanner, chosen: Forecast, budget: float) -
         recomputed=dict(recomputed),
         curve=sorted((each.peak, float(flops[each.schedule.repeats].sum())) for each in planner.curve),
         timeline={"plain": _timeline(planner.plain), "planned": _timeline(chosen)},
+        _at_peak=functools.partial(_filling, log, chosen, planner.amounts),
     )
+
+
+def _filling(log: Log, forecast: Forecast, amounts: Amounts) -> dict[str, int]:
+    moment, schedule = forecast.levels.argmax(), forecast.schedule
+    (pieces, born, _, died), (_, working, gradients) = schedule.spans, schedule.moments[:, moment]
+    makers = {number: kernel for kernel in log.kernels for number in kernel.outputs}
+    found = Counter({"gradients, and what backward works in": round(amounts.gradients[gradients])})
+    if working >= 0:
+        found[f"the workspace of {_named(log.kernels[working])}"] = round(amounts.workspaces[working])
+    for piece in pieces[(born <= moment) & (moment < died)].tolist():
+        what = f"results of {_named(makers[piece])}" if piece in makers else "what is kept to recompute from"
+        found[what] += round(amounts.pieces[piece])
+    return {what: size for what, size in found.most_common() if size}
+
+
+def _named(kernel: LoggedKernel) -> str:
+    layer = re.sub(r"(?<![^.])\d+(?![^.])", "*", kernel.module)
+    return f"{kernel.name}{layer and ' in '}{layer} ({kernel.source})"
 
 
 def _timeline(forecast: Forecast) -> list[tuple[float, int]]:

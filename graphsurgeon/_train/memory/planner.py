@@ -15,7 +15,7 @@ import numpy as np
 
 from graphsurgeon._train.memory.amounts import Amounts
 from graphsurgeon._train.memory.log import EXIT, FREE, RELEASE, RUN, SAVE, Log
-from graphsurgeon._train.memory.min_cut import Cutter, kinds_of
+from graphsurgeon._train.memory.min_cut import MinCut, kinds_of
 from graphsurgeon._train.memory.recipes import HOLD, KEEP, TEMP
 from graphsurgeon._train.memory.simulator import Forecast, Simulator, priced
 from graphsurgeon._train.memory.timing import counted_seconds
@@ -55,20 +55,20 @@ class DropPlanner:
         self._marks: list[Forecast] = []  # Some of the cuts, by rising peak.
         self._filled: set[int] = set()  # The gaps between them that the greedy search has been in.
         self._was_thorough = False
-        self._amounts = amounts
+        self.amounts = amounts
         self.plain = self._forecast([KEEP] * count)
         self.curve = [self.plain]
         self.resize(amounts)
 
     def resize(self, amounts: Amounts) -> None:
         """Price the plans found so far for a call of another size."""
-        self._amounts, self._sizes = amounts, amounts.pieces[: len(self._maker)]
+        self.amounts, self._sizes = amounts, amounts.pieces[: len(self._maker)]
         self.plain = priced(self.plain.states, self.plain.schedule, amounts)
         self.curve = [self.plain, *(priced(f.states, f.schedule, amounts) for f in self.curve if any(f.states))]
         self._marks = [priced(f.states, f.schedule, amounts) for f in self._marks]
 
     def _forecast(self, states: list[int]) -> Forecast:
-        return priced(states, self._simulator.run(states), self._amounts)
+        return priced(states, self._simulator.run(states), self.amounts)
 
     def _read_log(self) -> None:
         log, slots, now = self._log, {}, 0
@@ -113,12 +113,12 @@ class DropPlanner:
         """For a budget that cannot be met: a plan near the lowest, which does not pay much for its last few bytes."""
         if lowest.peak > (1 - _WORTH) * self.plain.peak:
             return self.plain
-        rate = _WORTH * lowest.peak / self._amounts.seconds.sum()
+        rate = _WORTH * lowest.peak / self.amounts.seconds.sum()
         return min([lowest, *self.curve], key=lambda forecast: forecast.peak + rate * forecast.cost)
 
     def _search(self, budget: float) -> list[Forecast]:
         """The plans to choose from."""
-        costs, marks, is_first = self._amounts.seconds, self._marks, not self._marks
+        costs, marks, is_first = self.amounts.seconds, self._marks, not self._marks
         count, kinds, trials, moves = len(self._kinds), self._kinds, _TRIALS, 1
         is_unique = kinds.max() > _UNIQUE_SHARE * count and (count > _SMALL or self._log.has_inner_gradients())
         if is_unique:  # A few moves would reach only a few of its kernels.
@@ -142,13 +142,13 @@ class DropPlanner:
 
     def _search_thoroughly(self) -> list[Forecast]:
         """It goes by counted work, so that whether a budget can be met does not hang on a clock."""
-        count, amounts = len(self._log.kernels), self._amounts
+        count, amounts = len(self._log.kernels), self.amounts
         kinds, costs = np.arange(count), np.array([counted_seconds(kernel) for kernel in self._log.kernels])
-        self._amounts = amounts._replace(seconds=costs)
+        self.amounts = amounts._replace(seconds=costs)
         found = _front([self.plain, *map(self._forecast, self._all_cuts(kinds, costs))])
         moves = 1 + count // _KERNELS_A_MOVE
         found += self._greedy(found[0], 0.7 * found[0].peak, kinds, costs, _THOROUGH_TRIALS, moves)
-        self._amounts = amounts
+        self.amounts = amounts
         self.curve = _front([*self.curve, *(priced(f.states, f.schedule, amounts) for f in found)])
         return self.curve
 
@@ -190,9 +190,9 @@ class DropPlanner:
         done = np.cumsum(np.bincount(self._maker, self._sizes * self._saved, len(self._log.kernels)))
         return done / max(1, done[-1])
 
-    def _cutter(self, kinds: np.ndarray, costs: np.ndarray) -> tuple[Cutter, np.ndarray, np.ndarray]:
+    def _cutter(self, kinds: np.ndarray, costs: np.ndarray) -> tuple[MinCut, np.ndarray, np.ndarray]:
         """With each kernel's work in bytes, and the saved contents that are cheap to make."""
-        cutter = Cutter(self._log, kinds, self._maker, self._saved, self._dirty, self._pinned, self.plain.peak / 1e7)
+        cutter = MinCut(self._log, kinds, self._maker, self._saved, self._dirty, self._pinned, self.plain.peak / 1e7)
         work = costs * (self._sizes * self._saved).sum() / costs.sum()
         return cutter, work, cutter.dropped(self._barriers(1), work, self._sizes) & self._saved
 

@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.memory import DATA, key_of
+from graphsurgeon._base.backup import Backup
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.seals import hull, span_of
@@ -41,7 +42,7 @@ from graphsurgeon._train.memory.takeover import taking_over
 _COPIED_BYTES = 2**16  # Recipes copy a weight up to this size. A larger one has to stay unwritten.
 
 
-class Slot:
+class SavedTensor:
     """A saved tensor. Without `contents`, `watch` is the tensor; with them it only shares its count of writes."""
 
     __slots__ = ("__weakref__", "contents", "layout", "version", "watch")
@@ -60,19 +61,21 @@ class Stash(_torch.KernelMode):
     def __init__(self, guide: Guide) -> None:
         super().__init__()
         self.guide, self.kernels = guide, 0
-        self._before: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}  # What a refused call has to put back.
-        self._weights: list[Slot] = []  # Those that only recipes read.
-        self._droppers: list[Callable[[], Slot | None]] = []
+        self.before = Backup()  # What a refused call has to put back.
+        self._weights: list[SavedTensor] = []  # Those that only recipes read.
+        self._droppers: list[Callable[[], SavedTensor | None]] = []
         self.uncovered: str | None = None  # What saves tensors behind our back.
         # These four go by the id of a storage.
         self._dropped: dict[int, tuple[Contents, Callable[[], Any]]] = {}
         self._kept: weakref.WeakValueDictionary[int, Contents] = weakref.WeakValueDictionary()
-        self._saved: dict[int, Callable[[], Slot | None]] = {}
+        self._saved: dict[int, Callable[[], SavedTensor | None]] = {}
         self._exposed: dict[int, Callable[[], Any]] = {}
         self._unread: weakref.WeakKeyDictionary[Contents, int] = weakref.WeakKeyDictionary()
         self._is_open, self._is_busy = True, False
         self.aliased: set[int] = set()  # The storages whose `.data` the call took.
-        self._aliases: list[Callable[[], Slot | None]] = []  # The slots whose `watch` is a view or our own alias.
+        self._aliases: list[
+            Callable[[], SavedTensor | None]
+        ] = []  # The slots whose `watch` is a view or our own alias.
         self._guard = WriteGuard()
 
     @interruptible
@@ -144,14 +147,9 @@ class Stash(_torch.KernelMode):
         return id(storage) not in self._dropped and not _torch.in_custom_function()
 
     def _back_up(self, written: list[Tensor]) -> None:
-        for storage in [tensor.untyped_storage() for tensor in written]:
-            if id(storage) not in self._before and self._is_foreign(storage):
-                self._before[id(storage)] = storage, storage.clone()
-
-    def undo_writes(self) -> None:
-        for storage, old in self._before.values():
-            if storage.nbytes() == old.nbytes():
-                storage.copy_(old)
+        for tensor in written:
+            if self._is_foreign(tensor.untyped_storage()):
+                self.before.save(tensor)
 
     def _recipe(self, call: KernelCall, index: int, tensors: list[Tensor], written: list[Tensor]) -> Recipe | None:
         inputs = []
@@ -177,7 +175,7 @@ class Stash(_torch.KernelMode):
 
     def _watch_weight(self, storage: UntypedStorage, weight: Tensor) -> None:
         """As if autograd had saved it, which it does not where autocast casts it."""
-        self._weights.append(slot := Slot(weight))
+        self._weights.append(slot := SavedTensor(weight))
         self._saved[id(storage)] = weakref.ref(slot)
 
     def _dropped_in(self, storage: UntypedStorage, tensor: Tensor, is_written: bool = False) -> Contents | None:
@@ -228,7 +226,7 @@ class Stash(_torch.KernelMode):
         self._dropped.pop(id(storage), None)
         self._kept[id(storage)] = contents
 
-    def _overwrite(self, storage: UntypedStorage) -> list[Slot]:
+    def _overwrite(self, storage: UntypedStorage) -> list[SavedTensor]:
         """Recipes keep the old contents. Gives the saved tensors, which show the new ones, as they do in eager."""
         self._guard.forget(storage)
         entry = self._dropped.pop(id(storage), None)
@@ -240,7 +238,7 @@ class Stash(_torch.KernelMode):
         old.seen, old.is_dirty = gone, True
         return slots
 
-    def _move(self, slots: list[Slot], storage: UntypedStorage) -> None:
+    def _move(self, slots: list[SavedTensor], storage: UntypedStorage) -> None:
         for slot in slots:
             entry = self._dropped.get(id(storage))
             slot.contents = self._kept_in(storage) if entry is None else entry[0]
@@ -261,28 +259,28 @@ class Stash(_torch.KernelMode):
         finally:
             self._is_busy = was_busy
 
-    def pack(self, tensor: Tensor) -> Slot:
+    def pack(self, tensor: Tensor) -> SavedTensor:
         if type(tensor) is Lazy:
             with _torch.no_function_modes():
-                return Slot(tensor.detach())
+                return SavedTensor(tensor.detach())
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
             if not _torch.has_plain_memory(tensor):
-                return Slot(tensor.detach())
+                return SavedTensor(tensor.detach())
             storage = tensor.untyped_storage()
             if (contents := self._dropped_in(storage, tensor)) is None:
-                slot = Slot(tensor if tensor.is_leaf else tensor.detach())
+                slot = SavedTensor(tensor if tensor.is_leaf else tensor.detach())
                 self._saved[id(storage)] = ref = weakref.ref(slot)
                 if slot.watch is not tensor or _torch.view_base(tensor) is not None:
                     self._aliases.append(ref)
                 return slot
             watch = tensor.detach()
             DATA.__set__(watch, _nothing(tensor.dtype, tensor.device))
-            slot = Slot(watch, contents, layout_of(tensor))
+            slot = SavedTensor(watch, contents, layout_of(tensor))
         contents.slots.append(ref := weakref.ref(slot))
         self._droppers.append(ref)
         return slot
 
-    def unpack(self, slot: Slot) -> Tensor:
+    def unpack(self, slot: SavedTensor) -> Tensor:
         if self.at_backward is not None:
             self.at_backward()
             self.at_backward = None
@@ -351,7 +349,7 @@ class Stash(_torch.KernelMode):
                 self._guard_kept()
         for table in (self._dropped, self._kept, self._saved, self._exposed, self._aliases, self.aliased):
             table.clear()
-        self._before, self._weights, self._droppers = {}, [], []
+        self.before, self._weights, self._droppers = Backup(), [], []
 
     def _guard_kept(self) -> None:
         """Recipes get a copy of what no saved tensor shows. The rest must be found unwritten."""

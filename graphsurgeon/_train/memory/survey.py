@@ -32,7 +32,7 @@ from graphsurgeon._train.memory.log import (
     large_counts,
 )
 from graphsurgeon._train.memory.recipes import Contents, Recipe, gone, remake
-from graphsurgeon._train.memory.stash import Slot, Stash
+from graphsurgeon._train.memory.stash import SavedTensor, Stash
 from graphsurgeon._train.memory.weighing import allocated_size, copied, is_host, zeros
 
 _CACHED_SHARE = (
@@ -64,7 +64,7 @@ class Survey(Stash):
         self.lent: list[tuple[int, int]] | None = None  # In a rehearsal: each slot read, and the bytes made for it.
         self._numbers: dict[int, tuple[int, Callable[[], Any]]] = {}
         self._contents: dict[int, Callable[[], Contents | None]] = {}
-        self._slots: weakref.WeakKeyDictionary[Slot, tuple[int, Any]] = weakref.WeakKeyDictionary()
+        self._slots: weakref.WeakKeyDictionary[SavedTensor, tuple[int, Any]] = weakref.WeakKeyDictionary()
         self._slots_of: dict[int, list[int]] = defaultdict(list)
         self._integers: dict[int, UntypedStorage] = {}  # On the host, by their number: those that were dropped.
         self._cache: list[Contents] = []
@@ -190,7 +190,7 @@ class Survey(Stash):
             self.log.pinned.add(number)
         super().expose(storage)
 
-    def pack(self, tensor: Tensor) -> Slot:
+    def pack(self, tensor: Tensor) -> SavedTensor:
         slot, events = super().pack(tensor), self.log.events
         if isinstance(base := _torch.view_base(tensor), nn.Parameter):
             self.log.weights.add(base.numel())
@@ -205,7 +205,7 @@ class Survey(Stash):
                     self._integers[number] = copied(tensor.untyped_storage(), _HOST)
         return slot
 
-    def unpack(self, slot: Slot) -> Tensor:
+    def unpack(self, slot: SavedTensor) -> Tensor:
         if self.lent is not None:
             return self._stand_in(slot)
         if self._is_open and slot in self._slots:
@@ -214,7 +214,7 @@ class Survey(Stash):
             self.log.events.append((USE, self._slots[slot][0]))
         return super().unpack(slot)
 
-    def _stand_in(self, slot: Slot) -> Tensor:
+    def _stand_in(self, slot: SavedTensor) -> Tensor:
         """Zeros serve, except as pivots, as a kernel's own workspace, or as integers that an accelerator may check."""
         assert self.lent is not None
         contents, tensor = slot.contents, slot.watch

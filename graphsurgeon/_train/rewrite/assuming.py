@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from graphsurgeon._base.backup import Backup
 from graphsurgeon._base.errors import GraphSurgeonError, require_tolerances, user_line
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tracing import local
@@ -89,13 +90,13 @@ class Assuming(Follower):
         """A false claim leaves the buffers as they were."""
         if not (self._assumed and stretch.written):
             return super().run(program, stretch, ending, **options)
-        storages = [stretch.inputs[-1 - stretch.storages[key]].untyped_storage() for key in stretch.written]
-        saved = [storage.clone() for storage in storages]
+        backup = Backup()
+        for key in stretch.written:
+            backup.save(stretch.inputs[-1 - stretch.storages[key]])
         try:
             return super().run(program, stretch, ending, **options)
         except FalseClaim:
-            for storage, contents in zip(storages, saved, strict=True):
-                storage.copy_(contents)
+            backup.restore()
             raise
 
 

@@ -21,7 +21,7 @@ class Needs(NamedTuple):
     names: dict[int, str]  # Of those that a module or a mark gave.
 
 
-class Cut:
+class SplitPoint:
     """The ops up to the last site, parted into the sites' ancestors and the rest, with the tensors that cross."""
 
     course: Hashable = None

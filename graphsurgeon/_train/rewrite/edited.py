@@ -19,7 +19,7 @@ from graphsurgeon._edit.edits.extractor import Extraction, Extractor
 from graphsurgeon._edit.edits.layers import first_input
 from graphsurgeon._edit.edits.rules import Rule, vocabulary_of
 from graphsurgeon._edit.edits.swaps import Covered, Shown
-from graphsurgeon._edit.edits.undo import undone_on_error
+from graphsurgeon._edit.edits.undo import Writes, undone_on_error
 from graphsurgeon._edit.surgery.saving import accept_closed_keys, is_saved_by_config, removed_by, saving_edits
 from graphsurgeon._graphs.tape.grammar import Site, unknown
 from graphsurgeon._graphs.tape.names import names_in
@@ -33,7 +33,7 @@ from graphsurgeon._train.rewrite.passes.unused import drop_dead
 from graphsurgeon._train.rewrite.runtime.engine import Engine, RewriteReport
 from graphsurgeon._train.rewrite.runtime.follower import Follower, Program, is_watched
 from graphsurgeon._train.rewrite.staging import Call
-from graphsurgeon._train.rewrite.undone import Example, Writes, find_places, recorded, undone, whole_graph
+from graphsurgeon._train.rewrite.undone import Example, find_places, recorded, undone, whole_graph
 
 
 class RewriteEngine(Follower):
@@ -151,9 +151,9 @@ class RewriteEngine(Follower):
         """The first call is undone if an edit turns out not to apply."""
         names = names_in(self.fn, args, kwargs)
         try:
-            with undone_on_error(list(dict.fromkeys(names.modules.values()))), Writes().undone(only_on_error=True):
+            with undone_on_error(list(dict.fromkeys(names.modules.values()))) as snapshot:
                 with Reads() as reads:
-                    output = self._edited(args, kwargs)
+                    output = snapshot.during(self._edited, args, kwargs)
                 self._check_not_bypassed(reads.storages, self._editor)
         except GraphSurgeonError:
             raise

@@ -14,7 +14,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.audit import Kernels
 from graphsurgeon._graphs.kernels.cost import count_flops, rough_seconds
 from graphsurgeon._graphs.kernels.strides import exact_copy
-from graphsurgeon._graphs.tape.aliases import Group
+from graphsurgeon._graphs.tape.aliases import AliasGroup
 from graphsurgeon._graphs.tape.dynamic import has_dynamic_shape
 from graphsurgeon._graphs.tape.tape import BOUNDARY, FUNCTION, GRAD, GUARD, HELPER, LAYOUT_GUARD, Node, Tape
 from graphsurgeon._train.rewrite.claims import Claim
@@ -184,7 +184,7 @@ class Flow:
         is_seen = any([self.storages[slot] in self.tape.external_storages for slot in node.writes])
         return bool(node.draws) or is_seen or node.kind in (GUARD, LAYOUT_GUARD, FUNCTION)
 
-    def groups(self, node: Node) -> set[Group]:
+    def groups(self, node: Node) -> set[AliasGroup]:
         """The groups of aliases that its tensors belong to. There are none unless something writes to one of them."""
         return {self.group_of[slot] for slot in (*node.inputs, *node.outputs) if slot in self.group_of}
 

@@ -19,6 +19,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.edits.extractor import Extraction, Finder
 from graphsurgeon._edit.edits.rules import Rule, vocabulary_of
 from graphsurgeon._edit.edits.stopping import Done
+from graphsurgeon._edit.edits.undo import Writes
 from graphsurgeon._graphs.tape.grammar import Site
 from graphsurgeon._graphs.tape.tape import CallCounter, Place
 from graphsurgeon._runs.capture.builder import Escaped
@@ -30,9 +31,9 @@ from graphsurgeon._train.follow.numbers import numbers_in
 from graphsurgeon._train.follow.paths import Alone, Path, Paths, tensors_in
 from graphsurgeon._train.follow.stretch import Stretch
 from graphsurgeon._train.follow.ways import Way, way_of
-from graphsurgeon._train.rewrite.cut import Cut, Needs
+from graphsurgeon._train.rewrite.cut import Needs, SplitPoint
 from graphsurgeon._train.rewrite.staging import Call, StretchFlow
-from graphsurgeon._train.rewrite.undone import Arguments, Writes, find_places, undone
+from graphsurgeon._train.rewrite.undone import Arguments, find_places, undone
 
 _MAX_OPS = 100_000
 
@@ -127,7 +128,7 @@ class Prefix(Following):
         """Equal for prefixes that differ only in sizes and numbers."""
         return *[(op.func, op.reads) for op in self.before.ops], *self.targets.items()
 
-    def run_front(self, cut: Cut) -> dict[str, Tensor]:
+    def run_front(self, cut: SplitPoint) -> dict[str, Tensor]:
         stretch = self._ready()
         with self.outside(), stretch.arrays.as_they_were(), stretch.ops[0].modes.entered():
             features = cut.front.forward(*stretch.inputs)
@@ -135,7 +136,7 @@ class Prefix(Following):
             stretch.give(kept, [features[cut.keys[slot]][...] for slot in kept])
         return features
 
-    def run_back(self, cut: Cut, features: Mapping[str, Tensor]) -> None:
+    def run_back(self, cut: SplitPoint, features: Mapping[str, Tensor]) -> None:
         stretch = self._ready()
         escape_any_trace("calls the `back` of gs.split")
         with stretch.arrays.as_they_were(), stretch.ops[0].modes.entered():
@@ -196,10 +197,10 @@ class _Surveying(Prefix):
 
 
 @dataclass(eq=False)
-class Survey:
+class PrefixSurvey:
     """A call that went on after the cut, and was undone."""
 
-    cut: Cut
+    cut: SplitPoint
     after_the_cut: list[Any] = field(default_factory=list)
 
 
@@ -231,7 +232,7 @@ class Cutter:
         self._run(prefix := Prefix(self._paths, Call(self._fn, *given), at_cut), Finder)
         return prefix
 
-    def survey(self, given: Arguments) -> Survey:
+    def survey(self, given: Arguments) -> PrefixSurvey:
         with undone(self._fn, *given) as copies:
             with Writes().undone():
                 self._run(prefix := _Surveying(self._paths, Call(self._fn, *copies)), _Namer)
@@ -245,7 +246,7 @@ class Cutter:
                 self._needs[prefix.course] = needs._replace(used=sorted({*needs.used, *known.used}))
             cut = self.cut_of(prefix)
         assert cut is not None
-        return Survey(cut, [cut.back.code, *prefix.suffix])
+        return PrefixSurvey(cut, [cut.back.code, *prefix.suffix])
 
     def _check_repeatable(self, given: Arguments) -> None:
         """The Python before the cut runs in both halves, and has to do the same there."""
@@ -265,7 +266,7 @@ class Cutter:
                     "NumPy's generator, and `back` would do that again. Pass such a number in as a tensor."
                 )
 
-    def cut_of(self, prefix: Prefix) -> Cut | None:
+    def cut_of(self, prefix: Prefix) -> SplitPoint | None:
         """None until a survey has taken the same course."""
         stretch = prefix.before
         cut = stretch.at.programs.get(targets := tuple(prefix.targets))
@@ -277,7 +278,7 @@ class Cutter:
             try:
                 with collector_paused(), _torch.without_modes(), stretch.ops[0].modes.entered():
                     flow = StretchFlow(stretch, needs.used, prefix.call)
-                    cut = stretch.at.programs[targets] = Cut(flow, prefix.targets, prefix.arguments, needs)
+                    cut = stretch.at.programs[targets] = SplitPoint(flow, prefix.targets, prefix.arguments, needs)
             except Escaped as reason:
                 prefix.refuse(str(reason))
             finally:

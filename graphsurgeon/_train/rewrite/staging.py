@@ -16,7 +16,7 @@ from graphsurgeon._graphs.tape.tape import OPERATORS
 from graphsurgeon._runs.capture.builder import Escaped
 from graphsurgeon._runs.capture.record import record
 from graphsurgeon._train.follow.endings import Ending
-from graphsurgeon._train.follow.paths import Op
+from graphsurgeon._train.follow.paths import DeferredOp
 from graphsurgeon._train.follow.stretch import Stretch
 from graphsurgeon._train.rewrite.emit import graph_of
 from graphsurgeon._train.rewrite.flow import Flow
@@ -61,9 +61,9 @@ class StretchFlow(Flow):
         is_owned = [owns_weights and id(t) in names.tensors and id(t) not in arguments for t in stretch.inputs]
         self.taken = [i for i, owned in enumerate(is_owned) if not owned]  # Which of the stretch's inputs it takes.
         self.slots: dict[int, int] = {}  # The flow's, for each result of the stretch.
-        ends: list[tuple[Op, int]] = []
+        ends: list[tuple[DeferredOp, int]] = []
 
-        def after(op: Op, values: dict[int, Tensor]) -> None:
+        def after(op: DeferredOp, values: dict[int, Tensor]) -> None:
             builder = local.recorder.builder
             ends.append((op, len(builder.tape.nodes)))
             given = (*op.made, *(item for item in op.items if type(item) is int and item >= 0))
@@ -101,7 +101,7 @@ class StretchFlow(Flow):
         return lambda: (graph_of(bare).graph, True)
 
 
-def _locate(op: Op, nodes: list[Any], names: ModuleNames) -> None:
+def _locate(op: DeferredOp, nodes: list[Any], names: ModuleNames) -> None:
     scope = None
     for module, number in op.where.calls:
         if module not in names:

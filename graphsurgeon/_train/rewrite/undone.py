@@ -14,8 +14,7 @@ from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.edits.editor import place_of_op
 from graphsurgeon._edit.edits.rules import Rule
-from graphsurgeon._edit.edits.undo import Snapshot
-from graphsurgeon._graphs.kernels.audit import Audit
+from graphsurgeon._edit.edits.undo import ModelSnapshot
 from graphsurgeon._graphs.tape.fx_view import FxBuilder
 from graphsurgeon._graphs.tape.names import names_in
 from graphsurgeon._graphs.tape.report import COMPUTED, Report
@@ -23,39 +22,8 @@ from graphsurgeon._graphs.tape.sites import Sites
 from graphsurgeon._graphs.tape.tape import Place
 from graphsurgeon._runs.capture.builder import Escaped
 from graphsurgeon._runs.capture.record import Recording, record
-from graphsurgeon._train.follow.learning import Shadows
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-class Writes(Audit):
-    """Copies what is older than a block before that writes it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._old, self._versions = Shadows(), list[tuple[Tensor, int]]()
-
-    def before_write(self, tensor: Tensor) -> None:
-        if _torch.storage_id(tensor) not in self.born and _torch.has_plain_memory(tensor):
-            with _torch.no_function_modes():
-                self._old.save(tensor)
-                self._versions.append((tensor, _torch.version(tensor)))
-
-    before_statistics = before_write
-
-    @contextmanager
-    def undone(self, only_on_error: bool = False) -> Iterator[None]:
-        try:
-            with self:
-                yield
-        except BaseException:
-            only_on_error = False
-            raise
-        finally:
-            if not only_on_error:
-                self._old.undo()
-                for tensor, version in reversed(self._versions):
-                    _torch.set_version(tensor, version)
 
 
 @contextmanager
@@ -63,7 +31,7 @@ def undone(fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any
     """For a block that calls `fn`, on copies of the arguments. No trace, edit or mode around it sees that."""
     around = local.recorder, local.editors, local.following
     with _torch.without_modes():
-        snapshot = Snapshot(list(dict.fromkeys(names_in(fn, args, kwargs).modules.values())))
+        snapshot = ModelSnapshot(list(dict.fromkeys(names_in(fn, args, kwargs).modules.values())))
         try:
             local.recorder, local.editors, local.following = None, (), None
             yield tree.map_tensors(_copy, (args, kwargs))

@@ -12,7 +12,7 @@ from graphsurgeon._base import _torch
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.elements.alongside import Alongside, alongside
 from graphsurgeon._train.share.batch import Batch, Operand
-from graphsurgeon._train.share.kernel import Kernel, mapped, rule
+from graphsurgeon._train.share.kernel import RowKernel, mapped, rule
 from graphsurgeon._train.share.layouts import dense_strides
 from graphsurgeon._train.share.partitions import READS_PADDING, SKIPPED, NeedsWhole, Partition, downloaded
 from graphsurgeon._train.share.rows import Axis, Rows, Selection, Shape, compact_shape, in_front
@@ -96,7 +96,7 @@ def with_ndim(operand: Operand, ndim: int) -> Operand:
     return Rows(operand.data[(None,) * extra], operand.partition, axes, (*[1] * extra, *operand.shape))
 
 
-def broadcast_together(kernel: Kernel) -> tuple[list[Tensor], Partition, tuple[Axis, ...], Shape]:
+def broadcast_together(kernel: RowKernel) -> tuple[list[Tensor], Partition, tuple[Axis, ...], Shape]:
     """`aligned` for a pointwise op, and the shape of its result."""
     operands = kernel.operands
     lead = next(each for each in operands if type(each) is Rows)
@@ -118,7 +118,7 @@ def _fits(operand: Operand, lead: Rows) -> bool:
     return all([axis.dim < extra or shape[axis.dim - extra] == 1 for axis in lead.axes])
 
 
-def pointwise(kernel: Kernel) -> Tree:
+def pointwise(kernel: RowKernel) -> Tree:
     tensors, partition, axes, shape = broadcast_together(kernel)
     if partition.skips and (cleared := _clearing_padding(kernel, shape)) is not None:
         return cleared
@@ -126,7 +126,7 @@ def pointwise(kernel: Kernel) -> Tree:
     return mapped(kernel.run(tensors), lambda t: Rows(t, partition, axes, shape) if t.shape == compact else t)
 
 
-def _clearing_padding(kernel: Kernel, shape: Shape) -> Rows | None:
+def _clearing_padding(kernel: RowKernel, shape: Shape) -> Rows | None:
     """A mask that is multiplied or filled in decides the padded positions, as in a mean over the real ones."""
     if kernel.name not in ("mul", "masked_fill") or len(kernel.operands) != 2:
         return None
@@ -145,11 +145,11 @@ def _clearing_padding(kernel: Kernel, shape: Shape) -> Rows | None:
     filled = Selection(partition.table, partition.index % count, count, rows.device)
     rows = filled.of(torch.cat([stack, stack.new_zeros(1, *stack.shape[1:])]), axes, shape)
     args, kwargs = kernel.with_operands([each if each is mask else rows for each in kernel.operands])
-    return pointwise(Kernel(kernel.batch, kernel.facts, args, kwargs))
+    return pointwise(RowKernel(kernel.batch, kernel.facts, args, kwargs))
 
 
 @rule("linear matmul")
-def _by_a_matrix(kernel: Kernel) -> Tree:
+def _by_a_matrix(kernel: RowKernel) -> Tree:
     """The commonest op of all is not taken to pieces."""
     rows, *others = kernel.operands
     if not isinstance(rows, Rows) or others[0].ndim != 2 or any([not isinstance(t, Tensor) for t in others]):
@@ -161,7 +161,7 @@ def _by_a_matrix(kernel: Kernel) -> Tree:
     return Rows(data, rows.partition, rows.axes, (*rows.shape[:-1], data.shape[-1]))
 
 
-def derived(kernel: Kernel) -> Tree:
+def derived(kernel: RowKernel) -> Tree:
     """Any op whose element rule shows dimensions that it treats apart."""
     found = _alongside(kernel)
     if found is None:
@@ -169,7 +169,7 @@ def derived(kernel: Kernel) -> Tree:
     return run_apart(kernel, found)
 
 
-def run_apart(kernel: Kernel, found: Alongside) -> Tree:
+def run_apart(kernel: RowKernel, found: Alongside) -> Tree:
     tensors, partition, axes = aligned(kernel.batch, kernel.operands, found.operands, found.shapes[0], found.apart)
     replaced = {"N": tensors[0].shape[0]} if kernel["N"] is not None else {}
     if replaced:  # Group norm repeats the batch size, and takes no tensor with gaps.
@@ -188,7 +188,7 @@ def run_apart(kernel: Kernel, found: Alongside) -> Tree:
     return mapped(result, held)
 
 
-def _alongside(kernel: Kernel) -> Alongside | None:
+def _alongside(kernel: RowKernel) -> Alongside | None:
     def spelled(argument: Tree) -> Any:
         if type(argument) in (list, tuple):
             return tuple(map(spelled, argument))
@@ -222,13 +222,13 @@ def _uniform(rows: Rows, shape: Shape, make: Callable[[list[int]], Tensor]) -> R
 
 
 @rule("empty_like zeros_like ones_like full_like")
-def _constant_like(kernel: Kernel) -> Tree:
+def _constant_like(kernel: RowKernel) -> Tree:
     rows = kernel["self"]
     return _uniform(rows, rows.shape, lambda sizes: kernel.run([rows.data[tuple(map(slice, sizes))]]))
 
 
 @rule("new_empty new_empty_strided new_zeros new_ones new_full")
-def _of_its_kind(kernel: Kernel) -> Tree:
+def _of_its_kind(kernel: RowKernel) -> Tree:
     rows, shape = kernel["self"], tuple(kernel["size"])
     is_alike = len(shape) == rows.ndim and all([shape[axis.dim] == rows.shape[axis.dim] for axis in rows.axes])
     if not is_alike or 0 in shape or kernel["stride"] is not None:

@@ -15,7 +15,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.elements.alongside import Alongside
 from graphsurgeon._train.share.apart import along, run_apart, with_ndim
 from graphsurgeon._train.share.batch import Batch, Operand
-from graphsurgeon._train.share.kernel import Kernel, rule, whole
+from graphsurgeon._train.share.kernel import RowKernel, rule, whole
 from graphsurgeon._train.share.partitions import NeedsWhole, Partition, uploaded
 from graphsurgeon._train.share.query_blocks import Stack, stacks_for
 from graphsurgeon._train.share.rows import Axis, Rows, Shape, from_stack
@@ -141,7 +141,7 @@ def as_term(tensor: Tensor, lead: Shape, count: int) -> Tensor:
 
 
 @rule("scaled_dot_product_attention")
-def _fused(kernel: Kernel) -> Tree:
+def _fused(kernel: RowKernel) -> Tree:
     """The rows might suit a fused kernel where the whole does not, and only the plain one has second derivatives."""
     query, key, value, *masks = kernel.given
     is_plain = query.ndim != 4 or any([mask.ndim not in (2, 4) for mask in masks])
@@ -150,7 +150,7 @@ def _fused(kernel: Kernel) -> Tree:
         return _on_rows(kernel)
 
 
-def _on_rows(kernel: Kernel) -> Tree:
+def _on_rows(kernel: RowKernel) -> Tree:
     operands, mask, batch = kernel.operands[:3], kernel["attn_mask"], kernel.batch
     query, ndim = operands[0], operands[0].ndim
     if kernel["dropout_p"]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from graphsurgeon._base import _torch
 from graphsurgeon._train.share.partitions import Labels, Partition, Partitions, downloaded, numbered, uploaded
 from graphsurgeon._train.share.rows import Axis, Rows, counts_of, in_front, parted, picked, unstacked
-from graphsurgeon._train.share.share_report import Tally
+from graphsurgeon._train.share.share_report import RowTally
 
 T = TypeVar("T")
 Operand = Rows | Tensor
@@ -26,7 +26,7 @@ class Batch:
     """It brings the operands of an op under one partition."""
 
     def __init__(self) -> None:
-        self.partitions, self.tally = Partitions(), Tally()
+        self.partitions, self.tally = Partitions(), RowTally()
         self.uncounted_writes: Counter[int] = Counter()  # By storage.
         self.readers: dict[int, weakref.WeakSet[Any]] = {}  # By storage: the deferred values that will read it.
         self.sights: dict[Hashable, Any] = {}  # Of the attentions that have no mask.

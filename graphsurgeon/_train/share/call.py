@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch import wrappers
 from graphsurgeon._base.errors import GraphSurgeonError, user_line
-from graphsurgeon._base.function_kinds import Kind, kind_of
+from graphsurgeon._base.function_kinds import Need, kind_of
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.facts import FACTS
@@ -32,7 +32,7 @@ from graphsurgeon._train.share.shared import Cell, Shared, made_ordinary, standi
 from graphsurgeon._train.share.shortcuts import Shortcuts
 
 
-class Call(TorchFunctionMode):
+class SharedCall(TorchFunctionMode):
     """It is on while the user's code runs, and again while backward runs a checkpointed block of that."""
 
     def __init__(self, batch: Batch, seeds: Seeds) -> None:
@@ -57,27 +57,27 @@ class Call(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tree:
         kwargs, (name, kind) = kwargs or {}, kind_of(func)
-        if kind is Kind.SHAPE:
+        if kind is Need.SHAPE:
             if not types or types[0] is not Shared:
                 return func(*args, **kwargs)
             with wrappers.no_function_subclasses():
                 return func(*args, **kwargs)
-        if self._former and not self.batch.tally.is_open and kind is not Kind.NEEDS_WHOLE:
+        if self._former and not self.batch.tally.is_open and kind is not Need.NEEDS_WHOLE:
             args, kwargs = tree_map_only(Tensor, self._as_before, (args, kwargs))
             types = [type(each) for each in tree_leaves((args, kwargs)) if type(each) is Shared] or types
-        if kind is Kind.COSTLY and self._is_head(name, args):
+        if kind is Need.COSTLY and self._is_head(name, args):
             args, kwargs = self.made_whole(name, "gs.checkpoint runs it in pieces", (args, kwargs))
             return func(*args, **kwargs)
         if Shared in types:
-            if kind is Kind.WRITES and type(args[0]) is not Shared and isinstance(args[0], Tensor):
+            if kind is Need.WRITES and type(args[0]) is not Shared and isinstance(args[0], Tensor):
                 with _torch.no_function_modes():
                     before_write(self.batch, args[0])
             return self._on_shared(func, name, kind, args, kwargs, len(set(types)) > 1 + (Tensor in types))
-        if (kind is Kind.WRITES or name in _ESCAPES or "out" in kwargs or kwargs.get("inplace")) and args:
+        if (kind is Need.WRITES or name in _ESCAPES or "out" in kwargs or kwargs.get("inplace")) and args:
             with _torch.no_function_modes():
                 for tensor in leaves((args[0], kwargs.get("out")), Tensor):
                     before_write(self.batch, tensor)
-        may_start = kind is Kind.LOOKUP or self.seeds.follows or (name in COPIES and self.seeds.has_started)
+        may_start = kind is Need.LOOKUP or self.seeds.follows or (name in COPIES and self.seeds.has_started)
         if may_start and local.recorder is None and not _torch.in_custom_function():
             with _torch.no_function_modes():
                 seeded = self.seeds.start(name, kind, args, kwargs)
@@ -87,10 +87,10 @@ class Call(TorchFunctionMode):
                 result = self._on_shared(func, name, kind, given, kwargs, False)
                 if not any([type(t) is Shared and t.cell.memory is shared.cell.memory for t in leaves(result, Tensor)]):
                     return result
-        if kind is Kind.COSTLY:
+        if kind is Need.COSTLY:
             return counted(self.batch.tally, name, func, args, kwargs)
         result = func(*args, **kwargs)
-        if self.seeds.follows and kind is not Kind.LOOKUP:
+        if self.seeds.follows and kind is not Need.LOOKUP:
             self.seeds.follow(args, result)
         return result
 
@@ -98,15 +98,15 @@ class Call(TorchFunctionMode):
         with _torch.no_function_modes():
             return is_head(name, args)
 
-    def _on_shared(self, func: Any, name: str, kind: Kind, args: Any, kwargs: Any, has_other_types: bool) -> Tree:
+    def _on_shared(self, func: Any, name: str, kind: Need, args: Any, kwargs: Any, has_other_types: bool) -> Tree:
         with wrappers.no_function_subclasses():
-            if kind is Kind.ASKS_OF_ROWS and isinstance(value := args[0].cell.get(), (Rows, Tensor)):
+            if kind is Need.ASKS_OF_ROWS and isinstance(value := args[0].cell.get(), (Rows, Tensor)):
                 return func(value.data if isinstance(value, Rows) else value, *args[1:], **kwargs)
-            if kind is Kind.ASKS_OF_ROWS and name == "requires_grad":
+            if kind is Need.ASKS_OF_ROWS and name == "requires_grad":
                 return value.requires_grad
-            if kind is Kind.NEEDS_GRADIENT and (result := self._on_gradient(func, name, args, kwargs)) is not None:
+            if kind is Need.NEEDS_GRADIENT and (result := self._on_gradient(func, name, args, kwargs)) is not None:
                 return result
-            is_whole = kind in (Kind.NEEDS_WHOLE, Kind.NEEDS_GRADIENT, Kind.ASKS_OF_ROWS)
+            is_whole = kind in (Need.NEEDS_WHOLE, Need.NEEDS_GRADIENT, Need.ASKS_OF_ROWS)
             if not (is_whole or has_other_types or _torch.in_custom_function() or _torch.in_func_transform()):
                 shared = list(leaves(args, Shared))
                 if not any([each.cell.memory.is_settled for each in shared]):
@@ -166,7 +166,7 @@ class Call(TorchFunctionMode):
 
 
 _ESCAPES = {"data", "numpy", "array", "dlpack", "data_ptr", "untyped_storage", "storage", "set_", "resize_"}
-_WHY = {Kind.NEEDS_GRADIENT: "each copy needs a gradient of its own"}
+_WHY = {Need.NEEDS_GRADIENT: "each copy needs a gradient of its own"}
 
 
 def ordinary(tensor: Shared) -> Tensor:
@@ -185,7 +185,7 @@ def ordinary(tensor: Shared) -> Tensor:
 def _outside_its_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
     """In another thread, or where PyTorch held on to a stand-in."""
     with wrappers.no_function_subclasses():
-        if kind_of(func)[1] is Kind.SHAPE:
+        if kind_of(func)[1] is Need.SHAPE:
             return func(*args, **kwargs)
         args, kwargs = tree_map_only(Shared, ordinary, (args, kwargs))
     return func(*args, **kwargs)

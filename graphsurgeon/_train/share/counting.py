@@ -6,10 +6,10 @@ from graphsurgeon._base import _torch
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.cost import cost_of
 from graphsurgeon._graphs.kernels.facts import FACTS, decomposed, decomposes
-from graphsurgeon._train.share.share_report import Tally
+from graphsurgeon._train.share.share_report import RowTally
 
 
-def counted(tally: Tally, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
+def counted(tally: RowTally, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
     """The commonest functions are counted by their shapes, since a dispatch mode costs more than a small layer does."""
     if name not in ("linear", "addmm", "scaled_dot_product_attention") or len(args) < 3 - (name == "linear"):
         with _Counter(tally):
@@ -25,7 +25,7 @@ def counted(tally: Tally, name: str, func: Any, args: Any, kwargs: dict[str, Any
 
 
 class _Counter(_torch.KernelMode):
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: RowTally) -> None:
         self._tally = tally
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tree:

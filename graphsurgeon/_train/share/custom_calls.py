@@ -14,14 +14,14 @@ from graphsurgeon._base.patching import MonkeyPatches
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._runs.capture.stand_ins import StandIns
-from graphsurgeon._train.share.call import Call, hidden, ordinary
-from graphsurgeon._train.share.kernel import Pending, mapped, whole
+from graphsurgeon._train.share.call import SharedCall, hidden, ordinary
+from graphsurgeon._train.share.kernel import Postponed, mapped, whole
 from graphsurgeon._train.share.rows import Rows
 from graphsurgeon._train.share.shared import Cell, Shared
 
 
 @interruptible
-def during(call: Call, fn: Callable[..., Tree], args: Any, kwargs: dict[str, Any]) -> Tree:
+def during(call: SharedCall, fn: Callable[..., Tree], args: Any, kwargs: dict[str, Any]) -> Tree:
     with _patches.installed(), _stand_ins.handed_out(), call.running():
         return fn(*args, **kwargs)
 
@@ -37,7 +37,7 @@ _patches = MonkeyPatches(_install)
 def _on_rows(register: Callable[..., Any]) -> Callable[..., Any]:
     def on_rows(tensors: Iterable[Tensor], hook: Callable[..., None]) -> Any:
         values = [each.cell.get() if type(each) is Shared else each for each in tensors]
-        return register([v.data if isinstance(v, Rows) else v for v in values if not isinstance(v, Pending)], hook)
+        return register([v.data if isinstance(v, Rows) else v for v in values if not isinstance(v, Postponed)], hook)
 
     return on_rows
 
@@ -67,7 +67,7 @@ def _why(function: Any) -> str:
     return "a custom Function gets whole tensors"
 
 
-def _passed_through(call: Call, function: Any, args: Any) -> Tree:
+def _passed_through(call: SharedCall, function: Any, args: Any) -> Tree:
     """For a Function that returns its tensors as they are."""
     with _torch.no_function_modes():
         cells = [each.cell if type(each) is Shared else None for each in args]

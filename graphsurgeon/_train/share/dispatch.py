@@ -18,13 +18,10 @@ from graphsurgeon._base._torch.wrappers import Layers, is_cast
 from graphsurgeon._base.errors import GraphSurgeonError, user_line
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.facts import FACTS, Facts, decomposed, decomposes, written_by
-from graphsurgeon._train.share import (
-    attention,
-    views,  # noqa: F401
-)
+from graphsurgeon._train.share import attention, routing, views  # noqa: F401
 from graphsurgeon._train.share.apart import derived, pointwise
 from graphsurgeon._train.share.batch import Batch
-from graphsurgeon._train.share.kernel import RULES, Deferred, Kernel, Pending, Value, leaves, mapped, whole
+from graphsurgeon._train.share.kernel import RULES, Deferred, Postponed, RowKernel, Value, leaves, mapped, whole
 from graphsurgeon._train.share.layouts import is_pointwise, laid_out, layouts_of_view, strides_of_new
 from graphsurgeon._train.share.partitions import NeedsWhole
 from graphsurgeon._train.share.rows import Rows
@@ -46,9 +43,9 @@ class Dispatcher(_torch.KernelMode):
         self.live: weakref.WeakValueDictionary[int, Shared] = weakref.WeakValueDictionary()
         self._layers = Layers.now()
         self._function = ""
-        self._log: list[Kernel] = []
+        self._log: list[RowKernel] = []
 
-    def call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], log: list[Kernel] | None = None) -> Tree:
+    def call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], log: list[RowKernel] | None = None) -> Tree:
         """`log` gets the kernels that had shared operands, and any others but casts."""
         outer = self._layers, self._function, self._log
         self._layers, self._function, self._log = Layers.now(), name, [] if log is None else log
@@ -92,7 +89,7 @@ class Dispatcher(_torch.KernelMode):
                     self._layers = outer.without_autocast()
                 with self._layers.entered():
                     if not any([type(tensor) is Shared for tensor in tensors]):
-                        kernel = Kernel(self.batch, facts, args, kwargs)
+                        kernel = RowKernel(self.batch, facts, args, kwargs)
                         self._log += [kernel] * (facts.name not in ("_to_copy", "to"))
                         return kernel.run_as_it_is()
                     result = self._shared(facts, args, kwargs, tensors)
@@ -108,10 +105,10 @@ class Dispatcher(_torch.KernelMode):
         if takes_apart and facts.name not in _KEPT_TOGETHER:
             return NotImplemented
         if facts.writes and torch.Tag.inplace_view in facts.op.tags and type(args[0]) is Shared:
-            self._log.append(Kernel(self.batch, facts, args, kwargs))
+            self._log.append(RowKernel(self.batch, facts, args, kwargs))
             return self._view_in_place(facts, args, kwargs, tensors)
         values = mapped(args, _value_of, Shared), {name: mapped(v, _value_of, Shared) for name, v in kwargs.items()}
-        kernel = Kernel(self.batch, facts, *values)
+        kernel = RowKernel(self.batch, facts, *values)
         kernel.given = tensors
         written = written_by(facts, args, kwargs) if facts.has_effects else []
         try:
@@ -135,18 +132,18 @@ class Dispatcher(_torch.KernelMode):
                     tensor.cell.memory.is_read = not any([tensor is each for each in written])
         return result
 
-    def _whole(self, kernel: Kernel, tensors: list[Tensor], written: list[Tensor]) -> Tree:
+    def _whole(self, kernel: RowKernel, tensors: list[Tensor], written: list[Tensor]) -> Tree:
         """What the op writes, or gives a view of, stays whole."""
         for tensor in [*written, *tensors[: kernel.facts.view]]:
             if type(tensor) is Shared:
                 tensor.cell.settled()
         wholes = [_copy_of(t.cell) if type(t) is Shared else t for t in tensors]
         args, kwargs = kernel.with_operands(wholes)
-        result = Kernel(self.batch, kernel.facts, args, kwargs).run_as_it_is()
+        result = RowKernel(self.batch, kernel.facts, args, kwargs).run_as_it_is()
         given = {id(value): tensor for value, tensor in zip(wholes, tensors, strict=True)} if written else {}
         return mapped(result, lambda each: given.get(id(each), each))
 
-    def _ruled(self, kernel: Kernel) -> Tree:
+    def _ruled(self, kernel: RowKernel) -> Tree:
         """What the op's rule gives. If that fails, the op on whole tensors will give the error that users know."""
         operands, facts = list(kernel.operands), kernel.facts
         if facts.name in ("_conj", "_neg_view"):
@@ -158,7 +155,7 @@ class Dispatcher(_torch.KernelMode):
         if any([isinstance(t, Tensor) and (type(t) not in _PLAIN or not _torch.is_dense(t)) for t in operands]):
             raise NeedsWhole("it takes a tensor of another kind")
         rule = RULES.get(facts.name) or (pointwise if is_pointwise(facts.name) and not facts.view else derived)
-        if any([isinstance(each, Pending) for each in operands]):
+        if any([isinstance(each, Postponed) for each in operands]):
             rule = on_scores
         try:
             result = rule(kernel)
@@ -171,11 +168,11 @@ class Dispatcher(_torch.KernelMode):
         if result is NotImplemented:
             raise NeedsWhole
         for number, value in enumerate(leaves(result)):
-            if isinstance(value, Pending) or (isinstance(value, Rows) and value.partition.skips):
+            if isinstance(value, Postponed) or (isinstance(value, Rows) and value.partition.skips):
                 value.deferred = Deferred(kernel, number, _under(self._layers, torch.is_grad_enabled()))
         return result
 
-    def _new(self, kernel: Kernel, tensors: list[Tensor]) -> Tree:
+    def _new(self, kernel: RowKernel, tensors: list[Tensor]) -> Tree:
         def hold(value: Value) -> Tensor:
             if isinstance(value, Tensor):
                 return value
@@ -189,7 +186,7 @@ class Dispatcher(_torch.KernelMode):
 
         return mapped(self._ruled(kernel), hold)
 
-    def _view(self, kernel: Kernel, base: Any) -> Tree:
+    def _view(self, kernel: RowKernel, base: Any) -> Tree:
         if len(kernel.operands) > 1:
             raise NeedsWhole("it takes several tensors")
         facts, cell, batch, layers = kernel.facts, base.cell, self.batch, self._layers
@@ -203,7 +200,7 @@ class Dispatcher(_torch.KernelMode):
         dispatcher = weakref.proxy(self)
 
         def remake(number: int, parent: Value) -> Value:
-            again = Kernel(batch, facts, (parent, *rest), kwargs)
+            again = RowKernel(batch, facts, (parent, *rest), kwargs)
             again.shapes = shapes
             with _torch.no_function_modes(), layers.entered(), torch.set_grad_enabled(has_grad):
                 if not isinstance(parent, Tensor):
@@ -258,8 +255,8 @@ def _copy_of(cell: Cell) -> Tensor:
     return laid_out(made, cell.strides) if getattr(value, "deferred", None) else made
 
 
-def _repeats(value: Rows | Pending) -> bool:
-    return isinstance(value, Pending) or value.partition.count < value.partition.size
+def _repeats(value: Rows | Postponed) -> bool:
+    return isinstance(value, Postponed) or value.partition.count < value.partition.size
 
 
 def no_view(tensor: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from graphsurgeon._base.patching import MonkeyPatches
 _HOLDER = -1  # In place of a thread, since any may let go of the last such tensor.
 
 
-class WatchedChildren:
+class _Watched:
     """Tensors for whose sake some patches are in place."""
 
     def __init__(self, install: Callable[[], None]) -> None:
@@ -97,5 +97,5 @@ def _patch_grad() -> None:
     FORMER_LEAVES.patches.set(Tensor, "grad", property(checked, grad.__set__, grad.__delete__))
 
 
-BYPASSED = WatchedChildren(_patch_asking)
-FORMER_LEAVES = WatchedChildren(_patch_grad)  # The call made them require grad, and their gradients went to their rows.
+BYPASSED = _Watched(_patch_asking)
+FORMER_LEAVES = _Watched(_patch_grad)  # The call made them require grad, and their gradients went to their rows.

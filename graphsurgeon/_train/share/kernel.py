@@ -21,7 +21,7 @@ from graphsurgeon._train.share.partitions import Partition
 from graphsurgeon._train.share.rows import Rows, Shape
 
 
-class Pending:
+class Postponed:
     """Base of values that have no elements yet. `deferred` computes them, if anyone needs that."""
 
     shape: Shape
@@ -35,8 +35,8 @@ class Pending:
         return len(self.shape)
 
 
-Value: TypeAlias = Tensor | Rows | Pending
-VALUES = (Tensor, Rows, Pending)
+Value: TypeAlias = Tensor | Rows | Postponed
+VALUES = (Tensor, Rows, Postponed)
 
 
 def mapped(argument: Tree, function: Callable[[Any], Any], kinds: Any = VALUES) -> Tree:
@@ -56,7 +56,7 @@ def leaves(argument: Tree, kinds: Any = VALUES) -> Iterator[Any]:
             yield from leaves(item, kinds)
 
 
-class Kernel:
+class RowKernel:
     """An op with its arguments."""
 
     given: list[Tensor]  # Its operands as the user's code has them.
@@ -104,7 +104,7 @@ class Kernel:
 
 
 # It gives what the op does, with values for tensors, or raises `NeedsWhole`. It leaves its operands as they are.
-Rule = Callable[[Kernel], Tree]
+Rule = Callable[[RowKernel], Tree]
 RULES: dict[str, Rule] = {}
 
 
@@ -123,12 +123,12 @@ class Deferred:
     deferred themselves, so a chain of these costs next to no memory.
     """
 
-    def __init__(self, kernel: Kernel, number: int, run: Callable[[Callable[[], Tree]], Tree]) -> None:
+    def __init__(self, kernel: RowKernel, number: int, run: Callable[[Callable[[], Tree]], Tree]) -> None:
         """`run` makes a call under the modes that the kernel had."""
         self._inputs = [getattr(operand, "deferred", None) or operand for operand in kernel.operands]
         self._states = self._states_now(kernel.batch)
         args, kwargs = kernel.with_operands([_HOLE] * len(self._inputs))
-        self._kernel, self._number, self._run = Kernel(kernel.batch, kernel.facts, args, kwargs), number, run
+        self._kernel, self._number, self._run = RowKernel(kernel.batch, kernel.facts, args, kwargs), number, run
         self._result: Tensor | None = None
         for each in self._inputs:
             if isinstance(each, Tensor):
@@ -174,7 +174,7 @@ class Given(Deferred):
         self._result = tensor.clone()
 
 
-_HOLE = Pending()
+_HOLE = Postponed()
 
 
 def whole(value: Value, strides: Any = None) -> Tensor:
@@ -184,7 +184,7 @@ def whole(value: Value, strides: Any = None) -> Tensor:
     if value.deferred is None:
         assert isinstance(value, Rows)
         return value.expanded(strides)
-    return value.deferred.whole() if isinstance(value, Pending) else _out_of_turn(value.deferred)
+    return value.deferred.whole() if isinstance(value, Postponed) else _out_of_turn(value.deferred)
 
 
 def _out_of_turn(deferred: Deferred) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from graphsurgeon._base import _torch
 from graphsurgeon._graphs.elements.rules.pointwise import is_elementwise_op
 from graphsurgeon._graphs.kernels.facts import Facts
-from graphsurgeon._train.share.kernel import Kernel, Value, leaves
+from graphsurgeon._train.share.kernel import RowKernel, Value, leaves
 from graphsurgeon._train.share.rows import Rows, Shape, order_of
 
 Layout = tuple[Shape, Shape]  # A shape and strides.
@@ -25,7 +25,7 @@ def dense_strides(shape: Shape, like: Shape = ()) -> Shape:
     return tuple(strides)
 
 
-def strides_of_new(kernel: Kernel, tensors: list[Tensor], value: Value) -> Shape:
+def strides_of_new(kernel: RowKernel, tensors: list[Tensor], value: Value) -> Shape:
     """`tensors` are the kernel's operands as the user's code has them."""
     shape, first, asked = tuple(value.shape), tensors[0], kernel["memory_format"]
     if (is_pointwise(kernel.name) or kernel.name.endswith("_like")) and asked in (None, torch.preserve_format):
@@ -54,7 +54,7 @@ def _broadcast_strides(layouts: tuple[Layout, ...], shape: Shape) -> Shape:
         return dense_strides(shape, sum(tiny[1:], tiny[0]).add(0).stride())
 
 
-def layouts_of_view(kernel: Kernel, base: Tensor) -> list[Layout]:
+def layouts_of_view(kernel: RowKernel, base: Tensor) -> list[Layout]:
     """Those of its results, or none if it fails."""
     given = _frozen(kernel.args[1:]), _frozen(list(kernel.kwargs.items()))
     return _view_layouts(kernel.facts, (tuple(base.shape), base.stride()), base.dtype, *given)

@@ -9,7 +9,7 @@ from torch import Tensor
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._train.share.apart import aligned, along, derived
 from graphsurgeon._train.share.attention import with_shape
-from graphsurgeon._train.share.kernel import Kernel, rule, whole
+from graphsurgeon._train.share.kernel import RowKernel, rule, whole
 from graphsurgeon._train.share.partitions import (
     READS_PADDING,
     SKIPPED,
@@ -22,7 +22,7 @@ from graphsurgeon._train.share.partitions import (
 from graphsurgeon._train.share.rows import Axis, Rows, Selection, from_stack, picked
 
 
-def _spanning(kernel: Kernel, rows: Rows | Tensor, dims: list[int], like: Rows) -> Rows:
+def _spanning(kernel: RowKernel, rows: Rows | Tensor, dims: list[int], like: Rows) -> Rows:
     """With each of `dims` as an axis, and then the other axes of `like`."""
     others = [axis for axis in like.axes if axis.dim not in dims]
     if any([axis.size != like.shape[axis.dim] for axis in like.axes if axis.dim in dims]):
@@ -39,7 +39,7 @@ def _positions(index: Rows | Tensor, size: int) -> Labels:
 
 
 @rule("index index_select")
-def _index(kernel: Kernel) -> Tree:
+def _index(kernel: RowKernel) -> Tree:
     rows = kernel["self"]
     given = kernel["indices"] or [*[None] * (kernel["dim"] % max(1, rows.ndim)), kernel["index"]]
     if not isinstance(rows, Rows):
@@ -81,7 +81,7 @@ def _taken(rows: Rows, dims: list[int], coordinates: list[Labels]) -> Rows:
 
 
 @rule("cat")
-def _cat(kernel: Kernel) -> Tree:
+def _cat(kernel: RowKernel) -> Tree:
     parts = [each for each in kernel.operands if 0 not in each.shape]
     # A cache starts from an empty tensor. Those count only for the result's dtype and history.
     empties = [each.reshape(0) for each in kernel.operands if 0 in each.shape]
@@ -116,7 +116,7 @@ def _cat(kernel: Kernel) -> Tree:
 
 
 @rule("masked_scatter")
-def _scatter_rows(kernel: Kernel) -> Tree:
+def _scatter_rows(kernel: RowKernel) -> Tree:
     """An image's features take the places of its tokens so."""
     old, mask, new = kernel["self"], kernel["mask"], kernel["source"]
     if not isinstance(old, Rows) or not isinstance(mask, Tensor) or kernel.facts.writes or old.dtype != new.dtype:
@@ -137,7 +137,7 @@ def _scatter_rows(kernel: Kernel) -> Tree:
 
 
 @rule("index_copy index_add")
-def _put(kernel: Kernel) -> Tree:
+def _put(kernel: RowKernel) -> Tree:
     """Experts put their results back in the tokens' order so."""
     old, new = kernel["self"], kernel["source"]
     dim = kernel["dim"] % max(1, old.ndim)
@@ -164,7 +164,7 @@ def _put(kernel: Kernel) -> Tree:
 
 
 @rule("_grouped_mm")
-def _by_experts(kernel: Kernel) -> Tree:
+def _by_experts(kernel: RowKernel) -> Tree:
     """Rows are sorted by expert. So are their first occurrences, once equal rows of two experts count as distinct."""
     rows, weights, ends = kernel["self"], kernel["mat2"], kernel["offs"]
     if not isinstance(rows, Rows) or rows.axes != (Axis(0, rows.shape[0]),) or (rows.ndim, weights.ndim) != (2, 3):
@@ -181,7 +181,7 @@ def _by_experts(kernel: Kernel) -> Tree:
 
 
 @rule("nll_loss_forward")
-def _negative_log_likelihood(kernel: Kernel) -> Tree:
+def _negative_log_likelihood(kernel: RowKernel) -> Tree:
     """Only the chosen scores become whole. Equal rows may well have different targets."""
     rows, ignored = kernel["self"], kernel["ignore_index"]
     if not isinstance(rows, Rows) or rows.axes != (Axis(0, rows.shape[0]),) or rows.ndim != 2:

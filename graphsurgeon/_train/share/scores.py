@@ -22,7 +22,7 @@ from graphsurgeon._graphs.kernels.graph import RESHAPES
 from graphsurgeon._train.share.apart import derived
 from graphsurgeon._train.share.attention import as_term, attended, batch_size, with_shape
 from graphsurgeon._train.share.batch import Operand
-from graphsurgeon._train.share.kernel import Kernel, Pending, rule, whole
+from graphsurgeon._train.share.kernel import Postponed, RowKernel, rule, whole
 from graphsurgeon._train.share.partitions import NeedsWhole
 from graphsurgeon._train.share.query_blocks import Stack
 from graphsurgeon._train.share.rows import Rows
@@ -32,10 +32,10 @@ Step = tuple[Callable[..., Tensor], int]  # It takes the scores, and so many of 
 _OTHER_USE = "it uses the scores of an attention in a way that needs them all"
 
 
-class Scores(Pending):
+class Scores(Postponed):
     """`queries @ keys`, after `steps`. Its shape may be any that has the elements in order."""
 
-    def __init__(self, kernel: Kernel, queries: Rows, keys: Operand) -> None:
+    def __init__(self, kernel: RowKernel, queries: Rows, keys: Operand) -> None:
         self.queries, self.keys, self.count = queries, keys, batch_size([queries, keys])
         self.shape = self.flat = (*queries.shape[:2], keys.shape[2])
         self.dtype, self.device, self.has_grad_mode = queries.dtype, queries.device, torch.is_grad_enabled()
@@ -46,7 +46,7 @@ class Scores(Pending):
         self.sources = [each.data if isinstance(each, Rows) else each for each in (queries, keys)]
         self.states = list(map(kernel.batch.state_of, self.sources))
 
-    def then(self, kernel: Kernel, function: Callable[..., Tensor], *added: Term, **changes: Any) -> "Scores":
+    def then(self, kernel: RowKernel, function: Callable[..., Tensor], *added: Term, **changes: Any) -> "Scores":
         new, tensors = copy.copy(self), [term.tensor for term in added]
         vars(new).update(changes, deferred=None, steps=(*self.steps, (function, len(added))))
         new.terms, new.sources = (*new.terms, *added), [*self.sources, *tensors]
@@ -67,7 +67,7 @@ class Scores(Pending):
 
 
 @rule("bmm baddbmm")
-def _product(kernel: Kernel) -> Tree:
+def _product(kernel: RowKernel) -> Tree:
     *added, left, right = kernel.operands
     if not isinstance(left, Rows) or left.axis_at(1) is None or left.shape[::2] != tuple(right.shape[:2]):
         return derived(kernel)
@@ -89,7 +89,7 @@ def _added(tensor: Tensor, may_hide: bool) -> Term:
     return Term(tensor, hides, is_added=True)
 
 
-def on_scores(kernel: Kernel) -> Tree:
+def on_scores(kernel: RowKernel) -> Tree:
     """The rule for any op that takes scores."""
     scores, *others = [each for each in kernel.operands if isinstance(each, Scores)]
     if others or scores.has_grad_mode != torch.is_grad_enabled() or kernel.facts.random:
@@ -109,7 +109,7 @@ def on_scores(kernel: Kernel) -> Tree:
     return _pointwise(kernel, scores)
 
 
-def _keeps_order(kernel: Kernel, scores: Scores) -> bool:
+def _keeps_order(kernel: RowKernel, scores: Scores) -> bool:
     if kernel.name in PERMUTES.split():
         order = [dim for dim in kernel["dims"] or () if scores.shape[dim] > 1]
         return kernel.name == "permute" and [d % scores.ndim for d in order] == sorted(d % scores.ndim for d in order)
@@ -117,12 +117,12 @@ def _keeps_order(kernel: Kernel, scores: Scores) -> bool:
     return is_reshape and math.prod(kernel.shapes[0]) == math.prod(scores.shape)
 
 
-def _detached(kernel: Kernel) -> Kernel:
+def _detached(kernel: RowKernel) -> RowKernel:
     """The kernel without its operands, which a step must not keep alive."""
-    return Kernel(kernel.batch, kernel.facts, *kernel.with_operands([Pending()] * len(kernel.operands)))
+    return RowKernel(kernel.batch, kernel.facts, *kernel.with_operands([Postponed()] * len(kernel.operands)))
 
 
-def _dtype_of(kernel: Kernel, scores: Scores) -> torch.dtype:
+def _dtype_of(kernel: RowKernel, scores: Scores) -> torch.dtype:
     with _torch.no_dispatch_modes(), torch.no_grad():
         likes = [torch.empty([0] * bool(x.ndim), dtype=x.dtype, device=x.device) for x in kernel.operands]
         result = kernel.run(likes) if kernel["dim"] is None else kernel.run(likes, dim=0)
@@ -131,12 +131,12 @@ def _dtype_of(kernel: Kernel, scores: Scores) -> torch.dtype:
     return result.dtype
 
 
-def _normalized(softmax: Kernel, scores: Tensor, stack: Stack) -> Tensor:
+def _normalized(softmax: RowKernel, scores: Tensor, stack: Stack) -> Tensor:
     scores = scores if stack.sees_all else scores.masked_fill(stack.hidden(scores.device), -torch.inf)
     return softmax.run([scores], dim=-1)
 
 
-def _pointwise(kernel: Kernel, scores: Scores) -> Scores:
+def _pointwise(kernel: RowKernel, scores: Scores) -> Scores:
     place = next(i for i, each in enumerate(kernel.operands) if each is scores)
     tensors = [scores.term(each) for each in kernel.operands if each is not scores]
     terms, earlier = [Term(tensor) for tensor in tensors], scores.terms
@@ -158,7 +158,7 @@ def _pointwise(kernel: Kernel, scores: Scores) -> Scores:
     return scores.then(kernel, step, *terms, terms=earlier, dtype=_dtype_of(kernel, scores))
 
 
-def _filling(kernel: Kernel, scores: Scores) -> Any:
+def _filling(kernel: RowKernel, scores: Scores) -> Any:
     return kernel.args[1] if kernel.args[2] is scores else kernel.args[2]
 
 
@@ -174,7 +174,7 @@ def _is_masking(value: Any) -> bool:
     return number is not None and (number < -9e8 or number == torch.finfo(torch.float16).min)
 
 
-def _keeps_hidden(kernel: Kernel, place: int) -> bool:
+def _keeps_hidden(kernel: RowKernel, place: int) -> bool:
     """Whether a masked score is still far below all others after this op."""
     if kernel.name in ("_to_copy", "clone"):
         return True
@@ -185,7 +185,7 @@ def _keeps_hidden(kernel: Kernel, place: int) -> bool:
     return factor is not None and 1e-3 <= factor <= 1e3
 
 
-def _weighted(kernel: Kernel, scores: Scores, values: Operand) -> Tree:
+def _weighted(kernel: RowKernel, scores: Scores, values: Operand) -> Tree:
     batch, (lead, length, width), count = kernel.batch, scores.flat, scores.count
     if scores.states != list(map(batch.state_of, scores.sources)) or tuple(values.shape[:2]) != (lead, width):
         raise NeedsWhole(_OTHER_USE)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._base import _torch
-from graphsurgeon._base.function_kinds import Kind
+from graphsurgeon._base.function_kinds import Need
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._train.share.attention import WORTH_SHARING
 from graphsurgeon._train.share.batch import Batch
@@ -59,9 +59,9 @@ class Seeds:
                 for tensor in made:
                     self.add(tensor)
 
-    def start(self, name: str, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Seed | None:
+    def start(self, name: str, kind: Need, args: Any, kwargs: dict[str, Any]) -> Seed | None:
         """The argument to share, if any, with its rows."""
-        if kind is Kind.LOOKUP:
+        if kind is Need.LOOKUP:
             self.follows = not self._are_ids
             tensors = [each for each in args[:2] if type(each) is Tensor and not each.is_floating_point()]
             if not tensors or kwargs.get("scale_grad_by_freq") or kwargs.get("max_norm") is not None or any(args[3:4]):
@@ -69,14 +69,14 @@ class Seeds:
             return self._seeded(tensors[0], tensors[0].ndim, is_lookup=True)
         if name in COPIES:
             return self._copied(name, args) if self.has_started and args[0].requires_grad and not kwargs else None
-        if kind not in (Kind.OPS, Kind.COSTLY):
+        if kind not in (Need.OPS, Need.COSTLY):
             return None
-        if kind is Kind.OPS:
+        if kind is Need.OPS:
             given = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
             if len(given) < 2 or not torch.is_grad_enabled() or not any([each.requires_grad for each in given]):
                 return None
         raw = [each for each in args if self.is_raw(each) and _is_inexact(each) and each.ndim > 1]
-        if not raw or (kind is Kind.OPS and any([each.requires_grad and not each.is_leaf for each in given])):
+        if not raw or (kind is Need.OPS and any([each.requires_grad and not each.is_leaf for each in given])):
             return None
         tensor = max(raw, key=Tensor.numel)
         return self._seeded(tensor, 2 if tensor.ndim == 3 and not name.startswith("conv") else 1, is_lookup=False)

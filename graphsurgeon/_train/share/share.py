@@ -16,7 +16,7 @@ from graphsurgeon._train.rewrite.runtime.engine import Engine
 from graphsurgeon._train.rewrite.runtime.forwards import signature_of
 from graphsurgeon._train.rewrite.runtime.module import Rewritten
 from graphsurgeon._train.share.batch import Batch
-from graphsurgeon._train.share.call import Call
+from graphsurgeon._train.share.call import SharedCall
 from graphsurgeon._train.share.custom_calls import during
 from graphsurgeon._train.share.partitions import Labels, downloaded
 from graphsurgeon._train.share.seeds import Seeds
@@ -96,7 +96,7 @@ class ShareEngine(Engine):
         if padded is not None and kind in self._plans:
             end, padded = self._plans[kind], None
             notes.append(f"padding is computed, since `{end.op}` ({end.source}) reads it")
-        call = Call(batch, Seeds(batch, tree.flatten((args, kwargs))[1], padded))
+        call = SharedCall(batch, Seeds(batch, tree.flatten((args, kwargs))[1], padded))
         try:
             return during(call, self.fn, args, kwargs)
         finally:

@@ -24,7 +24,7 @@ class End(NamedTuple):
         return f"sharing ends at `{self.op}` ({self.source}): {self.reason}"
 
 
-class Tally:
+class RowTally:
     """The work of one call, as it runs. Counting waits until it has ended."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class ShareReport(Tabular, RewriteReport):
         return tables + [Table("Where sharing ends", ("Op", "Line", "Why"), ends, more)] * bool(ends)
 
 
-def report_of(tally: Tally, notes: list[str]) -> ShareReport:
+def report_of(tally: RowTally, notes: list[str]) -> ShareReport:
     report = ShareReport(ends=list(tally.ends), refused=[*map(str, tally.ends), *notes], _tokens=tally.tokens)
     weights: Counter[Any] = Counter()
     shared = [on for _, on, _ in tally.work if on is not None and on.count < on.size]

@@ -17,7 +17,7 @@ from graphsurgeon._train.share.layouts import laid_out
 from graphsurgeon._train.share.rows import Shape
 
 
-class Memory:
+class SharedMemory:
     """What a tensor and its views would share in eager PyTorch."""
 
     __slots__ = ("is_leaf", "is_read", "is_settled", "writes")
@@ -38,7 +38,7 @@ class Cell:
         self, value: Value, strides: Shape, parent: Cell | None = None, remake: Callable[[Value], Value] | None = None
     ) -> None:
         self.value, self.strides, self.parent, self.remake = value, strides, parent, remake
-        self.memory: Memory = Memory() if parent is None else parent.memory
+        self.memory: SharedMemory = SharedMemory() if parent is None else parent.memory
         self.seen, self.is_detached = self.memory.writes, False
 
     @property

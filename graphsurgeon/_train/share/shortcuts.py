@@ -13,7 +13,7 @@ from torch import Tensor
 from graphsurgeon._base import _torch
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._train.share.dispatch import Dispatcher, no_view
-from graphsurgeon._train.share.kernel import Kernel, mapped
+from graphsurgeon._train.share.kernel import RowKernel, mapped
 from graphsurgeon._train.share.rows import Rows
 from graphsurgeon._train.share.shared import Cell, Shared
 
@@ -69,7 +69,7 @@ class Shortcuts:
             with _torch.no_function_modes():
                 if all([self._batch.state_of(tensors[i]) == state for i, _, state, _ in known.gathered]):
                     return self._taken(known, tensors, func, args, kwargs)
-        kernels: list[Kernel] = []
+        kernels: list[RowKernel] = []
         start = len(self._batch.tally.work)
         result = self._dispatcher.call(name, func, args, kwargs, kernels)
         if key not in self._known:
@@ -77,7 +77,7 @@ class Shortcuts:
                 self._known[key] = self._learned(kernels, tensors, result, start)
         return result
 
-    def _learned(self, kernels: list[Kernel], tensors: list[Any], result: Tree, start: int) -> _Shortcut | None:
+    def _learned(self, kernels: list[RowKernel], tensors: list[Any], result: Tree, start: int) -> _Shortcut | None:
         """Only a single op qualifies, after any casts. Several might be given numbers that depend on the batch."""
         if not kernels:
             return _Shortcut() if result is tensors[0] else None

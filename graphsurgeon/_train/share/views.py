@@ -10,19 +10,19 @@ from graphsurgeon._graphs.elements.rules.movement import PERMUTES, SLICES
 from graphsurgeon._graphs.kernels.graph import RESHAPES
 from graphsurgeon._train.share.apart import along, with_ndim
 from graphsurgeon._train.share.batch import Batch
-from graphsurgeon._train.share.kernel import Kernel, rule
+from graphsurgeon._train.share.kernel import RowKernel, rule
 from graphsurgeon._train.share.partitions import READS_PADDING, NeedsWhole
 from graphsurgeon._train.share.rows import Axis, Rows, Selection, Shape, compact_shape
 
 
 @rule("detach alias")
-def _same(kernel: Kernel) -> Rows:
+def _same(kernel: RowKernel) -> Rows:
     rows = kernel["self"]
     return Rows(kernel.run([rows.data]), rows.partition, rows.axes, rows.shape)
 
 
 @rule(*RESHAPES)
-def _reshape(kernel: Kernel) -> Rows:
+def _reshape(kernel: RowKernel) -> Rows:
     if kernel["dtype"] is not None:
         raise NeedsWhole("it reads the memory as another dtype")
     rows, shape = kernel["self"], kernel.shapes[0]
@@ -62,7 +62,7 @@ def _reshaped_axes(old: Shape, axes: tuple[Axis, ...], new: Shape) -> tuple[Axis
 
 
 @rule(PERMUTES)
-def _permute(kernel: Kernel) -> Rows:
+def _permute(kernel: RowKernel) -> Rows:
     rows = kernel["self"]
     order = [dim % rows.ndim for dim in kernel["dims"] or range(rows.ndim)]
     if kernel.name != "permute" and rows.ndim > 1:
@@ -73,7 +73,7 @@ def _permute(kernel: Kernel) -> Rows:
 
 
 @rule("expand")
-def _expand(kernel: Kernel) -> Rows:
+def _expand(kernel: RowKernel) -> Rows:
     shape = kernel.shapes[0]
     rows = with_ndim(kernel["self"], len(shape))
     assert isinstance(rows, Rows)
@@ -81,7 +81,7 @@ def _expand(kernel: Kernel) -> Rows:
 
 
 @rule(SLICES)
-def _slice(kernel: Kernel) -> Tree:
+def _slice(kernel: RowKernel) -> Tree:
     rows = kernel["self"]
     dim, drops = kernel["dim"] % rows.ndim, len(kernel.shapes[0]) < rows.ndim
     is_single = kernel.name in ("slice", "select")
@@ -116,7 +116,7 @@ def _slice(kernel: Kernel) -> Tree:
     return results[0] if is_single else results
 
 
-def _parts(kernel: Kernel, dim: int) -> list[range]:
+def _parts(kernel: RowKernel, dim: int) -> list[range]:
     every = range(kernel["self"].shape[dim])
     if kernel.name == "slice":
         return [every[kernel["start"] : kernel["end"] : kernel["step"]]]

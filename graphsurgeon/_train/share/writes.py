@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphsurgeon._base import _torch
 from graphsurgeon._train.share.batch import Batch
-from graphsurgeon._train.share.kernel import Kernel, Pending
+from graphsurgeon._train.share.kernel import Postponed, RowKernel
 from graphsurgeon._train.share.layouts import dense_strides
 from graphsurgeon._train.share.partitions import NeedsWhole
 from graphsurgeon._train.share.rows import Rows
@@ -16,7 +16,7 @@ from graphsurgeon._train.share.shared import Cell, Shared
 
 
 def write(
-    kernel: Kernel, written: list[Tensor], ruled: Callable[[Kernel], Any], has_others: Callable[[Shared], bool]
+    kernel: RowKernel, written: list[Tensor], ruled: Callable[[RowKernel], Any], has_others: Callable[[Shared], bool]
 ) -> Shared:
     """In place if the rows stay as they are. Else the tensor gets new rows."""
     tensor = kernel.given[0]
@@ -35,7 +35,7 @@ def write(
     if rows is not None and not any([getattr(each, "deferred", None) for each in kernel.operands]):
         kernel.target = rows.data
     target, new = kernel.target, ruled(kernel)
-    if not isinstance(new, (Rows, Pending)) or new.shape != old.shape:
+    if not isinstance(new, (Rows, Postponed)) or new.shape != old.shape:
         raise NeedsWhole("its shapes do not fit")
     if not (isinstance(new, Rows) and new.data is target):
         if root.value.requires_grad and not torch.is_grad_enabled():

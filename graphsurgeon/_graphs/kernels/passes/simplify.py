@@ -21,15 +21,7 @@ _FILL_ARGUMENTS = {"full": 1, "full_like": 1, "new_full": 2, "fill": 1, "scalar_
 @PASSES.add(KernelStage.RECORDED)
 def simplify(graph: KernelGraph) -> KernelGraph:
     """Renamings go, `ones_like` and its kin stop reading their argument, and gradients that are added become sums."""
-    same: dict[Value, Value] = {}
-    steps = []
-    for step in graph.steps:
-        step = step.reading(same)
-        if _passes_on(step):
-            same[step.out] = step.inputs[-1]
-        else:
-            steps.append(_simplified(step))
-    return graph.with_steps(steps, same)
+    return graph.rewritten(lambda step, _: step.inputs[-1] if _passes_on(step) else [_simplified(step)])
 
 
 def _passes_on(step: Step) -> bool:

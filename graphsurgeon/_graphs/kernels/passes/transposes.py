@@ -3,6 +3,8 @@
 Every element keeps its bits. It waits for the cut, since it can make parallel backward passes look different.
 """
 
+from collections.abc import Mapping
+
 import torch
 
 from graphsurgeon._graphs.kernels.graph import KernelGraph, Step, Value
@@ -15,27 +17,16 @@ aten = torch.ops.aten
 
 @PASSES.add(KernelStage.HALVED)
 def trim_views(graph: KernelGraph) -> KernelGraph:
-    same: dict[Value, Value] = {}
-    makers: dict[Value, Step] = {}
-    steps: list[Step] = []
-    for step in graph.steps:
-        found = _trimmed(step.reading(same), makers)
-        if isinstance(found, Value):
-            same[step.out] = found
-        else:
-            steps += found
-            makers.update((value, each) for each in found for value in each.outputs)
-    return graph.with_steps(steps, same)
+    return graph.rewritten(_trimmed)
 
 
-def _trimmed(step: Step, makers: dict[Value, Step]) -> Value | list[Step]:
-    """The value that the step gives again, or the steps to run for it."""
+def _trimmed(step: Step, makers: Mapping[Value, Step]) -> Value | list[Step] | None:
     facts = step.facts
     if facts is None or len(step.outputs) != 1 or not step.inputs or step.draws or facts.writes:
-        return [step]
+        return None
     out, source = step.out, step.inputs[0]
     if any((value.dtype, value.device) != (out.dtype, out.device) for value in step.inputs):
-        return [step]
+        return None
     earlier = makers.get(source)
     if step.name == "t" and earlier is not None and earlier.name == "t":
         return earlier.inputs[0]
@@ -43,7 +34,7 @@ def _trimmed(step: Step, makers: dict[Value, Step]) -> Value | list[Step]:
     if is_by_one and not out.dtype.is_complex:  # As in the slopes of `square` and of `softplus`.
         return source
     if not (step.is_gradient and torch.Tag.pointwise in facts.op.tags) or step.name == "clone":
-        return [step]
+        return None
     factors = [value for value in step.inputs if not _is_ones(value, makers)]
     if facts.op is aten.mul.Tensor and (len(step.inputs), len(factors)) == (2, 1) and not out.dtype.is_complex:
         return factors[0] if factors[0].shape == out.shape else [_expanded(step, factors[0])]
@@ -51,7 +42,7 @@ def _trimmed(step: Step, makers: dict[Value, Step]) -> Value | list[Step]:
         value: maker.inputs[0] for value in step.inputs if (maker := makers.get(value)) and maker.name == "expand"
     }
     if not narrow:
-        return [step]
+        return None
     smaller, small = step.reading(narrow), Value(out)
     small.shape = broadcast(value.shape for value in smaller.inputs)
     if small.shape == out.shape:
@@ -61,7 +52,7 @@ def _trimmed(step: Step, makers: dict[Value, Step]) -> Value | list[Step]:
     return [smaller, _expanded(step, small)]
 
 
-def _is_ones(value: Value, makers: dict[Value, Step]) -> bool:
+def _is_ones(value: Value, makers: Mapping[Value, Step]) -> bool:
     maker = makers.get(value)
     return maker is not None and maker.name == "full" and maker.args[1] == 1
 

@@ -18,10 +18,10 @@ from graphsurgeon._graphs.elements.alongside import Alongside, alongside
 from graphsurgeon._graphs.kernels.facts import FACTS, Facts, written_by
 from graphsurgeon._graphs.kernels.graph import places_of
 from graphsurgeon._train.memory.heads import entropy
-from graphsurgeon._train.memory.heads.lazy import Lazy, Memory, all_rows, is_tracked, small_operand
-from graphsurgeon._train.memory.heads.nodes import Given, Node, Part, Place, Rows
+from graphsurgeon._train.memory.heads.lazy import Lazy, LazyMemory, all_rows, is_tracked, small_operand
+from graphsurgeon._train.memory.heads.nodes import Part, PlainOperand, RowNode, RowPart, RowPlace
 from graphsurgeon._train.memory.heads.piecewise import Head, precise_for
-from graphsurgeon._train.memory.heads.sources import Source
+from graphsurgeon._train.memory.heads.sources import ReadTensor
 
 aten = torch.ops.aten
 _NONE, _MEAN = 0, 1  # A loss's reductions.
@@ -29,7 +29,7 @@ _SAVE_NO_INPUT = {"_log_softmax", "_softmax", "_to_copy", "clone", "add"}  # It 
 
 
 class _Like(NamedTuple):
-    place: Place
+    place: RowPlace
     dtype: torch.dtype
 
     def meta(self) -> Tensor:
@@ -38,13 +38,13 @@ class _Like(NamedTuple):
         return torch.empty(count, dtype=self.dtype, device="meta").as_strided(*self.place)
 
 
-class Call:
+class LazyCall:
     """A kernel with holes for its tensors."""
 
     def __init__(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> None:
         leaves, self._spec = tree_flatten((args, kwargs))
         self.facts, self._holes = facts, [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        self._likes = [_Like(Place.of(leaves[i]), leaves[i].dtype) for i in self._holes]
+        self._likes = [_Like(RowPlace.of(leaves[i]), leaves[i].dtype) for i in self._holes]
         self._leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
     def _filled(self, tensors: list[Tensor], on_meta: bool = False) -> Any:
@@ -84,9 +84,9 @@ def may_put_off() -> bool:
     return not (is_checkpointed or _torch.is_transformed() or torch.is_inference_mode_enabled())
 
 
-def new_lazy(node: Node, shape: Any, head: Head, device: torch.device) -> Lazy:
+def new_lazy(node: RowNode, shape: Any, head: Head, device: torch.device) -> Lazy:
     strides = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
-    return Lazy.of(Memory(node, head, device), Place(tuple(shape), strides, 0))
+    return Lazy.of(LazyMemory(node, head, device), RowPlace(tuple(shape), strides, 0))
 
 
 def _run_kernel(op: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
@@ -94,7 +94,7 @@ def _run_kernel(op: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
     tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
     lazies = [tensor for tensor in tensors if type(tensor) is Lazy]
     if torch.Tag.inplace_view in getattr(op, "tags", ()) and type(args[0]) is Lazy:
-        args[0].place = Place.of(Call(facts, args, kwargs).on_meta())
+        args[0].place = RowPlace.of(LazyCall(facts, args, kwargs).on_meta())
         wrappers.move(args[0], *args[0].place)
         return args[0]
     if facts.name.endswith("_like") or facts.name.startswith("new_"):
@@ -105,7 +105,7 @@ def _run_kernel(op: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
     elif may_put_off() and not facts.random and any([tensor.memory.node is not None for tensor in lazies]):
         is_usual = all([type(tensor) is Lazy or is_ordinary(tensor) for tensor in tensors])
         if is_usual and kwargs.get("device") in (None, lazies[0].device):
-            call = Call(facts, args, kwargs)
+            call = LazyCall(facts, args, kwargs)
             result = _viewed(call, lazies[0]) if facts.view else _put_off(call, args, kwargs, tensors, lazies)
             if result is not None:
                 return result
@@ -125,15 +125,15 @@ def _on_elements(facts: Facts, args: Any, kwargs: dict[str, Any]) -> Tree:
     return tree_map_only(Tensor, lambda t: given[id(t)][1] if id(t) in given else t, result) if facts.writes else result
 
 
-def _viewed(call: Call, base: Lazy) -> Tree:
+def _viewed(call: LazyCall, base: Lazy) -> Tree:
     result = call.on_meta()
     views = tree_flatten(result)[0]
     if result is None or any([view.dtype is not base.dtype or view.is_neg() for view in views]):
         return None
-    return tree_map_only(Tensor, lambda view: Lazy.of(base.memory, Place.of(view)), result)
+    return tree_map_only(Tensor, lambda view: Lazy.of(base.memory, RowPlace.of(view)), result)
 
 
-def _put_off(call: Call, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], lazies: list[Lazy]) -> Tree:
+def _put_off(call: LazyCall, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], lazies: list[Lazy]) -> Tree:
     facts, first = call.facts, lazies[0]
     if any([tensor.memory.node is None for tensor in lazies]):
         return None
@@ -169,25 +169,25 @@ def _put_off(call: Call, args: Any, kwargs: dict[str, Any], tensors: list[Tensor
     return result
 
 
-def _rows_of(tensor: Lazy) -> Rows | None:
+def _rows_of(tensor: Lazy) -> RowPart | None:
     node = tensor.memory.node
-    return None if node is None else Rows.at(node, tensor.place, is_tracked(tensor))
+    return None if node is None else RowPart.at(node, tensor.place, is_tracked(tensor))
 
 
-def _beside(other: Lazy, node: Node, shape: Any) -> Lazy:
+def _beside(other: Lazy, node: RowNode, shape: Any) -> Lazy:
     return new_lazy(node, shape, other.memory.head, other.device)
 
 
-def _at_once(call: Call, tensors: list[Tensor], results: list[Tensor], first: Lazy) -> list[Node] | None:
+def _at_once(call: LazyCall, tensors: list[Tensor], results: list[Tensor], first: Lazy) -> list[RowNode] | None:
     """Any kernel on small values."""
     small = {id(tensor): small_operand(tensor) for tensor in tensors if type(tensor) is Lazy}
     if None in small.values() or any([result.numel() > first.memory.head.small for result in results]):
         return None
-    inputs = [small.get(id(tensor)) or Given(Source(tensor)) for tensor in tensors]
-    return [Node(functools.partial(call.run, i), inputs, 0, t.numel(), t.dtype) for i, t in enumerate(results)]
+    inputs = [small.get(id(tensor)) or PlainOperand(ReadTensor(tensor)) for tensor in tensors]
+    return [RowNode(functools.partial(call.run, i), inputs, 0, t.numel(), t.dtype) for i, t in enumerate(results)]
 
 
-def _by_rows(call: Call, tensors: list[Tensor], results: list[Tensor], first: Lazy) -> list[Node] | None:
+def _by_rows(call: LazyCall, tensors: list[Tensor], results: list[Tensor], first: Lazy) -> list[RowNode] | None:
     own = {id(t): _rows_of(t) for t in tensors if type(t) is Lazy}
     if (rows := own[id(first)]) is None or not (lead := rows.index.shape) or (found := call.alongside()) is None:
         return None
@@ -215,16 +215,16 @@ def _by_rows(call: Call, tensors: list[Tensor], results: list[Tensor], first: La
     inputs, count = [make() for make in makers], math.prod(lead)
     saves = call.facts.name not in _SAVE_NO_INPUT
     return [
-        Node(functools.partial(call.run, i), inputs, count, t.numel() // count, t.dtype, saves)
+        RowNode(functools.partial(call.run, i), inputs, count, t.numel() // count, t.dtype, saves)
         for i, t in enumerate(results)
     ]
 
 
-def _given(tensor: Tensor, lead: tuple[int, ...], missing: int) -> Given:
-    return Given(Source(tensor), lead, missing)
+def _given(tensor: Tensor, lead: tuple[int, ...], missing: int) -> PlainOperand:
+    return PlainOperand(ReadTensor(tensor), lead, missing)
 
 
-def _total(call: Call, rows: Rows, args: Any, kwargs: dict[str, Any]) -> Tree:
+def _total(call: LazyCall, rows: RowPart, args: Any, kwargs: dict[str, Any]) -> Tree:
     """A sum or mean of everything."""
     like = call.on_meta()
     if like is None or like.numel() != 1 or not (like.is_floating_point() and args[0].is_floating_point()):
@@ -234,19 +234,19 @@ def _total(call: Call, rows: Rows, args: Any, kwargs: dict[str, Any]) -> Tree:
     return _beside(args[0], _summed(rows, args[0].numel() if call.facts.name == "mean" else 1, like.dtype), like.shape)
 
 
-def _summed(rows: Rows, divisor: int, dtype: torch.dtype) -> Node:
-    return Node(lambda given: (given[0] / divisor).to(dtype), [Part(rows, None)], 0, 1, dtype)
+def _summed(rows: RowPart, divisor: int, dtype: torch.dtype) -> RowNode:
+    return RowNode(lambda given: (given[0] / divisor).to(dtype), [Part(rows, None)], 0, 1, dtype)
 
 
-def _reduced_loss(call: Call, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], first: Lazy) -> Tree:
+def _reduced_loss(call: LazyCall, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], first: Lazy) -> Tree:
     """A kernel that reduces a loss for each element, such as `mse_loss`."""
     position, default = places_of(call.facts).get("reduction", (None, None))
     if position is None or kwargs or small_operand(first) is not None:
         return None
     if (reduction := args[position] if position < len(args) else default) == _NONE:
         return None
-    each = Call(call.facts, args[:position], {"reduction": _NONE}) if position >= len(args) else None
-    each = each or Call(call.facts, (*args[:position], _NONE, *args[position + 1 :]), {})
+    each = LazyCall(call.facts, args[:position], {"reduction": _NONE}) if position >= len(args) else None
+    each = each or LazyCall(call.facts, (*args[:position], _NONE, *args[position + 1 :]), {})
     like = each.on_meta()
     if not isinstance(like, Tensor) or like.shape != first.shape:
         return None
@@ -256,13 +256,13 @@ def _reduced_loss(call: Call, args: Any, kwargs: dict[str, Any], tensors: list[T
     return _beside(first, _summed(rows, like.numel() if reduction == _MEAN else 1, like.dtype), ())
 
 
-def _nll_loss(call: Call, rows: Rows, args: Any, kwargs: dict[str, Any]) -> Tree:
+def _nll_loss(call: LazyCall, rows: RowPart, args: Any, kwargs: dict[str, Any]) -> Tree:
     scores, target, weight, reduction, ignored = args
     if scores.ndim != 2 or target.shape != rows.index.shape or call.on_meta() is None:
         return None
     dtype, precise = scores.dtype, precise_for(scores.dtype)
     inputs = [rows, _given(target, rows.index.shape, 0), *([] if weight is None else [_given(weight, (), 0)])]
-    node = Node(functools.partial(entropy.picked, ignored), inputs, len(target), 1, dtype, saves_inputs=False)
+    node = RowNode(functools.partial(entropy.picked, ignored), inputs, len(target), 1, dtype, saves_inputs=False)
     if rows.node.is_log_softmax and rows.tail.is_all_of(rows.node.width) and dtype is precise:
         logits = rows.node.inputs[0]
         index, is_followed = logits.index.reshape(-1)[rows.index], logits.is_tracked and rows.is_tracked
@@ -279,12 +279,14 @@ def _nll_loss(call: Call, rows: Rows, args: Any, kwargs: dict[str, Any]) -> Tree
         loss, total = given
         return (loss / total.masked_fill(total == 0, 1) + 0 / total if reduction == _MEAN else loss).to(dtype)
 
-    losses = Rows.at(node, Place((len(target),), (1,), 0), rows.is_tracked)
+    losses = RowPart.at(node, RowPlace((len(target),), (1,), 0), rows.is_tracked)
     assert losses is not None
-    return _beside(scores, Node(reduced, [Part(losses, None), _given(total, (), 0)], 0, 1, dtype), ()), total.to(dtype)
+    return _beside(scores, RowNode(reduced, [Part(losses, None), _given(total, (), 0)], 0, 1, dtype), ()), total.to(
+        dtype
+    )
 
 
-def _chosen_rows(call: Call, rows: Rows, args: Any, kwargs: dict[str, Any]) -> Tree:
+def _chosen_rows(call: LazyCall, rows: RowPart, args: Any, kwargs: dict[str, Any]) -> Tree:
     """As in `logits[mask]`. The same op on the rows' numbers says which they are."""
     if call.facts.name == "index":
         last = sum([1 if t is None or t.dtype not in (torch.bool, torch.uint8) else t.ndim for t in args[1]]) - 1
@@ -298,11 +300,11 @@ def _chosen_rows(call: Call, rows: Rows, args: Any, kwargs: dict[str, Any]) -> T
     chosen = replace(rows, index=np.array(index, dtype=np.int64))
     if not (chosen.index.size and chosen.index.ndim):
         return None
-    node = Node(lambda t: t[0].clone(), [chosen], chosen.index.size, math.prod(rows.tail.shape), args[0].dtype)
+    node = RowNode(lambda t: t[0].clone(), [chosen], chosen.index.size, math.prod(rows.tail.shape), args[0].dtype)
     return _beside(args[0], node, (*chosen.index.shape, *rows.tail.shape))
 
 
-def _chosen_elements(rows: Rows, scores: Lazy, indices: list[Any]) -> Tree:
+def _chosen_elements(rows: RowPart, scores: Lazy, indices: list[Any]) -> Tree:
     """As in `log_probabilities[range(n), labels]`."""
     is_plain = all(
         [each is not None and each.dtype is torch.int64 and each.device == scores.device for each in indices]
@@ -320,10 +322,10 @@ def _chosen_elements(rows: Rows, scores: Lazy, indices: list[Any]) -> Tree:
         return given[0].reshape(len(columns), -1)[torch.arange(len(columns), device=columns.device), columns]
 
     inputs = [replace(rows, index=index), _given(indices[-1], index.shape, index.ndim - indices[-1].ndim)]
-    return _beside(scores, Node(pick, inputs, index.size, 1, scores.dtype, saves_inputs=False), index.shape)
+    return _beside(scores, RowNode(pick, inputs, index.size, 1, scores.dtype, saves_inputs=False), index.shape)
 
 
-_RULES: dict[Any, Callable[[Call, Rows, Any, dict[str, Any]], Tree]] = {
+_RULES: dict[Any, Callable[[LazyCall, RowPart, Any, dict[str, Any]], Tree]] = {
     **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim], _total),
     **dict.fromkeys([aten.index.Tensor, aten.index_select.default], _chosen_rows),
     aten.nll_loss_forward.default: _nll_loss,

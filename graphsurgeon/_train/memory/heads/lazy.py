@@ -18,20 +18,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch import wrappers
 from graphsurgeon._base.errors import GraphSurgeonError, user_line
-from graphsurgeon._base.function_kinds import Kind, kind_of
+from graphsurgeon._base.function_kinds import Need, kind_of
 from graphsurgeon._base.modes import without_autocast
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._train.memory.heads.nodes import Node, Part, Place, Rows, computed, parted
+from graphsurgeon._train.memory.heads.nodes import Part, RowNode, RowPart, RowPlace, computed, parted
 from graphsurgeon._train.memory.heads.piecewise import Head, value_of
 
 making = threading.local()  # `is_whole` is set while a wide result is computed, which must not be put off again.
 
 
-class Memory:
+class LazyMemory:
     """What a tensor and its views would share in eager PyTorch."""
 
-    def __init__(self, node: Node, head: Head, device: torch.device) -> None:
-        self.node: Node | None = node
+    def __init__(self, node: RowNode, head: Head, device: torch.device) -> None:
+        self.node: RowNode | None = node
         self.data: Tensor | None = None
         self.head, self.size = head, max(1, node.count) * node.width
         with _torch.no_dispatch_modes():
@@ -51,11 +51,11 @@ class Memory:
         return self.data
 
 
-def all_rows(node: Node, is_tracked: bool) -> Rows:
-    return Rows(node, np.arange(node.count), Place((node.width,), (1,), 0), is_tracked)
+def all_rows(node: RowNode, is_tracked: bool) -> RowPart:
+    return RowPart(node, np.arange(node.count), RowPlace((node.width,), (1,), 0), is_tracked)
 
 
-def _at_once(node: Node) -> Tensor:
+def _at_once(node: RowNode) -> Tensor:
     if not node.count:
         with torch.no_grad():
             return value_of(all_rows(node, False), Head(2**62, 0, 2**62, 0), {})
@@ -64,14 +64,14 @@ def _at_once(node: Node) -> Tensor:
 
 
 class Lazy(Tensor):
-    """It shows a `Memory`."""
+    """It shows a `LazyMemory`."""
 
-    memory: Memory
-    place: Place
+    memory: LazyMemory
+    place: RowPlace
     run_kernel: Callable[..., Tree]  # Set by the module that builds on this one.
 
     @staticmethod
-    def of(memory: Memory, place: Place) -> Lazy:
+    def of(memory: LazyMemory, place: RowPlace) -> Lazy:
         tensor = wrappers.placed(Lazy, memory.like, *place)
         tensor.memory, tensor.place = memory, place
         return tensor
@@ -91,20 +91,20 @@ def is_tracked(tensor: Tensor) -> bool:
     return torch.is_grad_enabled() and tensor.requires_grad
 
 
-def small_operand(tensor: Lazy) -> Rows | Part | None:
+def small_operand(tensor: Lazy) -> RowPart | Part | None:
     """None unless it can be computed without any wide value's being whole."""
     node, memory = tensor.memory.node, tensor.memory
     if node is None or not 0 < tensor.numel() <= memory.head.small:
         return None
     if memory.size <= memory.head.small:
         return Part(all_rows(node, is_tracked(tensor)), tensor.place)
-    return Rows.at(node, tensor.place, is_tracked(tensor))
+    return RowPart.at(node, tensor.place, is_tracked(tensor))
 
 
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
     name, kind = kind_of(func)
     if (
-        kind in (Kind.SHAPE, Kind.ASKS_OF_ROWS)
+        kind in (Need.SHAPE, Need.ASKS_OF_ROWS)
         or name == "storage_offset"
         or getattr(func, "__name__", "") == "__get__"
     ):
@@ -113,7 +113,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
         if name != "data":
             return func(*args, **kwargs)
     lazies = [each for each in tree_leaves((args, kwargs)) if type(each) is Lazy]
-    if kind is Kind.NEEDS_GRADIENT or name == "backward" or func.__name__ == "__set__":
+    if kind is Need.NEEDS_GRADIENT or name == "backward" or func.__name__ == "__set__":
         if not any(map(wrappers.only_orders_work, args[1:])):
             for tensor in lazies:
                 _give_own_gradient(tensor, name)
@@ -122,12 +122,12 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
                 f"gs.checkpoint put off this tensor, so its `.data` cannot be replaced ({user_line()}). Use `copy_`."
             )
         return func(*args, **kwargs)
-    if kind is Kind.NEEDS_WHOLE:
+    if kind is Need.NEEDS_WHOLE:
         args, kwargs = tree_map_only(Lazy, lambda tensor: _ordinary(tensor, name), (args, kwargs))
         return func(*args, **kwargs)
     if func is torch.nn.functional.cross_entropy and (result := _by_tokens(*args, **kwargs)) is not None:
         return result
-    old, known = {tensor.memory for tensor in lazies}, dict[Node, Tensor]()
+    old, known = {tensor.memory for tensor in lazies}, dict[RowNode, Tensor]()
 
     def finished(tensor: Lazy) -> Tensor:
         if tensor.memory in old or (operand := small_operand(tensor)) is None:

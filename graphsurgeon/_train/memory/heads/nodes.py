@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphsurgeon._train.memory.heads.sources import Source
+from graphsurgeon._train.memory.heads.sources import ReadTensor
 
 Shape = tuple[int, ...]
 
 
-class Place(NamedTuple):
+class RowPlace(NamedTuple):
     """How a tensor shows its memory."""
 
     shape: Shape
@@ -24,8 +24,8 @@ class Place(NamedTuple):
     offset: int
 
     @staticmethod
-    def of(tensor: Tensor) -> Place:
-        return Place(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+    def of(tensor: Tensor) -> RowPlace:
+        return RowPlace(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     def is_all_of(self, count: int) -> bool:
         """Whether it shows that many elements from the start, in order."""
@@ -40,11 +40,11 @@ class Place(NamedTuple):
 
 
 @dataclass(eq=False)
-class Node:
+class RowNode:
     """One result of a kernel, in contiguous memory."""
 
     run: Callable[[list[Tensor]], Tensor]
-    inputs: list[Any]  # `Rows` and `Given`; and `Part`, where it is not by rows.
+    inputs: list[Any]  # `RowPart` and `PlainOperand`; and `Part`, where it is not by rows.
     count: int  # Of its rows. Zero if it is not computed by rows, but at once from small values.
     width: int  # The elements in a row.
     dtype: torch.dtype
@@ -55,56 +55,56 @@ class Node:
 
 
 @dataclass(eq=False)
-class Rows:
+class RowPart:
     """Some rows of a node, or the same part of each."""
 
-    node: Node
+    node: RowNode
     index: Any  # Their numbers, in an array that has the shape of the tensor's leading dimensions.
-    tail: Place  # Within a row.
+    tail: RowPlace  # Within a row.
     is_tracked: bool  # Whether gradients flow back through it.
 
     @staticmethod
-    def at(node: Node, place: Place, is_tracked: bool) -> Rows | None:
+    def at(node: RowNode, place: RowPlace, is_tracked: bool) -> RowPart | None:
         """None if the tensor's leading dimensions do not pick whole rows."""
         (shape, strides, offset), width = place, node.width
         if not node.count or 0 in shape:
             return None
         lead = max([dim + 1 for dim, size in enumerate(shape) if size > 1 and strides[dim] >= width], default=0)
-        tail = Place(shape[lead:], strides[lead:], offset % width)
+        tail = RowPlace(shape[lead:], strides[lead:], offset % width)
         last = tail.offset + sum([(size - 1) * step for size, step in zip(tail.shape, tail.strides, strict=True)])
         if last >= width or any([shape[dim] > 1 and strides[dim] % width for dim in range(lead)]):
             return None
         index = np.array(offset // width)
         for dim in range(lead):
             index = index[..., None] + np.arange(shape[dim]) * (strides[dim] // width)
-        return Rows(node, index, tail, is_tracked)
+        return RowPart(node, index, tail, is_tracked)
 
 
 @dataclass(eq=False)
 class Part:
     """A small value: a view of a node, or without a place the sum of all elements of some rows."""
 
-    rows: Rows
-    place: Place | None
+    rows: RowPart
+    place: RowPlace | None
 
 
 @dataclass(eq=False)
-class Given:
+class PlainOperand:
     """An ordinary operand."""
 
-    source: Any  # A `Source`, or its position once it is `parted`.
+    source: Any  # A `ReadTensor`, or its position once it is `parted`.
     lead: Shape = ()  # If it varies from row to row: the leading dimensions that it is broadcast to.
     missing: int = 0  # How many of those it lacks.
 
 
-def parted(rows: Rows) -> tuple[Rows, list[Source]]:
+def parted(rows: RowPart) -> tuple[RowPart, list[ReadTensor]]:
     """A copy that holds no tensors, and the sources that it leaves out."""
-    sources: list[Source] = []
+    sources: list[ReadTensor] = []
     return _parted(rows, sources, {}), sources
 
 
-def _parted(each: Any, sources: list[Source], copies: dict[Node, Node]) -> Any:
-    if type(each) is Given:
+def _parted(each: Any, sources: list[ReadTensor], copies: dict[RowNode, RowNode]) -> Any:
+    if type(each) is PlainOperand:
         sources.append(each.source)
         return replace(each, source=len(sources) - 1)
     if (node := each.node) not in copies:
@@ -112,36 +112,38 @@ def _parted(each: Any, sources: list[Source], copies: dict[Node, Node]) -> Any:
     return replace(each, node=copies[node])
 
 
-def upstream(node: Node, seen: set[Node]) -> Iterator[Node]:
+def upstream(node: RowNode, seen: set[RowNode]) -> Iterator[RowNode]:
     if node not in seen:
         seen.add(node)
         yield node
         for each in node.inputs:
-            if type(each) is not Given:
+            if type(each) is not PlainOperand:
                 yield from upstream((each.rows if type(each) is Part else each).node, seen)
 
 
-def as_it_is(node: Node, operands: list[Tensor]) -> Tensor:
+def as_it_is(node: RowNode, operands: list[Tensor]) -> Tensor:
     return node.run(operands)
 
 
-def computed(rows: Rows, chosen: Any, tensors: list[Tensor], known: dict[Any, Tensor], run: Any = as_it_is) -> Tensor:
+def computed(
+    rows: RowPart, chosen: Any, tensors: list[Tensor], known: dict[Any, Tensor], run: Any = as_it_is
+) -> Tensor:
     """The `chosen` ones of some `parted` rows. They lie along the last leading dimension; the others have size 1."""
     node, numbers, tail = rows.node, rows.index.reshape(-1)[chosen], rows.tail
     if (data := known.get(key := (node, numbers.tobytes()))) is None:
         operands = [
             _given(each, tensors[each.source], numbers)
-            if type(each) is Given
+            if type(each) is PlainOperand
             else computed(each, numbers, tensors, known, run)
             for each in node.inputs
         ]
         data = known[key] = run(node, operands)
     lead = (*[1] * (rows.index.ndim - 1), len(numbers))
-    place = Place((*lead, *tail.shape), (*[node.width] * len(lead), *tail.strides), tail.offset)
+    place = RowPlace((*lead, *tail.shape), (*[node.width] * len(lead), *tail.strides), tail.offset)
     return place.shown(data if rows.is_tracked else data.detach())
 
 
-def _given(given: Given, tensor: Tensor, numbers: Any) -> Tensor:
+def _given(given: PlainOperand, tensor: Tensor, numbers: Any) -> Tensor:
     if not (lead := given.lead):
         return tensor
     tail = tensor.shape[len(lead) - given.missing :]

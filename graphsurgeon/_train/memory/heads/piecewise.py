@@ -13,7 +13,7 @@ from torch import Tensor
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.wrappers import without_saved_hooks
 from graphsurgeon._base.modes import without_autocast
-from graphsurgeon._train.memory.heads.nodes import Given, Node, Part, Rows, computed, parted, upstream
+from graphsurgeon._train.memory.heads.nodes import Part, PlainOperand, RowNode, RowPart, computed, parted, upstream
 from graphsurgeon._train.memory.heads.sources import unplanned
 
 _FILL = 0.95  # Of what is free, the share that a piece may take.
@@ -33,7 +33,7 @@ class Head:
 
 @dataclass(eq=False)
 class _Job:
-    rows: Rows
+    rows: RowPart
     step: int
     workspace: int
     is_summed: bool
@@ -78,7 +78,7 @@ class _Pass:
         data = computed(self._job.rows, chosen, self._twins, {}, self._run)
         return data.sum(dtype=precise_for(data.dtype)) if self._job.is_summed else data.reshape(len(chosen), -1)
 
-    def _run(self, node: Node, operands: list[Tensor]) -> Tensor:
+    def _run(self, node: RowNode, operands: list[Tensor]) -> Tensor:
         if node.run_once is not None and not self._is_recorded:
             return node.run_once(operands)
         i = node.inputs[-1].source if node.is_product and not self._is_recorded else None
@@ -160,20 +160,20 @@ class InPieces(torch.autograd.Function):
         return None, *[totals[i].to(tensor.dtype) if i in totals else None for i, tensor in enumerate(tensors)]
 
 
-def _row_bytes(nodes: list[Node], tensors: list[Tensor]) -> int:
+def _row_bytes(nodes: list[RowNode], tensors: list[Tensor]) -> int:
     """Forward holds every value of a piece, and backward those that were saved, with two gradients."""
     sizes = {node: node.width * node.dtype.itemsize for node in nodes}
-    saved = {each.node for node in nodes if node.saves_inputs for each in node.inputs if type(each) is Rows}
+    saved = {each.node for node in nodes if node.saves_inputs for each in node.inputs if type(each) is RowPart}
     saved |= {node for node in nodes if not node.is_product}
-    given = [each for node in nodes for each in node.inputs if type(each) is Given and each.lead]
+    given = [each for node in nodes for each in node.inputs if type(each) is PlainOperand and each.lead]
     gathered, widest = sum([tensors[each.source].nbytes // math.prod(each.lead) for each in given]), max(sizes.values())
-    tails = [(each.tail, each.node.width) for node in nodes for each in node.inputs if type(each) is Rows]
+    tails = [(each.tail, each.node.width) for node in nodes for each in node.inputs if type(each) is RowPart]
     is_sliced = not all([tail.is_all_of(width) for tail, width in tails])
     temporaries = 2 * widest * (is_sliced or any([node.saves_inputs and not node.is_product for node in nodes]))
     return gathered + temporaries + widest + max(sum(sizes.values()), sum(map(sizes.__getitem__, saved)) + widest)
 
 
-def in_pieces(rows: Rows, head: Head, is_summed: bool) -> Tensor:
+def in_pieces(rows: RowPart, head: Head, is_summed: bool) -> Tensor:
     rows, sources = parted(rows)
     tensors = [source.read() if source.is_tracked else source.read().detach() for source in sources]
     nodes, count = list(upstream(rows.node, set())), rows.index.size
@@ -194,9 +194,9 @@ def in_pieces(rows: Rows, head: Head, is_summed: bool) -> Tensor:
     return InPieces.apply(job, *tensors)
 
 
-def value_of(operand: Any, head: Head, known: dict[Node, Tensor]) -> Tensor:
+def value_of(operand: Any, head: Head, known: dict[RowNode, Tensor]) -> Tensor:
     """Of a small operand, with a history that goes straight to its sources."""
-    if type(operand) is Given:
+    if type(operand) is PlainOperand:
         tensor = operand.source.read()
         return tensor if operand.source.is_tracked else tensor.detach()
     rows, place = (operand.rows, operand.place) if type(operand) is Part else (operand, None)

@@ -14,7 +14,7 @@ from graphsurgeon._base.errors import GraphSurgeonError, user_line
 from graphsurgeon._base.seals import Seal, verify
 
 _COPIED_BYTES = 2**16  # Labels and masks are copied, so that their owner may go on to write them.
-_watched: "weakref.WeakSet[Source]" = weakref.WeakSet()
+_watched: "weakref.WeakSet[ReadTensor]" = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def unplanned() -> Iterator[None]:
         yield
 
 
-class Source:
+class ReadTensor:
     """A tensor as it was when an op took it."""
 
     def __init__(self, tensor: Tensor) -> None:

@@ -12,11 +12,11 @@ from graphsurgeon._base import _torch
 from graphsurgeon._base.errors import user_line, warn_fallback
 from graphsurgeon._base.tables import scaled
 from graphsurgeon._graphs.kernels.facts import Facts
-from graphsurgeon._train.memory.heads.kernels import Call, is_ordinary, may_put_off, new_lazy
+from graphsurgeon._train.memory.heads.kernels import LazyCall, is_ordinary, may_put_off, new_lazy
 from graphsurgeon._train.memory.heads.lazy import Lazy, making
-from graphsurgeon._train.memory.heads.nodes import Given, Node, upstream
+from graphsurgeon._train.memory.heads.nodes import PlainOperand, RowNode, upstream
 from graphsurgeon._train.memory.heads.piecewise import Head
-from graphsurgeon._train.memory.heads.sources import Source
+from graphsurgeon._train.memory.heads.sources import ReadTensor
 
 _PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
 _LEAST_WIDTH, _LEAST_GROWTH = 1024, 4  # A head is wider than this, and than so many times its input.
@@ -87,8 +87,12 @@ class Heads:
             self.plain_bytes = max(self.plain_bytes, plain)
             self._widths.add((depth, width))
             self._started[head] = f"{scaled(rows * width * left.itemsize, 'B')} at {user_line()}"
-        inputs = [*[Given(Source(each)) for each in bias], Given(Source(left), (*batch, rows)), Given(Source(right))]
-        node = Node(functools.partial(Call(facts, args, kwargs).run, 0), inputs, rows, width, left.dtype)
+        inputs = [
+            *[PlainOperand(ReadTensor(each)) for each in bias],
+            PlainOperand(ReadTensor(left), (*batch, rows)),
+            PlainOperand(ReadTensor(right)),
+        ]
+        node = RowNode(functools.partial(LazyCall(facts, args, kwargs).run, 0), inputs, rows, width, left.dtype)
         node.is_product = not (kwargs or batch)
         return new_lazy(node, (*batch, rows, width), head, left.device)
 
@@ -127,7 +131,7 @@ def rehearsed(results: list[Tensor]) -> list[Tensor]:
             found.append(tensor)
         elif tensor.requires_grad:
             given = [each for node in upstream(tensor.memory.node, set()) for each in node.inputs]
-            found += [each.source.tensor for each in given if type(each) is Given and each.source.is_tracked]
+            found += [each.source.tensor for each in given if type(each) is PlainOperand and each.source.is_tracked]
     return found
 
 

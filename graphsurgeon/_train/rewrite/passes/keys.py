@@ -12,7 +12,7 @@ from graphsurgeon._graphs.tape.tape import OP, Node
 from graphsurgeon._train.rewrite.flow import Flow
 
 
-def call_key(node: Node, inputs: Sequence[Any]) -> tuple[Hashable, ...]:
+def node_key(node: Node, inputs: Sequence[Any]) -> tuple[Hashable, ...]:
     """By the function that the user called."""
     args = tuple(tree.frozen(arg, inputs.__getitem__) for arg in node.args)
     kwargs = frozenset((name, tree.frozen(value, inputs.__getitem__)) for name, value in node.kwargs.items())

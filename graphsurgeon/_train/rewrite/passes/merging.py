@@ -10,7 +10,7 @@ from graphsurgeon._graphs.kernels.numbering import Numbering
 from graphsurgeon._graphs.tape.tape import FUNCTION, OP, Node
 from graphsurgeon._train.rewrite.flow import KEPT, AnyFlow, Flow, Helper, changed, tracked_copy
 from graphsurgeon._train.rewrite.passes import PASSES, TapeStage
-from graphsurgeon._train.rewrite.passes.keys import call_key, kernels_key
+from graphsurgeon._train.rewrite.passes.keys import kernels_key, node_key
 
 
 @PASSES.add(TapeStage.MERGE)
@@ -83,7 +83,7 @@ class _Repeats:
 
     def _key(self, node: Node, table: dict[int, int]) -> Hashable:
         inputs = self._inputs(node, table)
-        return kernels_key(self._flow, node, inputs, self._numbers) or call_key(node, inputs)[:-1]
+        return kernels_key(self._flow, node, inputs, self._numbers) or node_key(node, inputs)[:-1]
 
     def _visit(self, node: Node) -> None:
         flow, numbers = self._flow, self._numbers

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._base import tree
+from graphsurgeon._graphs.elements.alongside import alongside
 from graphsurgeon._graphs.elements.rules.pointwise import is_elementwise_op
 from graphsurgeon._graphs.tape.tape import OP, Node
 from graphsurgeon._train.rewrite.flow import AnyFlow, Flow, Helper, changed
@@ -60,6 +61,10 @@ def take(tensor: Tensor, *indices: slice | Tensor) -> Tensor:
 
 def shaped(tensor: Tensor, *shape: int) -> Tensor:
     return tensor.reshape(shape).contiguous()
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, device="meta")
 
 
 @PASSES.add(TapeStage.NARROW)
@@ -169,14 +174,13 @@ class _Narrowing:
         """An op that mixes along some dimensions has to compute all of those."""
         if node.name not in _MIXING or not box:
             return box
-        dims = range(len(box))
-        if "softmax" in node.name:
-            dim = node.kwargs.get("dim", (*node.args, None)[1])
-            mixed = [dims[dim]] if type(dim) is int else list(dims)
-        else:
-            shape = tree.build(node.kwargs.get("normalized_shape", (*node.args, None)[1]), ())
-            mixed = list(dims[-len(shape) :] if isinstance(shape, Sequence) else dims)
-        return tuple(None if dim in mixed else part for dim, part in enumerate(box))
+        recorded = self._flow.results.get(node.index)
+        apart = set(range(len(box)) if recorded else ())
+        for kernel in recorded.kernels if recorded else ():
+            if not (kernel.facts.free or is_elementwise_op(kernel.facts.name)):
+                found = alongside(kernel.facts, *tree.map_tensors(_on_meta, (kernel.args, kernel.kwargs)))
+                apart &= set(found.apart if found and len(found.shapes[0]) == len(box) else ())
+        return tuple(part if dim in apart else None for dim, part in enumerate(box))
 
     def _fetch(self, node: Node, slot: int, box: Region, made: list[Node]) -> int:
         """The slot that has this region of `slot`, once `made` has run."""

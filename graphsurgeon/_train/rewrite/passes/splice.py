@@ -15,7 +15,7 @@ from graphsurgeon._runs.replay.playback import Playback
 from graphsurgeon._train.rewrite.claims import Claim, Unverified
 from graphsurgeon._train.rewrite.flow import AnyFlow, Flow, Helper, tracked_copy
 from graphsurgeon._train.rewrite.passes import PASSES, TapeStage
-from graphsurgeon._train.rewrite.passes.keys import call_key
+from graphsurgeon._train.rewrite.passes.keys import node_key
 
 
 @PASSES.add(TapeStage.ASSUME)
@@ -77,7 +77,7 @@ def find_repeats(flow: Flow) -> dict[Node, Node]:
         else:
             inputs = [None if slot in node.hidden_writes else value(slot) for slot in node.inputs]
             is_unique = bool(node.draws) or node.kind is GRAD
-            own = number(node if is_unique else call_key(node, inputs))
+            own = number(node if is_unique else node_key(node, inputs))
             of_slot.update((slot, number((own, "output", i))) for i, slot in enumerate(node.outputs))
             for group in flow.tape.aliases.written_by.get(node.index, ()):
                 contents[group] = own

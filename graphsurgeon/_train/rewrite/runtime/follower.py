@@ -60,7 +60,7 @@ Build = Callable[[Stretch, tuple[int, ...], Call], Program]
 
 
 @dataclass(eq=False)
-class Memory:
+class Learnt:
     """What a follower has learned."""
 
     paths: Paths = field(default_factory=Paths)
@@ -78,7 +78,7 @@ class Follower(Engine):
 
     def _start(self) -> None:
         super()._start()
-        self._memory = Memory()
+        self._memory = Learnt()
 
     def build(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
         raise NotImplementedError
@@ -100,7 +100,7 @@ class Follower(Engine):
         return self.plain(*call.args, **call.kwargs)
 
     def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
-        self._memory = Memory()
+        self._memory = Learnt()
 
     def reset(self) -> None:
         for program in self._memory.programs:
@@ -124,7 +124,7 @@ class Follower(Engine):
     def _follow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         memory = self._memory
         if memory.paths.size > _MAX_OPS or len(memory.programs) > _MAX_PROGRAMS:
-            memory = self._memory = Memory(credit=memory.credit)
+            memory = self._memory = Learnt(credit=memory.credit)
         call = Call(self.fn, args, kwargs)
         following = Following(memory.paths, functools.partial(self._serve, call), self.changes_graph)
         result = following.during(self.followed, (call,), {})
