@@ -23,9 +23,9 @@ class Arrays:
 
     def still_hold(self, tensor: Tensor) -> bool:
         """An op is about to read `tensor`. Whether it can wait together with the earlier ones."""
-        if not (tensor.is_cpu and _torch.has_plain_memory(tensor) and tensor.numel()):
+        if not (tensor.is_cpu and _torch.has_plain_memory(tensor)):
             return True
-        if (storage := tensor.untyped_storage()).resizable():
+        if (storage := tensor.untyped_storage()).resizable() or not tensor.numel():
             return True
         if self.written():
             return False

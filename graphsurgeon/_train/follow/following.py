@@ -97,7 +97,8 @@ class Following(Stretches, TorchFunctionMode):
         ):
             return result
         if way is _PLAIN or way is _OP:
-            return self.put_off(func, name, args, kwargs, way is _PLAIN)
+            result = self._try(func, name, args, kwargs, way is _PLAIN, [])  # As `put_off`, with one call less.
+            return self._alone(func, name, args, kwargs, result) if type(result) is Alone else result
         return self._special(func, name, way, args, kwargs)
 
     def _special(self, func: Any, name: str, way: Way, args: Any, kwargs: dict[str, Any]) -> Tree:
@@ -190,8 +191,8 @@ class Following(Stretches, TorchFunctionMode):
     def unheard() -> AbstractContextManager[None]:
         return _torch.without_modes(_torch.mode_stacks()[1])
 
-    def put_off(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], is_plain: bool = False) -> Tree:
-        result = self._try(func, name, args, kwargs, is_plain, [])
+    def put_off(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tree:
+        result = self._try(func, name, args, kwargs, False, [])
         return self._alone(func, name, args, kwargs, result) if type(result) is Alone else result
 
     def _try(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], is_plain: bool, met: list[Any]) -> Tree:
@@ -207,12 +208,12 @@ class Following(Stretches, TorchFunctionMode):
             kwargs = kwargs if (device := _torch.default_device()) is None else {**kwargs, "device": device}
         count, spec = len(stretch.inputs), stretch.spec
         try:
-            specs = tuple([spec(each, met) for each in args])
+            specs = tuple([a.slot if type(a) is Pending and a.stretch is stretch else spec(a, met) for a in args])
             named = tuple([(key, spec(each, met)) for key, each in kwargs.items()]) if kwargs else ()
             key = func, specs, named, modes, *met
             path = stretch.at.next.get(key)
             if type(path) is Path and not (path.op.may_fail or path.gives_out_leaf):
-                return stretch.add(path, key, path.op)
+                return stretch.add(path, path.key, path.op)
             result = self._off_the_path(path, key, name, args, kwargs, count)
         except Odd:
             result = ODD
@@ -312,7 +313,7 @@ class Following(Stretches, TorchFunctionMode):
             if type(op) is Alone:
                 return at.alone.setdefault(split(key)[0], op), results
             self.stretch.at = self._paths.add(self.stretch.keys, self.stretch.ops)
-        path = self.stretch.at.next[key] = Path(op) if type(op) is DeferredOp else op  # type: ignore[assignment]
+        path = self.stretch.at.next[key] = Path(op, key) if type(op) is DeferredOp else op  # type: ignore[assignment]
         return path, results  # type: ignore[return-value]
 
     def hear_generators(self) -> None:

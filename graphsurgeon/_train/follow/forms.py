@@ -73,10 +73,10 @@ class Form(Path):
         self, op: DeferredOp, key: Key, inputs: list[Layout], arguments: list[int], symbols: range, places: list[int]
     ):
         """It is the first to meet the `symbols`, which are at these `places` among the numbers of its key."""
-        super().__init__(op)
+        super().__init__(op, key)
         self.inputs, self.arguments, self._symbols, self._places = inputs, arguments, symbols, places
         numbers = [*(number for shape, strides in inputs for number in (*shape, *strides)), *arguments]
-        self._key, self._skeleton = key, split(key)[0]
+        self._skeleton = split(key)[0]
         self._numbers = formula(numbers) if is_symbolic(numbers) else None
         self.guards: Formula | None = None
         self.layouts: Formula | None = None  # Of its new results, if they vary.
@@ -85,7 +85,7 @@ class Form(Path):
     def admits(self, key: Key, values: list[int]) -> bool:
         """It adds the values of its symbols to those of the earlier ones."""
         if self._numbers is None:
-            if key != self._key:
+            if key != self.key:
                 return False
         else:
             skeleton, numbers = split(key)

@@ -86,8 +86,9 @@ class Alone(NamedTuple):
 class Path:
     """The ops so far, of which `op` is the last."""
 
-    def __init__(self, op: DeferredOp | None = None) -> None:
+    def __init__(self, op: DeferredOp | None = None, key: Any = None) -> None:
         self.op: Any = op
+        self.key = key  # Later calls keep this and drop their equal ones, which would wake the cycle collector.
         self.next: dict[Any, Path | Alone] = {}
         self.programs: dict[Hashable, Any] = {}  # For the stretches that end here.
         self.ends = 0  # How many have.
@@ -110,7 +111,7 @@ class Paths:
         at = self.root
         for key, op in zip(keys, ops, strict=True):
             if not isinstance(path := at.next.get(key), Path):
-                path = at.next[key] = Path(op)
+                path = at.next[key] = Path(op, key)
                 self.size += 1
             at = path
         return at
