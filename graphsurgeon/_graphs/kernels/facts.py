@@ -23,6 +23,11 @@ _OVERWRITES: dict[Any, str] = {
     aten.batch_norm_backward: "reserve",
 }
 
+# By name, the ops that read only the shape and type of some operand, and the kernels that fill with one number.
+READS_ONLY_TYPES = frozenset("to type_as view_as expand_as reshape_as broadcast_tensors".split())
+FILLS = dict.fromkeys("zeros zeros_like new_zeros zero _efficientzerotensor".split(), 0)
+FILLS |= dict.fromkeys("ones ones_like new_ones".split(), 1)
+
 Argument = tuple[int, str]  # An argument's position and name.
 
 

@@ -9,16 +9,13 @@ from torch import Tensor, nn
 
 from graphsurgeon._base import _torch
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._graphs.kernels.facts import FACTS, Facts, decomposed, decomposes, written_by
+from graphsurgeon._graphs.kernels.facts import FACTS, READS_ONLY_TYPES, Facts, decomposed, decomposes, written_by
 from graphsurgeon._graphs.kernels.fused import OPENED
 from graphsurgeon._graphs.kernels.graph import HIDDEN, OVERLAY, RENAME, KernelGraph, Step, Value, outputs_of, values_in
 from graphsurgeon._graphs.kernels.strides import exact_copy
 
 _RENAMES = frozenset("alias detach lift_fresh".split())
 _REPLACES_GEOMETRY = frozenset("as_strided resize resize_as".split())
-
-
-_READS_NO_VALUES = frozenset("to type_as view_as expand_as reshape_as broadcast_tensors".split())
 
 
 class _AliasSet:
@@ -211,7 +208,7 @@ class Lowering(_torch.KernelMode):
     def read_unseen(self, function: str, inputs: list[Value], first_step: int) -> list[Value]:
         """The lengths and single numbers that no kernel of a torch function took. It read them straight from memory."""
         suspects = [value for value in inputs if value.size == 1 or value.dtype in (torch.int64, torch.int32)]
-        if not suspects or function in _READS_NO_VALUES:
+        if not suspects or function in READS_ONLY_TYPES:
             return []
         used = {value for step in self.graph.steps[first_step:] for value in step.inputs}
         return [value for value in suspects if value not in used]

@@ -19,6 +19,7 @@ from graphsurgeon._base.errors import GraphSurgeonError, user_line
 from graphsurgeon._base.modes import Modes
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._graphs.kernels.facts import READS_ONLY_TYPES
 from graphsurgeon._graphs.kernels.sizes.symbols import Marked, Values, mapped
 from graphsurgeon._train.follow.arrays import Arrays
 from graphsurgeon._train.follow.forms import Form, Key, Oracle, split, with_numbers
@@ -41,7 +42,6 @@ from graphsurgeon._train.follow.ways import reads_only_shapes, way_of
 
 _CONSTANTS = {int, bool, str, complex, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
 _CONSTANTS |= {torch.layout, torch.Size}
-_READS_ONLY_TYPES = frozenset("to type_as view_as expand_as reshape_as broadcast_tensors".split())
 ASKS_SHAPES = Alone("asks only about shapes")
 
 
@@ -334,7 +334,7 @@ class Stretch:
             inputs = {key: self.inputs[-1 - root] for key, root in self.storages.items()}
             gives_history = modes[0] and any([tensor.requires_grad for tensor in operands])
             trial = Trial(self.shadows, inputs, lambda t: not gives_history and self.owner.may_write_later(t, where))
-            reads_elements = way_of(func)[0] not in _READS_ONLY_TYPES
+            reads_elements = way_of(func)[0] not in READS_ONLY_TYPES
             try:
                 result = trial.run(
                     lambda: call_from(where.source, func, args, kwargs, values), operands, reads_elements

@@ -10,7 +10,7 @@ from torch import Tensor
 from graphsurgeon._base import _torch, tree
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._graphs.kernels.facts import FACTS, written_by
+from graphsurgeon._graphs.kernels.facts import FACTS, FILLS, written_by
 from graphsurgeon._graphs.kernels.graph import Step, Value, outputs_of
 from graphsurgeon._graphs.kernels.sizes.sizing import elements_of, formulas_of, placement_of
 from graphsurgeon._graphs.kernels.sizes.symints import SYM_TYPES
@@ -24,7 +24,6 @@ WRITTEN = "<written>"  # Its first input, after writes that went through other n
 CHEAPER = "reverse mode is cheaper"
 
 _KEEP_FILLS = frozenset("_to_copy clone detach expand unsqueeze squeeze".split())
-_FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 
 
 class StaysReverse(GraphSurgeonError):
@@ -164,7 +163,7 @@ class History(_torch.KernelMode):
             fill = self.fills.get(step.inputs[0])
             return fill if fill in (0, 1) else None  # Any dtype holds these.
         fill = step["s"] if step.name == "scalar_tensor" else step["fill_value"] if "full" in step.name else None
-        return fill if type(fill) in (int, float) else _FILLS.get(step.name)
+        return fill if type(fill) in (int, float) else FILLS.get(step.name)
 
 
 def _reads_only_shapes(step: Step) -> bool:

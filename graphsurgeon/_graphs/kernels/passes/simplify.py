@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from graphsurgeon._base import _torch
+from graphsurgeon._graphs.kernels.facts import FILLS
 from graphsurgeon._graphs.kernels.graph import OVERLAY, RENAME, RESHAPES, SUM, KernelGraph, Step, Value
 from graphsurgeon._graphs.kernels.passes import PASSES, KernelStage
 from graphsurgeon._graphs.kernels.sizes.symbols import SYMBOLIC
@@ -12,9 +13,6 @@ from graphsurgeon._graphs.kernels.strides import overlaps
 
 aten = torch.ops.aten
 _SHAPE_SAYS_ALL = RESHAPES | {"expand", "slice"}
-_FILLS = dict.fromkeys("zeros zeros_like new_zeros zero _efficientzerotensor".split(), 0) | dict.fromkeys(
-    "ones ones_like new_ones".split(), 1
-)
 _FILL_ARGUMENTS = {"full": 1, "full_like": 1, "new_full": 2, "fill": 1, "scalar_tensor": 0}
 
 
@@ -39,7 +37,7 @@ def _simplified(step: Step) -> Step:
         return step.replaced(getattr(getattr(aten, facts.name), _overload(facts.op)), *step.args, **step.kwargs)
     if facts.free and not facts.view:
         return step.replaced(aten.empty_strided.default, list(out.shape), list(out.strides or ()), **_like(out))
-    fill = step.args[_FILL_ARGUMENTS[step.name]] if step.name in _FILL_ARGUMENTS else _FILLS.get(step.name)
+    fill = step.args[_FILL_ARGUMENTS[step.name]] if step.name in _FILL_ARGUMENTS else FILLS.get(step.name)
     if fill is not None and type(fill) is not Value and not overlaps(out.shape, out.strides or ()):
         return step.replaced(aten.full.default, list(out.shape), fill, **_like(out))
     is_sum = step.is_gradient and step.name == "add" and not step.kwargs and len(step.inputs) == len(step.args)
