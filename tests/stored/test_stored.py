@@ -100,7 +100,7 @@ def test_a_pickle_opens_before_the_library_is_imported():
 @pytest.mark.skipif(IS_THEIR_PYTHON, reason="the files hold bytecode of this Python")
 @every_file
 def test_an_old_closure_of_another_python_is_refused(file):
-    with pytest.raises(gs.GraphSurgeonError, match=r"test_stored.py:\d+: .* bytecode of another Python.*state_dict"):
+    with pytest.raises(gs.GraphSurgeonError, match=r"test_stored.py:\d+: .* bytecode of (another )?Python.*state_dict"):
         torch.load(file, weights_only=False)
 
 

@@ -132,8 +132,8 @@ def wrap(site: Site, factory: Callable[[nn.Module], Callable[..., Tree]]) -> Edi
 def extract(*sites: Site) -> Edit:
     """An edit for `gs.rewrite`: return a dict of the values at `sites`, by name.
 
-    A call ends at the last of them once it is known to reach none again: if each names its call, as "layer2#0" does,
-    or if a whole call with the same shapes and Python state showed it, and no tensor's value steered that call.
+    After the first call, a call ends at the last of them if each names its call, as "layer2#0" does. Otherwise the rest
+    of the Python runs too, since it might reach a site again, and its unused tensor work is dropped.
 
     Example:
         >>> net = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Identity())
