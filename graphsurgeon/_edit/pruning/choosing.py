@@ -143,4 +143,9 @@ def _within_budget(
             f"Cannot meet `{name}={goal.budgets[name]}`: with the whole share gone from `{ladders[0].group.label}` and "
             f"each other layer named, {least:,} of {totals[name].total():,} stay. Give larger shares, or more layers."
         )
-    return _after(ladders, moves[: bisect.bisect_left(range(len(moves)), True, key=lambda count: not excess(count))])
+    count = bisect.bisect_left(range(len(moves)), True, key=lambda count: not excess(count))
+    taken = moves[:count]
+    if goal.across == "layer":  # Layers that had one size end with one size, which a config can state.
+        steps = {(move.ladder.size, move.cost) for move in taken}
+        taken = [move for move in moves if (move.ladder.size, move.cost) in steps]
+    return _after(ladders, taken)
