@@ -1,5 +1,6 @@
 """How much each unit of channels matters, summed over the layers that are tied to it."""
 
+import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -65,7 +66,16 @@ class Criterion:
             return model(*args, **kwargs)
         if isinstance(batch, Mapping):
             return model(**batch)
-        return model(*batch) if isinstance(batch, (tuple, list)) else model(batch)
+        if not isinstance(batch, (tuple, list)):
+            return model(batch)
+        try:
+            inspect.signature(model.forward).bind(*batch)
+        except TypeError as error:
+            raise GraphSurgeonError(
+                f"A batch of {len(batch)} items is not the model's arguments: {error}. If it holds labels, pass "
+                "loss=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])."
+            ) from None
+        return model(*batch)
 
 
 def gradients(result: Any, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
