@@ -203,3 +203,56 @@ def test_folding_reports_too():
     net = Net(lambda n, x: n.b(n.a(x)), a=conv(4, 2, bias=False), b=nn.BatchNorm2d(2))
     report = gs.fold_batch_norm(net, image()).gs_report
     assert (report.weights, report.removed) == ((76, 74), ["b"]) and report.output_change < 1e-9
+
+
+def test_a_budget_leaves_equal_layers_equal():
+    net = nn.Sequential(*(mlp(4, 16, 4) for _ in range(3)))  # 444 weights, and 9 for each channel.
+    gs.prune(net, rows(), channels={"*.0": 0.9}, weights=444 - 4 * 9)
+    assert [block[0].out_features for block in net] == [14] * 3
+
+
+def test_a_batch_with_labels_asks_for_a_loss():
+    with pytest.raises(gs.GraphSurgeonError, match="pass loss="):
+        gs.prune(mlp(4, 8, 2), rows(), channels={"0": 0.5}, importance="activation", batches=[[rows(), rows()]])
+
+
+def test_a_block_that_changes_the_shape_stays():
+    net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).double()
+    with pytest.raises(gs.GraphSurgeonError, match=r"`1`: it turns the shape \(5, 4\) into \(5, 2\)"):
+        gs.prune(net, rows(), blocks={"*": 0.5}, importance={"0": 1, "1": 0})
+    assert isinstance(net[1], nn.Linear)
+
+
+class Biased(nn.Module):
+    """The first block makes a bias, and the others hand it on."""
+
+    def __init__(self, gain):
+        super().__init__()
+        self.layer, self.gain = nn.Linear(4, 4), gain
+
+    def forward(self, x, bias=None):
+        bias = x.sin() if bias is None else bias
+        return x + self.layer(x + bias), bias, x.norm()
+
+
+class Chain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Biased(gain) for gain in (2, 3, 4)).double()
+
+    def forward(self, x):
+        bias = None
+        for block in self.blocks:
+            x, bias, _ = block(x * block.gain, bias=bias)
+        return x
+
+
+def test_a_block_that_gives_a_tuple_goes_if_it_only_hands_on_the_rest(tmp_path):
+    twin, x = copy.deepcopy(net := Chain()), rows()
+    with pytest.raises(gs.GraphSurgeonError, match=r"`blocks.0`: later layers read more"):
+        gs.prune(net, x, blocks={Biased: 0.3}, importance={f"blocks.{i}": i for i in range(3)})
+    assert_close(net(x), twin(x), 0)
+    gs.save(gs.prune(net, x, blocks={Biased: 0.3}, importance={f"blocks.{i}": i != 1 for i in range(3)}), tmp_path)
+    twin.blocks[1].forward = lambda x, bias: (x, bias, None)
+    for each in (net, gs.load(Chain(), tmp_path), pickle.loads(pickle.dumps(net))):
+        assert_close(each(x), twin(x), 0)

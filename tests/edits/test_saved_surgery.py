@@ -163,3 +163,31 @@ def test_a_weightless_layer_that_was_swapped_by_hand_is_missed(swap, tmp_path):
         gs.load(fresh, tmp_path)
     fresh[7] = swap
     assert_close(gs.load(fresh, tmp_path)(X), net(X))
+
+
+@pytest.mark.parametrize(
+    ("family", "more", "blocks"),
+    [
+        ("gpt_neox", {}, "gpt_neox.layers.*"),  # Its head is saved under another name.
+        ("mixtral", {"num_local_experts": 2}, "model.layers.*"),  # Its experts are saved one by one.
+        ("bloom", {}, "transformer.h.*"),  # Its blocks give tuples.
+    ],
+)
+def test_a_pretrained_model_loads_both_ways(family, more, blocks, tmp_path):
+    (first := language_model(family, **more)).save_pretrained(tmp_path / "first")
+    load = type(first).from_pretrained
+    model = gs.prune(load(tmp_path / "first"), IDS, blocks={blocks: 0.5})
+    model.save_pretrained(tmp_path / "pruned")
+    block = first.get_submodule(*model.gs_report.removed)
+    block.register_forward_hook(lambda _, args, out: (args[0], *out[1:]) if isinstance(out, tuple) else args[0])
+    for each in (model, load(tmp_path / "pruned"), gs.load(language_model(family, **more), tmp_path / "pruned")):
+        assert_close(each(IDS).logits, first(IDS).logits, 1e-5)
+
+
+def test_the_config_follows_beside_a_parametrized_layer(tmp_path):
+    hf = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = hf.Wav2Vec2Config(conv_dim=[4], conv_stride=[2], conv_kernel=[2], num_conv_pos_embeddings=4, **sizes)
+    model, sound = hf.Wav2Vec2Model(config).eval(), torch.randn(1, 40)
+    gs.prune(model, sound, blocks={"encoder.layers.*": 0.5}).save_pretrained(tmp_path)
+    assert_close(type(model).from_pretrained(tmp_path)(sound)[0], model(sound)[0], 1e-5)

@@ -1,7 +1,7 @@
 """Ranking whole blocks, and removing the least important."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -9,13 +9,16 @@ from torch import Tensor, nn
 
 from graphsurgeon._base import tree
 from graphsurgeon._base.errors import GraphSurgeonError
-from graphsurgeon._edit.edits.edits import remove
+from graphsurgeon._edit.edits.edits import remove, replace
+from graphsurgeon._edit.edits.layers import first_input
 from graphsurgeon._edit.edits.rules import vocabulary_of
 from graphsurgeon._edit.edits.undo import undone_on_error
 from graphsurgeon._edit.pruning.channels import is_share
 from graphsurgeon._edit.pruning.importance import Criterion, gradients, wide
 from graphsurgeon._edit.surgery.apply import apply
-from graphsurgeon._edit.surgery.rehearsal import first_path
+from graphsurgeon._edit.surgery.evidence import agree
+from graphsurgeon._edit.surgery.rehearsal import ModelCall, first_path
+from graphsurgeon._edit.surgery.skipped import Skipped
 from graphsurgeon._edit.surgery.surgery_report import measure, report
 from graphsurgeon._graphs.tape.grammar import Site, select_modules, short
 from graphsurgeon._graphs.tape.names import names_in
@@ -97,10 +100,54 @@ def remove_blocks(shares: object, criterion: Criterion) -> None:
                 "has to stay. Give a larger share, or name more blocks."
             )
         gone += sorted(blocks, key=scores.__getitem__)[:count]
+    gone = list(dict.fromkeys(gone))
     with undone_on_error(list(model.modules())):
-        apply(model, remove(gone))
-        try:
+        with _refusing(gone):
+            stand_ins, expected = _passed_by(example, gone)
+        apply(model, *(replace(path, stand_ins[path]) if path in stand_ins else remove(path) for path in gone))
+        with _refusing(gone):
             recording = criterion.example.in_mode(False).recorded()
-        except Exception as error:
-            _refuse("`, `".join(gone), f"the example then fails with `{str(error).partition(chr(10))[0]}`")
+        for new, old in zip(measure(model, recording).outputs, expected, strict=False) if stand_ins else ():
+            if not agree(new, old, None):
+                _refuse("`, `".join(stand_ins), "later layers read more of a block's results than the first")
         report(model, before, recording, removed=gone)
+
+
+@contextmanager
+def _refusing(paths: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except GraphSurgeonError:
+        raise
+    except Exception as error:
+        _refuse("`, `".join(paths), f"the example then fails with `{str(error).partition(chr(10))[0]}`")
+
+
+def _passed_by(example: ModelCall, gone: list[str]) -> tuple[dict[str, Skipped], list[Tensor]]:
+    """A stand-in for each block that gives a tuple, and the first output if the blocks run but give their inputs."""
+    paths = {example.model.get_submodule(path): path for path in gone}
+    inputs: dict[nn.Module, Any] = {}
+    found: dict[str, Skipped] = {}
+
+    def before(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        inputs[block] = tree.map_tensors(Tensor.clone, first_input(*args, **kwargs))
+
+    def after(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        old = inputs.pop(block)
+        is_tuple = isinstance(old, Tensor) and isinstance(output, (tuple, list))
+        new, *rest = output if is_tuple else [output]
+        if isinstance(old, Tensor) and isinstance(new, Tensor) and new.shape != old.shape:
+            _refuse(paths[block], f"it turns the shape {tuple(old.shape)} into {tuple(new.shape)}")
+        if not is_tuple:
+            return old
+        given: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
+        keys = {id(each): key for key, each in given if each is not None}
+        found[paths[block]] = Skipped([keys.get(id(each)) for each in rest])
+        return old, *rest
+
+    with ExitStack() as stack:
+        for block in paths:
+            stack.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
+            stack.enter_context(block.register_forward_hook(after, with_kwargs=True))
+        with example.made() as output:
+            return dict(found), tree.flatten(output)[1][:1]

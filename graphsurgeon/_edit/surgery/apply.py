@@ -22,6 +22,7 @@ from graphsurgeon._edit.edits.rules import Rule, vocabulary_of
 from graphsurgeon._edit.edits.undo import undone_on_error
 from graphsurgeon._edit.surgery.places import Places
 from graphsurgeon._edit.surgery.saving import is_saved_by_config
+from graphsurgeon._edit.surgery.skipped import Skipped
 from graphsurgeon._graphs.tape.grammar import Vocabulary
 from graphsurgeon._graphs.tape.names import EDITS, ModuleNames, names_in, reachable
 
@@ -69,7 +70,7 @@ def _make(model: nn.Module, edits: tuple[Edit, ...], words: Vocabulary) -> None:
             if rule.role == "output" and rule.call is None and not rule.leaf and rule.owner is not model:
                 new = _swapped(rule, places, homes)
                 _check_called(rule, rule.owner, places, new)
-                places.swap(rule.owner, new, is_wrap, keeps=[] if type(new) in (nn.Identity, Removed) else None)
+                places.swap(rule.owner, new, is_wrap, [] if type(new) in (nn.Identity, Removed, Skipped) else None)
                 continue
             for owner, its_rule in _owners(rule, model, words.names, places):
                 _check_called(rule, rule.owner if rule.role in ("input", "output") else owner, places)

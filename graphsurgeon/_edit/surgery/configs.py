@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from graphsurgeon._base import _torch, tree
 from graphsurgeon._edit.edits.caches import POSITION
@@ -113,12 +114,16 @@ def description(root: nn.Module) -> dict[str, tuple[Any, ...]]:
     """By path: each module's class, the shapes of its tensors, and its settings other than its position."""
     return {
         path: (
-            type(module),
+            type_before_parametrizations(module),  # Each parametrized module has a class of its own.
             {name: t.shape for table in _torch.tables(module)[:2] for name, t in table.items() if t is not None},
-            {k: v for k, v in vars(module).items() if _is_setting(v) and not _is_incidental(k)},
+            settings_of(module),
         )
         for path, module in root.named_modules(remove_duplicate=False)
     }
+
+
+def settings_of(module: nn.Module) -> dict[str, Any]:
+    return {name: each for name, each in vars(module).items() if _is_setting(each) and not _is_incidental(name)}
 
 
 def _is_setting(value: object) -> bool:

@@ -8,6 +8,7 @@ So it survives copying and pickling, and holds wherever the module sits when it 
 | sizes | Attribute | Its first value and its present one |
 | added | Parameter | The shape of a bias that folding made |
 | swapped | Child | The class that it had, and the names of its children that stay, or None if code made the new one |
+| swapped, as `others` | Child | What a removed block hands on after its input, if it gave a tuple |
 | example | Argument | Its shape, if `prune` was given only floats. A config is checked on such inputs |
 """
 

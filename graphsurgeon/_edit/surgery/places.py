@@ -15,9 +15,11 @@ from graphsurgeon._base._torch.fused_layers import looks_at_children, pass_for, 
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._edit.edits.caches import filling_slots, vacancy_of
 from graphsurgeon._edit.edits.prepare import refuse_rebuilt
+from graphsurgeon._edit.surgery.configs import settings_of
 from graphsurgeon._edit.surgery.manifest import class_name
 from graphsurgeon._edit.surgery.notes import note, noted
 from graphsurgeon._edit.surgery.saving import note_edits
+from graphsurgeon._edit.surgery.skipped import Skipped
 from graphsurgeon._graphs.tape.names import names_in
 
 _OWN = frozenset(vars(nn.Module()))
@@ -60,6 +62,8 @@ class Places:
             raise GraphSurgeonError(f"Cannot edit `{label}`: it is inside TorchScript. Edit before scripting.")
         if (vacancy := vacancy_of(label, old, [new], self.holders[module][0][0])) is not None:
             new = filling_slots(new, vacancy)
+        if keeps == [] and list(old.children()):  # The loop over the blocks may read a setting, such as their kind.
+            vars(new).update(settings_of(old) | vars(new))
         if any(map(looks_at_children, self.above(module))):
             pass_for(old, new)
         for parent, name in self.holders[module]:
@@ -111,6 +115,8 @@ class Places:
             for parent, name in self.holders[module]:
                 was = noted(parent, "swapped").get(name, {}).get("was", class_name(module))
                 swapped[parent][name] = {"was": was, "keeps": keeps}
+                if isinstance(new := self.swaps[module], Skipped):
+                    swapped[parent][name]["others"] = new.others
         for parent, entries in swapped.items():
             note(parent, "swapped", entries)
         note_edits(self._model, [place for module in self.swaps for place in self.holders[module]], self._touched)

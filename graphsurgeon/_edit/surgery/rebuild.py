@@ -1,11 +1,14 @@
 """`save` and `load`: an edited model as its weights and a record of its surgery."""
 
+import functools
 import json
 import os
 import pathlib
 from collections import OrderedDict
+from contextlib import suppress
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base.errors import GraphSurgeonError
@@ -20,7 +23,8 @@ from graphsurgeon._edit.surgery.manifest import Record, class_name, edited_ops, 
 from graphsurgeon._edit.surgery.notes import note, resize, tensors_of
 from graphsurgeon._edit.surgery.places import Places
 from graphsurgeon._edit.surgery.rehearsal import operating
-from graphsurgeon._edit.surgery.saving import saves_config, with_own_keys
+from graphsurgeon._edit.surgery.saving import is_saved_by_config, saves_config, with_own_keys
+from graphsurgeon._edit.surgery.skipped import Skipped
 from graphsurgeon._graphs.tape.grammar import op
 from graphsurgeon._graphs.tape.names import join
 
@@ -83,7 +87,8 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
     with operating("gs.load", model), undone_on_error(list(model.modules())) as snapshot:
         try:
             _rebuild(model, record["layers"])
-            state = _fitted(model, saved, record["renumbered"])
+            gaps = record["renumbered"]
+            state = _fitted(model, _under_own_keys(model, path, saved, gaps), gaps)
             _check_weightless(model, record["weightless"])
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             manifest.unreadable(path / manifest.FILE, error)
@@ -108,6 +113,21 @@ def _weights(folder: pathlib.Path) -> dict[str, Tensor]:
         return {key: value for file in files for key, value in load_file(folder / file).items()}
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         manifest.unreadable(folder / _WEIGHTS, error)
+
+
+def _under_own_keys(model: Any, folder: pathlib.Path, saved: dict[str, Tensor], gaps: Gaps) -> dict[str, Tensor]:
+    """`save_pretrained` renames and splits weights as the first checkpoints had them. Only its loader undoes that."""
+    if not is_saved_by_config(type(model)) or saved.keys() <= {closed(key, gaps) for key in model.state_dict()}:
+        return saved
+    with suppress(Exception), torch.random.fork_rng([]):
+        dtype = functools.reduce(torch.promote_types, {t.dtype for t in saved.values() if t.is_floating_point()})
+        twin, problems = type(model).from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, local_files_only=True, output_loading_info=True
+        )
+        missing = problems.pop("missing_keys")
+        if not any(problems.values()):
+            return {key: value for key, value in twin.state_dict().items() if key not in missing}
+    return saved
 
 
 def _misfit(path: str, problem: str, advice: str = "Pass the model as it was built before any surgery.") -> NoReturn:
@@ -159,7 +179,7 @@ def _swap(path: str, old: nn.Module | None, swap: Record, places: Places) -> Non
     if class_name(old) != swap["was"] or not children.keys() >= set(swap["keeps"]):
         _misfit(path, f"it is a {class_name(old)}, and a {swap['was']} was removed")
     rest = OrderedDict((name, children[name]) for name in swap["keeps"])
-    new = nn.Sequential(rest) if rest else identity_for(old)
+    new = nn.Sequential(rest) if rest else Skipped(swap["others"]) if "others" in swap else identity_for(old)
     new.training = old.training
     places.swap(old, new, keeps=list(rest))
 
