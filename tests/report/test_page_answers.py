@@ -80,7 +80,10 @@ def test_a_compiled_step_opens_on_the_lines_that_gained(browser):
     browser.open(page_html(compiled_step(), name="step"))
     details = browser.details()
     assert "layer(x).tanh()" in details["Code"] and "kFLOP fewer" in details["Difference"] and "Shape" not in details
-    assert browser.texts("#answer td")[1:5] == [details[each] for each in ("Difference", "Before", "After", "Code")]
+    assert browser.texts("#answer td")[1:3] == [details["Difference"], details["Code"]]
+    browser.resize(900, 700)
+    assert browser.box("#answer table")["right"] <= browser.box("#answer")["right"]
+    assert {"forward at", "backward of", "(%)"} <= set(browser.texts("#words dt"))
     before = browser.js("document.title")
     browser.click("#tabs button:last-child")
     assert before.startswith("step") and browser.js("document.title") != before
@@ -103,6 +106,16 @@ def test_a_nan_is_marked_where_it_is_made(browser):
     assert found == ["log", "sqrt", "split", "mul", "add", "output"] and browser.texts("#count") == ["1 of 6"]
     browser.find("%mul")
     assert browser.details()["Inputs"] == "split[5]: 1"
+
+
+def test_a_nan_names_the_overflow_behind_it():
+    def softmax(x):
+        x.mul(0).log()  # An earlier infinity, which nothing reads.
+        weights = x.exp() * 2
+        return weights / weights.sum()
+
+    sentences = views_of(gs.trace(softmax, torch.tensor([1.0, 200])), None, None)[0].opening.sentences
+    assert "made by div" in sentences[0] and "infinity, which begins at exp at" in sentences[1]
 
 
 def test_numbers_are_on_the_nodes_and_distinct(browser):

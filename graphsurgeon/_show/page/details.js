@@ -79,7 +79,8 @@ function showAnswer({ sentences: [first, ...rest], headings, rows }, go) {
 // Only those that this tab uses.
 function showWords(graph, meanings) {
   const used = new Set([...graph.measures.map(({ title }) => title), ...graph.edges.map(({ kind }) => kind)]);
-  for (const { status, flag, steps, facts } of graph.units) {
+  for (const { title, status, flag, steps, facts } of graph.units) {
+    used.add(title.match(/^(inner gradient at|backward of|forward at) /)?.[1]);
     for (const word of [status, flag, steps && "Step", ...Object.keys(facts)]) used.add(word);
   }
   const arrow = (kind) => svg("svg", { width: 40, height: 10 }, svg("path", { class: `edge ${kind}`, d: "M0 5H38" }));
@@ -88,12 +89,14 @@ function showWords(graph, meanings) {
     return [word === "rewired" || word === "unused" ? arrow(word) : word];
   };
   const given = graph.measures.find((measure) => measure.isGiven && !Object.hasOwn(meanings, measure.title));
+  const red = used.has("first NaN") || used.has("first infinite") ? " Red is where the trouble begins." : "";
   const entries = [
     [[arrow("")], "Leads from what makes a value to what reads it."],
     [[arrow("near")], "The same, into or out of what is selected."],
     [swatch("var(--end)", "Green"), "An input, an output or a weight."],
     [["+ and \u2212"], "A closed or an open group: a module, a loop, or some ops in a row. Stripes are its ops' statuses."],
-    [["Thick outline"], "Blue is what is selected. A dashed one matches the search, or holds a match."],
+    [["Thick outline"], "Blue is what is selected. A dashed one matches the search, or holds a match." + red],
+    [["(%)"], "After a number in this panel: its share of the total of the whole tab."],
     [swatch("var(--heat)", "Shades"), "The deeper, the larger the number that Colour names. Blue shades are below zero."],
     ...(given ? [[[given.title], "What you gave as color_by. A group shows the total, or the largest in magnitude."]] : []),
     ...Object.entries(meanings).filter(([word]) => used.has(word)).map(([word, meaning]) => [sample(word), meaning]),

@@ -13,6 +13,11 @@ def _kind(summary: str) -> str | None:
     return next((kind for kind in _NOUNS if kind in summary), None)
 
 
+def _place(facts: dict[str, str]) -> str:
+    module, source = facts.get("Module"), facts.get("Source")
+    return (f" in {module}" if module else "") + (f" at {os.path.basename(source)}" if source else "")
+
+
 def open_on_nonfinite(view: View, values: PageValues) -> None:
     """An infinity that does not reach the output, as in a mask, is marked but is not the answer."""
     items = [item for item in view.sketch.items if "empty" not in item.title]
@@ -21,25 +26,28 @@ def open_on_nonfinite(view: View, values: PageValues) -> None:
     sources = defaultdict(list)
     for a, b in view.sketch.edges:
         sources[b].append(a)
-    reaching = {"output"} & view.flags.keys()
-    for item in reversed(items):
-        if item.key in reaching:
-            reaching.update(key for key in sources[item.key] if view.flags.get(key) == kind)
+
+    def leading_to(keys: set[str], flag: str) -> set[str]:
+        for item in reversed(items):
+            if item.key in keys:
+                keys.update(key for key in sources[item.key] if view.flags.get(key) == flag)
+        return keys
+
+    reaching = leading_to({"output"} & view.flags.keys(), kind)
     first = next((i for i in items if view.flags.get(i.key) == kind and (i.key in reaching or not reaching)), None)
     if first is None:
         return
-    facts, noun = view.facts[first.key], _NOUNS[kind]
-    place = f" in {facts['Module']}" * bool(facts.get("Module"))
-    place += f" at {os.path.basename(facts['Source'])}" if facts.get("Source") else ""
+    place, noun = _place(view.facts[first.key]), _NOUNS[kind]
     if first.is_end:
         sentences = [f"The first {noun} comes in with {first.title}."]
     elif weight := values.bad_weights.get(first.key):
         sentences = [f"The first {noun} comes from {weight}, which {first.title}{place} reads."]
     else:
         sentences = [f"The first {noun} is made by {first.title}{place}."]
-    if kind == "NaN" and any(view.flags.get(key) == "infinite" for key in sources[first.key]):
-        sentences.append("One of its inputs is infinite.")
-    sentences.append("It reaches the output." if reaching else "It does not reach the output.")
+    infinite = leading_to({first.key}, "infinite") - {first.key} if kind == "NaN" else set()
+    if origin := next((item for item in items if item.key in infinite), None):
+        sentences.append(f"It reads an infinity, which begins at {origin.title}{_place(view.facts[origin.key])}.")
+    sentences.append(f"The {noun} {'reaches' if reaching else 'does not reach'} the output.")
     view.flags[first.key] = f"first {kind}"
     view.opening.sentences[:0] = sentences
     view.opening.focus = first.key

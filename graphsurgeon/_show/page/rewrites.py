@@ -61,7 +61,7 @@ def _describe_lines(views: list[View], account: Account) -> None:
         view.add_measure("FLOPs", "FLOP", flops)
         view.add_measure("FLOPs saved", "FLOP", {key: gain[0] for key, gain in gains.items()})
         view.add_measure("Kernels saved", "", {key: gain[1] for key, gain in gains.items()})
-        headings = ("Difference", "Before", "After", "Code")
+        headings = ("Difference", "Code")  # No more fit in a narrow window. The panel has the rest.
         best = [key for key in sorted(gains, key=gains.__getitem__, reverse=True) if gains[key] > (0, 0)]
         rows = [(key, [keys[side][key].title, *map(view.facts[key].__getitem__, headings)]) for key in best]
         view.opening = Opening(sentences[:1] if eager == compiled else sentences, ("Line", *headings), rows)

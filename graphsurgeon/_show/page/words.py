@@ -31,6 +31,9 @@ OF_GRAPHS = {
     "Source": "The file and line of your code.",
     "Code": "That line.",
     "Step": "Which round of a loop, or of a row of like layers, counted from 0. ×n is the number of rounds.",  # noqa: RUF001
+    "forward at": "The ops that this line of your code runs.",
+    "inner gradient at": "The work of your own call of autograd.grad on this line.",
+    "backward of": "What the step's backward() does for the ops of this line.",
     "Before": "The line's work in eager PyTorch. A kernel is one low-level operation.",
     "After": "Its work in the compiled step.",
     "Difference": "What compiling saved there. Work that was merged counts for the line that now does it.",
@@ -46,6 +49,7 @@ OF_GRAPHS = {
 
 OF_SHARING = {
     "Row": "What a layer computes for one token, or for one sample. Equal rows are computed once.",
+    "Row, in a box": "A sequence or a sample of your batch, counted from 0. A box lists those that have its tokens.",
     "Sharing ends": "This op needs whole tensors, so the rows are copied out for it.",
     "Blue box": "Tokens or samples that occur several times, and are computed once. Their ids are in brackets.",
     "Orange box": "Those that occur once.",
@@ -60,6 +64,10 @@ OF_BUDGETS = {
     "Plain (grey)": "The step with nothing computed twice. On the right, the other plans that were tried.",
     "Planned (blue)": "The step as it runs: it drops some results in forward, and computes them again in backward.",
     "Budget (dashed)": "The most that the plan may take.",
+    "Blue dot": "This plan among the others. Even at 0% some results are dropped, since cheap ops count no FLOPs.",
+    "Results of": "What this op made, and is held at the peak. A * stands for any block's number.",
+    "Recomputed": "The modules whose results are dropped, and what it takes to compute them again.",
+    ".at_peak, .recomputed": "Attributes of the module's gs_report, which have every row.",
     "Kernels": "Low-level operations.",
     "Extra FLOPs": "The multiplications and additions that are done twice, as a share of a plain step's.",
 }

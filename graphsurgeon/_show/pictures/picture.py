@@ -109,7 +109,8 @@ class Picture(graphviz.Digraph):
         if self.page is None:
             return super()._repr_mimebundle_(*args, **kwargs)
         # In a frame of its own, the page's ids, styles and keys do not meet the notebook's or another page's.
-        frame = 'sandbox="allow-scripts" allow="clipboard-write" style="width:100%;height:680px;border:1px solid #8888"'
+        style = "box-sizing:border-box;width:100%;height:680px;border:1px solid #8888"
+        frame = f'sandbox="allow-scripts" allow="clipboard-write" style="{style}"'
         return {"text/html": f'<iframe title="graphsurgeon" {frame} srcdoc="{html.escape(self.page)}"></iframe>'}
 
     def _rendered(self, format: str) -> bytes:
