@@ -14,6 +14,7 @@ from graphsurgeon._edit.edits.rules import Rule
 from graphsurgeon._edit.edits.swaps import Covered, Shown
 from graphsurgeon._edit.portable import make_function
 from graphsurgeon._edit.surgery.saving import Saver, open_keys
+from graphsurgeon._edit.surgery.skipped import Skipped
 from graphsurgeon._graphs.tape.grammar import InputOf, Op, Selector
 from graphsurgeon._train.compile.compile import CompileEngine
 from graphsurgeon._train.memory.checkpoint import CheckpointEngine
@@ -30,7 +31,7 @@ for _each in (
     *(CheckpointEngine, CompileEngine, OptimizeEngine, PartialEngine, RewriteEngine, ShareEngine),
     *(FrontEngine, BackEngine, SplitExamples, Attr, Box, Ref),
     *(Edit, InputOf, Op, Rule, Selector, Covered, Shown, check_removable, first_input),
-    *(Followed, FunctionLayer, Removed, Closure, drop_key, make_function),
+    *(Followed, FunctionLayer, Removed, Skipped, Closure, drop_key, make_function),
     *(EditedForward, Tally, WatchedChildren, Vacancy, fill_own_slots, Saver, open_keys),
 ):
     _each.__module__ = __name__

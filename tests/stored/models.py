@@ -103,10 +103,31 @@ def more_modules():
     }
 
 
+class Tupled(nn.Module):
+    """Its blocks give pairs."""
+
+    class Block(Pair):
+        def forward(self, x, extra):
+            return x + self.layer(x), extra
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([self.Block(), self.Block()])
+
+    def forward(self, x):
+        extra = x.sin()
+        for block in self.blocks:
+            x, extra = block(x, extra)
+        return x + extra
+
+
 def newest_modules():
     """The kinds that format 3 added."""
     net = Net()
     return {
+        "skipped": gs.prune(
+            Tupled(), torch.ones(2, 3), blocks={"blocks.*": 0.5}, importance={"blocks.0": 0, "blocks.1": 1}
+        ),
         "share": gs.share(Net()),
         "auto budget": gs.checkpoint(Net(), budget="auto"),
         "tied closure": gs.apply(net, gs.insert_after("second", lambda x: x @ net.first.weight)),
