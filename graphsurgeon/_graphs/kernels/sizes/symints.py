@@ -18,7 +18,8 @@ SYM_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 def symbolic(number: Any) -> Any:
     if type(number) not in SYMBOLIC:
         return number
-    return (torch.SymInt if type(number) is Size else torch.SymFloat)(Number(number))  # type: ignore[arg-type]
+    kind: Any = torch.SymInt if type(number) is Size else torch.SymFloat
+    return kind(Number(number))
 
 
 def _binary(sign: str) -> Callable[[Number, Number], Number]:
