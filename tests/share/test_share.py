@@ -337,17 +337,21 @@ def test_copies_of_a_weight_are_equal(copied):
     assert not shared_like_eager(model, answers(), parameters=[weight, *model.parameters()]).ends
 
 
-def test_an_images_features_take_the_place_of_its_tokens():
-    tower, images = nn.Conv2d(3, 8, 4, 4), torch.randn(1, 3, 8, 8).repeat(4, 1, 1, 1)
+@pytest.mark.parametrize("order", [[0, 0, 0, 0], [0, 1, 1, 0]])
+@pytest.mark.parametrize("joined", [lambda f: torch.cat(f.unbind()), lambda f: f, lambda f: f.flatten(0, 1)])
+def test_an_images_features_take_the_place_of_its_tokens(joined, order):
+    tower, images = nn.Conv2d(3, 8, 4, 4), torch.randn(2, 3, 8, 8)[order]
     places = (torch.arange(16) < 4).expand(4, 16)[..., None]
 
     def answer(ids, images):
-        features = torch.cat(tower(images).flatten(2).mT.unbind())
+        features = joined(tower(images).flatten(2).mT)
         return model.head(model.embed(ids).masked_scatter(places, features))
 
     model = Decoder()
-    report = shared_like_eager(answer, answers(), images)
-    assert not report.ends and report.flops < report.plain_flops / 3
+    report = shared_like_eager(
+        answer, answers(), images, parameters=[*tower.parameters(), *model.parameters()], order=2
+    )
+    assert not report.ends and report.flops < report.plain_flops * len(set(order)) / 3
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -126,6 +126,12 @@ def _scatter_rows(kernel: RowKernel) -> Tree:
         raise NeedsWhole("it mixes rows")
     old = _spanning(kernel, old, list(range(old.ndim - 1)), old)
     count = math.prod(new.shape) // width
+    new = with_shape(kernel.batch, new, (count, width))
+    if isinstance(new, Rows) and len(new.axes) == 1 and (axis := new.axes[0]).dim == 0 and axis.size < count:
+        # Only whole images are known to repeat. Then so does each of their patches.
+        shape = (count // (axis.size * axis.inner), axis.size, axis.inner, width)
+        patches = [Axis(dim, size) for dim, size in enumerate(shape[:-1]) if size > 1]
+        new = along(kernel.batch, with_shape(kernel.batch, new, shape), patches)
     new = along(kernel.batch, with_shape(kernel.batch, new, (count, width)), [Axis(0, count)])
     labels, places = old.partition.index.copy(), downloaded(mask[..., 0])
     if len(old.axes) == old.ndim or places.sum() > new.shape[0] or new.partition.skips:
