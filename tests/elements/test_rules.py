@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._graphs.elements.rules.table import RULES
+from graphsurgeon._graphs.elements.rules.table import RULES, keeping
 from graphsurgeon._graphs.kernels.facts import FACTS
 from graphsurgeon._graphs.kernels.fused import OPENED
 from graphsurgeon._runs.replay.lowered import lower
@@ -39,9 +39,21 @@ def test_every_rule_function_has_a_case():
     seen = set().union(*(by_rules(fn, inputs_for(specs))[1] for fn, *specs in (*CASES.values(), *BOUNDS.values())))
     seen |= {"_cudnn_rnn", "_thnn_fused_gru_cell_backward"}  # Their cases are in `tests/cuda/`.
     assert {rule.__name__ for rule in set(RULES.values()) - {RULES.get(name) for name in seen}} == set()
-    assert [
-        name for name in RULES if not name.startswith("<") and not hasattr(aten, name) and not hasattr(aten, name + "_")
-    ] == []
+    of_aten = [name for name in RULES if not name.startswith("<") and "." not in name]
+    assert [name for name in of_aten if not hasattr(aten, name) and not hasattr(aten, name + "_")] == []
+
+
+def test_a_custom_ops_rule_goes_by_its_dotted_name(monkeypatch):
+    @torch.library.custom_op("gs_rules::unit_rows", mutates_args=())
+    def unit_rows(x: torch.Tensor) -> torch.Tensor:
+        return x / x.norm(dim=1, keepdim=True)
+
+    def by_row(step, known):
+        yield step["x"], step.out, keeping(step["x"], step.out, [0])
+
+    assert not check(lambda x: unit_rows(x), inputs_for([(3, 4)]))[1]
+    monkeypatch.setitem(RULES, "gs_rules.unit_rows", by_row)
+    assert check(lambda x: unit_rows(x), inputs_for([(3, 4)]))[1]
 
 
 def test_opened_cells_equal_pytorchs():
