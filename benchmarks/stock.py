@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ import graphsurgeon as gs
 from benchmarks import losses
 from benchmarks.losses import slope
 from benchmarks.timing import Row, Settings, first_line, ratio
-from benchmarks.training import by_torch_compile, race, step_of
+from benchmarks.training import by_torch_compile, race, race_peer, step_of
 
 
 def _deepxde() -> Any:
@@ -126,14 +127,16 @@ def deepxde(settings: Settings) -> Iterator[Row]:
             return time.perf_counter() - ends[0], ends[1] - ends[0]
 
         loop(lambda step: step, 2)
-        title, eager = f"DeepXDE: {problem.__name__}, {steps} steps", loop(lambda step: step, steps)[0]
+        title = f"DeepXDE: {problem.__name__}, {steps} steps"
         for name, wrap in wraps.items():
             try:
-                whole, first = loop(wrap, steps)
+                turns = [(*loop(wrap, steps), loop(lambda step: step, steps)[0]) for _ in range(settings.size(1, 3))]
             except RuntimeError as error:
                 yield Row(title, f"speedup of {name}", None, note=first_line(error))
             else:
-                yield Row(title, f"speedup of {name}", eager / whole, note=f"first step {first:.1f} s")
+                ratios = [eager / whole for whole, _, eager in turns]
+                note = f"from {min(ratios):.2f} to {max(ratios):.2f}; first step {turns[0][1]:.1f} s"
+                yield Row(title, f"speedup of {name}", statistics.median(ratios), note=note)
 
 
 def small_steps(settings: Settings) -> Iterator[Row]:
@@ -142,10 +145,10 @@ def small_steps(settings: Settings) -> Iterator[Row]:
         work = work._replace(
             net=work.net.to(settings.device), inputs=tuple(each.to(settings.device) for each in work.inputs)
         )
-        eager, others = step_of(work.loss, work), {"gs.compile": step_of(gs.compile(work.loss), work)}
-        others |= {} if settings.quick or not settings.peers else {"torch.compile": by_torch_compile(work)}
-        for name, other in others.items():
-            yield from race(title, name, eager, other, settings)
+        eager = step_of(work.loss, work)
+        yield from race(title, "gs.compile", eager, step_of(gs.compile(work.loss), work), settings)
+        if settings.peers:
+            yield from race_peer(title, "torch.compile", eager, by_torch_compile(work), settings)
 
 
 def _gradient_penalty(settings: Settings) -> losses.Workload:

@@ -89,6 +89,14 @@ def race(title: str, name: str, eager: Work, other: Work, settings: Settings, co
         yield Row(title, f"FLOPs, eager's over {name}'s", result.flop_ratio)
 
 
+def race_peer(title: str, name: str, eager: Work, other: Work, settings: Settings) -> Iterator[Row]:
+    """Like `race`, for a contender that may fail or be wrong."""
+    try:
+        yield from race(title, name, eager, other, settings)
+    except Exception as error:
+        yield Row(title, f"speedup of {name}", None, note=first_line(error))
+
+
 def with_peers(title: str, work: Workload, settings: Settings) -> Iterator[Row]:
     def ours(**options: Any) -> Any:
         return gs.compile(work.loss, assume_equal=work.assume_equal, **options)
@@ -107,10 +115,7 @@ def with_peers(title: str, work: Workload, settings: Settings) -> Iterator[Row]:
         yield from race(f"{title}, with d.grad", "gs.compile", *both, settings, counts=True)
     peers = {"torch.compile": by_torch_compile(work), "make_fx with Inductor": by_make_fx(work)}
     for name, other in peers.items() if settings.peers else ():
-        try:
-            yield from race(title, name, eager, other, settings)
-        except Exception as error:
-            yield Row(title, f"speedup of {name}", None, note=first_line(error))
+        yield from race_peer(title, name, eager, other, settings)
 
 
 def inner_gradients(settings: Settings) -> Iterator[Row]:
