@@ -1,6 +1,7 @@
 """Steps whose Python has to run at every call, beside eager PyTorch."""
 
 import copy
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -188,6 +189,64 @@ def test_a_write_through_numpy_reaches_only_the_later_ops():
 
     compiled = always_compiled(step)
     assert_close([compiled() for _ in range(4)], [step()] * 4, 0)
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    """The sizes of the copies that are taken of arrays."""
+    sizes, string_at = [], ctypes.string_at
+    monkeypatch.setattr(ctypes, "string_at", lambda address, size: sizes.append(size) or string_at(address, size))
+    return sizes
+
+
+def _mapped(net, folder):
+    torch.save(net.state_dict(), folder / "weights")
+    net.load_state_dict(torch.load(folder / "weights", mmap=True), assign=True)
+    return net
+
+
+def test_weights_that_are_mapped_from_a_checkpoint_are_not_copied(tmp_path, copied):
+    net, x = _mapped(mlp(2, 8, 8, 1), tmp_path), torch.randn(5, 2)
+    step = always_compiled(lambda: net(x).sum())
+    for _ in range(3):
+        copied.clear()
+        step().backward()
+    assert step.gs_report.served_by == "graph" and copied == []
+
+
+def test_a_write_to_a_mapped_weight_reaches_only_the_later_ops(tmp_path):
+    net, x = _mapped(mlp(2, 8, 1), tmp_path), torch.randn(5, 2)
+    array = net[0].weight.detach().numpy()
+
+    @torch.no_grad()
+    def step():
+        array[:] = 1
+        first = net(x)
+        array[:] = 2
+        return first, net(x)
+
+    compiled = always_compiled(step)
+    assert_close([compiled() for _ in range(4)], [step()] * 4, 0)
+
+
+def test_an_array_is_compared_only_where_it_is_read(copied):
+    tensors, weight = [torch.from_numpy(np.ones(4, np.float32)) for _ in range(30)], nn.Parameter(torch.ones(4))
+    assert always_compiled(lambda: sum(weight * tensor for tensor in tensors).sum())() == 120
+    assert 30 <= len(copied) <= 5 * 30
+
+
+@pytest.mark.parametrize("pick", [lambda data, at: data[at], lambda data, at: data[8:13], torch.take])
+def test_a_dataset_in_numpy_is_not_copied_to_pick_a_batch(pick, copied):
+    data, net = torch.from_numpy(np.random.default_rng(0).random((200_000, 1), np.float32)), mlp(1, 8, 1)
+
+    def loss(at):
+        x = pick(data, at).reshape(5, 1).clone().requires_grad_()
+        return net(x).mean() + slope(net(x), x).square().mean()
+
+    step = always_compiled(loss)
+    for at in torch.randint(len(data), (4, 5)):
+        assert_close(step(at), loss(at))
+    assert step.gs_report.served_by == "graph" and sum(copied) < 1000
 
 
 def test_an_annealed_float_is_an_input():

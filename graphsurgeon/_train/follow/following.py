@@ -18,6 +18,7 @@ from graphsurgeon._base.modes import current_modes
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._train.follow import callers, draws, numbers
+from graphsurgeon._train.follow.arrays import PICKS
 from graphsurgeon._train.follow.custom_functions import Impure, settings_of
 from graphsurgeon._train.follow.endings import ODD, Ending, Serve, Stretches, unwatched
 from graphsurgeon._train.follow.forms import Form, Oracle, split
@@ -97,9 +98,14 @@ class Following(Stretches, TorchFunctionMode):
         ):
             return result
         if way is _PLAIN or way is _OP:
+            if name in PICKS and args and type(args[0]) is Tensor and self._picks_at_once(args[0]):
+                return self._alone(func, name, args, kwargs, Alone("picks from a large array", gives_tensors=True))
             result = self._try(func, name, args, kwargs, way is _PLAIN, [])  # As `put_off`, with one call less.
             return self._alone(func, name, args, kwargs, result) if type(result) is Alone else result
         return self._special(func, name, way, args, kwargs)
+
+    def _picks_at_once(self, source: Tensor) -> bool:
+        return not self._is_whole and self.may_stop() and self.stretch.arrays.is_large(source)
 
     def _special(self, func: Any, name: str, way: Way, args: Any, kwargs: dict[str, Any]) -> Tree:
         stretch = self.stretch
