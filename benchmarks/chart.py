@@ -7,23 +7,21 @@ import matplotlib.pyplot as plt
 
 # By a row's work and measure: what the chart calls it.
 HEADLINES = {
-    ("compile: Navier-Stokes, 2048 points", "speedup of fuse=True"): "A Navier-Stokes step by gs.compile, fused",
-    ("compile: Navier-Stokes, 2048 points", "speedup of gs.compile"): "The same, not fused",
-    ("compile: ray field, 2048 points", "speedup of gs.compile"): "A ray field's step by gs.compile",
-    ("compile: signed distance, 4096 points", "speedup of gs.compile"): "A signed distance step by gs.compile",
+    ("share: 8 answers, 224 + 32", "speedup over eager"): "gs.share: a Llama, 8 answers to a prompt",
+    ("share: 16 answers, 1024 + 32", "speedup over eager"): "gs.share: 16 answers to a long prompt",
+    (
+        "share: DPOTrainer, width 128, 2 steps of 8 pairs, 200 + 20",
+        "speedup over eager",
+    ): "gs.share: TRL's DPOTrainer",
+    ("compile: Navier-Stokes, 2048 points", "speedup of gs.compile"): "gs.compile: a Navier-Stokes step",
+    ("Poisson, 30 dimensions", "speedup of gs.compile"): "gs.compile: Poisson in 30 dimensions",
+    ("DeepXDE: kovasznay, 1000 steps", "speedup of gs.compile"): "gs.compile: Kovasznay flow in DeepXDE",
+    ("compile: signed distance, 4096 points", "speedup of gs.compile"): "gs.compile: a signed distance step",
     (
         "sweep: distilgpt2, 6 blocks x 16 positions",
-        "speedup over a loop with hooks",
-    ): "Activation patching, over a loop with hooks",
-    ("sweep: distilgpt2, 6 blocks x 16 positions", "speedup over batched hooks"): "The same, over batched hooks",
-    ("sweep: resnet18, 7 x 7 occlusion map", "speedup over batches"): "An occlusion map, over batches",
-    (
-        "per-sample gradients, GRU cell loop",
-        "speedup over Opacus, ew",
-    ): "Per-sample gradients of a GRU loop, over Opacus",
-    ("TCAV on resnet18", "speedup over Captum"): "TCAV, over Captum",
-    ("partial: t5-small, against encoder_outputs=", "speedup"): "t5-small by gs.partial, over encoder_outputs=",
-    ("ray field, 4096 rays, forward", "speedup of rerun"): "4096 rays by rerun, forward",
+        "speedup over batched hooks",
+    ): "sweep: activation patching, over batched hooks",
+    ("ray field, 4096 rays, forward", "speedup of rerun"): "rerun: a ray field's second point",
 }
 
 
@@ -36,7 +34,7 @@ def main(path: str) -> None:
     bars = axes.barh(list(rows), [row["value"] - 1 for row in rows.values()], 0.6, left=1, color="#4292C6")
     axes.bar_label(bars, [f"{row['value']:.1f}x" for row in rows.values()], padding=3)
     axes.set_xscale("log")
-    axes.set_xticks([1, 2, 5, 10, 20, 50], ["1x", "2x", "5x", "10x", "20x", "50x"])
+    axes.set_xticks([1, 2, 3, 5, 10, 20, 50], ["1x", "2x", "3x", "5x", "10x", "20x", "50x"])
     axes.set(
         xlim=(1, 1.4 * max(row["value"] for row in rows.values())),
         xlabel=f"Speedup ({', '.join(results['machine'].values())})",
