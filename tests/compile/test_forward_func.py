@@ -139,6 +139,23 @@ def test_what_cannot_wait_gives_eagers_results(name, transform, monkeypatch):
         assert_same_at_every_order(step(x), leaves, fn(x), leaves)
 
 
+@pytest.mark.filterwarnings("ignore::graphsurgeon.FallbackWarning")
+@pytest.mark.parametrize("transform", [hessian, lambda f: jacfwd(jacfwd(f)), lambda f: jacrev(jacfwd(f))])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.LeakyReLU, nn.ReLU6, nn.Hardtanh])
+def test_zero_curvature_gives_zeros_and_nones_to_eagers_weights(activation, transform, monkeypatch):
+    monkeypatch.setattr("graphsurgeon._train.follow.jacobians._left_alone", set())
+    net, x = nn.Sequential(nn.Linear(3, 4), activation(), nn.Linear(4, 4), activation(), nn.Linear(4, 1)), points(6, 3)
+
+    def loss(x):
+        return vmap(transform(_scalar(net)))(x).sum() + net[0](x).mean()
+
+    def reached(fn):
+        return [each is not None for each in torch.autograd.grad(fn(x), list(net.parameters()), allow_unused=True)]
+
+    net, step = net.to(x), always_compiled(loss)
+    assert [reached(step) for _ in range(3)] == [reached(loss)] * 3
+
+
 def test_a_function_that_also_closes_over_the_sample_takes_that_as_a_constant():
     net = mlp(3, 4, 1)
     fn = vmap(jacrev(lambda x: grad(lambda y: net(y * x)[0])(x)))

@@ -14,6 +14,9 @@ class Linear(NamedTuple):
 
 
 LINEAR: dict[str, list[Linear]] = {}
+PIECEWISE_LINEAR = frozenset(
+    "relu leaky_relu abs hardtanh threshold clamp clamp_min clamp_max maximum minimum hardshrink softshrink".split()
+)
 _ACTIVATIONS = "tanh sigmoid silu gelu elu mish softplus leaky_relu threshold hardtanh log_sigmoid native_dropout"
 _ELEMENTWISE = frozenset(
     ["mul", "div", "neg", "clone", "expand", *(f"{name}_backward" for name in _ACTIVATIONS.split())]

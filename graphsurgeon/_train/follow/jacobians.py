@@ -5,7 +5,6 @@ once, as it would, and `torch.func` itself still shapes the result.
 """
 
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,13 +23,6 @@ from graphsurgeon._train.follow.mapped import NeedsForwardAD, has_own_history, m
 
 _MAX_ELEMENTS = 256  # Of a sample's inputs, and of its outputs, each of which takes a gradient.
 _left_alone: set[Source] = set()  # The lines whose transforms turned out to need PyTorch's own.
-
-
-class _Depth(threading.local):
-    count = 0
-
-
-_depth = _Depth()
 
 
 class _Found(NamedTuple):
@@ -66,11 +58,11 @@ def _differentiated(func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bo
     inputs = tree_unflatten(handles, spec)
     given, is_tracked = dict(zip(numbers, inputs, strict=True)), torch.is_grad_enabled()
     with torch.enable_grad():
-        _depth.count += 1
+        state.order += 1
         try:
             result = func(*[given.get(i, each) for i, each in enumerate(args)], **kwargs)
         finally:
-            _depth.count -= 1
+            state.order -= 1
         output, aux = result if has_aux and type(result) is tuple and len(result) == 2 else (result, None)
         outputs = tree_leaves(output)
         are_real = all([isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in outputs])
@@ -80,7 +72,7 @@ def _differentiated(func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bo
         rows = [_rows(leaf, handles, level) for leaf in outputs]
 
     def as_eager(tensor: Tensor) -> Tensor:
-        return tensor.detach() if not is_tracked or (not _depth.count and has_own_history(tensor)) else tensor
+        return tensor.detach() if not is_tracked or (not state.order and has_own_history(tensor)) else tensor
 
     output, aux, rows = tree_map_only(Tensor, as_eager, (output, aux, rows))
     return _Found(output, aux, inputs if type(argnums) is tuple else inputs[0], rows)

@@ -13,14 +13,17 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from graphsurgeon._base._torch.batching import outside_vmap
 from graphsurgeon._base._torch.transforms import batched, plain_vmap_level, unbatched
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._graphs.kernels.linearity import PIECEWISE_LINEAR
 from graphsurgeon._train.follow.paths import Alone
 from graphsurgeon._train.follow.ways import Way
 
 _OWN = "_graphsurgeon_has_own_history"
+_KINKED = PIECEWISE_LINEAR | {"relu6", "prelu", "clip", "_threshold", "hardsigmoid"}
 
 
 class _Local(threading.local):
     for_jacfwd = 0  # How many of the functions around this point `jacfwd` was to differentiate.
+    order = 0  # And how many any transform was to.
 
 
 state = _Local()
@@ -44,6 +47,8 @@ def put_off_mapped(attempt: Callable[..., Tree], func: Any, name: str, way: Way,
     """None if the op has to run now. `attempt` puts off an ordinary op, or says why it cannot."""
     if state.for_jacfwd and (way is Way.ESCAPES or not torch.is_grad_enabled()):
         raise NeedsForwardAD  # That ignores `no_grad`, and takes a custom Function's other rule.
+    if state.for_jacfwd and state.order > 1 and name.rstrip("_") in _KINKED:
+        raise NeedsForwardAD  # The curvature is zero, and the modes differ in which weights get zeros and which None.
     is_op = way in (Way.PLAIN, Way.OP) or (way is Way.DROPOUT and not kwargs.get("training", True))
     if not is_op or (level := plain_vmap_level()) is None:
         return None

@@ -10,15 +10,12 @@ from torch import Tensor
 
 from graphsurgeon._graphs.elements.rules.pointwise import is_tagged_pointwise
 from graphsurgeon._graphs.kernels.graph import Step, Value
-from graphsurgeon._graphs.kernels.linearity import linear_positions
+from graphsurgeon._graphs.kernels.linearity import PIECEWISE_LINEAR, linear_positions
 from graphsurgeon._train.forward.kernel_history import CUSTOM, History, StaysReverse, in_order
 from graphsurgeon._train.forward.product_sums import Scaled, Term, scaled_total
 
 # For these f' = a + b f + c f², so each higher derivative is f' times a polynomial in f.
 _QUADRATIC = {"tanh": (1, 0, -1), "sigmoid": (0, 1, -1), "exp": (0, 1, 0), "tan": (1, 0, 1)}
-_PIECEWISE_LINEAR = frozenset(
-    "relu leaky_relu abs hardtanh threshold clamp clamp_min clamp_max maximum minimum hardshrink softshrink".split()
-)
 _UNTAGGED = frozenset(
     "hardswish hardsigmoid log_sigmoid_forward _prelu_kernel softplus elu celu mish gelu silu".split()
 )
@@ -26,7 +23,7 @@ _UNTAGGED = frozenset(
 _REGULAR = frozenset(
     """sin cos sinh cosh erf erfc atan asinh expm1 exp2 log log2 log10 log1p reciprocal rsqrt div sinc lerp addcmul
     addcdiv logaddexp""".split()
-).union(_QUADRATIC, _PIECEWISE_LINEAR, _UNTAGGED)
+).union(_QUADRATIC, PIECEWISE_LINEAR, _UNTAGGED)
 _EXPONENTIAL = frozenset("exp exp2 expm1 sinh cosh".split())
 _BOUNDED = frozenset("tanh sigmoid sin cos erf erfc atan".split())
 
@@ -36,7 +33,7 @@ def is_elementwise(step: Step) -> bool:
         return step.name == CUSTOM and len(step.outputs) == 1 and not step.origin.writes
     is_reduction = step.name in ("max", "min") and step["other"] is None
     return not (step.facts.random or is_reduction) and (
-        is_tagged_pointwise(step.name) or step.name in _UNTAGGED or step.name in _PIECEWISE_LINEAR
+        is_tagged_pointwise(step.name) or step.name in _UNTAGGED or step.name in PIECEWISE_LINEAR
     )
 
 
@@ -109,7 +106,7 @@ class Slopes:
         slope = self._checked(lower.tensor, by[-1]) if self._step.name == CUSTOM else self._slope(lower.tensor, by[-1])
         if slope is None:
             return None
-        return Scaled(1.0, (slope.detach() if self._step.name in _PIECEWISE_LINEAR else slope).to(self._step.out.dtype))
+        return Scaled(1.0, (slope.detach() if self._step.name in PIECEWISE_LINEAR else slope).to(self._step.out.dtype))
 
     def _slope(self, y: Tensor, by: Value, seed: Tensor | None = None) -> Tensor | None:
         seed = torch.ones_like(y) if seed is None else seed
