@@ -21,19 +21,14 @@ class Unsized(Exception):
     """No formula says what this does at other sizes."""
 
 
-class Size(int):
-    """A polynomial in the symbols `n[0]`, `n[1]` and so on, with the value that it had when it was made.
+class _Formula:
+    """A number that is known by the text of its formula, and not by its value."""
 
-    It equals only the same polynomial, so nothing is merged because two sizes happen to agree. To ask about values,
-    use `equal` or an ordering. Their answers become guards.
-    """
-
-    terms: Terms
     text: str
     sizes: Sizes
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Size and self.text == other.text
+        return isinstance(other, _Formula) and type(other) is type(self) and self.text == other.text
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -43,6 +38,16 @@ class Size(int):
 
     def __repr__(self) -> str:
         return self.text
+
+
+class Size(_Formula, int):
+    """A polynomial in the symbols `n[0]`, `n[1]` and so on, with the value that it had when it was made.
+
+    It equals only the same polynomial, so nothing is merged because two sizes happen to agree. To ask about values,
+    use `equal` or an ordering. Their answers become guards.
+    """
+
+    terms: Terms
 
     def __bool__(self) -> bool:
         return not equal(self, 0)
@@ -51,23 +56,8 @@ class Size(int):
         return self * -1
 
 
-class Real(float):
+class Real(_Formula, float):
     """A float that follows from sizes, such as the `2 / (n - 1)` in the slope of a variance."""
-
-    text: str
-    sizes: Sizes
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Real and self.text == other.text
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return hash(self.text)
-
-    def __repr__(self) -> str:
-        return self.text
 
 
 class Marked(int):
