@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ import graphsurgeon as gs
 from benchmarks import equations
 from benchmarks.equations import Problem
 from benchmarks.losses import Workload
-from benchmarks.timing import Row, Settings, Work, first_line, peer, ratio
-from benchmarks.training import by_torch_compile, race, step_of
+from benchmarks.timing import Row, Settings, Work, peer, ratio
+from benchmarks.training import by_torch_compile, race, race_peer, step_of
 
 
 def _step(problem: Problem, loss: Callable[..., torch.Tensor]) -> Work:
@@ -40,10 +41,7 @@ def _contest(title: str, problem: Problem, settings: Settings, **peers: Callable
         yield ratio(title, "speedup of fuse=True over by hand", by_hand, fused, settings)
     peers["torch.compile"] = lambda problem: by_torch_compile(Workload(problem.net, problem.written, (problem.x,)))
     for name, make in peers.items() if settings.peers else ():
-        try:
-            yield from race(title, name, eager, make(problem), settings)
-        except Exception as error:
-            yield Row(title, f"speedup of {name}", None, note=first_line(error))
+        yield from race_peer(title, name, eager, partial(make, problem), settings)
 
 
 def as_written(settings: Settings) -> Iterator[Row]:

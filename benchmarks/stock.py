@@ -6,6 +6,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -148,7 +149,7 @@ def small_steps(settings: Settings) -> Iterator[Row]:
         eager = step_of(work.loss, work)
         yield from race(title, "gs.compile", eager, step_of(gs.compile(work.loss), work), settings)
         if settings.peers:
-            yield from race_peer(title, "torch.compile", eager, by_torch_compile(work), settings)
+            yield from race_peer(title, "torch.compile", eager, partial(by_torch_compile, work), settings)
 
 
 def _gradient_penalty(settings: Settings) -> losses.Workload:

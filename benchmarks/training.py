@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -89,10 +90,10 @@ def race(title: str, name: str, eager: Work, other: Work, settings: Settings, co
         yield Row(title, f"FLOPs, eager's over {name}'s", result.flop_ratio)
 
 
-def race_peer(title: str, name: str, eager: Work, other: Work, settings: Settings) -> Iterator[Row]:
-    """Like `race`, for a contender that may fail or be wrong."""
+def race_peer(title: str, name: str, eager: Work, make: Callable[[], Work], settings: Settings) -> Iterator[Row]:
+    """Like `race`, for a contender that may be missing, fail or be wrong."""
     try:
-        yield from race(title, name, eager, other, settings)
+        yield from race(title, name, eager, make(), settings)
     except Exception as error:
         yield Row(title, f"speedup of {name}", None, note=first_line(error))
 
@@ -113,9 +114,9 @@ def with_peers(title: str, work: Workload, settings: Settings) -> Iterator[Row]:
     if work.assume_equal:  # Only there do the points' own gradients cost more.
         both = (step_of(loss, work, every_leaf=True) for loss in (work.loss, ours()))
         yield from race(f"{title}, with d.grad", "gs.compile", *both, settings, counts=True)
-    peers = {"torch.compile": by_torch_compile(work), "make_fx with Inductor": by_make_fx(work)}
-    for name, other in peers.items() if settings.peers else ():
-        yield from race_peer(title, name, eager, other, settings)
+    peers = {"torch.compile": by_torch_compile, "make_fx with Inductor": by_make_fx}
+    for name, make in peers.items() if settings.peers else ():
+        yield from race_peer(title, name, eager, partial(make, work), settings)
 
 
 def inner_gradients(settings: Settings) -> Iterator[Row]:
