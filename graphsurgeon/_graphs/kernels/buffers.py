@@ -22,7 +22,7 @@ class Buffers:
                     self._whole.update(step.outputs)
             elif step.facts is not None and any(_is_borrowed(value, step) for value in step.outputs):
                 kept += [*step.inputs, *step.outputs]
-            elif step.facts is None or step.facts.op.namespace == "aten":
+            elif step.facts is None or not step.facts.custom:
                 self._whole.update(value for value in step.outputs if 0 not in (value.strides or ()))
         self._last_reader.update(dict.fromkeys(map(self.root, kept)))
 

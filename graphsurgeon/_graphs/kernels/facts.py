@@ -28,6 +28,10 @@ READS_ONLY_TYPES = frozenset("to type_as view_as expand_as reshape_as broadcast_
 FILLS = dict.fromkeys("zeros zeros_like new_zeros zero _efficientzerotensor".split(), 0)
 FILLS |= dict.fromkeys("ones ones_like new_ones".split(), 1)
 
+# Solvers read their status on the host, and raise by it. A few do so only for some sizes, but all count.
+_SOLVERS = ("linalg_", "_linalg_", "cholesky", "_cholesky", "lu_")
+_NO_SOLVERS = ("linalg_vector_norm", "linalg_cross")
+
 Argument = tuple[int, str]  # An argument's position and name.
 
 
@@ -43,6 +47,13 @@ class Facts:
         is_aten = is_op and op.namespace == "aten"
         name = getattr(packet or op, "__name__", str(op))
         self.name = name.removesuffix("_") if is_aten and not name.endswith("__") else str(packet or op)
+        tags = op.tags if is_op else ()
+        self.custom = not is_aten
+        self.pointwise = torch.Tag.pointwise in tags  # By the tag, which some pointwise kernels lack.
+        self.shaped = is_aten and takes_only_shape(self.name)
+        self.dynamic = torch.Tag.dynamic_output_shape in tags  # The shape of its result may depend on values.
+        self.gives_number = torch.Tag.data_dependent_output in tags  # It hands an element to Python.
+        self.solver = self.name.startswith(_SOLVERS) and self.name not in _NO_SOLVERS
         self.composite = is_op and _torch.is_composite(op)
         self.kernels_on = _torch.devices_with_kernels(op) if self.composite else frozenset()
         self.aliases_first = packet is aten.set_  # It writes no element, but gives its argument other memory.
@@ -50,7 +61,7 @@ class Facts:
         self.secret_view = packet in _SECRET_VIEWS  # Its result counts writes apart from its input.
         self.view = is_op and (op.is_view or self.secret_view)
         self.free = self.view or packet in _ALLOCATORS
-        self.random = not is_aten or torch.Tag.nondeterministic_seeded in op.tags  # Custom ops need not say.
+        self.random = self.custom or torch.Tag.nondeterministic_seeded in tags  # Custom ops need not say.
         self.has_dropout = "dropout_p" in places or "dropout" in places
         # These kernels keep a random state of their own, and need not move the generator.
         self.private_dropout = (places["dropout"], places["train"]) if {"dropout_state", "train"} <= {*places} else None
@@ -62,7 +73,13 @@ class Facts:
         self.secret_write = packet in _OVERWRITES  # Its results are new memory all the same.
         written += [places[_OVERWRITES[packet]]] if packet is not None and self.secret_write else []
         self.writes = [place for place in written if place not in self.statistics]
+        self.reshapes = bool(self.writes) and torch.Tag.inplace_view in tags  # In place, as `t_`. It writes no element.
         self.has_effects = bool(self.writes or self.statistics or self.random)
+
+
+def takes_only_shape(name: str) -> bool:
+    """Whether a kernel or torch function of this name, such as `ones_like`, reads no element of its first tensor."""
+    return name.endswith("_like") or (name.startswith("new_") and name != "new_tensor")
 
 
 class _FactTable(dict[int, Facts]):

@@ -183,7 +183,7 @@ class Step:
     def has_dynamic_shape(self) -> bool:
         if self.name in ("index", "_unsafe_index"):
             return any(index.dtype in (torch.bool, torch.uint8) for index in self.inputs[1:])
-        return self.facts is not None and torch.Tag.dynamic_output_shape in getattr(self.facts.op, "tags", ())
+        return self.facts is not None and self.facts.dynamic
 
     def __getitem__(self, name: str) -> Any:
         """An argument by its name in the schema, or None if this overload has none of that name."""

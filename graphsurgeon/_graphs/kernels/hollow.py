@@ -28,7 +28,7 @@ class Hollow:
 
     def __call__(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         tensors = outputs_of(args, ())
-        is_plain = not facts.has_effects and (facts.costly or torch.Tag.pointwise in facts.op.tags)
+        is_plain = not facts.has_effects and (facts.costly or facts.pointwise)
         if not (is_plain and all(map(_torch.has_plain_memory, tensors))):
             return facts.call(*args, **kwargs)
         key = facts, *kwargs, argument_key([*args, *kwargs.values()], _layout)

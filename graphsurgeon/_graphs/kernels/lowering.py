@@ -175,8 +175,7 @@ class Lowering(_torch.KernelMode):
         step.facts, step.draws = facts, facts.random and self.may_draw
         step.kwargs = {name: self._convert(value, inputs) for name, value in kwargs.items()}
         step.strides = [value.strides for value in inputs]
-        reshapes = bool(facts.writes) and torch.Tag.inplace_view in facts.op.tags
-        written = written_by(facts, args, kwargs) if facts.has_effects and not reshapes else []
+        written = written_by(facts, args, kwargs) if facts.has_effects and not facts.reshapes else []
         before = {id(tensor): self._names[id(tensor)][1] for tensor in written}
         for value in before.values():
             self._before_write(value.memory)
@@ -192,7 +191,7 @@ class Lowering(_torch.KernelMode):
             self.graph.steps.append(step)
             for tensor in outputs:
                 value = self._value(tensor)
-                value.step, value.parent = step, inputs[0] if facts.view or reshapes else before.get(id(tensor))
+                value.step, value.parent = step, inputs[0] if facts.view or facts.reshapes else before.get(id(tensor))
                 if id(tensor) in before:
                     before[id(tensor)].memory.writes.append(value)
                 step.outputs.append(self._place(value, tensor))

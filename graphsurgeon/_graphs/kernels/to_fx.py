@@ -107,7 +107,7 @@ class _Writer:
         self._unpack(made, step.outputs[0] if step.outputs else None)
 
     def _add_kernel(self, step: Step, facts: Facts) -> None:
-        is_pointwise = torch.Tag.pointwise in facts.op.tags or step.name in _ELEMENTWISE
+        is_pointwise = facts.pointwise or step.name in _ELEMENTWISE
         is_view = facts.view and all(value.dtype == step.inputs[0].dtype for value in step.outputs)
         if is_view and step.name in RESHAPES:
             shape = mapped(step.out.shape, self._number)

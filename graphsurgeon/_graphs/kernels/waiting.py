@@ -4,9 +4,6 @@ import torch
 
 from graphsurgeon._graphs.kernels.graph import Step, Value
 
-# Solvers read their status, or run partly on the host. A few do so only for some sizes, but all count.
-_SOLVERS = ("linalg_", "_linalg_", "cholesky", "_cholesky", "lu_")
-_NO_SOLVERS = frozenset("linalg_vector_norm linalg_cross".split())
 _WAITING = frozenset(
     """triangular_solve geqrf ormqr histc mode isin segment_reduce embedding_renorm _ctc_loss _ctc_loss_backward
     _cudnn_ctc_loss _fused_moving_avg_obs_fq_helper _fused_moving_avg_obs_fq_helper_functional""".split()
@@ -28,4 +25,4 @@ def waits_for_device(step: Step, device: torch.device) -> bool:
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in step["indices"])
     if step.name in _READ:
         return any(type(step[name]) is Value and step[name].device == device for name in _READ[step.name])
-    return step.name in _WAITING or (step.name.startswith(_SOLVERS) and step.name not in _NO_SOLVERS)
+    return step.name in _WAITING or step.facts.solver

@@ -7,14 +7,13 @@ from functools import cached_property
 
 from graphsurgeon._base.errors import Source
 from graphsurgeon._base.tables import scaled
+from graphsurgeon._graphs.kernels.cost import rough_seconds
 from graphsurgeon._graphs.kernels.graph import CHECK, SUM, KernelGraph, Step
 from graphsurgeon._graphs.kernels.passes.sums import expand_sums
 from graphsurgeon._graphs.tape.tape import Node
 from graphsurgeon._train.compile.watcher import Phase
 from graphsurgeon._train.forward.kernel_history import CHEAPER
 
-# A rough machine, which only has to tell a saving from none: seconds for a launch, a byte and a FLOP.
-_LAUNCH, _BYTE, _FLOP = 2e-6, 1e-10, 1e-11
 _AUTOGRAD = 4e-6  # What eager PyTorch spends on a kernel's history.
 _FEWER_FLOPS, _QUICKER = 0.01, 0.05  # The least shares that are worth compiling for.
 
@@ -48,7 +47,7 @@ def work_of(step: Step) -> Work:
     if step.is_free or step.name in (SUM, CHECK):
         return Work()
     size = sum([int(value.size) * value.dtype.itemsize for value in (*step.inputs, *step.outputs)])
-    return Work(1, bool(step.flops), step.flops, _LAUNCH + size * _BYTE + step.flops * _FLOP)
+    return Work(1, bool(step.flops), step.flops, rough_seconds(size, step.flops))
 
 
 def total(works: Iterable[Work]) -> Work:
@@ -118,7 +117,7 @@ class Account:
 
     def _price(self, steps: Sequence[Step]) -> float:
         sums = [(len(step.inputs) - 1, step.out) for step in steps if step.name == SUM]
-        adding = sum([count * (_LAUNCH + 3 * int(out.size) * out.dtype.itemsize * _BYTE) for count, out in sums])
+        adding = sum([count * rough_seconds(3 * int(out.size) * out.dtype.itemsize, 0) for count, out in sums])
         return adding + sum([self._work(step).seconds for step in steps])
 
     def _work(self, step: Step) -> Work:

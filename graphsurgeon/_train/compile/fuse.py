@@ -54,7 +54,7 @@ def _stays(step: Step) -> bool:
         return step.name == CHECK
     if step.facts.secret_write:  # It would drop the copy that this kernel is given to write to.
         return True
-    return step.draws or step.has_dynamic_shape or step.facts.op.namespace != "aten" or "rnn" in step.name
+    return step.draws or step.has_dynamic_shape or step.facts.custom or "rnn" in step.name
 
 
 def _stages(graph: KernelGraph) -> list[list[Step]]:

@@ -167,7 +167,7 @@ class StepWatcher(WeakLowering):
             self.origin = Origin(self._nodes[max(at, 0)], Phase.BACKWARD)
         if facts.aliases_first and type(args[1]) is torch.UntypedStorage:
             return self._flat_weights(facts.call(*args, **kwargs))
-        if not (facts.free or facts.name.endswith("_like") or facts.name.startswith("new_")):
+        if not (facts.free or facts.shaped):
             self._find_filled(outputs_of(args, ()), written_by(facts, args, kwargs))
         first, self.strangers = len(self.graph.steps), []
         result = super()._kernel(facts, args, kwargs)
@@ -215,7 +215,7 @@ class StepWatcher(WeakLowering):
         step.is_gradient = self.origin.phase is not Phase.FORWARD
         if any(value.strides is None for value in step.outputs):
             self.refuse("makes a sparse, nested or quantized tensor")
-        elif step.has_dynamic_shape or facts.op.namespace != "aten":
+        elif step.has_dynamic_shape or facts.custom:
             self._check_shapes(step)
         elif may_count_elements(facts, (args, kwargs)) and not has_shape_rule(facts, args, kwargs):
             for value, tensor in zip(step.inputs, outputs_of([*args, *kwargs.values()], ()), strict=False):

@@ -10,7 +10,7 @@ from torch import Tensor
 from graphsurgeon._base import _torch, tree
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._graphs.kernels.facts import FACTS, FILLS, written_by
+from graphsurgeon._graphs.kernels.facts import FACTS, FILLS, Facts, written_by
 from graphsurgeon._graphs.kernels.graph import Step, Value, outputs_of
 from graphsurgeon._graphs.kernels.sizes.sizing import elements_of, formulas_of, placement_of
 from graphsurgeon._graphs.kernels.sizes.symints import SYM_TYPES
@@ -147,14 +147,14 @@ class History(_torch.KernelMode):
             if id(tensor) in before:
                 self._writes[_memory(tensor)].append(value)
             if id(tensor) not in before or is_tracked or not self.is_tracked(before[id(tensor)]):
-                self.bind(tensor, value, is_tracked and _may_have_history(step, value))
+                self.bind(tensor, value, is_tracked and _may_have_history(facts, value))
             else:  # A write that autograd does not see leaves the old history on new elements.
                 self._homes[value] = _Name(tensor, value, -1, False)
         if is_tracked and any(map(self.is_tracked, outputs)):
             self._add(step, outputs)
         elif outputs and (fill := self._fill(step)) is not None:
             self.fills[outputs[0]] = fill
-        if not _reads_only_shapes(step):
+        if not facts.shaped:
             self.reads.append((inputs, outputs))
         return result
 
@@ -166,17 +166,13 @@ class History(_torch.KernelMode):
         return fill if type(fill) in (int, float) else FILLS.get(step.name)
 
 
-def _reads_only_shapes(step: Step) -> bool:
-    return step.name.endswith("_like") or step.name.startswith("new_")
-
-
 def _memory(tensor: Tensor) -> int:
     return _torch.storage_id(elements_of(tensor))
 
 
-def _may_have_history(step: Step, value: Value) -> bool:
+def _may_have_history(facts: Facts, value: Value) -> bool:
     is_number = value.dtype.is_floating_point or value.dtype.is_complex
-    return is_number and not _reads_only_shapes(step)
+    return is_number and not facts.shaped
 
 
 def _is_among(tensor: Tensor, others: Sequence[Tensor]) -> bool:

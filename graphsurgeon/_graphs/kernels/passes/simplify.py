@@ -33,7 +33,7 @@ def _simplified(step: Step) -> Step:
     if facts is None or len(step.outputs) != 1:
         return step
     out = step.out
-    if facts.writes and torch.Tag.inplace_view in facts.op.tags:  # As `t_`, which writes no element.
+    if facts.reshapes:
         return step.replaced(getattr(getattr(aten, facts.name), _overload(facts.op)), *step.args, **step.kwargs)
     if facts.free and not facts.view:
         return step.replaced(aten.empty_strided.default, list(out.shape), list(out.strides or ()), **_like(out))
@@ -44,7 +44,7 @@ def _simplified(step: Step) -> Step:
     if is_sum and out.dtype.is_floating_point and all(value.kind == out.kind for value in step.inputs):
         return step.replaced(SUM, *step.args)
     is_plain = all(value.dtype == out.dtype for value in step.inputs) and not (step.draws or step.kwargs)
-    if facts.writes == [(0, "self")] and is_plain and torch.Tag.pointwise in facts.op.tags:
+    if facts.writes == [(0, "self")] and is_plain and facts.pointwise:
         op = getattr(getattr(aten, facts.name, None), _overload(facts.op), None)  # As `mul` for `mul_`.
         if op is not None and _torch.signature(op) == _torch.signature(facts.op):
             return step.replaced(op, *step.args)

@@ -33,7 +33,7 @@ def _trimmed(step: Step, makers: Mapping[Value, Step]) -> Value | list[Step] | N
     is_by_one = step.name in ("mul", "div", "pow") and not step.kwargs and list(step.args) == [source, 1]
     if is_by_one and not out.dtype.is_complex:  # As in the slopes of `square` and of `softplus`.
         return source
-    if not (step.is_gradient and torch.Tag.pointwise in facts.op.tags) or step.name == "clone":
+    if not (step.is_gradient and facts.pointwise) or step.name == "clone":
         return None
     factors = [value for value in step.inputs if not _is_ones(value, makers)]
     if facts.op is aten.mul.Tensor and (len(step.inputs), len(factors)) == (2, 1) and not out.dtype.is_complex:
