@@ -136,6 +136,8 @@ CASES = {
     "a draw that waits": lambda x: torch.bernoulli(x.sigmoid().detach()) * x,
     "mask": lambda x: x[torch.arange(len(x)) % 3 > 0].exp(),
     "spectrum": lambda x: torch.fft.irfft(torch.fft.rfft(x) * 2j),
+    "solved": lambda x: torch.linalg.solve(x @ x.T + torch.eye(len(x)), x).median(0)[0],
+    "reshaped in place": lambda x: (x * 2).unsqueeze_(0).transpose_(0, 1).squeeze_(1).t_().exp(),
     "written": _written,
     "attention": _attention,
     "scatter": _scatter,
@@ -212,12 +214,12 @@ def test_sizes_that_do_not_fit_raise_at_the_users_line():
 
 def test_an_op_without_a_rule_gets_a_program_for_each_size():
     def fn(x):
-        return x.median(0)[0] * x
+        return x.detach().histogram(3)[0] * x
 
     step = always_compiled(fn)
     programs = programs_for(step, fn, [(points(n, 3),) for n in (5, 7, 9, 5, 7, 9)])
     assert len(set(programs)) == 3
-    assert "`median` has no rule for its sizes" in "".join(step.gs_report.refused)
+    assert "`histogram` has no rule for its sizes" in "".join(step.gs_report.refused)
 
 
 def test_an_op_that_fixes_a_size_is_named_and_soon_left_alone():

@@ -1,16 +1,36 @@
-"""The shapes of each kernel's results, as formulas. Each is compared with what the kernel really gave."""
+"""The shapes of the commonest kernels' results, as formulas. PyTorch's meta kernels give those of all others.
+
+The meta kernels of these refuse our `SymInt`s, or take milliseconds each, and seconds at first to import Dynamo.
+"""
 
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from graphsurgeon._graphs.kernels.sizes.placements import Arguments, require
-from graphsurgeon._graphs.kernels.sizes.symbols import equal
+from graphsurgeon._graphs.kernels.sizes.symbols import Unsized, equal, packed_strides
+from graphsurgeon._graphs.kernels.strides import Placement
+
+
+class Arguments(dict[str, Any]):
+    """A kernel's, by their names in the schema, with a `Placement` for each tensor. Others are None."""
+
+    def __missing__(self, name: str) -> None:
+        return None
+
+    @property
+    def first(self) -> Any:
+        return next(iter(self.values()))
+
+    @property
+    def tensors(self) -> list[Placement]:
+        items = (item for value in self.values() for item in (value if type(value) is list else (value,)))
+        return [item for item in items if type(item) is Placement]
+
 
 Shape = Sequence[int]
 Rule = Callable[[Arguments], list[Shape]]  # The last shape stands for any further results too.
 SHAPES: dict[str, Rule] = {}
-_UPSAMPLINGS = [f"upsample_{kind}" for kind in "nearest1d nearest2d linear1d bilinear2d bicubic2d".split()]
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
@@ -19,6 +39,12 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
         return rule
 
     return register
+
+
+def require(holds: bool) -> None:
+    """The kernel has run, so its conditions hold. Asking about them makes guards of them."""
+    if not holds:
+        raise Unsized("takes sizes that its rule does not expect")
 
 
 def _keep_agreeing(a: Arguments) -> None:
@@ -48,7 +74,6 @@ _like(
 )
 _like("empty zeros ones full rand randn new_empty new_zeros new_ones new_full", "size")
 _like("slice_backward select_backward diagonal_backward unfold_backward", "input_sizes")
-_like(" ".join(f"{name}_backward" for name in _UPSAMPLINGS), "input_size")
 _like(
     "nll_loss_backward nll_loss2d_backward mse_loss_backward smooth_l1_loss_backward huber_loss_backward glu_backward "
     "binary_cross_entropy_backward max_pool2d_with_indices_backward avg_pool2d_backward _adaptive_avg_pool2d_backward "
@@ -69,12 +94,6 @@ def broadcast(shapes: Iterable[Shape]) -> tuple[int, ...]:
         require(all([equal(first, other) for other in others]))
         found.append(first)
     return tuple(found[::-1])
-
-
-def _with(shape: Shape, dim: int, size: int) -> Shape:
-    changed = list(shape)
-    changed[dim] = size
-    return changed
 
 
 @_rule(
@@ -103,114 +122,6 @@ def _product(a: Arguments) -> list[Shape]:
     return [broadcast([(*left[:-1], *right[is_batched + 1 :]), *added])]
 
 
-@_rule("cat")
-def _cat(a: Arguments) -> list[Shape]:
-    shapes, dim = [tensor.shape for tensor in a.tensors if tensor.shape != (0,)] or [(0,)], a["dim"]
-    return [_with(broadcast(_with(shape, dim, 1) for shape in shapes), dim, sum([shape[dim] for shape in shapes]))]
-
-
-@_rule("stack")
-def _stack(a: Arguments) -> list[Shape]:
-    shape = pointwise(a)[0]
-    dim = a["dim"] % (len(shape) + 1)
-    return [(*shape[:dim], len(a.tensors), *shape[dim:])]
-
-
-@_rule("repeat")
-def _repeat(a: Arguments) -> list[Shape]:
-    pairs = itertools.zip_longest(a.first.shape[::-1], a["repeats"][::-1], fillvalue=1)
-    return [[size * times for size, times in pairs][::-1]]
-
-
-@_rule("constant_pad_nd replication_pad1d replication_pad2d")
-def _pad(a: Arguments) -> list[Shape]:
-    shape, widths = list(a.first.shape), a["pad"] or a["padding"] or ()
-    for i, width in enumerate(widths):
-        require(shape[-1 - i // 2] + width >= 0)
-        shape[-1 - i // 2] += width
-    return [shape]
-
-
-@_rule("reflection_pad1d reflection_pad2d")
-def _reflect(a: Arguments) -> list[Shape]:
-    require(all([width < a.first.shape[-1 - i // 2] for i, width in enumerate(a["padding"])]))
-    return _pad(a)
-
-
-@_rule("index _unsafe_index")
-def _index(a: Arguments) -> list[Shape]:
-    shape, dims = a.first.shape, [dim for dim, index in enumerate(a["indices"]) if index is not None]
-    rest = [size for dim, size in enumerate(shape) if dim not in dims]
-    at = dims[0] if dims[-1] - dims[0] < len(dims) else 0
-    return [(*rest[:at], *broadcast(index.shape for index in a.tensors[1:]), *rest[at:])]
-
-
-@_rule("index_select")
-def _index_select(a: Arguments) -> list[Shape]:
-    return [a.first.shape and _with(a.first.shape, a["dim"], math.prod(a["index"].shape))]
-
-
-@_rule("gather")
-def _gather(a: Arguments) -> list[Shape]:
-    shape = a["index"].shape
-    require(all([i <= j for i, j in zip(_with(shape, a["dim"], 0), a.first.shape, strict=False)]))
-    return [shape]
-
-
-@_rule("topk")
-def _topk(a: Arguments) -> list[Shape]:
-    require(a["k"] <= a.first.shape[a["dim"]])
-    return [_with(a.first.shape, a["dim"], a["k"])]
-
-
-@_rule("glu")
-def _glu(a: Arguments) -> list[Shape]:
-    require(equal(a.first.shape[a["dim"]] % 2, 0))
-    return [_with(a.first.shape, a["dim"], a.first.shape[a["dim"]] // 2)]
-
-
-@_rule("arange")
-def _arange(a: Arguments) -> list[Shape]:
-    start, end, step = a.get("start", 0), a["end"], a.get("step", 1)
-    require(all([isinstance(each, int) for each in (start, end, step)]) and step > 0)
-    return [[(end - start + step - 1) // step]]
-
-
-@_rule("linspace logspace")
-def _spaced(a: Arguments) -> list[Shape]:
-    return [[a["steps"]]]
-
-
-@_rule("eye")
-def _eye(a: Arguments) -> list[Shape]:
-    return [(a["n"], a.get("m", a["n"]))]
-
-
-@_rule("diag_embed")
-def _diag_embed(a: Arguments) -> list[Shape]:
-    *shape, length = a.first.shape
-    for dim in sorted(a[name] % (len(a.first.shape) + 1) for name in ("dim1", "dim2")):
-        shape.insert(dim, length + max(a["offset"], -a["offset"]))
-    return [shape]
-
-
-@_rule("_cdist_forward")
-def _distances(a: Arguments) -> list[Shape]:
-    first, second = a["x1"].shape, a["x2"].shape
-    require(equal(first[-1], second[-1]))
-    return [(*broadcast([first[:-2], second[:-2]]), first[-2], second[-2])]
-
-
-@_rule("embedding")
-def _embedding(a: Arguments) -> list[Shape]:
-    return [(*a["indices"].shape, a["weight"].shape[1])]
-
-
-@_rule("embedding_dense_backward")
-def _embedding_backward(a: Arguments) -> list[Shape]:
-    return [(a["num_weights"], a.first.shape[-1])]
-
-
 @_rule("mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
 def _loss(a: Arguments) -> list[Shape]:
     shapes = pointwise(a)
@@ -230,11 +141,6 @@ def _layer_norm(a: Arguments) -> list[Shape]:
     return [shape, (*shape[:-count], *[1] * count)]
 
 
-@_rule("native_group_norm")
-def _group_norm(a: Arguments) -> list[Shape]:
-    return [a.first.shape, (a["N"], a["group"])]
-
-
 @_rule("native_batch_norm")
 def _batch_norm(a: Arguments) -> list[Shape]:
     shape = a.first.shape
@@ -247,33 +153,14 @@ def _batch_norm_backward(a: Arguments) -> list[Shape]:
     return [a["input"].shape, a["input"].shape[1:2]]
 
 
-@_rule("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(a: Arguments) -> list[Shape]:
-    query, key, value = (a[name].shape for name in ("query", "key", "value"))
-    require(equal(query[-1], key[-1]) and equal(key[-2], value[-2]))
-    broadcast([(*query[:-1], key[-2]), *(mask.shape for mask in a.tensors[3:])])
-    return [(*query[:-1], value[-1]), query[:-1]]
-
-
 def _each(a: Arguments, name: str, count: int, default: Sequence[int] = (1,)) -> Sequence[int]:
     given = a[name] or default
     return given if len(given) == count else [given[0]] * count
 
 
-@_rule("convolution")
-def _convolution(a: Arguments) -> list[Shape]:
-    (batch, channels, *sizes), (rows, columns, *kernel) = a["input"].shape, a["weight"].shape
-    options = [_each(a, name, len(sizes)) for name in ("stride", "padding", "dilation", "output_padding")]
-    each = zip(sizes, kernel, *options, strict=True)
-    require(equal(channels, rows if a["transposed"] else columns * a["groups"]))
-    if a["transposed"]:
-        lengths = [(n - 1) * step - 2 * pad + gap * (k - 1) + more + 1 for n, k, step, pad, gap, more in each]
-        return [(batch, columns * a["groups"], *lengths)]
-    return [(batch, rows, *[(n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap, _ in each])]
-
-
 @_rule("max_pool2d_with_indices avg_pool2d")
 def _pool(a: Arguments) -> list[Shape]:
+    """In torch 2.11 its meta kernel asks whether the stride divides the size, so odd and even ones would part."""
     shape, kernel, lengths = a.first.shape, _each(a, "kernel_size", 2), []
     options = _each(a, "stride", 2, kernel), _each(a, "padding", 2, (0,)), _each(a, "dilation", 2)
     for n, k, step, pad, gap in zip(shape[-2:], kernel, *options, strict=True):
@@ -282,12 +169,22 @@ def _pool(a: Arguments) -> list[Shape]:
     return [(*shape[:-2], *lengths)]
 
 
-@_rule(" ".join(["_adaptive_avg_pool2d", *_UPSAMPLINGS]))
-def _resized(a: Arguments) -> list[Shape]:
-    return [(*a.first.shape[: -len(a["output_size"])], *a["output_size"])]
-
-
-@_rule("_fft_r2c _fft_c2r")
-def _fourier(a: Arguments) -> list[Shape]:
-    shape, dim = a.first.shape, a["dim"][-1]
-    return [_with(shape, dim, a["last_dim_size"] or (shape[dim] // 2 + 1 if a["onesided"] else shape[dim]))]
+def reshaped(x: Placement, sizes: Shape) -> Placement:
+    """The meta kernel of `view` asks which sizes divide which, and each answer would be a guard."""
+    count = math.prod(x.shape)
+    shape = tuple(count // -math.prod(sizes) if size == -1 else size for size in sizes)
+    require(equal(math.prod(shape), count))
+    if not count:
+        return Placement(shape, packed_strides(shape), x.offset)
+    runs: list[tuple[int, int]] = []  # The length and stride of each run of evenly spaced elements.
+    for size, stride in zip(x.shape, x.strides, strict=True):
+        if size != 1:
+            runs.append((size * runs.pop()[0] if runs and equal(runs[-1][1], size * stride) else size, stride))
+    strides, (length, stride), covered = [], runs.pop() if runs else (1, 1), 1
+    for size in reversed(shape):
+        if size != 1 and runs and equal(covered, length):
+            (length, stride), covered = runs.pop(), 1
+        strides.append(covered * stride)
+        covered *= size
+    require(not runs)
+    return Placement(shape, tuple(strides[::-1]), x.offset)

@@ -11,16 +11,18 @@ from torch import Tensor
 
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch import wrappers
+from graphsurgeon._base._torch.python_kernels import python_kernels
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.facts import FACTS, Facts, decomposed, decomposes
 from graphsurgeon._graphs.kernels.graph import outputs_of, places_of
 from graphsurgeon._graphs.kernels.hollow import Run, run_kernel
-from graphsurgeon._graphs.kernels.sizes.placements import VIEWS, Arguments
-from graphsurgeon._graphs.kernels.sizes.shapes import SHAPES, Shape, pointwise
+from graphsurgeon._graphs.kernels.sizes.shapes import SHAPES, Arguments, Shape, pointwise, reshaped
 from graphsurgeon._graphs.kernels.sizes.symbols import Unsized, equal, is_symbolic, settled
 from graphsurgeon._graphs.kernels.sizes.symints import SYM_TYPES, symbolic
 from graphsurgeon._graphs.kernels.strides import Placement
 
+_META = torch.device("meta")
+_NO_RULE = "has no rule for its sizes"
 _PLACE = "_graphsurgeon_placement"  # The attribute of a real tensor whose sizes are formulas.
 
 
@@ -71,7 +73,7 @@ def on_elements(run: Run, facts: Facts, args: Sequence[Any], kwargs: dict[str, A
     given: dict[int, Tensor] = {}
     args, kwargs = _opened(tuple(args), given), {name: _opened(value, given) for name, value in kwargs.items()}
     result = run(facts, args, kwargs)
-    if facts.writes and torch.Tag.inplace_view in facts.op.tags and id(result) in given:
+    if facts.reshapes and id(result) in given:
         wrappers.move(given[id(result)], *_for_torch(placement_of(result)))
     return _wrapped(result, given)
 
@@ -107,10 +109,9 @@ def call_sized(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], run:
         return run(facts, args, kwargs)
     if not all(map(_torch.is_dense, tensors)):
         raise Unsized(f"`{facts.name}` takes a tensor that is not dense")
-    named = _named(facts, args, kwargs)
     result = run(facts, args, kwargs)
     try:
-        _note_results(facts, named, tensors, list(result) if type(result) in (tuple, list) else [result])
+        _note_results(facts, args, kwargs, list(result) if type(result) in (tuple, list) else [result])
     except Unsized as reason:
         raise Unsized(f"`{facts.name}` {reason}") from None
     return result
@@ -127,32 +128,58 @@ def _described(value: Any) -> Any:
     return placement_of(value) if isinstance(value, Tensor) else value
 
 
-def _note_results(facts: Facts, named: Arguments, given: list[Tensor], results: list[Any]) -> None:
-    name, tags = facts.name, getattr(facts.op, "tags", ())
+def _note_results(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Any]) -> None:
+    name, named, given = facts.name, _named(facts, args, kwargs), outputs_of((*args, *kwargs.values()), ())
     if name == "is_same_size":
         list(map(equal, *[tensor.shape for tensor in named.tensors]))
     elif name in ("_local_scalar_dense", "_fused_sdp_choice"):
         return
     elif name in ("size", "stride", "numel"):
         raise Unsized("is asked for as plain numbers")
-    elif name in VIEWS:
-        places = VIEWS[name](named.first, named)
-        if results[0] is given[0] and formulas_of(given[0]) is None:
-            raise Unsized("gives a tensor other sizes in place")
-        for tensor, place in zip(results, places if isinstance(places, list) else [places], strict=True):
-            _note(tensor, place)
     elif name in ("empty_strided", "new_empty_strided"):
         _note(results[0], Placement(named["size"], named["stride"], 0))
+    elif name in ("view", "_unsafe_view") and named["size"] is not None:
+        _note(results[0], reshaped(named.first, named["size"]))
+    elif facts.view or (facts.reshapes and name not in ("set", "resize", "resize_as")):  # Those change the memory.
+        if results[0] is given[0] and formulas_of(given[0]) is None:
+            raise Unsized("gives a tensor other sizes in place")
+        for tensor, place in zip(results, _on_meta(facts, args, kwargs), strict=True):
+            _note(tensor, place)
     else:
         takes_mask = any([tensor.dtype in (torch.bool, torch.uint8) for tensor in given[1:]])
-        rule = pointwise if torch.Tag.pointwise in tags else SHAPES.get(name)
-        has_out = any([place[0] for place in facts.writes])  # It may be resized.
-        if rule is None or has_out or (torch.Tag.dynamic_output_shape in tags and takes_mask):
-            raise Unsized("has no rule for its sizes")
-        shapes = rule(named)
+        is_resized = facts.reshapes or any([place[0] for place in facts.writes])  # As an `out` may be.
+        if is_resized or facts.custom or facts.gives_number or (facts.dynamic and (takes_mask or name != "index")):
+            raise Unsized(_NO_RULE)
+        rule = pointwise if facts.pointwise else SHAPES.get(name)
+        shapes = rule(named) if rule else [place and place.shape for place in _on_meta(facts, args, kwargs)]
         for i, tensor in enumerate(results):
             if tensor is not None and not any([tensor is other for other in given]):
                 _note(tensor, _packed(tensor, shapes[min(i, len(shapes) - 1)]))
+
+
+def _on_meta(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Where PyTorch's meta kernel puts each result. Whatever it checks of the sizes becomes a guard."""
+
+    def stand_in(value: Any) -> Any:
+        if type(value) is list or type(value) is tuple:
+            return list(map(stand_in, value))
+        if not isinstance(value, Tensor):
+            return _META if type(value) is torch.device else symbolic(value)
+        shape, strides, offset = _for_torch(placement_of(value))
+        if facts.view or facts.reshapes:
+            return torch.empty(0, dtype=value.dtype, device=_META).as_strided(shape, strides, offset)
+        return torch.empty(shape, dtype=value.dtype, device=_META)  # Comparing its strides would only add guards.
+
+    def placement(result: Tensor) -> Placement:
+        return Placement(*_opened((tuple(result.shape), result.stride(), result.storage_offset()), {}))
+
+    op = getattr(torch.ops.aten, facts.name) if facts.reshapes else facts.op
+    try:
+        with _torch.without_modes(), python_kernels():
+            result = op(*stand_in(args), **{name: stand_in(value) for name, value in kwargs.items()})
+        return [t if t is None else placement(t) for t in (result if type(result) in (tuple, list) else [result])]
+    except Exception as error:  # It may refuse a `SymInt` in any way.
+        raise Unsized(_NO_RULE) from error
 
 
 def _packed(tensor: Tensor, shape: Shape | None) -> Placement:

@@ -5,7 +5,7 @@ PyTorch's own nodes reason with SymPy over fake tensors, and a recording with th
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +51,9 @@ class Number:
 
     def neg(self) -> Number:
         return Number(combine("*", self.value, -1))
+
+    def sym_sum(self, terms: Sequence[Number]) -> Number:
+        return Number(sum([term.value for term in terms]))
 
     def sym_float(self) -> Number:
         return Number(combine("*", self.value, 1.0))
