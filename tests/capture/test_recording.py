@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import graphsurgeon as gs
-from graphsurgeon._runs.capture.contexts import function_starts
+from graphsurgeon._runs.capture.blind_spots import function_starts
 from tests import zoo
 from tests.oracle import assert_close, assert_same_at_every_order
 from tests.zoo import Reverse, StraightThrough, mlp, rand
@@ -275,3 +275,28 @@ def test_a_call_past_the_limit_is_refused(monkeypatch):
         assert_close(gs.optimize(model)(x), model(x))
     monkeypatch.setenv("GRAPHSURGEON_MAX_OPS", "3")
     assert len(gs.trace(model, x).report.computed) == 3
+
+
+@pytest.mark.parametrize("ends_first", ["trace", "share"])
+def test_calls_that_overlap_in_two_threads_all_see_custom_functions(ends_first):
+    net, x, before = mlp(64, 64, 64), rand(1, 64).detach().repeat(8, 1), patched_names()
+    started, may_end = threading.Event(), threading.Event()
+    features = {"trace": lambda fn: gs.trace(fn, x * 2).rerun({0: x}).output, "share": lambda fn: gs.share(fn)(x)}
+
+    def waiting(x):
+        started.set()
+        assert may_end.wait(30)
+        return x
+
+    def outlasting(x):
+        hidden = net(x)
+        may_end.set()
+        job.result()
+        return StraightThrough.apply(hidden * 9)
+
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(features.pop(ends_first), waiting)
+        assert started.wait(30)
+        found = features.popitem()[1](outlasting)
+    assert_close(*[torch.autograd.grad(y.sum(), net[0].weight) for y in (found, outlasting(x))], 1e-4)
+    assert patched_names() == before

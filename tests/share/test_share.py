@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import graphsurgeon as gs
-from graphsurgeon._runs.capture.contexts import function_starts
+from graphsurgeon._runs.capture.blind_spots import function_starts
 from graphsurgeon._train.share.partitions import by_runs
 from tests.oracle import assert_close, tensors_in
 from tests.share.twins import answers, assert_alike, outcome, padded, shared_like_eager

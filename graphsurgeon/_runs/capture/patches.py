@@ -1,4 +1,4 @@
-"""The process-wide patches that show the recorder what no mode can see.
+"""The process-wide patches that show module calls to the recorder and the editors, and threads, seeds and streams.
 
 They are in place only while some thread records or edits, and do nothing in the other threads.
 """
@@ -6,7 +6,7 @@ They are in place only while some thread records or edits, and do nothing in the
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -18,17 +18,21 @@ from graphsurgeon._base.errors import user_line
 from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
 from graphsurgeon._base.tracing import escape_any_trace, local
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._runs.capture.contexts import function_starts
+from graphsurgeon._runs.capture.blind_spots import covering_blind_spots
 from graphsurgeon._runs.capture.recorder import Recorder
 
-_wrapped_functions: set[type] = set()
+
+@contextmanager
+def seeing_module_calls() -> Iterator[None]:
+    with _modules.installed(), covering_blind_spots():
+        yield
 
 
 @contextmanager
 def recording_with(recorder: Recorder) -> Iterator[None]:
     outer = local.recorder
     # Optimized TorchScript would run fused kernels, which no mode sees.
-    with _modules.installed(), _patches.installed(), compiler_paused(), torch.jit.optimized_execution(False):
+    with seeing_module_calls(), _patches.installed(), compiler_paused(), torch.jit.optimized_execution(False):
         try:
             local.recorder = recorder
             yield
@@ -38,7 +42,6 @@ def recording_with(recorder: Recorder) -> Iterator[None]:
 
 def _install() -> None:
     call_module = getattr(nn.Module, _torch.MODULE_CALL)
-    has_torch_function = torch.overrides.has_torch_function
 
     def module_call(module: nn.Module, /, *args: Tree, **kwargs: Tree) -> Tree:
         recorder = local.recorder
@@ -53,20 +56,9 @@ def _install() -> None:
             editor.returned(module, result)
         return result
 
-    def has_other_torch_function(tensors: Iterable[object]) -> bool:
-        # Attention layers leave their fast path under any function mode, and its padded positions differ.
-        recorder, is_layer = local.recorder, sys._getframe(1).f_globals["__name__"].startswith("torch.nn.modules.")
-        if is_layer and any([editor.needs_children for editor in local.editors]):
-            return True
-        if recorder is None or not is_layer:
-            return has_torch_function(tensors)
-        with _torch.without_function_mode(recorder):
-            return has_torch_function(tensors)
-
     _modules.set(nn.Module, _torch.MODULE_CALL, module_call)
     if "torch._dynamo" in sys.modules:  # After `module.compile()`, calls would go around the patch above.
         _modules.set(nn.Module, _torch.COMPILED_CALL, property(lambda _: None, _keep_compiled))
-    _modules.set(torch.overrides, "has_torch_function", has_other_torch_function)
     _modules.set(_torch.CheckpointFrame, "__init__", _resuming_edits(_torch.CheckpointFrame.__init__))
 
 
@@ -75,17 +67,14 @@ def _keep_compiled(module: nn.Module, call: Callable[..., Tree] | None) -> None:
 
 
 def _install_for_recording() -> None:
-    _patches.set(function_starts(), "hear", _function_starts)
     _patches.set(threading.Thread, "start", _noting_threads(threading.Thread.start))
     _patches.set(ThreadPoolExecutor, "submit", _noting_threads(ThreadPoolExecutor.submit))
     _patches.set(torch, "manual_seed", _noting_seeds(torch.manual_seed))
     for owner, name in _torch.device_controls():
         _patches.set(owner, name, _escaping(getattr(owner, name), name))
-    _patches.undo.append(_wrapped_functions.clear)
 
 
 _modules, _patches = MonkeyPatches(_install), MonkeyPatches(_install_for_recording)
-seeing_module_calls = _modules.installed
 
 
 def _escaping(function: Callable[..., object], name: str) -> Callable[..., object]:
@@ -94,35 +83,6 @@ def _escaping(function: Callable[..., object], name: str) -> Callable[..., objec
         return function(*args, **kwargs)
 
     return noted
-
-
-def _function_starts(ctx: _torch.AutogradNode) -> None:
-    """`Function.apply` makes its context first, while the caller's grad mode still shows, and then looks up `forward`.
-
-    `apply` itself cannot be patched: users keep it under other names, and from torch 2.14 it is native.
-    """
-    recorder = local.recorder
-    if recorder is None or recorder.builder.depth:
-        return
-    function = _torch.function_of(ctx)
-    if _torch.is_checkpoints_own(function):
-        return
-    with _patches.lock:
-        if function not in _wrapped_functions:
-            _wrapped_functions.add(function)
-            _patches.set(function, "forward", staticmethod(_recorded(function.forward)))
-    recorder.function_starts(ctx)
-
-
-def _recorded(forward: Callable[..., Tree]) -> Callable[..., Tree]:
-    @functools.wraps(forward)
-    def recorded(*args: Tree, **kwargs: Tree) -> Tree:
-        recorder = local.recorder
-        if recorder is None or recorder.starting is None:
-            return forward(*args, **kwargs)
-        return recorder.function_call(forward, args, kwargs)
-
-    return recorded
 
 
 def _resuming_edits(start: Callable[..., None]) -> Callable[..., None]:
