@@ -175,3 +175,15 @@ def test_an_op_that_returned_its_input_is_changed_without_a_fallback(name):
     swept = run.sweep([{gs.op(name): torch.exp}])
     assert_close(swept, [new.output])
     assert not swept.reruns
+
+
+@pytest.mark.filterwarnings("ignore::graphsurgeon.FallbackWarning")
+@pytest.mark.parametrize("lazily", [torch.conj, lambda z: z.conj().imag])
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_a_written_input_keeps_its_lazy_conjugation_or_sign(lazily, falls_back):
+    def fn(z, y):
+        return z.mul_(2) + (y.item() if falls_back else y)
+
+    z = lazily(torch.randn(3, dtype=torch.complex64))
+    expected = fn(z.clone(), torch.ones(1))
+    assert_close(gs.trace(fn, (z, torch.zeros(1))).rerun({"y": torch.ones(1)}).output, expected)

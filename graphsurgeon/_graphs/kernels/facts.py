@@ -15,6 +15,7 @@ aten = torch.ops.aten
 # These return their input's memory, although their schemas do not say so.
 _SECRET_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten.unsafe_chunk}
 _ALLOCATORS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_REBINDS = {aten.resize_, aten.resize_as_, aten.set_}
 # These overwrite the buffer that their forward filled, although their schemas do not say so.
 _OVERWRITES: dict[Any, str] = {
     aten._cudnn_rnn_backward: "reserve",
@@ -74,6 +75,9 @@ class Facts:
         written += [places[_OVERWRITES[packet]]] if packet is not None and self.secret_write else []
         self.writes = [place for place in written if place not in self.statistics]
         self.reshapes = bool(self.writes) and torch.Tag.inplace_view in tags  # In place, as `t_`. It writes no element.
+        # What it does is more than a function of elements: it may resize memory, or give a tensor other memory.
+        has_out = any(argument.is_out for argument in arguments)
+        self.opaque = self.custom or has_out or self.name.startswith("_foreach") or packet in _REBINDS
         self.has_effects = bool(self.writes or self.statistics or self.random)
 
 

@@ -20,9 +20,10 @@ from graphsurgeon._graphs.tape.changes import Changes, NodeChanges
 from graphsurgeon._graphs.tape.tape import FUNCTION, Place, Tape
 from graphsurgeon._runs.capture.boundaries import Boundaries
 from graphsurgeon._runs.capture.builder import Builder, Escaped
+from graphsurgeon._runs.capture.geometry import geometry_of
 from graphsurgeon._runs.capture.patches import recording_with
 from graphsurgeon._runs.capture.recorder import Recorder
-from graphsurgeon._runs.capture.saved_state import SavedState, geometry_of, on_storage
+from graphsurgeon._runs.capture.saved_state import SavedState
 
 
 @dataclass(eq=False)
@@ -196,5 +197,5 @@ def _values_to_hold(builder: Builder) -> list[Tensor | None]:
     pinned = {s: builder.state.before.copies[s].clone() for s in builder.statistics if s in builder.state.before.copies}
     for slot, storage in enumerate(tape.storages):
         if storage in pinned and slot not in tape.aliases.group_of and not values[slot].requires_grad:
-            values[slot] = on_storage(pinned[storage], values[slot], geometry_of(values[slot]))
+            values[slot] = geometry_of(values[slot]).on(pinned[storage])
     return values

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from graphsurgeon._base import _torch
 from graphsurgeon._base.backup import Backup
 from graphsurgeon._base.randomness import Draw, RandomState, take_back
+from graphsurgeon._runs.capture.geometry import Geometry, geometry_of
 
 
 class ModuleState:
@@ -49,17 +50,9 @@ class Unwritten(NamedTuple):
 
     tensor: Tensor
     storage: int
-    geometry: tuple[Any, ...]  # Offset, shape and strides.
+    geometry: Geometry
     requires_grad: bool
     version: int
-
-
-def geometry_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.storage_offset(), tensor.shape, tensor.stride()
-
-
-def on_storage(storage: torch.UntypedStorage, like: Tensor, geometry: tuple[Any, ...]) -> Tensor:
-    return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage, *geometry)
 
 
 class SavedState:
@@ -112,7 +105,7 @@ class SavedState:
             if origin.storage not in storages:
                 storages[origin.storage] = self.before.copies[origin.storage].clone()
             with torch.inference_mode(origin.tensor.is_inference()), torch.enable_grad():
-                made[slot] = copy = on_storage(storages[origin.storage], origin.tensor, origin.geometry)
+                made[slot] = copy = origin.geometry.on(storages[origin.storage])
                 if origin.requires_grad:
                     made[slot] = self.histories.get(slot, origin.tensor).clone()  # Gradients reach the original.
                     made[slot].data = copy
@@ -166,4 +159,4 @@ class SavedState:
     def _copy_of_unused(self, buffer: Tensor) -> Tensor:
         """No node met this buffer, but code that escapes the recorder may have written it."""
         saved = self.before.copies.get(_torch.storage_id(buffer))
-        return buffer.clone() if saved is None else on_storage(saved.clone(), buffer, geometry_of(buffer))
+        return buffer.clone() if saved is None else geometry_of(buffer).on(saved.clone())

@@ -67,7 +67,7 @@ def _verdict(node: Node, watched: Kernels, result: Tree) -> Verdict | None:
         return None
     facts, made = working[0].facts, working[0].result
     is_whole = type(made) is Tensor and made.is_contiguous() and made.numel() == result.numel()
-    if facts.free or facts.has_effects or torch.Tag.dynamic_output_shape in facts.op.tags or not is_whole:
+    if facts.free or facts.has_effects or facts.dynamic or not is_whole:
         return None
     if _torch.storage_id(made) != _torch.storage_id(result) or made.dtype != result.dtype:
         return None

@@ -1,6 +1,5 @@
 """A kernel's call without its tensors, which can be made again on other memory with the same bits."""
 
-import enum
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -12,53 +11,14 @@ from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.memory import SET
 from graphsurgeon._base.randomness import Generator, default_generator
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._graphs.kernels.facts import FACTS, Facts, draws_privately, updates_statistics
+from graphsurgeon._graphs.kernels.facts import Facts, draws_privately, updates_statistics
+from graphsurgeon._runs.capture.geometry import Geometry, geometry_of
 from graphsurgeon._train.memory.bits import can_pack, packed, unpack_into
 
 
-class MemoryUse(enum.Enum):
-    """How a kernel bears on memory."""
-
-    VIEW = enum.auto()  # It touches no element.
-    PLAIN = enum.auto()
-    SHAPED = enum.auto()  # It reads only the shape of its first argument.
-    OPAQUE = enum.auto()  # It cannot be run again.
-
-
-KINDS: dict[int, tuple[Facts, MemoryUse]] = {}
-
-
-def classify(op: _torch.OpOverload) -> tuple[Facts, MemoryUse]:
-    facts = FACTS.of(op)
-    if getattr(op, "namespace", None) != "aten" or facts.name in ("resize", "resize_as", "set"):
-        kind = MemoryUse.OPAQUE
-    elif facts.view or torch.Tag.inplace_view in op.tags:
-        kind = MemoryUse.VIEW
-    elif facts.name.startswith("_foreach") or any(a.is_out for a in _torch.schema_arguments(op)):
-        kind = MemoryUse.OPAQUE
-    else:
-        kind = MemoryUse.SHAPED if facts.name.endswith("_like") or facts.name.startswith("new_") else MemoryUse.PLAIN
-    return KINDS.setdefault(id(op), (facts, kind))
-
-
-class Geometry(tuple[Any, ...]):
-    """How a tensor shows its storage."""
-
-    __slots__ = ()
-
-
-def layout_of(tensor: Tensor) -> Geometry:
-    return Geometry(
-        (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-    )
-
-
-def view(storage: UntypedStorage, layout: Geometry) -> Tensor:
-    dtype, offset, shape, strides, is_conj, is_neg = layout
-    tensor = SET(torch.empty(0, dtype=dtype, device=storage.device), storage, offset, shape, strides)
-    if is_conj or is_neg:
-        _torch.set_lazy_bits(tensor, is_conj, is_neg)
-    return tensor
+def can_call_again(facts: Facts, args: tuple[Any, ...]) -> bool:
+    """On other memory, with the same bits."""
+    return not (facts.opaque or draws_privately(facts, args))
 
 
 def cloned(storage: UntypedStorage) -> UntypedStorage:
@@ -75,7 +35,7 @@ def _without_tensors(values: Sequence[Any], tensors: list[Tensor]) -> list[Any]:
     for i, value in enumerate(found):
         if isinstance(value, Tensor):
             tensors.append(value)
-            found[i] = layout_of(value) if _torch.has_plain_memory(value) else None
+            found[i] = geometry_of(value) if _torch.has_plain_memory(value) else None
         elif type(value) is list and value and (value[0] is None or isinstance(value[0], Tensor)):
             found[i] = _Several(_without_tensors(value, tensors))
     return found
@@ -83,7 +43,7 @@ def _without_tensors(values: Sequence[Any], tensors: list[Tensor]) -> list[Any]:
 
 def _filled(values: list[Any], storages: Iterator[UntypedStorage]) -> list[Any]:
     return [
-        view(next(storages), v) if type(v) is Geometry else _filled(v, storages) if type(v) is _Several else v
+        v.on(next(storages)) if type(v) is Geometry else _filled(v, storages) if type(v) is _Several else v
         for v in values
     ]
 
@@ -93,12 +53,10 @@ class KernelCall:
 
     __slots__ = ("args", "bits", "draw", "facts", "fresh", "names", "own_bytes", "settings", "writes")
 
-    def __init__(
-        self, facts: Facts, kind: MemoryUse, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
-    ) -> None:
+    def __init__(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
         """The tensors that it reads are added to `tensors`."""
         own: dict[int, Tensor] = {}
-        if kind is MemoryUse.SHAPED and _torch.has_plain_memory(like := args[0]):
+        if facts.shaped and _torch.has_plain_memory(like := args[0]):
             own[0] = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
             kwargs = {**kwargs, "device": kwargs.get("device") or like.device}
         elif facts.statistics and updates_statistics(facts, args):  # Running again updates copies.
@@ -118,16 +76,10 @@ class KernelCall:
             self.own_bytes += args[0].numel() // 8
         elif facts.random:
             device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
-            generator = next((v for v in self.args if isinstance(v, torch.Generator)), None) or default_generator(
-                device
-            )
+            given_one = next((value for value in self.args if isinstance(value, torch.Generator)), None)
+            generator = given_one or default_generator(device)
             self.draw = generator, generator.get_state()
             self.own_bytes += self.draw[1].nbytes
-
-    @staticmethod
-    def can_repeat(facts: Facts, kind: MemoryUse, args: tuple[Any, ...]) -> bool:
-        """A custom Function may hand memory to code that no mode sees."""
-        return not (kind is MemoryUse.OPAQUE or _torch.in_custom_function() or draws_privately(facts, args))
 
     def note_result(self, result: Tree) -> None:
         """Drawing a mask again would take far longer than keeping one bit for each element."""

@@ -87,7 +87,7 @@ class CheckpointEngine(Engine):
         self._heads = Heads(self._budget_for)
         self._memory: dict[torch.device, float] = {}  # For "auto": the room on each device, as first found.
         self._room, self._warned_peak = 0.0, 0  # For "auto": what is left of it in the latest call.
-        self._patience = 1  # How many calls a stale plan serves. It doubles, since some models never repeat a course.
+        self._misses = 0  # How often a plan was found stale.
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if local.recorder is not None or not torch.is_grad_enabled():
@@ -104,7 +104,7 @@ class CheckpointEngine(Engine):
         setting = len(tensors), kinds, Modes(*current_modes()).autocast, getattr(self.fn, "training", None)
         call = _Call(args, kwargs, tensors, setting, tuple([size for tensor in dense for size in tensor.shape]))
         if (plans := self._plans.get(setting)) is not None and plans.is_blind():
-            self._note_stale(call, plans)
+            self._note_stale(call)
         return self._planned(call, self._plans[setting]) if setting in self._plans else self._survey(call)
 
     def _budget_for(self, plain: int) -> float:
@@ -140,7 +140,7 @@ class CheckpointEngine(Engine):
         try:
             output = stash.during(self.fn, call.args, call.kwargs)
             if plans.learn(call.shapes, guide):
-                self._note_stale(call, plans)
+                self._note_stale(call)
             if guide.decisions is DROP_ALL:
                 solution = plans.measured(call.shapes, lacking, guide)
             elif not foreseen:
@@ -151,10 +151,11 @@ class CheckpointEngine(Engine):
             stash.close()
         return output
 
-    def _note_stale(self, call: _Call, plans: Plans) -> None:
-        plans.misses += 1
-        if plans.misses >= self._patience and self._plans.pop(call.setting, None) is not None:
-            self._patience *= 2
+    def _note_stale(self, call: _Call) -> None:
+        """Only the first miss, the second, the fourth and so on bring a survey. Some models never repeat a course."""
+        self._misses += 1
+        if self._misses.bit_count() == 1:
+            self._plans.pop(call.setting, None)
 
     def _survey(self, call: _Call) -> Tree:
         paths = {module: path for path, module in reversed(names_in(self.fn).modules.items())}

@@ -51,7 +51,7 @@ class Plans:
         self._log, self._budget_for, self._uncovered = survey.log, budget_for, survey.uncovered
         self.heads = survey.heads and survey.heads.as_surveyed()
         self.course, self._growth = Course(self._log), Growth(shapes, len(self._log.kernels))
-        self.misses, self.was_met = 0, True
+        self.was_met = True
         self.has_inner_gradients = self._log.has_inner_gradients()
         places = {id(tensor): place for place, tensor in enumerate(arguments)}
         # A leaf that the call makes is a new one each time, so the gradient of the old one does not count.

@@ -18,21 +18,12 @@ from graphsurgeon._base._torch.memory import DATA, key_of
 from graphsurgeon._base.backup import Backup
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.patching import compiler_paused
-from graphsurgeon._base.seals import hull, span_of
+from graphsurgeon._base.seals import Route, hull, listening, span_of
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._graphs.kernels.facts import Facts, tensors_at, written_by
-from graphsurgeon._train.memory.calls import (
-    KINDS,
-    KernelCall,
-    MemoryUse,
-    classify,
-    cloned,
-    fresh_among,
-    layout_of,
-    view,
-)
+from graphsurgeon._graphs.kernels.facts import FACTS, Facts, tensors_at, written_by
+from graphsurgeon._runs.capture.geometry import geometry_of
+from graphsurgeon._train.memory.calls import KernelCall, can_call_again, cloned, fresh_among
 from graphsurgeon._train.memory.course import DROP_ALL, LANDMARKS, Decisions, Guide
-from graphsurgeon._train.memory.exposure import watching_exposure
 from graphsurgeon._train.memory.heads.lazy import Lazy
 from graphsurgeon._train.memory.heads.start import Heads
 from graphsurgeon._train.memory.overwrites import WriteGuard
@@ -72,10 +63,9 @@ class Stash(_torch.KernelMode):
         self._exposed: dict[int, Callable[[], Any]] = {}
         self._unread: weakref.WeakKeyDictionary[Contents, int] = weakref.WeakKeyDictionary()
         self._is_open, self._is_busy = True, False
-        self.aliased: set[int] = set()  # The storages whose `.data` the call took.
-        self._aliases: list[
-            Callable[[], SavedTensor | None]
-        ] = []  # The slots whose `watch` is a view or our own alias.
+        self._aliased: set[int] = set()  # The storages whose `.data` the call took.
+        # The slots whose `watch` is a view or our own alias.
+        self._aliases: list[Callable[[], SavedTensor | None]] = []
         self._guard = WriteGuard()
 
     @interruptible
@@ -83,7 +73,7 @@ class Stash(_torch.KernelMode):
         with (
             compiler_paused(),
             taking_over(self.pack),
-            watching_exposure(self),
+            listening(self._escaping),
             torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack),
             self,
         ):
@@ -96,9 +86,9 @@ class Stash(_torch.KernelMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Tree:
-        facts, kind = KINDS.get(id(op)) or classify(op)
+        facts = FACTS.get(id(op)) or FACTS.of(op)
         kwargs = kwargs or {}
-        if kind is MemoryUse.VIEW or self._is_busy:
+        if ((facts.view or facts.reshapes) and not facts.opaque) or self._is_busy:
             return facts.call(*args, **kwargs)
         if types and any(map(_torch.has_own_dispatch_type, types)):
             return NotImplemented  # The subclass runs plain kernels, which come here.
@@ -115,11 +105,11 @@ class Stash(_torch.KernelMode):
         if states is None and not (facts.writes or facts.statistics):
             result = facts.call(*args, **kwargs)
         else:
-            result = self._run(facts, kind, index, args, kwargs)
+            result = self._run(facts, index, args, kwargs)
         guide.note(index, result)
         return result
 
-    def _run(self, facts: Facts, kind: MemoryUse, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+    def _run(self, facts: Facts, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         states = self.guide.decisions[index]
         written = (
             [t for t in written_by(facts, args, kwargs) if _torch.has_plain_memory(t)] if facts.has_effects else []
@@ -128,8 +118,9 @@ class Stash(_torch.KernelMode):
         recipe = None
         if written and self.guide.decisions is DROP_ALL:
             self._back_up(written)
-        if states is not None and KernelCall.can_repeat(facts, kind, args):
-            call = KernelCall(facts, kind, args, kwargs, tensors)
+        # A custom Function may hand memory to code that no mode sees.
+        if states is not None and can_call_again(facts, args) and not _torch.in_custom_function():
+            call = KernelCall(facts, args, kwargs, tensors)
             recipe = self._recipe(call, index, tensors, tensors_at(facts.writes, args, kwargs) if facts.writes else [])
         followers = [(t.untyped_storage(), self._overwrite(t.untyped_storage())) for t in written]
         result = facts.call(*args, **kwargs)
@@ -138,7 +129,7 @@ class Stash(_torch.KernelMode):
             self._drop_results(recipe, tensors, result, states)
         for storage, slots in followers:
             self._move(slots, storage)
-            if kind is MemoryUse.OPAQUE:  # It may go on writing, as a collective does.
+            if facts.opaque:  # It may go on writing, as a collective does.
                 self._exposed[id(storage)] = weakref.ref(storage)
         return result
 
@@ -244,6 +235,14 @@ class Stash(_torch.KernelMode):
             slot.contents = self._kept_in(storage) if entry is None else entry[0]
             slot.contents.slots.append(weakref.ref(slot))
 
+    def _escaping(self, route: Route, value: object) -> None:
+        """Memory is handed to an alias, or to code that runs no kernels: NumPy, Triton, or sharding that frees it."""
+        if isinstance(value, Tensor) and _torch.has_plain_memory(value):
+            with _torch.no_function_modes():
+                value = value.untyped_storage()
+        if isinstance(value, UntypedStorage):
+            self.expose(value) if route is Route.RAW else self._aliased.add(id(value))
+
     def expose(self, storage: UntypedStorage) -> None:
         """From now on this memory may change with no kernel, so no recipe reads it."""
         with self._busy():
@@ -275,7 +274,7 @@ class Stash(_torch.KernelMode):
                 return slot
             watch = tensor.detach()
             DATA.__set__(watch, _nothing(tensor.dtype, tensor.device))
-            slot = SavedTensor(watch, contents, layout_of(tensor))
+            slot = SavedTensor(watch, contents, geometry_of(tensor))
         contents.slots.append(ref := weakref.ref(slot))
         self._droppers.append(ref)
         return slot
@@ -287,7 +286,7 @@ class Stash(_torch.KernelMode):
         if _torch.version(slot.watch) != slot.version:  # Hooks turn autograd's own check off.
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: a "
-                f"tensor of shape {list(slot.watch.shape if slot.layout is None else slot.layout[2])} is at version "
+                f"tensor of shape {list(slot.watch.shape if slot.layout is None else slot.layout.shape)} is at version "
                 f"{_torch.version(slot.watch)}; expected version {slot.version} instead."
             )
         if (contents := slot.contents) is None:
@@ -296,7 +295,7 @@ class Stash(_torch.KernelMode):
             with self._busy():
                 (storage,) = remake([contents], self._holder())
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
-            tensor = view(storage, slot.layout)
+            tensor = slot.layout.on(storage)
         if self._is_open and contents.recipe is not None:  # An inner gradient's kernels get recipes too.
             _torch.set_version(tensor, 0)
             self._note_dropped(storage, contents)
@@ -347,7 +346,7 @@ class Stash(_torch.KernelMode):
         if self._kept:
             with self._busy():
                 self._guard_kept()
-        for table in (self._dropped, self._kept, self._saved, self._exposed, self._aliases, self.aliased):
+        for table in (self._dropped, self._kept, self._saved, self._exposed, self._aliases, self._aliased):
             table.clear()
         self.before, self._weights, self._droppers = Backup(), [], []
 
@@ -363,9 +362,9 @@ class Stash(_torch.KernelMode):
             elif contents.span is not None:
                 contents.check = self._guard.checker(slot.watch, storage)
                 # Contents that were dropped and then kept after all have an empty `watch`.
-                tensor = slot.watch if slot.contents is None else view(storage, slot.layout)
+                tensor = slot.watch if slot.contents is None else slot.layout.on(storage)
                 # Besides ours, one tensor is the user's own. Any more may have a count of writes of their own.
-                count = ours[key_of(storage)] + (tensor is not slot.watch) + (key not in self.aliased)
+                count = ours[key_of(storage)] + (tensor is not slot.watch) + (key not in self._aliased)
                 spans.append((tensor, contents.span, 0 if key in self._exposed else count))
         self._guard.add(spans)
 

@@ -15,8 +15,8 @@ from graphsurgeon._base import _torch, tree
 from graphsurgeon._base.errors import user_line
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.cost import cost_of, count_flops
-from graphsurgeon._graphs.kernels.facts import Facts, draws_privately, written_by
-from graphsurgeon._train.memory.calls import KernelCall, MemoryUse, flat, fresh_among, view
+from graphsurgeon._graphs.kernels.facts import Facts, written_by
+from graphsurgeon._train.memory.calls import KernelCall, can_call_again, flat, fresh_among
 from graphsurgeon._train.memory.course import Guide, elements_of
 from graphsurgeon._train.memory.log import (
     DONE,
@@ -35,11 +35,8 @@ from graphsurgeon._train.memory.recipes import Contents, Recipe, gone, remake
 from graphsurgeon._train.memory.stash import SavedTensor, Stash
 from graphsurgeon._train.memory.weighing import allocated_size, copied, is_host, zeros
 
-_CACHED_SHARE = (
-    0.5  # Of the budget: what inner gradients may hold, so that they do not start from the inputs each time.
-)
-
-
+# Of the budget: what inner gradients may hold, so that they do not start from the inputs each time.
+_CACHED_SHARE = 0.5
 _HOST = torch.device("cpu")
 
 
@@ -89,12 +86,11 @@ class Survey(Stash):
     def _is_foreign(self, storage: UntypedStorage) -> bool:
         return self._number(storage) is None
 
-    def _run(self, facts: Facts, kind: MemoryUse, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+    def _run(self, facts: Facts, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         self._end_node()
         self._notice_other_hooks()
         tensors: list[Tensor] = []
-        can_weigh = kind is not MemoryUse.OPAQUE and not draws_privately(facts, args)
-        call = KernelCall(facts, kind, args, kwargs, tensors) if can_weigh else None
+        call = KernelCall(facts, args, kwargs, tensors) if can_call_again(facts, args) else None
         every = [t for t in tree.flatten((args, kwargs))[1] if _torch.has_plain_memory(t)]
         storages = [t.untyped_storage() for t in (every if call is None else tensors) if _torch.has_plain_memory(t)]
         numbers = [self._number(storage) for storage in storages]
@@ -103,7 +99,7 @@ class Survey(Stash):
         }
         sample = self._sample(call, tensors) if call is not None and len(storages) == len(tensors) else None
         self.has_accelerator = self.has_accelerator or not all([is_host(tensor.device) for tensor in every])
-        result = super()._run(facts, kind, len(self.log.kernels), args, kwargs)
+        result = super()._run(facts, len(self.log.kernels), args, kwargs)
         recipe, self._latest = self._latest, None
         own = [(storage, number) for storage, number in zip(storages, numbers, strict=True) if number is not None]
         writes = list({id(s): i for i, (s, _) in reversed(list(enumerate(own))) if id(s) in written}.values())[::-1]
@@ -136,7 +132,7 @@ class Survey(Stash):
         key = id(call.facts), shapes, *[tensor.device for tensor in tensors]
         if key in self.samples:
             return key, self.samples[key]
-        checks = torch.Tag.pointwise not in call.facts.op.tags and not all([is_host(t.device) for t in tensors])
+        checks = not call.facts.pointwise and not all([is_host(t.device) for t in tensors])
         inputs = [
             ((s := t.untyped_storage()).nbytes(), t.device, copied(s, _HOST) if checks and _is_integer(t) else None)
             for t in tensors
@@ -228,7 +224,7 @@ class Survey(Stash):
                 with self._busy():
                     (storage,) = remake([contents], None)
             contents.seen = weakref.ref(storage) if is_made else contents.seen
-            tensor = view(storage, slot.layout)
+            tensor = slot.layout.on(storage)
         if slot in self._slots:
             self.lent.append((self._slots[slot][0], tensor.untyped_storage().nbytes() if is_made else 0))
         return tensor

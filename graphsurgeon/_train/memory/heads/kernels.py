@@ -93,11 +93,11 @@ def _run_kernel(op: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
     facts = FACTS.of(op)
     tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
     lazies = [tensor for tensor in tensors if type(tensor) is Lazy]
-    if torch.Tag.inplace_view in getattr(op, "tags", ()) and type(args[0]) is Lazy:
+    if facts.reshapes and type(args[0]) is Lazy:
         args[0].place = RowPlace.of(LazyCall(facts, args, kwargs).on_meta())
         wrappers.move(args[0], *args[0].place)
         return args[0]
-    if facts.name.endswith("_like") or facts.name.startswith("new_"):
+    if facts.shaped:
         if type(args[0]) is Lazy and len(lazies) == 1:
             with _torch.no_dispatch_modes():
                 like = _Like(args[0].place, args[0].dtype).meta()
