@@ -32,8 +32,8 @@ from graphsurgeon._train.rewrite.flow import Flow, Helper
 from graphsurgeon._train.rewrite.passes.narrow import narrow_reads
 from graphsurgeon._train.rewrite.passes.unused import drop_dead
 from graphsurgeon._train.rewrite.runtime.engine import RewriteReport
-from graphsurgeon._train.rewrite.runtime.follower import Program
 from graphsurgeon._train.rewrite.runtime.module import Rewritten
+from graphsurgeon._train.rewrite.runtime.program import Program
 from graphsurgeon._train.rewrite.staging import Call
 
 _WORTH_NARROWING = 0.2  # Of the step's time. Its program then holds for these sizes alone.

@@ -19,6 +19,7 @@ from graphsurgeon._base.tree import Tree
 # An argument. An int is a slot: the ops' results count up from 0, and the inputs down from -1. Anything else is a
 # tuple of a type and then a constant, or the items of a sequence or slice.
 Spec = Any
+MAX_OPS = 100_000  # A larger tree is forgotten.
 
 
 class Like(NamedTuple):

@@ -236,8 +236,10 @@ class Stretch:
     def _input_values(self) -> dict[int, Tensor]:
         return {-1 - i: tensor for i, tensor in enumerate(self.inputs)}
 
-    def check_inputs(self) -> None:
-        if self.shadows is None and _torch.versions(self.inputs) != self._versions:
+    def rewind(self) -> None:
+        """Make the inputs hold what the first op found, so that the ops can run."""
+        self.drop_shadows()
+        if _torch.versions(self.inputs) != self._versions:
             raise GraphSurgeonError(
                 f"The ops from {self.ops[0].where.source} on were put off, and an input of theirs was written by "
                 f"native code before {user_line()}. Write to a copy, or after the call."
@@ -249,8 +251,7 @@ class Stretch:
             values, self.shadows = dict(self.shadows.values), None
             self.give(held, [values.pop(slot) for slot in held])
             return
-        self.drop_shadows()
-        self.check_inputs()
+        self.rewind()
         values = self._input_values()
 
         def become_results(
@@ -289,7 +290,7 @@ class Stretch:
     def cast_shadows(self) -> dict[int, Tensor]:
         """The values of all that is held."""
         if self.shadows is None:
-            self.check_inputs()
+            self.rewind()
             self.shadows, held = Shadows(), self.held()
             for slot, tensor in held.items():
                 self.results[slot] = self._watched(tensor)

@@ -20,7 +20,8 @@ from graphsurgeon._train.follow.following import Following
 from graphsurgeon._train.follow.stretch import Stretch
 from graphsurgeon._train.rewrite.claims import Claim, FalseClaim, Tolerance, claims_among
 from graphsurgeon._train.rewrite.flow import Flow
-from graphsurgeon._train.rewrite.runtime.follower import Follower, Program
+from graphsurgeon._train.rewrite.runtime.follower import Follower
+from graphsurgeon._train.rewrite.runtime.program import Program
 from graphsurgeon._train.rewrite.staging import Call
 from graphsurgeon._train.rewrite.undone import find_places
 

@@ -31,7 +31,8 @@ from graphsurgeon._train.rewrite.emit import graph_of
 from graphsurgeon._train.rewrite.fx_passes import passed
 from graphsurgeon._train.rewrite.passes.unused import drop_dead
 from graphsurgeon._train.rewrite.runtime.engine import Engine, RewriteReport
-from graphsurgeon._train.rewrite.runtime.follower import Follower, Program, is_watched
+from graphsurgeon._train.rewrite.runtime.follower import Follower, is_watched
+from graphsurgeon._train.rewrite.runtime.program import Program
 from graphsurgeon._train.rewrite.staging import Call
 from graphsurgeon._train.rewrite.undone import Example, find_places, recorded, undone, whole_graph
 

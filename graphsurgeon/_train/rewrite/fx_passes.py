@@ -13,7 +13,7 @@ from graphsurgeon._runs.replay.stale import Watch
 from graphsurgeon._train.follow.stretch import Stretch
 from graphsurgeon._train.rewrite.emit import Emitter
 from graphsurgeon._train.rewrite.runtime.engine import RewriteReport
-from graphsurgeon._train.rewrite.runtime.follower import Program
+from graphsurgeon._train.rewrite.runtime.program import Program
 from graphsurgeon._train.rewrite.staging import StretchFlow
 
 

@@ -10,8 +10,8 @@ from graphsurgeon._train.rewrite.assuming import Assuming
 from graphsurgeon._train.rewrite.emit import graph_of
 from graphsurgeon._train.rewrite.flow import Flow
 from graphsurgeon._train.rewrite.passes import PASSES, TapeStage
-from graphsurgeon._train.rewrite.runtime.follower import Program
 from graphsurgeon._train.rewrite.runtime.module import Rewritten
+from graphsurgeon._train.rewrite.runtime.program import Program
 from graphsurgeon._train.rewrite.staging import Call
 
 

@@ -17,8 +17,9 @@ from graphsurgeon._train.follow.stretch import Stretch
 from graphsurgeon._train.rewrite.emit import Emitter
 from graphsurgeon._train.rewrite.flow import KEPT, Flow
 from graphsurgeon._train.rewrite.runtime.engine import RewriteReport
-from graphsurgeon._train.rewrite.runtime.follower import Follower, Program
+from graphsurgeon._train.rewrite.runtime.follower import Follower
 from graphsurgeon._train.rewrite.runtime.module import Rewritten, signature_of
+from graphsurgeon._train.rewrite.runtime.program import Program
 from graphsurgeon._train.rewrite.staging import Call
 
 _COUNTING = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from graphsurgeon._base import _torch, tree
 from graphsurgeon._base.equality import same_contents
 from graphsurgeon._base.errors import GraphSurgeonError, user_line
-from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.randomness import RandomState
-from graphsurgeon._base.tracing import escape_any_trace, local
+from graphsurgeon._base.tracing import escape_any_trace
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.edits.extractor import Extraction, Finder
 from graphsurgeon._edit.edits.rules import Rule, vocabulary_of
@@ -28,14 +27,12 @@ from graphsurgeon._train.follow.endings import Ending
 from graphsurgeon._train.follow.following import Following
 from graphsurgeon._train.follow.learning import COUNTS, READS
 from graphsurgeon._train.follow.numbers import numbers_in
-from graphsurgeon._train.follow.paths import Alone, Path, Paths, tensors_in
+from graphsurgeon._train.follow.paths import MAX_OPS, Alone, Path, Paths, tensors_in
 from graphsurgeon._train.follow.stretch import Stretch
 from graphsurgeon._train.follow.ways import Way, way_of
 from graphsurgeon._train.rewrite.cut import Needs, SplitPoint
-from graphsurgeon._train.rewrite.staging import Call, StretchFlow
+from graphsurgeon._train.rewrite.staging import Call, StretchFlow, building
 from graphsurgeon._train.rewrite.undone import Arguments, find_places, undone
-
-_MAX_OPS = 100_000
 
 
 class Prefix(Following):
@@ -148,8 +145,7 @@ class Prefix(Following):
     def _ready(self) -> Stretch:
         if self.unseen:
             escape_any_trace(f"calls a half of gs.split, where {self.unseen[0]}")
-        self.before.drop_shadows()
-        self.before.check_inputs()
+        self.before.rewind()
         return self.before
 
 
@@ -227,7 +223,7 @@ class Cutter:
 
     def follow(self, given: Arguments, at_cut: Callable[[Prefix], None]) -> Prefix:
         """`at_cut` may raise `Done`."""
-        if self._paths.size > _MAX_OPS:
+        if self._paths.size > MAX_OPS:
             self._paths = Paths()
         self._run(prefix := Prefix(self._paths, Call(self._fn, *given), at_cut), Finder)
         return prefix
@@ -274,15 +270,12 @@ class Cutter:
             return None
         if cut is None or cut.needs is not needs:
             stretch.drop_shadows()
-            recorder, local.recorder = local.recorder, None
             try:
-                with collector_paused(), _torch.without_modes(), stretch.ops[0].modes.entered():
+                with building(stretch):
                     flow = StretchFlow(stretch, needs.used, prefix.call)
                     cut = stretch.at.programs[targets] = SplitPoint(flow, prefix.targets, prefix.arguments, needs)
             except Escaped as reason:
                 prefix.refuse(str(reason))
-            finally:
-                local.recorder = recorder
             cut.course = prefix.course
         return cut
 

@@ -17,8 +17,8 @@ from graphsurgeon._edit.edits.stopping import Done
 from graphsurgeon._graphs.tape.grammar import Site, listed
 from graphsurgeon._train.rewrite.cut import Shapes
 from graphsurgeon._train.rewrite.prefix import Cutter, Prefix, stop
-from graphsurgeon._train.rewrite.runtime.engine import RewriteReport
-from graphsurgeon._train.rewrite.runtime.follower import Follower
+from graphsurgeon._train.rewrite.runtime.engine import Engine, RewriteReport
+from graphsurgeon._train.rewrite.runtime.follower import with_graphs
 from graphsurgeon._train.rewrite.runtime.module import Rewritten, signature_of
 from graphsurgeon._train.rewrite.undone import Arguments, Example
 
@@ -94,7 +94,7 @@ def _resized(tensor: Tensor, dims: Sequence[int], sizes: dict[int, int]) -> Tens
     return resized.requires_grad_(tensor.requires_grad)
 
 
-class _Half(Follower):
+class _Half(Engine):
     """What the two engines of `gs.split` share: the sites of the cut, and example calls."""
 
     name = "gs.split"
@@ -133,7 +133,7 @@ class FrontEngine(_Half):
     """The engine that computes the tensors that cross the cut, from the call's arguments."""
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        with self.with_graphs((args, kwargs)):
+        with with_graphs(self.name, (args, kwargs)):
             return self._features((args, kwargs))
 
     def _features(self, given: Arguments) -> dict[str, Tensor]:
@@ -171,7 +171,7 @@ class BackEngine(_Half):
         if not isinstance(features, Mapping) or not all(isinstance(value, Tensor) for value in features.values()):
             keys = listed(list(example))
             raise GraphSurgeonError(f"`back` takes one dict of tensors, as `front` returns it, with the keys {keys}.")
-        with self.with_graphs(features):
+        with with_graphs(self.name, features):
             return self._result(features, example)
 
     def _result(self, features: Mapping[str, Tensor], example: Shapes) -> Tree:

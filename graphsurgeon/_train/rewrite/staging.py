@@ -1,13 +1,15 @@
 """From a stretch of a followed call to a flow, in which the user's names stand for its modules and tensors."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, fx
 
-from graphsurgeon._base import tree
+from graphsurgeon._base import _torch, tree
+from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.autograd.timeline import Scope
@@ -20,6 +22,7 @@ from graphsurgeon._train.follow.paths import DeferredOp
 from graphsurgeon._train.follow.stretch import Stretch
 from graphsurgeon._train.rewrite.emit import graph_of
 from graphsurgeon._train.rewrite.flow import Flow
+from graphsurgeon._train.rewrite.runtime.call_report import Reports
 
 
 @dataclass(eq=False)
@@ -29,10 +32,7 @@ class Call:
     fn: Callable[..., Tree]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    reports: list[Any] = field(default_factory=list)
-    waits_beside: Any = None  # The report of a program for other shapes, if a stretch has yet to earn its own.
-    unsized: list[str] = field(default_factory=list)  # Why stretches have no program for all sizes.
-    has_built: bool = False
+    reports: Reports = field(default_factory=Reports)
     finder: Any = None  # Of the sites that the rewrite was given.
 
     @functools.cached_property
@@ -50,6 +50,17 @@ class Call:
         """The slots that the call returns come first, in that order."""
         returned = (stretch.slot_of(tensor) for tensor in tree.flatten(ending.returned)[1])
         return tuple(dict.fromkeys([*(slot for slot in returned if slot in held), *held]))
+
+
+@contextmanager
+def building(stretch: Stretch) -> Iterator[None]:
+    """For a block that makes a program of a stretch. No trace or mode around it sees that."""
+    recorder, local.recorder = local.recorder, None
+    try:
+        with collector_paused(), _torch.without_modes(), stretch.ops[0].modes.entered():
+            yield
+    finally:
+        local.recorder = recorder
 
 
 class StretchFlow(Flow):
