@@ -32,6 +32,7 @@ FILLS |= dict.fromkeys("ones ones_like new_ones".split(), 1)
 # Solvers read their status on the host, and raise by it. A few do so only for some sizes, but all count.
 _SOLVERS = ("linalg_", "_linalg_", "cholesky", "_cholesky", "lu_")
 _NO_SOLVERS = ("linalg_vector_norm", "linalg_cross")
+_CHECKING = ("_assert", "binary_cross_entropy", "bincount", "histc")
 
 Argument = tuple[int, str]  # An argument's position and name.
 
@@ -55,6 +56,8 @@ class Facts:
         self.dynamic = torch.Tag.dynamic_output_shape in tags  # The shape of its result may depend on values.
         self.gives_number = torch.Tag.data_dependent_output in tags  # It hands an element to Python.
         self.solver = self.name.startswith(_SOLVERS) and self.name not in _NO_SOLVERS
+        self.checks = self.solver or self.name.startswith(_CHECKING)  # It raises for some elements that are no index.
+        self.copies = self.name in ("clone", "_to_copy")  # Perhaps to another dtype or device.
         self.composite = is_op and _torch.is_composite(op)
         self.kernels_on = _torch.devices_with_kernels(op) if self.composite else frozenset()
         self.aliases_first = packet is aten.set_  # It writes no element, but gives its argument other memory.
