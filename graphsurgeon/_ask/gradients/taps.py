@@ -16,12 +16,12 @@ from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._edit.edits.editor import Editor, place_of_op
 from graphsurgeon._edit.edits.rules import Rule, rules_for, vocabulary_of
 from graphsurgeon._edit.edits.stopping import ONCE, Done, called_once
+from graphsurgeon._edit.edits.undo import Trial
 from graphsurgeon._graphs.kernels.strides import exact_copy
 from graphsurgeon._graphs.tape.grammar import InputOf, Op, Site, fits, is_pattern, listed, only
 from graphsurgeon._graphs.tape.names import ModuleNames, join
 from graphsurgeon._graphs.tape.sites import Sites
 from graphsurgeon._graphs.tape.tape import Place
-from graphsurgeon._runs.capture.record import record
 from graphsurgeon._runs.capture.saved_state import ModuleState
 
 Tap = Callable[[Tree], Tree]  # Takes the site's value, and gives what the call goes on with.
@@ -145,15 +145,14 @@ class Taps:
 
     def _look_up(self, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Only a whole call can tell an fx name, or which call is the last."""
-        template, tensors = tree.flatten((args, kwargs))
-        recording = record(self._fn, *tree.build(template, [tensor.clone() for tensor in tensors]))
-        recording.roll_back(own_draws=True)
+        with Trial(self._fn, args, kwargs) as trial:
+            tape = trial.record().tape
         text = rule.label if rule.role != "input" else f"{self.names.path(rule.owner)}#{rule.call}"
-        node = Sites(recording.tape, self._fn).one(text).node
+        node = Sites(tape, self._fn).one(text).node
         if rule.role == "node":
-            self._places[rule] = place_of_op(recording.tape, node)
+            self._places[rule] = place_of_op(tape, node)
         else:
-            rule.call = recording.tape.place(node).call
+            rule.call = tape.place(node).call
             rule.rivals = tuple(replace(rival, call=rule.call) for rival in rule.rivals)
 
 

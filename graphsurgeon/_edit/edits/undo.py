@@ -3,9 +3,9 @@
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,8 @@ from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.audit import Audit
-from graphsurgeon._graphs.tape.names import variables
+from graphsurgeon._graphs.tape.names import names_in, variables
+from graphsurgeon._runs.capture.record import Recording, record
 
 _MAX_DEPTH = 5  # From a module, through its containers, hooks and objects.
 _MAX_ITEMS = 10_000  # A larger container is put back itself, and what it holds is not looked into.
@@ -56,15 +57,15 @@ class Writes(Audit):
 class ModelSnapshot:
     """The modules, the Python state that they lead to, their tensors' flags and memory, and the random state."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._classes = [(module, type(module)) for module in modules]
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._classes = {module: type(module) for module in modules}
         self._containers: list[tuple[Any, type, Any]] = []
         self._cells: list[tuple[types.CellType, object]] = []
         self._tensors: list[tuple[Tensor, Tensor, Tensor | None]] = []
         self._flags: list[tuple[Tensor, bool]] = []
         self._writes = Writes()
-        level: list[Any] = [vars(module) for module in modules]
-        seen = set(map(id, modules))
+        level: list[Any] = [vars(module) for module in self._classes]
+        seen = set(map(id, self._classes))
         with _torch.no_function_modes(), _torch.no_dispatch_modes():
             for _ in range(_MAX_DEPTH):
                 fresh = {id(value): value for value in level if type(value) not in tree.ATOMS and id(value) not in seen}
@@ -99,7 +100,7 @@ class ModelSnapshot:
             return fn(*args, **kwargs)
 
     def restore(self) -> None:
-        for module, cls in self._classes:
+        for module, cls in self._classes.items():
             if type(module) is not cls:
                 module.__class__ = cls
         for container, base, items in self._containers:
@@ -120,6 +121,39 @@ class ModelSnapshot:
                 if tensor.requires_grad != requires_grad and _torch.is_leaf(tensor):
                     tensor.requires_grad_(requires_grad)
             self._random.restore()
+        torch.clear_autocast_cache()  # It may hold the cast of a value that is gone.
+
+
+class Trial(ModelSnapshot):
+    """A block that calls `fn` only to find something out, on copies of the arguments. It leaves no mark."""
+
+    def __init__(self, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__(names_in(fn, args, kwargs).modules.values())
+        self._fn = fn
+        self.arguments: tuple[tuple[Any, ...], dict[str, Any]] = tree.map_tensors(_copy, (args, kwargs))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
+
+    def call(self, stand_in: Callable[..., Tree] | None = None) -> Tree:
+        args, kwargs = self.arguments
+        return self.during(self._fn if stand_in is None else stand_in, *args, **kwargs)
+
+    def record(self, **options: Any) -> Recording:
+        recording = record(self._fn, *self.arguments, **options)
+        recording.roll_back(own_draws=True)  # The recorder has seen the writes.
+        return recording
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, nn.Parameter):
+        return tensor
+    with torch.enable_grad():
+        copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return copy if _torch.is_leaf(tensor) else copy.clone()
 
 
 def _items(container: Any, base: Any) -> list[Any]:
@@ -151,7 +185,7 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
 
 
 @contextmanager
-def undone_on_error(modules: list[nn.Module]) -> Iterator[ModelSnapshot]:
+def undone_on_error(modules: Iterable[nn.Module]) -> Iterator[ModelSnapshot]:
     snapshot = ModelSnapshot(modules)
     try:
         yield snapshot

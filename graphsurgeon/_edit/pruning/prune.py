@@ -90,7 +90,7 @@ def prune(
         if left:
             lines = "\n".join(f"`{label}`: {reason}" for label, reason in left.items())
             warn_fallback(f"gs.prune leaves these layers, and those tied to them.\n{lines}")
-        with undone_on_error(list(model.modules())):
+        with undone_on_error(model.modules()):
             note_example(model, example.args, example.kwargs)
             recording = pruning.carry_out(exact)
             lost = {label: pruning.lost_at(axis) for site in given for label, axis in reversed(pruning.axes(site))}

@@ -101,7 +101,7 @@ def remove_blocks(shares: object, criterion: Criterion) -> None:
             )
         gone += sorted(blocks, key=scores.__getitem__)[:count]
     gone = list(dict.fromkeys(gone))
-    with undone_on_error(list(model.modules())):
+    with undone_on_error(model.modules()):
         with _refusing(gone):
             stand_ins, expected = _passed_by(example, gone)
         apply(model, *(replace(path, stand_ins[path]) if path in stand_ins else remove(path) for path in gone))

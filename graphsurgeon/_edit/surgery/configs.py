@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._edit.edits.caches import POSITION
-from graphsurgeon._edit.edits.undo import ModelSnapshot
 from graphsurgeon._edit.surgery.evidence import agree
 from graphsurgeon._edit.surgery.notes import noted
 from graphsurgeon._edit.surgery.rehearsal import ModelCall
@@ -27,16 +27,18 @@ def built(model: Any, changes: Changes, is_reread: bool = False) -> nn.Module | 
 
     A config that `is_reread` from its JSON also passes its own checks, and works out its derived fields again.
     """
-    snapshot, config = ModelSnapshot([]), copy.deepcopy(model.config)
-    try:
-        with suppress(Exception), torch.device("meta"):
-            change(config, changes)
-            config = type(config).from_dict(json.loads(config.to_json_string())) if is_reread else config
-            cls = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch."))  # FSDP's.
-            return cls(config)
-        return None
-    finally:
-        snapshot.restore()
+    config = copy.deepcopy(model.config)
+    with RandomState().replayed(), suppress(Exception), torch.device("meta"):
+        change(config, changes)
+        config = type(config).from_dict(json.loads(config.to_json_string())) if is_reread else config
+        return own_class(model)(config)
+    return None
+
+
+def own_class(module: nn.Module) -> Any:
+    """Without the classes that FSDP and parametrizations derive from it."""
+    wrappers = ("torch.distributed.", "torch.nn.utils.")
+    return next(cls for cls in type(module).__mro__ if not cls.__module__.startswith(wrappers))
 
 
 def change(config: Any, changes: Changes) -> Changes:

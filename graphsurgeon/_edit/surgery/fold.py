@@ -47,7 +47,7 @@ def fold_batch_norm(model: Model, args: tuple[Any, ...] | Tensor, kwargs: Mappin
         reasons = {norm: _why_not(norm, wirings, unused) for wiring in wirings for norm in wiring.norms}
         folded = [norm for norm, reason in reasons.items() if reason is None]
         before = measure(model, first.recording)
-        with undone_on_error(list(model.modules())):
+        with undone_on_error(model.modules()):
             places = Places(model)
             for norm in folded:
                 _fold(norm, [wiring for wiring in wirings if norm in wiring.norms], places)

@@ -11,7 +11,7 @@ from graphsurgeon._base import _torch
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._edit.edits.layers import first_input
 from graphsurgeon._edit.edits.owners import own_rules
-from graphsurgeon._edit.surgery.configs import Gaps
+from graphsurgeon._edit.surgery.configs import Gaps, own_class
 from graphsurgeon._edit.surgery.notes import noted, notes_of
 
 FILE, _FORMAT = "surgery.json", 1
@@ -43,9 +43,7 @@ def edited_ops(module: nn.Module) -> dict[str, list[Any] | None]:
 
 
 def class_name(module: nn.Module) -> str:
-    """Without the classes that FSDP and parametrizations derive from it."""
-    wrappers = ("torch.distributed.", "torch.nn.utils.")
-    return next(cls for cls in type(module).__mro__ if not cls.__module__.startswith(wrappers)).__name__
+    return own_class(module).__name__
 
 
 def outline(root: nn.Module) -> str:

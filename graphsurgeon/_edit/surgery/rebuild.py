@@ -84,7 +84,7 @@ def load(model: Model, folder: str | os.PathLike[str]) -> Model:
     require_model("gs.load", model)
     path = _folder("gs.load", folder)
     record, saved = manifest.read(path), _weights(path)
-    with operating("gs.load", model), undone_on_error(list(model.modules())) as snapshot:
+    with operating("gs.load", model), undone_on_error(model.modules()) as snapshot:
         try:
             _rebuild(model, record["layers"])
             gaps = record["renumbered"]

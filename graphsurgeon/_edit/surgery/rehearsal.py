@@ -13,9 +13,9 @@ from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.edits.editor import Editor
-from graphsurgeon._edit.edits.undo import ModelSnapshot
+from graphsurgeon._edit.edits.undo import Trial
 from graphsurgeon._graphs.tape.tape import LAYOUT_GUARD, Tape
-from graphsurgeon._runs.capture.record import Recording, record
+from graphsurgeon._runs.capture.record import Recording
 
 _ENOUGH_VALUES = 16
 
@@ -39,31 +39,21 @@ class ModelCall(NamedTuple):
         return self._replace(grad=False, label=f"{self.label} without grad")
 
     @contextmanager
-    def _staged(self) -> Iterator[tuple[ModelSnapshot, tuple[Any, ...], dict[str, Any]]]:
-        snapshot, (template, tensors) = (
-            ModelSnapshot(list(self.model.modules())),
-            tree.flatten((self.args, self.kwargs)),
-        )
-        try:
+    def _trial(self) -> Iterator[Trial]:
+        with Trial(self.model, self.args, self.kwargs) as trial, torch.set_grad_enabled(self.grad):
             for module, flag in self.flags.items():
                 module.training = flag
-            args, kwargs = tree.build(template, [tensor.detach().clone() for tensor in tensors])
-            with torch.set_grad_enabled(self.grad):
-                yield snapshot, args, kwargs
-        finally:
-            snapshot.restore()
+            yield trial
 
     @contextmanager
     def made(self, fn: Callable[..., Tree] | None = None) -> Iterator[Tree]:
         """Make the call as the user would, and undo it after the block. `fn` may stand in for the model."""
-        with self._staged() as (snapshot, args, kwargs):
-            yield snapshot.during(self.model if fn is None else fn, *args, **kwargs)
+        with self._trial() as trial:
+            yield trial.call(fn)
 
     def recorded(self) -> Recording:
-        with self._staged() as (_, args, kwargs):
-            recording = _Unfused([], {}).during(record, self.model, args, kwargs)
-            recording.roll_back(own_draws=True)
-        return recording
+        with self._trial() as trial:
+            return _Unfused([], {}).during(trial.record)
 
     def runs(self) -> bool:
         with suppress(Exception), self.made():

@@ -19,7 +19,7 @@ from graphsurgeon._edit.edits.extractor import Extraction, Extractor
 from graphsurgeon._edit.edits.layers import first_input
 from graphsurgeon._edit.edits.rules import Rule, vocabulary_of
 from graphsurgeon._edit.edits.swaps import Covered, Shown
-from graphsurgeon._edit.edits.undo import Writes, undone_on_error
+from graphsurgeon._edit.edits.undo import undone_on_error
 from graphsurgeon._edit.surgery.saving import accept_closed_keys, is_saved_by_config, removed_by, saving_edits
 from graphsurgeon._graphs.tape.grammar import Site, unknown
 from graphsurgeon._graphs.tape.names import names_in
@@ -34,7 +34,7 @@ from graphsurgeon._train.rewrite.runtime.engine import Engine, RewriteReport
 from graphsurgeon._train.rewrite.runtime.follower import Follower, is_watched
 from graphsurgeon._train.rewrite.runtime.program import Program
 from graphsurgeon._train.rewrite.staging import Call
-from graphsurgeon._train.rewrite.undone import Example, find_places, recorded, undone, whole_graph
+from graphsurgeon._train.rewrite.undone import Example, find_places, undone
 
 
 class RewriteEngine(Follower):
@@ -152,7 +152,7 @@ class RewriteEngine(Follower):
         """The first call is undone if an edit turns out not to apply."""
         names = names_in(self.fn, args, kwargs)
         try:
-            with undone_on_error(list(dict.fromkeys(names.modules.values()))) as snapshot:
+            with undone_on_error(names.modules.values()) as snapshot:
                 with Reads() as reads:
                     output = snapshot.during(self._edited, args, kwargs)
                 self._check_not_bypassed(reads.storages, self._editor)
@@ -161,8 +161,8 @@ class RewriteEngine(Follower):
         except Exception as error:
             editor = self._editor
             try:
-                with undone(self.fn, args, kwargs) as copies, Writes().undone():
-                    self.fn(*copies[0], **copies[1])
+                with undone(self.fn, args, kwargs) as trial:
+                    trial.call()
             except Exception:
                 raise error from None  # The original fails too, so the edits are not to blame.
             last = [f" after `{r.label}` gave {shape or 'its value'}" for r, shape in editor.applied.items()][-1:]
@@ -281,10 +281,8 @@ class _LiveReport(RewriteReport):
 
     @cached_property
     def graphs(self) -> list[fx.GraphModule]:  # type: ignore[override]
-        engine, example = self._engine, self._example
         try:
-            with example.modes.entered():
-                return [whole_graph(engine.fn, recorded(engine.fn, example.arguments(), engine.plain))]
+            return [self._example.graph_module(self._engine.fn, self._engine.plain)]
         except Escaped as reason:
             self.fallback = str(reason)
             return []

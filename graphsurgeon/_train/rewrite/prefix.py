@@ -210,8 +210,8 @@ class Cutter:
         words = vocabulary_of(fn, Call(fn, *example).names, example[1])
         self._sites = Extraction([at], words, fn, "cut at")
         find_places(self._sites.wanted, self._places, fn, example)
-        with undone(fn, *example) as given, Writes().undone():
-            (finder := Finder(self._sites, self._places, lambda *_: None)).call(fn, *given)
+        with undone(fn, *example) as trial:
+            trial.during((finder := Finder(self._sites, self._places, lambda *_: None)).call, fn, *trial.arguments)
         finder.chosen()
         self._counts = finder.counts
 
@@ -229,14 +229,14 @@ class Cutter:
         return prefix
 
     def survey(self, given: Arguments) -> PrefixSurvey:
-        with undone(self._fn, *given) as copies:
+        with undone(self._fn, *given) as trial:
             with Writes().undone():
-                self._run(prefix := _Surveying(self._paths, Call(self._fn, *copies)), _Namer)
+                self._run(prefix := _Surveying(self._paths, Call(self._fn, *trial.arguments)), _Namer)
                 needs = prefix.needs()
             if prefix.has_filled:
                 raise GraphSurgeonError("gs.split cannot cut a call that fills its arguments, as it does a KV cache.")
             if prefix.course not in self._needs:
-                self._check_repeatable(copies)
+                self._check_repeatable(trial.arguments)
             known = self._needs.setdefault(prefix.course, needs)
             if not set(needs.used) <= set(known.used):  # Another branch after the cut needs more.
                 self._needs[prefix.course] = needs._replace(used=sorted({*needs.used, *known.used}))

@@ -14,58 +14,41 @@ from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.edits.editor import place_of_op
 from graphsurgeon._edit.edits.rules import Rule
-from graphsurgeon._edit.edits.undo import ModelSnapshot
+from graphsurgeon._edit.edits.undo import Trial
 from graphsurgeon._graphs.tape.fx_view import FxBuilder
-from graphsurgeon._graphs.tape.names import names_in
 from graphsurgeon._graphs.tape.report import COMPUTED, Report
 from graphsurgeon._graphs.tape.sites import Sites
 from graphsurgeon._graphs.tape.tape import Place
 from graphsurgeon._runs.capture.builder import Escaped
-from graphsurgeon._runs.capture.record import Recording, record
+from graphsurgeon._runs.capture.record import Recording
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @contextmanager
-def undone(fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Arguments]:
-    """For a block that calls `fn`, on copies of the arguments. No trace, edit or mode around it sees that."""
+def undone(fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Trial]:
+    """A trial that no trace, edit or mode around it sees."""
     around = local.recorder, local.editors, local.following
     with _torch.without_modes():
-        snapshot = ModelSnapshot(list(dict.fromkeys(names_in(fn, args, kwargs).modules.values())))
         try:
             local.recorder, local.editors, local.following = None, (), None
-            yield tree.map_tensors(_copy, (args, kwargs))
+            with Trial(fn, args, kwargs) as trial:
+                yield trial
         finally:
             local.recorder, local.editors, local.following = around
-            snapshot.restore()
-            torch.clear_autocast_cache()
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, torch.nn.Parameter):
-        return tensor
-    with torch.enable_grad():
-        copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        return copy if _torch.is_leaf(tensor) else copy.clone()
-
-
-def recorded(fn: Callable[..., Tree], arguments: Arguments, call: Callable[..., Tree] | None = None) -> Recording:
+def _recorded(fn: Callable[..., Tree], arguments: Arguments, call: Callable[..., Tree] | None = None) -> Recording:
     """`call` may stand for `fn`. It raises `Escaped` before anything that cannot be undone."""
-    with undone(fn, *arguments) as (args, kwargs):
-        return record(fn, args, kwargs, is_undone=True, call=call)
-
-
-def whole_graph(fn: Callable[..., Tree], recording: Recording) -> fx.GraphModule:
-    tape = recording.tape
-    builder = FxBuilder(tape, recording.state.externals, tape.metas, Report(tape, {}, COMPUTED, (), {}))
-    return builder.add_whole_call(Sites(tape, fn), {}).module()
+    with undone(fn, *arguments) as trial:
+        return trial.record(is_undone=True, call=call)
 
 
 def find_places(rules: Iterable[Rule], places: dict[Rule, Place], fn: Callable[..., Tree], given: Arguments) -> None:
     """Add those of the rules for fx names, which are the names in a recording of the unedited call."""
     if missing := [rule for rule in rules if rule.role == "node" and rule not in places]:
         try:
-            tape = recorded(fn, given).tape
+            tape = _recorded(fn, given).tape
         except Escaped as reason:
             raise GraphSurgeonError(f"Cannot find `{missing[0].label}`: {reason}. Name a module or an op.") from None
         places.update({rule: place_of_op(tape, Sites(tape, fn).one(rule.label).node) for rule in missing})
@@ -78,7 +61,7 @@ class Example:
     """
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.modes = Modes(*current_modes())._replace(saved_hooks=None)
+        self._modes = Modes(*current_modes())._replace(saved_hooks=None)
         self._template, tensors = tree.flatten((args, kwargs))
         with _torch.no_function_modes():
             self._kept = [
@@ -86,17 +69,21 @@ class Example:
                 for t in tensors
             ]
 
-    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        tensors = [
-            t if isinstance(t, Tensor) else torch.ones(t[0], dtype=t[1], device=t[2], requires_grad=t[3])
-            for t in self._kept
-        ]
-        return tree.build(self._template, tensors)
+    def graph_module(self, fn: Callable[..., Tree], call: Callable[..., Tree] | None = None) -> fx.GraphModule:
+        """That of a call on such arguments. It may raise `Escaped`."""
+        with self._modes.entered():
+            tensors = [
+                t if isinstance(t, Tensor) else torch.ones(t[0], dtype=t[1], device=t[2], requires_grad=t[3])
+                for t in self._kept
+            ]
+            recording = _recorded(fn, tree.build(self._template, tensors), call)
+            tape = recording.tape
+            builder = FxBuilder(tape, recording.state.externals, tape.metas, Report(tape, {}, COMPUTED, (), {}))
+            return builder.add_whole_call(Sites(tape, fn), {}).module()
 
     def graph(self, fn: Callable[..., Tree]) -> tuple[fx.Graph, bool]:
         """For a report's `_original`."""
         try:
-            with self.modes.entered():
-                return whole_graph(fn, recorded(fn, self.arguments())).graph, False
+            return self.graph_module(fn).graph, False
         except Escaped as reason:
             raise GraphSurgeonError(f"gs.draw needs a graph of the original call, and {reason}.") from None
