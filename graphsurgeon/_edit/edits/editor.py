@@ -89,20 +89,17 @@ class Editor(TorchFunctionMode):
             finally:
                 local.editors = outer
 
-    def call(self, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        return self.during(self._call, fn, args, kwargs)
-
-    def _call(
-        self,
-        fn: Callable[..., Tree],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        call: Callable[[tuple[Any, ...], dict[str, Any]], Tree] | None = None,
+    def call(
+        self, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any], stand_in: Any = None
     ) -> Tree:
-        """`call(args, kwargs)` may stand for `fn`."""
-        for rule in self._rules.get("arguments", ()):
-            args, kwargs = self._edit_argument(rule, fn, args, kwargs)
-        return self._edit_value(self._rules.get("result", ()), call(args, kwargs) if call else fn(*args, **kwargs))
+        """Call `fn`, or `stand_in` in its place, with the rules for its own arguments and result too."""
+
+        def edited(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+            for rule in self._rules.get("arguments", ()):
+                args, kwargs = self._edit_argument(rule, fn, args, kwargs)
+            return self._edit_value(self._rules.get("result", ()), (stand_in or fn)(*args, **kwargs))
+
+        return self.during(edited, args, kwargs)
 
     def resumed(self, block: Callable[..., Tree], is_outermost: bool) -> Callable[..., Tree]:
         """`block`, to be run again later under the edits as they stand now."""

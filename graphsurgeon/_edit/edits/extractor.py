@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -50,49 +50,40 @@ class Extraction:
         return needs
 
 
-@dataclass
-class _Taken:
-    """A value, with copies that stand in for those of its tensors that are written later."""
+class _Taken(NamedTuple):
+    """One value of a site."""
 
     rule: Rule
     name: str  # Without the number of the call.
     template: Template
-    tensors: list[Any]
-    versions: list[int]
-    copies: list[Tensor]
-
-    def value(self) -> Tree:
-        with _torch.no_function_modes():
-            now = [-1 if tensor.is_inference() else _torch.version(tensor) for tensor in self.tensors]
-        pairs = zip(self.tensors, self.copies, now, self.versions, strict=True)
-        return tree.build(self.template, [tensor if new == old else copy for tensor, copy, new, old in pairs])
+    tensors: list[Any]  # As `keep` gave them.
 
 
-class Extractor(Editor):
-    """Takes the sites' values during one call, after any edits and the changes of a rerun around it."""
+class Finder(Editor):
+    """Sees the sites' values during one call, after any edits and the changes of a rerun around it."""
 
     changes_values = edits_values = False
 
-    def __init__(self, extraction: Extraction, places: dict[Rule, Place], at_last: Callable[[], None]) -> None:
-        """`at_last` is called once the sites have come as often as in the call before, if more might follow."""
+    def __init__(
+        self,
+        extraction: Extraction,
+        places: dict[Rule, Place],
+        keep: Callable[[Tensor, str], Any],
+        counts: Counter[Rule] | None = None,
+        at_last: Callable[[], None] = lambda: None,
+    ) -> None:
+        """It holds no tensor: what `keep(tensor, a new name)` gives stands for each.
+
+        `counts` is how often a call reaches each site. With that, `at_last` is called once the last has come.
+        """
         super().__init__(list(extraction.wanted), places)
-        self._extraction, self._at_last = extraction, at_last
-        self._needs = None if extraction.counts is None else extraction.needs(None)  # The first call checks the sites.
-        self._expected = extraction.counts
+        self._extraction, self._keep, self._at_last = extraction, keep, at_last
+        self._expected, self._enough = counts, counts and extraction.needs(counts)
         self._late = {key: rules for key, rules in self._rules.items() if key == "mark" or not isinstance(key, str)}
         self._rules.update({key: [r for r in rules if r.role == "input"] for key, rules in self._late.items()})
         self._taken: list[_Taken] = []
         self._names, self._op = _torch.FxNamespace(), ""
         self.counts: Counter[Rule] = Counter()
-        self.has_stopped = False
-
-    def extract(
-        self, call: Callable[[tuple[Any, ...], dict[str, Any]], Tree], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> dict[str, Any]:
-        with suppress(Done):
-            self.during(self._call, self._extraction.fn, args, kwargs, call)
-        _need_values()
-        return {label: taken.value() for found in self.chosen() for label, taken in found.items()}
 
     def _act(self, rule: Rule, first: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         self._take(rule, first, args[0], self._op if rule.role == "op" else None)
@@ -127,22 +118,14 @@ class Extractor(Editor):
         elif rule.role == "arguments" and isinstance(rule.arg, int):
             name = parameter_name(self._extraction.fn, rule.arg)
         template, tensors = tree.flatten(value)
-        self._taken.append(_Taken(rule, name or rule.label.removesuffix(rule.leaf), template, *self._kept(tensors)))
+        kept = [self._keep(tensor, f"{len(self._taken)}.{i}") for i, tensor in enumerate(tensors)]
+        self._taken.append(_Taken(rule, name or rule.label.removesuffix(rule.leaf), template, kept))
         self.counts[first] += 1
         if rule.role != "output" and rule.role != "mark":
             self._stop_if_done()
 
-    def _kept(self, tensors: list[Tensor]) -> tuple[list[Any], list[int], list[Tensor]]:
-        _need_values()
-        with _torch.no_function_modes():
-            versions = _torch.versions(tensors)
-        return tensors, versions, [tensor.clone() for tensor in tensors]
-
     def _stop_if_done(self) -> None:
-        if self._needs and self.counts >= self._needs:
-            self.has_stopped = True
-            raise Done
-        if self._expected and self.counts >= self._expected:
+        if self._enough and self.counts >= self._enough:
             self._at_last()
 
     def chosen(self, is_whole: bool = True) -> list[dict[str, _Taken]]:
@@ -172,31 +155,48 @@ class Extractor(Editor):
         return values
 
 
+class Extractor(Finder):
+    """Takes the sites' values, and ends the call if no more can come."""
+
+    has_stopped = False
+
+    def __init__(self, extraction: Extraction, places: dict[Rule, Place], at_last: Callable[[], None]) -> None:
+        """`at_last` is called once the sites have come as often as in the call before, if more might follow."""
+        needs = extraction.counts and extraction.needs(None)  # The first call runs on, to check the sites.
+        super().__init__(extraction, places, _Kept, extraction.counts, self._stop if needs else at_last)
+        self._enough = needs or extraction.counts
+
+    def _take(self, rule: Rule, first: Rule, value: Tree, name: str | None) -> None:
+        _need_values()
+        super()._take(rule, first, value, name)
+
+    def _stop(self) -> None:
+        self.has_stopped = True
+        raise Done
+
+    def extract(self, call: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """`call` stands for the function."""
+        with suppress(Done):
+            self.call(self._extraction.fn, args, kwargs, call)
+        _need_values()
+        found = {label: taken for each in self.chosen() for label, taken in each.items()}
+        return {label: tree.build(t.template, [kept.value() for kept in t.tensors]) for label, t in found.items()}
+
+
+class _Kept:
+    """A tensor, with a copy that stands in for it if it is written later."""
+
+    def __init__(self, tensor: Tensor, _: str) -> None:
+        self._tensor, self._copy = tensor, tensor.clone()
+        with _torch.no_function_modes():
+            self._version = None if tensor.is_inference() else _torch.version(tensor)
+
+    def value(self) -> Tensor:
+        with _torch.no_function_modes():
+            return self._tensor if _torch.version(self._tensor) == self._version else self._copy
+
+
 def _need_values() -> None:
     """A placeholder does not count the writes to it."""
     if local.following is not None:
         local.following.need_values("`extract` takes a value")
-
-
-class Finder(Extractor):
-    """Finds the sites' tensors, and holds none. What `keep(tensor, a new name)` gives stands for each."""
-
-    def __init__(
-        self,
-        extraction: Extraction,
-        places: dict[Rule, Place],
-        keep: Callable[[Tensor, str], Any],
-        counts: Counter[Rule] | None = None,
-        at_last: Callable[[], None] = lambda: None,
-    ) -> None:
-        """`counts` is how often a call reaches each site."""
-        super().__init__(extraction, places, at_last)
-        self._keep, self._needs, self._expected = keep, None, counts
-        self._enough = counts and extraction.needs(counts)
-
-    def _kept(self, tensors: list[Tensor]) -> tuple[list[Any], list[int], list[Tensor]]:
-        return [self._keep(tensor, f"{len(self._taken)}.{i}") for i, tensor in enumerate(tensors)], [], []
-
-    def _stop_if_done(self) -> None:
-        if self._enough and self.counts >= self._enough:
-            self._at_last()

@@ -197,7 +197,7 @@ class RewriteEngine(Follower):
             output = editor.call(self.fn, args, kwargs)
         else:
             extractor = Extractor(self._extraction, self._places, at_last)
-            output = extractor.extract(functools.partial(editor.call, self.fn), args, kwargs)
+            output = extractor.extract(lambda *given, **named: editor.call(self.fn, given, named), args, kwargs)
             if extractor.has_stopped:
                 return output
             self._extraction.counts = extractor.counts
