@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from graphsurgeon._base import _torch, tree
+from graphsurgeon._base import _torch
 from graphsurgeon._base.errors import GraphSurgeonError, user_line
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.portable import portable
+from graphsurgeon._edit.substitution import Substitution
 from graphsurgeon._graphs.tape.names import reachable
 
 Homes = dict[int, tuple[nn.Module, str]]  # By the id of a weight or buffer.
@@ -82,29 +82,13 @@ class Closure:
 def _substituting(
     moved: list[tuple[Tensor, Tensor]], function: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Tree:
-    with _Substitution(moved) as substitution:
+    with Substitution({id(old): new for old, new in moved}, _refuse_custom_function) as substitution:
         return substitution.swapped(function(*args, **kwargs))
 
 
-class _Substitution(TorchFunctionMode):
-    """Gives ops the new tensors in place of the old."""
-
-    def __init__(self, moved: list[tuple[Tensor, Tensor]]) -> None:
-        self._new = {id(old): new for old, new in moved}
-
-    def swapped(self, value: Tree) -> Tree:
-        template, leaves = tree.flatten(value)
-        if self._new.keys().isdisjoint(map(id, leaves)):
-            return value
-        if _torch.in_custom_function():
-            raise GraphSurgeonError(
-                f"A weight that an edit's function closes over has been replaced, and the custom Function at "
-                f"{user_line()} would send its gradient to the old one. Make the edit a module that holds the weight."
-            )
-        return tree.build(template, [self._new.get(id(leaf), leaf) for leaf in leaves])
-
-    def __torch_function__(
-        self, func: Callable[..., Tree], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Tree:
-        args, kwargs = self.swapped((args, kwargs or {}))
-        return func(*args, **kwargs)
+def _refuse_custom_function() -> None:
+    if _torch.in_custom_function():
+        raise GraphSurgeonError(
+            f"A weight that an edit's function closes over has been replaced, and the custom Function at "
+            f"{user_line()} would send its gradient to the old one. Make the edit a module that holds the weight."
+        )

@@ -17,7 +17,7 @@ from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
 from graphsurgeon._base.seals import Route, listening
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.shims.saved import Saved, note_write
-from graphsurgeon._graphs.kernels.facts import FACTS, tensors_at, updates_statistics
+from graphsurgeon._graphs.kernels.facts import FACTS, written_by
 
 _DETACH = torch.ops.aten.detach.default
 
@@ -54,9 +54,7 @@ class _WriteWatcher(_torch.KernelMode):
         self, op: _torch.OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Tree:
         facts, kwargs = FACTS.of(op), kwargs or {}
-        written = tensors_at(facts.writes, args, kwargs)
-        if updates_statistics(facts, args):
-            written += tensors_at(facts.statistics, args, kwargs)
+        written = written_by(facts, args, kwargs)
         for tensor in written:
             note_write(tensor)
         result = facts.call(*args, **kwargs)

@@ -7,21 +7,20 @@ upstream of another.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from graphsurgeon._base import _torch, tree
+from graphsurgeon._base import _torch
 from graphsurgeon._base.equality import difference
 from graphsurgeon._base.errors import GraphSurgeonError, require_tolerances, user_line
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import Modes, current_modes
 from graphsurgeon._base.seals import Seal, verify
 from graphsurgeon._base.tracing import escape_any_trace, not_followed
-from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.shims.shims import require_differentiable
+from graphsurgeon._edit.substitution import Substitution
 from graphsurgeon._graphs.autograd.history import nodes_behind
 from graphsurgeon._graphs.autograd.naming import describe_tensor
 
@@ -89,21 +88,6 @@ class Rewirable(torch.autograd.Function):
         return None, None, *route.pull_back([grad], ctx.saved_tensors)
 
 
-class _Substitute(TorchFunctionMode):
-    """Hands ops the private leaf wherever the function closes over one of `wrt`, as a module does over its weights."""
-
-    def __init__(self, leaves: dict[int, Tensor]) -> None:
-        self._leaves = leaves
-
-    def __torch_function__(
-        self, func: Callable[..., Tree], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Tree:
-        template, tensors = tree.flatten((args, kwargs or {}))
-        if any(id(tensor) in self._leaves for tensor in tensors):
-            args, kwargs = tree.build(template, [self._leaves.get(id(tensor), tensor) for tensor in tensors])
-        return func(*args, **(kwargs or {}))
-
-
 def rewirable(p: Tensor, *, wrt: Tensor | Iterable[Tensor]) -> tuple[Tensor, Callable[..., None]]:
     """A copy of `p`, and a function `rewire(fn, *, rtol=None, atol=None)` that replaces the copy's history.
 
@@ -161,7 +145,7 @@ def _rewirable(p: Tensor, wrt: Tensor | Iterable[Tensor]) -> tuple[Tensor, Calla
                 raise _error(f"`wrt[{position}]` was written since gs.rewirable. Rewire first, or write to a copy")
         with modes.entered():  # The grad mode and autocast that `p` had.
             leaves = {key: tensor.detach().requires_grad_() for key, tensor in tracked.items()}
-            with _Substitute(leaves):
+            with Substitution(leaves):
                 new = fn(*(leaves.get(id(tensor), tensor) for tensor in wrt))
             if not isinstance(new, Tensor):
                 raise _error(f"the function returned a {type(new).__name__}. Return the new `p`")
