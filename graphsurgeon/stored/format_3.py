@@ -8,13 +8,12 @@ from graphsurgeon._base.tree import Attr, Box, Ref
 from graphsurgeon._edit.edits.caches import Vacancy, fill_own_slots
 from graphsurgeon._edit.edits.closures import Closure, drop_key
 from graphsurgeon._edit.edits.edits import Edit, check_removable
-from graphsurgeon._edit.edits.layers import Followed, FunctionLayer, Removed, first_input
+from graphsurgeon._edit.edits.layers import Followed, FunctionLayer, Removed, Skipped, first_input
 from graphsurgeon._edit.edits.owners import EditedForward, Tally, WatchedChildren
 from graphsurgeon._edit.edits.rules import Rule
 from graphsurgeon._edit.edits.swaps import Covered, Shown
 from graphsurgeon._edit.portable import make_function
 from graphsurgeon._edit.surgery.saving import Saver, open_keys
-from graphsurgeon._edit.surgery.skipped import Skipped
 from graphsurgeon._graphs.tape.grammar import InputOf, Op, Selector
 from graphsurgeon._train.compile.compile import CompileEngine
 from graphsurgeon._train.memory.checkpoint import CheckpointEngine

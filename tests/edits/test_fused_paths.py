@@ -1,6 +1,7 @@
 """Edits inside layers that may skip their children, beside the path on which they call them."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -209,8 +210,17 @@ def test_a_second_reference_to_a_child_gets_the_new_one(refer):
     assert_close(gs.apply(Listed(refer), gs.replace("act", nn.Tanh()))(x), x.tanh())
 
 
-def test_a_function_that_holds_the_child_is_refused():
-    model = Listed(lambda m: lambda x: m(x))
+HOLDERS = {
+    "closure": lambda m: lambda x: m(x),
+    "default": lambda m: lambda x, m=m: m(x),
+    "global": lambda m: eval("lambda x: m(x)", {"m": m}),
+    "list": lambda m: functools.partial(lambda steps, x: steps[0](x), [m]),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_function_that_holds_the_child_is_refused(name):
+    model = Listed(HOLDERS[name])
     with pytest.raises(gs.GraphSurgeonError, match="the function `steps` holds it"):
         gs.apply(model, gs.replace("act", nn.Tanh()))
     assert type(model.act) is nn.ReLU

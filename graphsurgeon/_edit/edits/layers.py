@@ -1,7 +1,8 @@
 """The modules that `apply` puts into a model. Pickles of edited models name them."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,10 +24,28 @@ class Removed(nn.Identity):
         return first_input(*args, **kwargs)
 
 
-def identity_for(module: nn.Module) -> nn.Module:
-    parameters = list(inspect.signature(module.forward).parameters.values())
-    takes_one = len(parameters) == 1 and parameters[0].name in ("input", "x")
-    return (nn.Identity if takes_one else Removed)().train(module.training)
+class Skipped(Removed):
+    """Gives its first input, and then for each of `others` the argument at that position or keyword, or None."""
+
+    def __init__(self, others: list[int | str | None]) -> None:
+        super().__init__()
+        self.others = others
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tree:
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        return first_input(*args, **kwargs), *map(given.get, self.others)
+
+
+def remains_of(module: nn.Module, keeps: Sequence[str] = (), others: list[int | str | None] | None = None) -> nn.Module:
+    """What stands in for a removed module: the children that it `keeps`, in turn, or else one that passes input on."""
+    if keeps:
+        new: nn.Module = nn.Sequential(OrderedDict((name, module.get_submodule(name)) for name in keeps))
+    elif others is not None:
+        new = Skipped(others)
+    else:
+        new = nn.Identity() if list(inspect.signature(module.forward).parameters) in (["input"], ["x"]) else Removed()
+    new.training = module.training
+    return new
 
 
 class GraphSurgeonAttributeError(GraphSurgeonError, AttributeError):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from graphsurgeon._base import tree
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._edit.edits.edits import remove, replace
-from graphsurgeon._edit.edits.layers import first_input
+from graphsurgeon._edit.edits.layers import Skipped, first_input
 from graphsurgeon._edit.edits.rules import vocabulary_of
 from graphsurgeon._edit.edits.undo import undone_on_error
 from graphsurgeon._edit.pruning.channels import is_share
@@ -18,7 +18,6 @@ from graphsurgeon._edit.pruning.importance import Criterion, gradients, wide
 from graphsurgeon._edit.surgery.apply import apply
 from graphsurgeon._edit.surgery.evidence import agree
 from graphsurgeon._edit.surgery.rehearsal import ModelCall, first_path
-from graphsurgeon._edit.surgery.skipped import Skipped
 from graphsurgeon._edit.surgery.surgery_report import measure, report
 from graphsurgeon._graphs.tape.grammar import Site, select_modules, short
 from graphsurgeon._graphs.tape.names import names_in

@@ -15,14 +15,13 @@ from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._edit.edits.bypass import refuse_bypass, weight_names, within_reach
 from graphsurgeon._edit.edits.closures import Homes, hold, homes_in
 from graphsurgeon._edit.edits.edits import Edit
-from graphsurgeon._edit.edits.layers import Followed, Removed, as_module, first_input, identity_for
+from graphsurgeon._edit.edits.layers import Followed, Removed, Skipped, as_module, first_input, remains_of
 from graphsurgeon._edit.edits.owners import Entries, Tally, Watched, at_risk, own, watch
 from graphsurgeon._edit.edits.prepare import checked_rules, prepared
 from graphsurgeon._edit.edits.rules import Rule, vocabulary_of
 from graphsurgeon._edit.edits.undo import undone_on_error
 from graphsurgeon._edit.surgery.places import Places
 from graphsurgeon._edit.surgery.saving import is_saved_by_config
-from graphsurgeon._edit.surgery.skipped import Skipped
 from graphsurgeon._graphs.tape.grammar import Vocabulary
 from graphsurgeon._graphs.tape.names import EDITS, ModuleNames, names_in, reachable
 
@@ -92,7 +91,7 @@ def require_model(caller: str, model: object) -> None:
 def _swapped(rule: Rule, places: Places, homes: Homes) -> nn.Module:
     old = places.now(rule.owner)
     if rule.action is first_input:
-        return identity_for(old)
+        return remains_of(old)
     action = as_module(rule.action, homes, [parent for parent, _ in places.holders[rule.owner]])
     new = action if rule.replaces else Followed(old, action)
     if new is not rule.action:

@@ -1,6 +1,5 @@
 """`fold_batch_norm`: fold each norm into the convolution or linear layer before it."""
 
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from graphsurgeon._base.errors import GraphSurgeonError, require_call, warn_fallback
 from graphsurgeon._base.patching import collector_paused
 from graphsurgeon._edit.edits.edits import remove
+from graphsurgeon._edit.edits.layers import remains_of
 from graphsurgeon._edit.edits.undo import give_data, undone_on_error
 from graphsurgeon._edit.surgery.apply import Model, apply, require_model
 from graphsurgeon._edit.surgery.evidence import Unused, agree, probes
@@ -103,9 +103,7 @@ def _fold(norm: nn.Module, wirings: list[Wiring], places: Places) -> None:
         apply(norm, remove(op("batch_norm", within=norm)))
         places.touch(norm)
     else:
-        new = nn.Sequential(OrderedDict(rest)) if rest else nn.Identity()
-        new.training = norm.training
-        places.swap(norm, new, keeps=[name for name, _ in rest])
+        places.swap(norm, remains_of(norm, rest), keeps=rest)
 
 
 def _check(old: Wiring, folded: list[nn.Module]) -> Recording:

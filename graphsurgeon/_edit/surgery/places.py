@@ -1,10 +1,8 @@
 """Where a model holds each of its modules, kept up to date while they are swapped."""
 
-import functools
 import types
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,27 +12,28 @@ from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.fused_layers import looks_at_children, pass_for, unfuse
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._edit.edits.caches import filling_slots, vacancy_of
+from graphsurgeon._edit.edits.layers import Skipped
 from graphsurgeon._edit.edits.prepare import refuse_rebuilt
 from graphsurgeon._edit.surgery.configs import settings_of
 from graphsurgeon._edit.surgery.manifest import class_name
 from graphsurgeon._edit.surgery.notes import note, noted
 from graphsurgeon._edit.surgery.saving import note_edits
-from graphsurgeon._edit.surgery.skipped import Skipped
-from graphsurgeon._graphs.tape.names import names_in
+from graphsurgeon._graphs.tape.names import names_in, variables
 
 _OWN = frozenset(vars(nn.Module()))
+_MAX_ITEMS = 1000  # A longer list holds data.
 
 
 class Places:
     """Sites name the modules that the model had at first, so those are the keys throughout."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._originals, self._path = model, dict.fromkeys(model.modules()), names_in(model).path
+        self._model, self._path = model, names_in(model).path
+        self._parts = {module: list(module.modules())[1:] for module in model.modules()}  # As they were at first.
         self.holders: dict[nn.Module, list[tuple[nn.Module, str]]] = defaultdict(list)  # Each parent, and its name.
-        for parent in self._originals:
+        for parent in self._parts:
             for name, child in _torch.tables(parent)[2].items():
                 self.holders[child].append((parent, name))
-        self._children = {module: list(module.children()) for module in self._originals}
         self.swaps: dict[nn.Module, nn.Module] = {}
         self._keeps: dict[nn.Module, list[str] | None] = {}
         self._touched: list[nn.Module] = []
@@ -75,7 +74,7 @@ class Places:
     def _learn(self, module: nn.Module, wrapper: nn.Module) -> None:
         """A factory may have moved the parts of `module` into new parents, where later edits have to find them."""
         inside, present = defaultdict(list), set(wrapper.modules())
-        for part in self._parts(module):
+        for part in self._parts[module]:
             inside[self.now(part)].append(part)
         made = present - inside.keys() - set(self.now(module).modules())
         for parent in made:
@@ -91,12 +90,6 @@ class Places:
             elif now not in present and (type(now) in kinds or not present.isdisjoint(now.modules())):
                 self._rebuilt.update(dict.fromkeys(parts, module))
 
-    def _parts(self, module: nn.Module) -> list[nn.Module]:
-        found = [module]
-        for each in found:
-            found += [child for child in self._children[each] if child not in found]
-        return found[1:]
-
     def touch(self, module: nn.Module) -> None:
         """Its `forward` has edits."""
         self._require_found(module, self._lost | self._rebuilt)
@@ -104,7 +97,7 @@ class Places:
 
     def settle(self) -> None:
         """See to it that nothing passes by the edits: no second reference, no fused kernel and no saved config."""
-        for holder in self._originals if self.swaps else ():
+        for holder in self._parts if self.swaps else ():
             for name in vars(holder).keys() - _OWN:
                 if (new := self._redirected(vars(holder)[name], holder, name)) is not vars(holder)[name]:
                     vars(holder)[name] = new
@@ -131,7 +124,7 @@ class Places:
             if all(a is b for a, b in zip(old, new, strict=True)):
                 return value
             return dict(zip(value, new, strict=True)) if type(value) is dict else type(value)(new)
-        if type(value) is types.MethodType and value.__name__ in ("forward", nn.Module.__call__.__name__):
+        if _is_call(value):
             return self.now(value.__self__).__call__ if self._is_stale(value.__self__, holder) else value
         for module in _enclosed(value, 4):
             if self._is_stale(module, holder):
@@ -147,17 +140,14 @@ class Places:
         return is_swapped and module is not holder and module not in self.above(holder)
 
 
-def _enclosed(value: object, depth: int) -> Iterator[nn.Module]:
-    parts: list[object] = []
+def _is_call(value: Any) -> bool:
+    return type(value) is types.MethodType and value.__name__ in ("forward", nn.Module.__call__.__name__)
+
+
+def _enclosed(value: Any, depth: int) -> Iterator[nn.Module]:
+    """The modules that a function could call, other than through their parents."""
     if isinstance(value, nn.Module):
         yield value
-    elif type(value) is functools.partial:
-        parts = [value.func, *value.args, *value.keywords.values()]
-    elif type(value) is types.MethodType and value.__name__ in ("forward", nn.Module.__call__.__name__):
-        parts = [value.__self__]
-    elif type(value) is types.FunctionType:
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # A variable that has no value yet.
-                parts.append(cell.cell_contents)
-    for part in parts if depth else ():
-        yield from _enclosed(part, depth - 1)
+    elif depth and (type(value) is not types.MethodType or _is_call(value)):
+        for part in value[:_MAX_ITEMS] if type(value) in (list, tuple) else (part for _, part in variables(value)):
+            yield from _enclosed(part, depth - 1)

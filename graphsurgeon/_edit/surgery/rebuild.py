@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import pathlib
-from collections import OrderedDict
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._edit.edits.edits import remove
-from graphsurgeon._edit.edits.layers import identity_for
+from graphsurgeon._edit.edits.layers import remains_of
 from graphsurgeon._edit.edits.undo import give_data, undone_on_error
 from graphsurgeon._edit.surgery import manifest
 from graphsurgeon._edit.surgery.apply import Model, apply, require_model
@@ -24,7 +23,6 @@ from graphsurgeon._edit.surgery.notes import note, resize, tensors_of
 from graphsurgeon._edit.surgery.places import Places
 from graphsurgeon._edit.surgery.rehearsal import operating
 from graphsurgeon._edit.surgery.saving import is_saved_by_config, saves_config, with_own_keys
-from graphsurgeon._edit.surgery.skipped import Skipped
 from graphsurgeon._graphs.tape.grammar import op
 from graphsurgeon._graphs.tape.names import join
 
@@ -175,13 +173,9 @@ def _swap(path: str, old: nn.Module | None, swap: Record, places: Places) -> Non
         _misfit(path, "the model has no such layer")
     if places.now(old) is not old or (isinstance(old, nn.Identity) and not swap["keeps"]):
         return
-    children = dict(old.named_children())
-    if class_name(old) != swap["was"] or not children.keys() >= set(swap["keeps"]):
+    if class_name(old) != swap["was"] or not dict(old.named_children()).keys() >= set(swap["keeps"]):
         _misfit(path, f"it is a {class_name(old)}, and a {swap['was']} was removed")
-    rest = OrderedDict((name, children[name]) for name in swap["keeps"])
-    new = nn.Sequential(rest) if rest else Skipped(swap["others"]) if "others" in swap else identity_for(old)
-    new.training = old.training
-    places.swap(old, new, keeps=list(rest))
+    places.swap(old, remains_of(old, swap["keeps"], swap.get("others")), keeps=swap["keeps"])
 
 
 def _reshape(path: str, module: nn.Module, layer: Record, tied: set[Tensor]) -> None:

@@ -145,25 +145,25 @@ class Wiring:
     def _kept(self) -> set[int]:
         return _kept_inputs(self.call)
 
-    def rest_of(self, norm: nn.Module) -> list[tuple[str, nn.Module]] | None:
-        """The children that it passes the normalized value through, if that is all else that the module does."""
+    def rest_of(self, norm: nn.Module) -> list[str] | None:
+        """By name, the children that it passes the normalized value through, if that is all else that it does."""
         if norm is self._model or len(self._calls[norm]) > len(self.norms[norm]):
             return None
         names, last = {child: name for name, child in norm.named_children()}, self.norms[norm][0]
-        chain: dict[str, nn.Module] = {}
+        chain: list[str] = []
         value = self.real[last.outputs[0]]
         for node in map(self.tape.nodes.__getitem__, range(last.index + 1, len(self.tape.nodes))):
             if node.place is None or not (node.place.owner in names or node.place.owner is norm):
                 continue
             is_chained = [self.real[slot] for slot in node.inputs] == [value]
             if node.place.owner is norm:
-                return list(chain.items()) if is_chained and len(chain) == len(names) else None
+                return chain if is_chained and len(chain) == len(names) else None
             if node.place.role == "output":
                 value = self.real[node.outputs[0]]
             elif not is_chained or names[node.place.owner] in chain:
                 return None
             else:
-                chain[names[node.place.owner]] = node.place.owner
+                chain.append(names[node.place.owner])
         return None
 
 
