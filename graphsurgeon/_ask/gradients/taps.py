@@ -82,13 +82,7 @@ class Taps:
 
     def weights(self, site: Site) -> list[tuple[str, Tensor]]:
         """The weights and buffers that a site names, with their names. A pattern means modules if it fits any."""
-        held = {
-            join(path, key): tensor
-            for path, module in self.names.modules.items()
-            for table in _torch.tables(module)[:2]
-            for key, tensor in table.items()
-            if tensor is not None
-        }
+        held = {join(path, key): t for path, m in self.names.modules.items() for key, t in _torch.weights(m).items()}
         if isinstance(site, Tensor):  # The call may have a copy of a buffer.
             return [(name := self.names.tensors.get(id(site), "wrt"), held.get(name, site))]
         if not isinstance(site, str) or any(fits(name, site) for name in (*self.names.modules, *self._words.marks)):

@@ -452,6 +452,11 @@ def tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dic
     return dict(own[0].items()), dict(own[1].items()), own[2] if isinstance(own[2], dict) else dict(own[2].items())
 
 
+def weights(module: torch.nn.Module) -> dict[str, Tensor]:
+    """A module's own parameters and buffers, without those that are None."""
+    return {name: tensor for table in tables(module)[:2] for name, tensor in table.items() if tensor is not None}
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

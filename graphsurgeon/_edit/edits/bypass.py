@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NoReturn
 
 from torch import nn
@@ -40,15 +40,14 @@ def _names_of_class(cls: type) -> frozenset[str]:
 
 
 def _names_from(cls: type, waiting: list[Any]) -> frozenset[str]:
-    names, seen = set[str](), set()
+    names, seen = set[str](), {}
     while waiting:
         function = getattr(found := waiting.pop(), "__func__", found)
-        if (
-            inner := getattr(function, "__wrapped__", None) if callable(function) else None
-        ) is not None and function not in seen:
-            waiting.append(inner)
-        if isinstance(function, types.FunctionType) and function not in seen:
-            seen.add(function)
+        if not callable(function) or id(function) in seen:
+            continue
+        seen[id(function)] = function
+        waiting.append(getattr(function, "__wrapped__", None))
+        if isinstance(function, types.FunctionType):
             own = set(global_names(function.__code__))
             names |= own if is_user_code(function.__code__) and "super" not in own else own - {"forward"}
             waiting += [vars(base).get(name) for name in own for base in cls.__mro__ if base is not nn.Module]
@@ -89,7 +88,7 @@ def watching(
     `running` is the stack of modules that are being called. One that has the same weight, by a tie, may use it.
     """
     try:
-        with Reads(lambda: _storages(running[-1]) if running else ()) as reads:
+        with Reads(lambda: storages_of(running[-1:])) as reads:
             result = call()
     except AttributeError as error:
         if not (isinstance(error.obj, nn.Module) and error.obj in labels and error.obj not in called):
@@ -100,14 +99,19 @@ def watching(
             f"Cannot edit `{labels[error.obj]}`: its parent reads its `{error.name}`, which the new module lacks. "
             "Give it one, or edit the parent."
         ) from error
-    for module, label in labels.items():
-        if module not in called and not reads.storages.isdisjoint(_storages(module)):
-            refuse_bypass(label)
+    refuse_reads(labels, called, reads.storages)
     return result
 
 
-def _storages(module: nn.Module) -> list[int]:
-    own = [tensor for table in _torch.tables(module)[:2] for tensor in table.values() if tensor is not None]
+def refuse_reads(labels: dict[nn.Module, str], called: Collection[nn.Module], read: set[int]) -> None:
+    """Raise if the weights of one of these modules are in the storages that were `read`, and it was not called."""
+    for module, label in labels.items():
+        if module not in called and not read.isdisjoint(storages_of([module])):
+            refuse_bypass(label)
+
+
+def storages_of(modules: Iterable[nn.Module]) -> list[int]:
+    own = [tensor for module in modules for tensor in _torch.weights(module).values()]
     with _torch.no_function_modes():
         return _torch.storage_ids(own)
 

@@ -19,7 +19,7 @@ Homes = dict[int, tuple[nn.Module, str]]  # By the id of a weight or buffer.
 
 
 def homes_in(modules: Iterable[nn.Module]) -> Homes:
-    return {id(t): (m, name) for m in modules for table in _torch.tables(m)[:2] for name, t in table.items()}
+    return {id(t): (m, name) for m in modules for name, t in _torch.weights(m).items()}
 
 
 def hold(

@@ -168,7 +168,7 @@ class Editor(TorchFunctionMode):
         except NoSuchPart as error:
             if rule.rivals or rule in self._firsts:
                 return None
-            if rule.role == "output" and any(rule.leaf[1:] in table for table in _torch.tables(rule.owner)[:2]):
+            if rule.role == "output" and rule.leaf[1:] in weight_names(rule.owner):
                 refuse_weight(rule.label)
             reason = f"There is no `{rule.label}`: it is neither a module nor a part of one's value."
             raise GraphSurgeonError(str(error) or reason) from None

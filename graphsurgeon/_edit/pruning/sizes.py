@@ -104,7 +104,7 @@ def _weights(tape: Tape, values: dict[int, Value], externals: dict[int, Tensor])
                 found[node.module] = values[node.inputs[1]]
     slots = {id(tensor): slot for slot, tensor in externals.items() if slot in values}
     for module in tape.names.modules.values():
-        own = _torch.tables(module)[0] | _torch.tables(module)[1]
+        own = _torch.weights(module)
         if mains := [slots[id(own[name])] for name in ("weight", "running_mean") if id(own.get(name)) in slots]:
             found[module] = values[mains[0]]
     return found

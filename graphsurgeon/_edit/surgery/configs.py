@@ -117,7 +117,7 @@ def description(root: nn.Module) -> dict[str, tuple[Any, ...]]:
     return {
         path: (
             type_before_parametrizations(module),  # Each parametrized module has a class of its own.
-            {name: t.shape for table in _torch.tables(module)[:2] for name, t in table.items() if t is not None},
+            {name: t.shape for name, t in _torch.weights(module).items()},
             settings_of(module),
         )
         for path, module in root.named_modules(remove_duplicate=False)

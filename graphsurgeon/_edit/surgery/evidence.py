@@ -79,8 +79,8 @@ class Unused:
         if module not in self._near:
             found = self._near[module] = {}
             for holder in self._within_reach(module):
-                for name, tensor in (*_torch.tables(holder)[0].items(), *_torch.tables(holder)[1].items()):
-                    for width in () if tensor is None or id(tensor) in self._used else _widths(holder, tensor):
+                for name, tensor in _torch.weights(holder).items():
+                    for width in () if id(tensor) in self._used else _widths(holder, tensor):
                         found.setdefault(width, f"{self._names.path(holder)}.{name}".lstrip("."))
         return self._near[module].get(size)
 

@@ -40,8 +40,7 @@ def note(module: nn.Module, kind: str, entries: Mapping[str, Any]) -> None:
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """Its parameters, buffers and plain tensors."""
-    tables = vars(module), *_torch.tables(module)[:2]
-    return {name: each for table in tables for name, each in table.items() if isinstance(each, Tensor)}
+    return {name: each for name, each in vars(module).items() if isinstance(each, Tensor)} | _torch.weights(module)
 
 
 def note_cuts(module: nn.Module, cuts: Mapping[Tensor, Cut]) -> None:

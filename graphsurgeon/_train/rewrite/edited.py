@@ -13,7 +13,7 @@ from graphsurgeon._base.errors import GraphSurgeonError, warn
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._edit.edits.bypass import Reads, refuse_bypass
+from graphsurgeon._edit.edits.bypass import Reads, refuse_reads, storages_of
 from graphsurgeon._edit.edits.editor import Editor
 from graphsurgeon._edit.edits.extractor import Extraction, Extractor
 from graphsurgeon._edit.edits.layers import first_input
@@ -155,7 +155,8 @@ class RewriteEngine(Follower):
             with undone_on_error(names.modules.values()) as snapshot:
                 with Reads() as reads:
                     output = snapshot.during(self._edited, args, kwargs)
-                self._check_not_bypassed(reads.storages, self._editor)
+                labels, called = self._editor.labels, self._editor.called
+                refuse_reads(labels, called, reads.storages.difference(storages_of(called)))  # Those may be tied.
         except GraphSurgeonError:
             raise
         except Exception as error:
@@ -240,16 +241,6 @@ class RewriteEngine(Follower):
             [f"edited `{rule.label}`" for rule in self._rules if rule in editor.applied],
             [f"left `{rule.label}`: it is not called" for rule in self._rules if rule not in editor.applied],
         )
-
-    def _check_not_bypassed(self, storages: set[int], editor: Editor) -> None:
-        def memory(modules: Any) -> set[int]:
-            weights = (p for module in modules for p in module.parameters(recurse=False))
-            return {_torch.storage_id(p) for p in weights if not nn.parameter.is_lazy(p)}
-
-        used = storages - memory(editor.called)
-        for rule in self._rules:
-            if not used.isdisjoint(memory(module for module in rule.modules if module not in editor.called)):
-                refuse_bypass(rule.label)
 
     def method(self, bound: Callable[..., Tree]) -> Callable[..., Tree]:
         """Methods such as `generate` call the original's modules, so they run with the edits in force."""
