@@ -96,6 +96,20 @@ def test_if_an_edit_fails_the_model_is_untouched(edit):
     assert before == [(module, dict(vars(module))) for module in net.modules()] or "typo" in str(edit)
 
 
+def _into_a_buffer(x, size):
+    torch.add(x, 1, out=(out := x.new_zeros(size)))
+    return 2 * out
+
+
+@pytest.mark.parametrize("size", [0, 3])
+@pytest.mark.parametrize(
+    "edit", [gs.insert_after(gs.op("add"), torch.neg), gs.replace(gs.op("add"), lambda a, b, **_: -a - b)]
+)
+def test_the_edit_of_an_op_with_out_reaches_that_tensor(edit, size):
+    x = torch.randn(3)
+    assert_close(gs.rewrite(_into_a_buffer, edit)(x, size), -2 * (x + 1))
+
+
 def test_an_op_that_never_runs_raises():
     with pytest.raises(gs.GraphSurgeonError, match="never reaches"):
         gs.apply(mlp(4, 4), gs.replace(gs.op("gelu"), torch.sin))(rand(4))

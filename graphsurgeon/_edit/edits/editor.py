@@ -271,17 +271,23 @@ class Editor(TorchFunctionMode):
         place = self._op_calls.next("op", (name, _unless(self._caller, user_line()))) if self._places else None
         if not (rules := [rule for rule in self._rules["op"] if self._is_due(rule, name, place)]):
             return func(*args, **kwargs)
-        if not (self.edits_values and (name.endswith("_") or kwargs.get("inplace")) and isinstance(args[0], Tensor)):
+        in_place = (name.endswith("_") or kwargs.get("inplace")) and isinstance(args[0], Tensor)
+        if not self.edits_values or (target := args[0] if in_place else kwargs.get("out")) is None:
             return self._op_under(rules, func, args, kwargs)
         # Others may hold the tensor that the op was to write, so they have to get the edited result in it.
-        result = self._op_under(rules, func, (args[0].clone(), *args[1:]), kwargs)
-        is_alike = isinstance(result, Tensor) and (result.shape, result.dtype) == (args[0].shape, args[0].dtype)
-        if not is_alike:
+        spare = tree.map_tensors(Tensor.clone, target)
+        args, kwargs = ((spare, *args[1:]), kwargs) if in_place else (args, {**kwargs, "out": spare})
+        template, results = tree.flatten(self._op_under(rules, func, args, kwargs))
+        olds = tree.flatten(target)[1]
+        for old, new in () if in_place else zip(olds, results, strict=False):
+            if not old.numel():  # As the op itself would.
+                old.resize_(new.shape)
+        if [(each.shape, each.dtype) for each in results] != [(each.shape, each.dtype) for each in olds]:
             raise GraphSurgeonError(
                 f"Cannot edit `{rules[-1].label}` at {user_line()}: the op works in place, so its edit has to keep the "
                 "shape and dtype. Edit the module around it instead."
             )
-        return args[0].copy_(result)
+        return tree.build(template, [old.copy_(new) for old, new in zip(olds, results, strict=True)])
 
     def _is_due(self, rule: Rule, name: str, place: Place | None) -> bool:
         if rule.role == "node":
