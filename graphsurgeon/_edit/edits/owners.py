@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.edits.bypass import names_in_forward, watching
@@ -92,10 +91,7 @@ class EditedForward:
         self._has_run = True
         for rule, tally in self._entries:
             if not (tally.has_applied or tally.waiting):
-                hint = " `within=` means a module's own ops, and not its children's." if rule.within else ""
-                raise GraphSurgeonError(
-                    f"Cannot edit `{rule.label}`: this call never reaches it. Check the site.{hint}"
-                )
+                rule.refuse_unreached()
         return output
 
 

@@ -3,12 +3,12 @@
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
 from graphsurgeon._base import tree
-from graphsurgeon._base.errors import is_user_code
+from graphsurgeon._base.errors import GraphSurgeonError, is_user_code
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.portable import portable
 from graphsurgeon._graphs.tape.grammar import Selector, Site, Vocabulary, select
@@ -32,6 +32,10 @@ class Rule(Selector):
     def modules(self) -> list[nn.Module]:
         """Those that have to be called for it to apply."""
         return [self.owner] if self.role in ("input", "output") else self.within or []
+
+    def refuse_unreached(self) -> NoReturn:
+        hint = " `within=` means a module's own ops, and not its children's." if self.within else ""
+        raise GraphSurgeonError(f"Cannot edit `{self.label}`: this call never reaches it. Check the site.{hint}")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "action": portable(self.action)}

@@ -1,6 +1,7 @@
 """Whether a model's class would build the edited model from some config, and from which."""
 
 import copy
+import functools
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ from graphsurgeon._edit.surgery.rehearsal import ModelCall
 
 Gaps = dict[str, list[bool]]  # By the path of a list of blocks: which of them are removed.
 Changes = list[tuple[tuple[str, ...], str, Any]]  # The path to a config or one inside it, a field, and its value.
+Description = dict[str, tuple[Any, ...]]
 ABSENT = object()  # The value of a field that a config does not have.
 
 
@@ -45,9 +47,7 @@ def change(config: Any, changes: Changes) -> Changes:
     """Gives the changes that undo these."""
     undo: Changes = []
     for path, field, value in changes:
-        part = config
-        for name in path:
-            part = getattr(part, name)
+        part = functools.reduce(getattr, path, config)
         undo.insert(0, (path, field, vars(part).get(field, ABSENT)))
         if value is ABSENT:
             del vars(part)[field]
@@ -61,8 +61,7 @@ def closing(model: Any, whole: nn.Module, gaps: Gaps) -> tuple[Changes, nn.Modul
     changes: Changes = []
     twin = whole
     for count, (path, gone) in enumerate(gaps.items(), 1):
-        so_far = dict(list(gaps.items())[:count])
-        wanted = {new: each for key, each in description(whole).items() if (new := closed(key, so_far)) is not None}
+        wanted = description(whole, dict(list(gaps.items())[:count]))
         for candidate in _candidates(model.config, (), gone):
             if (found := built(model, changes + candidate)) is not None and _is_alike(found, wanted, path):
                 changes, twin = changes + candidate, found
@@ -112,15 +111,16 @@ def closed(key: str, gaps: Gaps) -> str | None:
     return key
 
 
-def description(root: nn.Module) -> dict[str, tuple[Any, ...]]:
+def description(root: nn.Module, gaps: Gaps | None = None) -> Description:
     """By path: each module's class, the shapes of its tensors, and its settings other than its position."""
     return {
-        path: (
+        key: (
             type_before_parametrizations(module),  # Each parametrized module has a class of its own.
             {name: t.shape for name, t in _torch.weights(module).items()},
             settings_of(module),
         )
         for path, module in root.named_modules(remove_duplicate=False)
+        if (key := closed(path, gaps or {})) is not None
     }
 
 

@@ -1,16 +1,16 @@
 """Finding the fields of a config that give a pruned model's sizes, by building models from it on the meta device."""
 
+import functools
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from graphsurgeon._edit.surgery.configs import Changes, Gaps, built, closed, description
+from graphsurgeon._edit.surgery.configs import Changes, Description, Gaps, built, closed, description
 from graphsurgeon._edit.surgery.notes import noted
 
 _MAX_BUILDS = 400
-Description = dict[str, tuple[Any, ...]]
 Setting = tuple[str, str]  # A module's path, and an attribute.
 
 
@@ -31,8 +31,7 @@ def resized(model: Any, gaps: Gaps, changes: Changes, twin: nn.Module) -> Iterat
     saved = model.state_dict().keys()
     if any(f"{p}.{name}".lstrip(".") not in saved for p, m in model.named_modules() for name in noted(m, "cuts")):
         return  # A constructor would compute that tensor, and not cut it.
-    wanted = {new: each for key, each in description(model).items() if (new := closed(key, gaps)) is not None}
-    search = _Search(model, wanted, description(twin), gaps)
+    search = _Search(model, description(model, gaps), description(twin), gaps)
     for found in search.solutions(changes, search.first, list(_knobs(model.config, ()))):
         if (reread := built(model, found, is_reread=True)) is not None and not any(search.errors(description(reread))):
             yield found, reread
@@ -110,9 +109,7 @@ class _Search:
         self, changes: Changes, knob: _Knob, value: Any, have: Description
     ) -> tuple[Changes, Description | None]:
         """A default that follows the knob, as a head's width does their number, is held by a field of its name."""
-        config = self._model.config
-        for name in knob.path:
-            config = getattr(config, name)
+        config = functools.reduce(getattr, knob.path, self._model.config)
         fields = vars(config) | {field: each for path, field, each in changes if path == knob.path}
         if knob.entry is not None:
             old = fields[knob.field]

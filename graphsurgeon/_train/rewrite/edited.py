@@ -130,7 +130,9 @@ class RewriteEngine(Follower):
             output = self._edited(args, kwargs)
         else:
             output = self._checked(args, kwargs)
-        changed, refused = self._notes(self._editor)
+        applied = self._editor.applied
+        changed = [f"edited `{rule.label}`" for rule in self._rules if rule in applied]
+        refused = [f"left `{rule.label}`: it is not called" for rule in self._rules if rule not in applied]
         if self._passes:
             original = functools.partial(example.graph, self.fn) if self._rules else self.report._original
             refused += self.report.refused
@@ -202,7 +204,7 @@ class RewriteEngine(Follower):
             if extractor.has_stopped:
                 return output
             self._extraction.counts = extractor.counts
-        self._check_matched(editor, self._matched)
+        self._check_matched(editor)
         return output
 
     def build(self, stretch: Stretch, held: tuple[int, ...], call: Call) -> Program:
@@ -221,26 +223,17 @@ class RewriteEngine(Follower):
         if self._passes:  # Without them, the original is what is meant to run.
             super()._warn_once(message)
 
-    def _check_matched(self, editor: Editor, matched: set[int]) -> None:
-        matched.update(rule.edit for rule in editor.applied)
+    def _check_matched(self, editor: Editor) -> None:
+        self._matched.update(rule.edit for rule in editor.applied)
         for covered in self._covered or ():  # An edit of one call leaves the module its others, if it has any.
-            if (
-                covered.rule.call is not None
-                and covered.rule in editor.applied
-                and covered.rule.owner not in editor.ran
-            ):
+            rule = covered.rule
+            if rule.call is not None and rule in editor.applied and rule.owner not in editor.ran:
                 covered.check()
         for rule in self._rules:
-            if rule.edit not in matched:
+            if rule.edit not in self._matched:
                 if rule.role == "mark":
                     unknown(rule.label, [name for name in names_in(self.fn).modules if name], "module or mark")
-                raise GraphSurgeonError(f"Cannot edit `{rule.label}`: this call never reaches it. Check the site.")
-
-    def _notes(self, editor: Editor) -> tuple[list[str], list[str]]:
-        return (
-            [f"edited `{rule.label}`" for rule in self._rules if rule in editor.applied],
-            [f"left `{rule.label}`: it is not called" for rule in self._rules if rule not in editor.applied],
-        )
+                rule.refuse_unreached()
 
     def method(self, bound: Callable[..., Tree]) -> Callable[..., Tree]:
         """Methods such as `generate` call the original's modules, so they run with the edits in force."""
@@ -258,7 +251,7 @@ class RewriteEngine(Follower):
                     "apply. Call the rewritten module itself."
                 )
             if self.fn in editor.called:
-                self._check_matched(editor, self._matched)
+                self._check_matched(editor)
             return result
 
         return edited
