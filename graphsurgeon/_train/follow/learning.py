@@ -17,10 +17,6 @@ from graphsurgeon._train.follow.paths import Like, tensors_in
 
 READS, DRAWS, COUNTS = "reads a value", "draws random numbers", "gives a size that depends on values"
 WRITES = "writes to a tensor from outside"
-# These raise for some elements, beside the ops that take indices.
-_CHECKED = ("linalg_", "_linalg_", "cholesky", "_assert", "binary_cross_entropy", "bincount", "histc")
-_HARMLESS = ("linalg_vector_norm", "linalg_cross")
-_COPIES = frozenset("_to_copy clone lift_fresh".split())
 
 
 class Refused(BaseException):
@@ -63,23 +59,23 @@ class Trial(Audit):
             self._shadows.save(tensor)
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Tree:
-        facts, tags, kwargs = FACTS.of(op), getattr(op, "tags", ()), kwargs or {}
+        facts, kwargs = FACTS.of(op), kwargs or {}
         if getattr(op, "namespace", None) == "prims" and all([t.is_meta for t in tensors_in(args)] or [False]):
             return facts.call(*args, **kwargs)  # PyTorch works out the shape of a gradient that is all zeros.
-        if getattr(op, "namespace", None) != "aten":
+        if facts.custom:
             raise Refused("is a custom op")
         given = tensors_in([*args, *kwargs.values()])
         self._taken.update(map(id, given))
         takes_mask = any([tensor.dtype in (torch.bool, torch.uint8) for tensor in given[1:]])
-        if torch.Tag.data_dependent_output in tags:
+        if facts.gives_number:
             self.reason = READS
-        elif torch.Tag.dynamic_output_shape in tags:
+        elif facts.dynamic:
             self.reason = COUNTS if takes_mask or facts.name != "index" else self.reason
         elif not facts.composite and may_count_elements(facts, (args, kwargs)):
             self.reason = self.reason if has_shape_rule(facts, args, kwargs) else COUNTS
-        if not (facts.view or facts.name in _COPIES or torch.Tag.pointwise in tags):
+        if not (facts.view or facts.pointwise or facts.copies):  # Whole numbers may be indices.
             self.may_fail |= any([not (t.is_floating_point() or t.dtype == torch.bool) for t in given])
-        self.may_fail |= facts.name.startswith(_CHECKED) and facts.name not in _HARMLESS
+        self.may_fail |= facts.checks
         return super().__torch_dispatch__(op, types, args, kwargs)
 
     def run(self, call: Callable[[], Tree], operands: Sequence[Tensor], reads_elements: bool) -> Tree:

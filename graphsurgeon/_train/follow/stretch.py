@@ -19,7 +19,7 @@ from graphsurgeon._base.errors import GraphSurgeonError, user_line
 from graphsurgeon._base.modes import Modes
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._graphs.kernels.facts import READS_ONLY_TYPES
+from graphsurgeon._graphs.kernels.facts import READS_ONLY_TYPES, takes_only_shape
 from graphsurgeon._graphs.kernels.sizes.symbols import Marked, Values, mapped
 from graphsurgeon._train.follow.arrays import Arrays
 from graphsurgeon._train.follow.forms import Form, Key, Oracle, split, with_numbers
@@ -38,7 +38,7 @@ from graphsurgeon._train.follow.paths import (
     tensors_in,
 )
 from graphsurgeon._train.follow.pending import HeldValue, Pending, resolve
-from graphsurgeon._train.follow.ways import reads_only_shapes, way_of
+from graphsurgeon._train.follow.ways import way_of
 
 _CONSTANTS = {int, bool, str, complex, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
 _CONSTANTS |= {torch.layout, torch.Size}
@@ -219,7 +219,7 @@ class Stretch:
         for op in reversed(self.ops):
             if not (wanted.isdisjoint(op.made) and memory.isdisjoint(op.writes)) or (with_effects and op.has_effects):
                 found.append(op)
-                if reads_only_shapes(op.func) and len(op.reads) == 1:
+                if takes_only_shape(way_of(op.func)[0]) and len(op.reads) == 1:
                     shapes.update(op.reads)
                 else:
                     wanted.update(op.reads)

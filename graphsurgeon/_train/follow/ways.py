@@ -70,8 +70,3 @@ def _way_of(func: Any) -> tuple[str, Way]:
         return name, _WAYS.get(name, Way.SHAPE)
     can_wait = kind in (Need.OPS, Need.COSTLY, Need.LOOKUP, Need.WRITES) and described.role is not Role.ESCAPE
     return name, Way.OP if can_wait else Way.ESCAPES
-
-
-def reads_only_shapes(func: Any) -> bool:
-    name = way_of(func)[0]
-    return name.endswith("_like") or name.startswith("new_")

@@ -1,6 +1,6 @@
-"""Generate a `GraphModule` from some of a flow's nodes."""
+"""Generate a `GraphModule` from a flow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
@@ -12,19 +12,30 @@ from graphsurgeon._graphs.tape.tape import GRAD, Node
 from graphsurgeon._train.rewrite.flow import KEPT, Flow, Helper, tracked_copy
 
 
-class Emitter(FxBuilder):
-    """Builds a `GraphModule` that runs the nodes of a flow that are added to it."""
+def graph_of(flow: Flow, pack: Callable[[list[fx.Node]], Tree] = list) -> fx.GraphModule:
+    """It takes the flow's inputs, and gives what `pack` makes of a list of its outputs."""
+    emitter = _Emitter(flow)
+    emitter.graph.output(pack(emitter.results())).meta.update(op="output")
+    return emitter.module()
 
-    def __init__(self, flow: Flow, inputs: Sequence[int]) -> None:
-        """The module takes the tensors of `inputs`."""
+
+class _Emitter(FxBuilder):
+    """Writes a flow's nodes into a graph."""
+
+    def __init__(self, flow: Flow) -> None:
         tape = flow.tape
         super().__init__(tape, flow.externals, flow.metas, Report(tape, {}, COMPUTED, (), {}))
         self._flow, self._storages = flow, flow.storages
-        for slot in inputs:
+        for slot in flow.inputs:
             name = flow.arguments.get(slot) or tape.labels.get(slot) or "value"
             made = self._nodes[slot] = self.graph.placeholder(self._names.create_name(name, None))
             self._describe(made, "parameter" if slot in tape.labels else "input", None, [slot])
             made.meta["name"] = name
+        for node in flow.nodes:
+            if isinstance(node, Helper):
+                self._add_helper(node)
+            else:
+                self._add_op(node)
 
     def _slot(self, slot: int) -> fx.Node:
         slot = self._flow.real[slot]
@@ -32,28 +43,10 @@ class Emitter(FxBuilder):
             self._nodes[slot] = self._attribute(f"folded{len(self._attributes)}", self._flow.constants[slot])
         return super()._slot(slot)
 
-    def get(self, slot: int) -> fx.Node:
-        return self._slot(slot)
-
-    def put(self, slot: int, made: fx.Node) -> None:
-        self._nodes[self._flow.real[slot]] = made
-
-    def call(self, function: Callable[..., Tree], *args: Any) -> fx.Node:
-        return self._helper(function, *args)
-
-    def copy(self, made: fx.Node) -> fx.Node:
-        return self._helper(tracked_copy, made)
-
-    def _add_node(self, node: Node) -> None:
-        if isinstance(node, Helper):
-            self._add_helper(node)
-        else:
-            self._add_op(node)
-
     def _add_helper(self, node: Helper) -> None:
         made = self._helper(node.func, *(self._value(arg, node.inputs) for arg in node.args))
         if node.beside is not None:
-            made.meta.update(spliced=True, beside=self.get(node.beside))
+            made.meta.update(spliced=True, beside=self._slot(node.beside))
         if node.stands_for is None:
             self._nodes.update(dict.fromkeys(node.outputs, made))
         else:
@@ -66,10 +59,6 @@ class Emitter(FxBuilder):
             made.update_kwarg("retain_graph", True)
         return made
 
-    def add(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            self._add_node(node)
-
     def results(self) -> list[fx.Node]:
         """What was distinct and now shares memory gets a copy."""
         flow, storages = self._flow, self._storages
@@ -81,16 +70,5 @@ class Emitter(FxBuilder):
             while now in flow.shared:
                 now = flow.shared[now]
             is_shared = now is KEPT or owners.setdefault(now, storages[slot]) != storages[slot]
-            given[slot] = self.copy(self.get(slot)) if is_shared else self.get(slot)
+            given[slot] = self._helper(tracked_copy, self._slot(slot)) if is_shared else self._slot(slot)
         return [given[slot] for slot in flow.outputs]
-
-    def finish(self, output: Tree) -> fx.GraphModule:
-        self.graph.output(output).meta.update(op="output")
-        return self.module()
-
-
-def graph_of(flow: Flow) -> fx.GraphModule:
-    """It takes the flow's inputs, and gives a list of its outputs."""
-    emitter = Emitter(flow, flow.inputs)
-    emitter.add(flow.nodes)
-    return emitter.finish(emitter.results())

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ def changed(node: Node, **fields: object) -> Node:
 
 
 class Flow:
-    """A pass takes a flow, and returns a `fork` of it with other nodes."""
+    """Nodes from some inputs to some outputs. A pass gives a `fork` of it other nodes."""
 
     def __init__(self, tape: Tape, values: Sequence[Tensor | None], results: dict[int, Kernels]) -> None:
         """It holds for inputs of these shapes and strides, so guards on layouts that follow from them are left out."""
@@ -90,6 +90,15 @@ class Flow:
         )
         return fork
 
+    def part(self, inputs: Iterable[int], nodes: Iterable[Node], outputs: Iterable[int]) -> Self:
+        part = self.fork()
+        part.inputs, part.nodes, part.outputs = list(inputs), list(nodes), list(outputs)
+        return part
+
+    def on_entry(self, func: Callable[[Tensor], Tensor], slot: int) -> Node:
+        """A first node for a part, which then works on what `func` makes of this input."""
+        return Helper(self.tape.arguments, func, [slot]).giving(slot)
+
     def new_slot(self, like: int) -> int:
         slot = len(self.real)
         self.real.append(slot)
@@ -107,6 +116,9 @@ class Flow:
 
         It checks nothing. Beware of slots that are written, `exposed` or `differentiated`, or made under other modes.
         """
+        for slot, other in others.items():
+            if self.storages[slot] != self.storages[other]:
+                self.shared.setdefault(self.storages[slot], self.storages[other])
         self.real = [others.get(slot, slot) for slot in self.real]
 
     def drop(self, node: Node, note: str, share: float = 1) -> None:
@@ -179,8 +191,17 @@ class Flow:
                 needed |= self.sources(node.inputs, node.index)
         return needed
 
+    def live(self) -> set[int]:
+        """The nodes that the outputs, the claims and the effects need."""
+        wanted = [*self.outputs, *(slot for claim in self.claims for slot in (claim.slot, claim.first))]
+        effects = {node.index for node in self.nodes if self.has_effects(node)}
+        return self.with_ancestors(self.sources(wanted, len(self.tape.nodes)) | effects)
+
+    def read_by(self, nodes: Iterable[Node]) -> set[int]:
+        return {self.real[slot] for node in nodes for slot in node.inputs}
+
     def has_effects(self, node: Node) -> bool:
-        """Whether it has to run even if nothing uses its result."""
+        """Whether it has to run even if nothing uses its result, as a draw or a write to older memory has."""
         is_seen = any([self.storages[slot] in self.tape.external_storages for slot in node.writes])
         return bool(node.draws) or is_seen or node.kind in (GUARD, LAYOUT_GUARD, FUNCTION)
 
@@ -190,9 +211,6 @@ class Flow:
 
     def name(self, node: Node) -> str:
         return f"{self.tape.node_names.get(node.index, node.name)} at {self.tape.locate(node)}"
-
-
-AnyFlow = TypeVar("AnyFlow", bound=Flow)
 
 
 def tracked_copy(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.edits.bypass import Reads
 from graphsurgeon._runs.replay.stale import Watch
 from graphsurgeon._train.follow.stretch import Stretch
-from graphsurgeon._train.rewrite.emit import Emitter
+from graphsurgeon._train.rewrite.emit import graph_of
 from graphsurgeon._train.rewrite.runtime.engine import RewriteReport
 from graphsurgeon._train.rewrite.runtime.program import Program
 from graphsurgeon._train.rewrite.staging import StretchFlow
@@ -19,14 +19,11 @@ from graphsurgeon._train.rewrite.staging import StretchFlow
 
 def passed(flow: StretchFlow, passes: Sequence[Any], stretch: Stretch, report: RewriteReport) -> Program:
     """The graph holds the weights, as passes expect. So it serves only while the call reads those very tensors."""
-    emitter = Emitter(flow, flow.inputs)
-    emitter.add(flow.nodes)
-    results = emitter.results()
-    module = emitter.finish(results[0] if len(results) == 1 else tuple(results))
+    module = graph_of(flow, lambda results: results[0] if len(results) == 1 else tuple(results))
     with Reads() as reads:  # What a pass computes from a weight holds only until that changes.
         for fx_pass in passes:
             module = _run_pass(fx_pass, module)
-    taken, count = flow.taken, len(results)
+    taken, count = flow.taken, len(flow.outputs)
     owned = {i: tensor for i, tensor in enumerate(stretch.inputs) if i not in taken}
     watch = Watch({i: tensor for i, tensor in owned.items() if _torch.storage_id(tensor) in reads.storages})
 

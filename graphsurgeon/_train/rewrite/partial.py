@@ -14,8 +14,8 @@ from graphsurgeon._graphs.tape.names import parameter_name
 from graphsurgeon._graphs.tape.tape import FUNCTION, Node
 from graphsurgeon._runs.replay.stale import Watch
 from graphsurgeon._train.follow.stretch import Stretch
-from graphsurgeon._train.rewrite.emit import Emitter
-from graphsurgeon._train.rewrite.flow import KEPT, Flow
+from graphsurgeon._train.rewrite.emit import graph_of
+from graphsurgeon._train.rewrite.flow import KEPT, Flow, tracked_copy
 from graphsurgeon._train.rewrite.runtime.engine import RewriteReport
 from graphsurgeon._train.rewrite.runtime.follower import Follower
 from graphsurgeon._train.rewrite.runtime.module import Rewritten, signature_of
@@ -84,21 +84,15 @@ class PartialEngine(Follower):
         report.changed += [f"kept the result of {flow.name(node)}" for node in fixed if not flow.is_free(node)]
         rest = [node for node in flow.nodes if node not in fixed]
         made = {slot for node in fixed for slot in node.outputs}
-        used = (*flow.outputs, *(flow.real[slot] for node in rest for slot in node.inputs))
-        kept = sorted(made.intersection(used))
-
-        flow.shares_history = True
-        read = {flow.real[slot] for node in fixed for slot in node.inputs}
+        kept, read = sorted(made & (flow.read_by(rest) | set(flow.outputs))), flow.read_by(fixed)
         positions = [i for i, slot in enumerate(flow.inputs) if slot in read]
-        once = Emitter(flow, [flow.inputs[i] for i in positions])
-        once.add(list(fixed))
-        each = Emitter(flow, [*flow.inputs, *kept])
-        for slot in sorted(flow.exposed.intersection(kept)):
-            each.put(slot, each.copy(each.get(slot)))
-        each.add(rest)
+        flow.shares_history = True
+        once = flow.part([flow.inputs[i] for i in positions], fixed, kept)
+        copies = [flow.on_entry(tracked_copy, slot) for slot in kept if slot in flow.exposed]
+        each = flow.part([*flow.inputs, *kept], [*copies, *rest], flow.outputs)
         storages = {flow.storages[slot] for slot in made - flow.exposed} - flow.tape.external_storages
-        flow.shared = dict.fromkeys(storages, KEPT)
-        report.graphs += [once.finish(tuple(map(once.get, kept))), each.finish(each.results())]
+        each.shared = dict.fromkeys(storages, KEPT)
+        report.graphs += [graph_of(once, tuple), graph_of(each)]
         norms = {node.module for node in fixed if node.name in ("batch_norm", "instance_norm")}
         cache = _Cache(report.graphs[0], report.graphs[1], positions, list(norms))
         return Program(cache, report, reset=cache.reset)
@@ -140,6 +134,19 @@ def _fixed_nodes(flow: Flow, bound: list[int], report: RewriteReport) -> dict[No
             return fixed
 
 
+class _Kept:
+    """The values that were computed from some bound tensors."""
+
+    def __init__(self, bound: list[Tensor], watch: Watch, values: tuple[Tensor, ...]) -> None:
+        self._bound, self._watch, self.values = bound, watch, values
+        self._history = HistoryCheck(map(_torch.history_of, bound))
+        self._is_knowable = all(map(self._history.intact, values))  # Some nodes hide whether backward has freed them.
+
+    def holds_for(self, bound: list[Tensor]) -> bool:
+        is_same = all([new is old for new, old in zip(bound, self._bound, strict=True)])
+        return is_same and self._watch.problem() is None and self._is_knowable and self._history.still_holds()
+
+
 class _Cache:
     """Runs the graph `once` only when its kept results no longer hold, and the graph `each` at every call."""
 
@@ -147,23 +154,18 @@ class _Cache:
         self, once: fx.GraphModule, each: fx.GraphModule, positions: list[int], norms: list[nn.Module | None]
     ) -> None:
         self._once, self._each, self._positions, self._norms = once, each, positions, norms
-        self._entry: tuple[list[Tensor], tuple[Tensor, ...], Watch, HistoryCheck] | None = None
+        self._kept: _Kept | None = None
 
     def reset(self) -> None:
-        self._entry = None
+        self._kept = None
 
     def __call__(self, *tensors: Tensor) -> Tree:
-        bound, entry = [tensors[position] for position in self._positions], self._entry
-        if (
-            entry is None
-            or any(new is not old for new, old in zip(bound, entry[0], strict=True))
-            or entry[2].problem() is not None
-            or not entry[3].still_holds()
-        ):
+        bound, kept = [tensors[position] for position in self._positions], self._kept
+        if kept is None or not kept.holds_for(bound):
             watch = self._watch(bound)  # The old one still tells it which aliases are only views.
-            entry = self._entry = None  # Free the old values first.
-            entry = self._entry = self._compute(bound, watch)
-        return self._each.forward(*tensors, *entry[1])
+            kept = self._kept = None  # Free the old values first.
+            kept = self._kept = _Kept(bound, watch, self._once.forward(*bound))
+        return self._each.forward(*tensors, *kept.values)
 
     def _watch(self, bound: list[Tensor]) -> Watch:
         # A norm writes its statistics without a trace. `nn.BatchNorm` counts its batches in a buffer beside them.
@@ -173,19 +175,3 @@ class _Cache:
             if tensor.ndim == 1 and not tensor.requires_grad:
                 watch.seal.suspect(tensor)
         return watch
-
-    def _compute(
-        self, bound: list[Tensor], watch: Watch
-    ) -> tuple[list[Tensor], tuple[Tensor, ...], Watch, HistoryCheck]:
-        kept = self._once.forward(*bound)
-        history = HistoryCheck(map(_torch.history_of, bound))
-        if not all([history.intact(tensor) for tensor in kept]):
-            history = _Unknowable(())
-        return bound, kept, watch, history
-
-
-class _Unknowable(HistoryCheck):
-    """For a history with nodes that hide whether backward has freed them."""
-
-    def still_holds(self) -> bool:
-        return False

@@ -1,12 +1,15 @@
-"""Passes over a flow. Each takes one and returns a fork of it.
+"""Passes over a flow. `gs.optimize` runs every function in this package that is under `@tape_pass(stage)`."""
 
-`gs.optimize` runs every function in this package that is under `@PASSES.add(stage)`.
-"""
-
+import functools
+from collections.abc import Callable, Iterable
 from enum import IntEnum, auto
+from typing import TypeVar
 
 from graphsurgeon._graphs.kernels.pipeline import Pipeline
+from graphsurgeon._graphs.tape.tape import Node
 from graphsurgeon._train.rewrite.flow import Flow
+
+AnyFlow = TypeVar("AnyFlow", bound=Flow)
 
 
 class TapeStage(IntEnum):
@@ -20,3 +23,18 @@ class TapeStage(IntEnum):
 
 
 PASSES = Pipeline[Flow](__name__)
+
+
+def tape_pass(stage: TapeStage) -> Callable[[Callable[[Flow], Iterable[Node]]], Callable[[AnyFlow], AnyFlow]]:
+    """For a function that gets a fork of a flow, and yields its new nodes. It makes that one from a flow to a flow."""
+
+    def register(nodes_of: Callable[[Flow], Iterable[Node]]) -> Callable[[AnyFlow], AnyFlow]:
+        @functools.wraps(nodes_of)
+        def run(flow: AnyFlow) -> AnyFlow:
+            flow = flow.fork()
+            flow.nodes = list(nodes_of(flow))
+            return flow
+
+        return PASSES.add(stage)(run)
+
+    return register

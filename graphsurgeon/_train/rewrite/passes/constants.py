@@ -1,15 +1,15 @@
 """The pass that keeps the recorded values of nodes that depend on no input, weight or buffer."""
 
-from graphsurgeon._graphs.tape.tape import OP
-from graphsurgeon._train.rewrite.flow import KEPT, AnyFlow
-from graphsurgeon._train.rewrite.passes import PASSES, TapeStage
+from collections.abc import Iterator
+
+from graphsurgeon._graphs.tape.tape import OP, Node
+from graphsurgeon._train.rewrite.flow import KEPT, Flow
+from graphsurgeon._train.rewrite.passes import TapeStage, tape_pass
 
 
-@PASSES.add(TapeStage.SIMPLIFY)
-def fold_constants(flow: AnyFlow) -> AnyFlow:
-    flow = flow.fork()
-    nodes, flow.nodes = flow.nodes, []
-    for node in nodes:
+@tape_pass(TapeStage.SIMPLIFY)
+def fold_constants(flow: Flow) -> Iterator[Node]:
+    for node in flow.nodes:
         values = {slot: v for slot in node.outputs if (v := flow.values[slot]) is not None and not v.requires_grad}
         if (
             node.kind is OP
@@ -21,5 +21,4 @@ def fold_constants(flow: AnyFlow) -> AnyFlow:
             flow.shared.update((flow.storages[slot], KEPT) for slot in values)
             flow.drop(node, f"folded {flow.name(node)} into a constant")
         else:
-            flow.nodes.append(node)
-    return flow
+            yield node

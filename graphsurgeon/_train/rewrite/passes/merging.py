@@ -1,6 +1,6 @@
 """The pass that runs once what a call computes several times."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -8,43 +8,38 @@ from torch import Tensor
 from graphsurgeon._base import _torch
 from graphsurgeon._graphs.kernels.numbering import Numbering
 from graphsurgeon._graphs.tape.tape import FUNCTION, OP, Node
-from graphsurgeon._train.rewrite.flow import KEPT, AnyFlow, Flow, Helper, changed, tracked_copy
-from graphsurgeon._train.rewrite.passes import PASSES, TapeStage
+from graphsurgeon._train.rewrite.flow import KEPT, Flow, Helper, changed, tracked_copy
+from graphsurgeon._train.rewrite.passes import TapeStage, tape_pass
 from graphsurgeon._train.rewrite.passes.keys import kernels_key, node_key
 
 
-@PASSES.add(TapeStage.MERGE)
-def merge_repeats(flow: AnyFlow) -> AnyFlow:
+@tape_pass(TapeStage.MERGE)
+def merge_repeats(flow: Flow) -> Iterator[Node]:
     """A value without a history also merges with its twin that has one. The twin then runs where the first was."""
-    flow = flow.fork()
     repeats = _Repeats(flow)
     flow.shares_history = flow.shares_history or bool(repeats.firsts)
     parties = set(repeats.firsts.values())
-    nodes, flow.nodes = flow.nodes, []
     given: dict[Node, list[int]] = {}  # By a first node: the slots that what runs in its place gives.
     same: dict[int, int] = {}
-    for node in nodes:
+    for node in flow.nodes:
         first = repeats.firsts.get(node, node)
         if first not in parties:
-            flow.nodes.append(node)
+            yield node
             continue
         runs = repeats.tracked.get(first, first)
         if node is first:
             given[node] = [flow.new_slot(slot) for slot in runs.outputs]
-            flow.nodes.append(changed(runs, index=node.index, source=node.source, outputs=given[node]))
+            yield changed(runs, index=node.index, source=node.source, outputs=given[node])
         for slot, made in zip(node.outputs, given[first], strict=True):
             if slot in flow.exposed:  # The caller may hook it or write to it, so it gets a copy.
-                flow.nodes.append(Helper(node, tracked_copy, [made]).giving(slot))
+                yield Helper(node, tracked_copy, [made]).giving(slot)
             elif _is_tracked(flow, made) and not _is_tracked(flow, slot):
-                flow.nodes.append(Helper(node, untracked, [made]).giving(slot))
+                yield Helper(node, untracked, [made]).giving(slot)
                 if flow.storages[slot] not in {flow.storages[each] for each in node.inputs}:
                     flow.shared[flow.storages[slot]] = KEPT  # Backward may read it.
             else:
                 same[slot] = made
-                if flow.storages[slot] != flow.storages[made]:
-                    flow.shared.setdefault(flow.storages[slot], flow.storages[made])
     flow.redirect(same)
-    return flow
 
 
 def untracked(tensor: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """The pass that pushes indexing back through the graph, so that a linear layer computes only what is read of it."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +11,15 @@ from torch import Tensor
 from graphsurgeon._base import tree
 from graphsurgeon._graphs.elements.alongside import alongside
 from graphsurgeon._graphs.elements.rules.pointwise import is_elementwise_op
+from graphsurgeon._graphs.kernels.audit import Kernel
+from graphsurgeon._graphs.kernels.facts import Facts
 from graphsurgeon._graphs.tape.tape import OP, Node
-from graphsurgeon._train.rewrite.flow import AnyFlow, Flow, Helper, changed
-from graphsurgeon._train.rewrite.passes import PASSES, TapeStage
+from graphsurgeon._train.rewrite.flow import Flow, Helper, changed
+from graphsurgeon._train.rewrite.passes import TapeStage, tape_pass
 
 Positions = tuple[int, ...] | None  # None for all.
 Region = tuple[Positions, ...]  # The product of some positions along each dimension.
-_CASTS = frozenset("to float double half bfloat16".split())
+# Torch functions that may run on fewer rows as they are: no argument or constant of theirs follows from the count.
 _MIXING = frozenset("layer_norm rms_norm softmax log_softmax".split())
 
 
@@ -63,18 +66,19 @@ def shaped(tensor: Tensor, *shape: int) -> Tensor:
     return tensor.reshape(shape).contiguous()
 
 
+def _mixes(facts: Facts) -> bool:
+    return not (facts.free or is_elementwise_op(facts.name))
+
+
 def _on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, device="meta")
 
 
-@PASSES.add(TapeStage.NARROW)
-def narrow_reads(flow: AnyFlow) -> AnyFlow:
+@tape_pass(TapeStage.NARROW)
+def narrow_reads(flow: Flow) -> Iterator[Node]:
     if flow.claims or any(node.name == "as_strided" for node in flow.nodes):
-        return flow
-    flow = flow.fork()
-    narrowing = _Narrowing(flow)
-    flow.nodes = [each for node in flow.nodes for each in narrowing.nodes_for(node)]
-    return flow
+        return iter(flow.nodes)
+    return itertools.chain.from_iterable(map(_Narrowing(flow).nodes_for, flow.nodes))
 
 
 class _Narrowing:
@@ -161,23 +165,25 @@ class _Narrowing:
             has_bias = len(node.args) > 2 and node.args[2] is not None
             reads = [(*box[:-1], None), (box[-1], None), box[-1:]]
             return dict(enumerate(reads[: 2 + has_bias])) if len(shapes) == 2 + has_bias else None
-        if node.name in _MIXING:
-            return {0: box}
-        kernels = self._flow.results[node.index].kernels if node.index in self._flow.results else []
-        if kernels and all(is_elementwise_op(kernel.facts.name) or kernel.facts.free for kernel in kernels):
-            own = (list(zip(box[len(box) - len(shape) :], shape, strict=False)) for shape in shapes)
-            if is_elementwise_op(node.name) or (node.name in _CASTS and len(shapes) == 1):
-                return {i: tuple(None if size == 1 else part for part, size in each) for i, each in enumerate(own)}
-        return None
+        kernels = [kernel.facts for kernel in self._kernels(node)]
+        is_cast = len(kernels) == 1 and kernels[0].name == "_to_copy" and shapes == [self._shape(node.outputs[0])]
+        is_elementwise = is_elementwise_op(node.name) and bool(kernels) and not any(map(_mixes, kernels))
+        if not (is_elementwise or is_cast or node.name in _MIXING):
+            return None
+        own = (zip(box[len(box) - len(shape) :], shape, strict=False) for shape in shapes)
+        return {i: tuple(None if size == 1 else part for part, size in each) for i, each in enumerate(own)}
+
+    def _kernels(self, node: Node) -> list[Kernel]:
+        return recorded.kernels if (recorded := self._flow.results.get(node.index)) else []
 
     def _widened(self, node: Node, box: Region) -> Region:
         """An op that mixes along some dimensions has to compute all of those."""
         if node.name not in _MIXING or not box:
             return box
-        recorded = self._flow.results.get(node.index)
-        apart = set(range(len(box)) if recorded else ())
-        for kernel in recorded.kernels if recorded else ():
-            if not (kernel.facts.free or is_elementwise_op(kernel.facts.name)):
+        kernels = self._kernels(node)
+        apart = set(range(len(box)) if kernels else ())
+        for kernel in kernels:
+            if _mixes(kernel.facts):
                 found = alongside(kernel.facts, *tree.map_tensors(_on_meta, (kernel.args, kernel.kwargs)))
                 apart &= set(found.apart if found and len(found.shapes[0]) == len(box) else ())
         return tuple(part if dim in apart else None for dim, part in enumerate(box))

@@ -1,6 +1,7 @@
 """`assume_equal` in a rewritten module: repeats that have an earlier node's value, but need their own history."""
 
 import operator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,31 +14,25 @@ from graphsurgeon._graphs.tape.fx_runtime import named
 from graphsurgeon._graphs.tape.tape import FUNCTION, GRAD, HELPER, Node
 from graphsurgeon._runs.replay.playback import Playback
 from graphsurgeon._train.rewrite.claims import Claim, Unverified
-from graphsurgeon._train.rewrite.flow import AnyFlow, Flow, Helper, tracked_copy
-from graphsurgeon._train.rewrite.passes import PASSES, TapeStage
+from graphsurgeon._train.rewrite.flow import Flow, Helper, tracked_copy
+from graphsurgeon._train.rewrite.passes import TapeStage, tape_pass
 from graphsurgeon._train.rewrite.passes.keys import node_key
 
 
-@PASSES.add(TapeStage.ASSUME)
-def splice_claims(flow: AnyFlow) -> AnyFlow:
+@tape_pass(TapeStage.ASSUME)
+def splice_claims(flow: Flow) -> Iterator[Node]:
     """The first of each set of repeats records its kernels, and the others play them back."""
-    repeats, flow = find_repeats(flow), flow.fork()
+    repeats = find_repeats(flow)
     firsts, recorded = set(repeats.values()), {}
     given = {flow.storages[slot] for slot in flow.outputs}
     unsafe = [n for n in (*repeats, *firsts) if any(s in flow.group_of or flow.storages[s] in given for s in n.outputs)]
     copied = {repeats.get(node, node) for node in unsafe}
-    nodes, flow.nodes = flow.nodes, []
-    for node in nodes:
+    for node in flow.nodes:
         if node in firsts:
             both, recorded[node] = flow.new_slot(node.outputs[0]), flow.new_slot(node.outputs[0])
-            flow.nodes += [
-                Helper(
-                    node,
-                    named(f"{node.name}_recorded", partial(_record, node, node in copied or node.kind is FUNCTION)),
-                    node.inputs,
-                ).giving(both),
-                Helper(node, operator.getitem, [both], 1).giving(recorded[node]),
-            ]
+            record = partial(_record, node, node in copied or node.kind is FUNCTION)
+            yield Helper(node, named(f"{node.name}_recorded", record), node.inputs).giving(both)
+            yield Helper(node, operator.getitem, [both], 1).giving(recorded[node])
             helper = Helper(node, operator.getitem, [both], 0)
         elif node in repeats:
             kernels = recorded[repeats[node]]
@@ -45,11 +40,10 @@ def splice_claims(flow: AnyFlow) -> AnyFlow:
             helper.beside = kernels
             flow.drop(node, f"spliced {flow.name(node)} from {flow.name(repeats[node])}")
         else:
-            flow.nodes.append(node)
+            yield node
             continue
         helper.stands_for = node
-        flow.nodes.append(helper.giving(*node.outputs))
-    return flow
+        yield helper.giving(*node.outputs)
 
 
 def find_repeats(flow: Flow) -> dict[Node, Node]:
@@ -108,18 +102,17 @@ def _play(node: Node, kernels: Kernels, *tensors: Tensor) -> Tree:
         return node.call(tensors)
 
 
-@PASSES.add(TapeStage.ASSUME)
-def check_claims(flow: AnyFlow) -> AnyFlow:
+@tape_pass(TapeStage.ASSUME)
+def check_claims(flow: Flow) -> Iterator[Node]:
     """All claims are checked where the last one's target is, so that they take one read of the device."""
-    flow, slots = flow.fork(), []
+    nodes, slots = list(flow.nodes), []
     for claim in flow.claims:
         for node, slot in ((claim.target.node, claim.slot), (claim.first_target.node, claim.first)):
             slots.append(flow.new_slot(slot) if slot in flow.group_of else slot)
             if slot in flow.group_of:  # It may be written before the check.
-                flow.nodes.append(Helper(node, tracked_copy, [slot]).giving(slots[-1]))
+                nodes.append(Helper(node, tracked_copy, [slot]).giving(slots[-1]))
     if flow.claims:
         last = max((claim.target.node for claim in flow.claims), key=lambda node: node.index)
         checks = [claim.check for claim in flow.claims]
-        flow.nodes.append(Helper(last, named("assume_equal", lambda *tensors: Unverified(checks, tensors)()), slots))
-    flow.nodes.sort(key=lambda node: node.index)
-    return flow
+        nodes.append(Helper(last, named("assume_equal", lambda *tensors: Unverified(checks, tensors)()), slots))
+    yield from sorted(nodes, key=lambda node: node.index)

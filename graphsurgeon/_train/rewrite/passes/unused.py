@@ -1,17 +1,17 @@
 """The pass that drops what nothing uses."""
 
-from graphsurgeon._train.rewrite.flow import AnyFlow
-from graphsurgeon._train.rewrite.passes import PASSES, TapeStage
+from collections.abc import Iterator
+
+from graphsurgeon._graphs.tape.tape import Node
+from graphsurgeon._train.rewrite.flow import Flow
+from graphsurgeon._train.rewrite.passes import TapeStage, tape_pass
 
 
-@PASSES.add(TapeStage.DROP)
-def drop_dead(flow: AnyFlow) -> AnyFlow:
-    """Writes to older memory, and random draws, stay even if their results are unused."""
-    wanted = [*flow.outputs, *(slot for claim in flow.claims for slot in (claim.slot, claim.first))]
-    roots = flow.sources(wanted, len(flow.tape.nodes)) | {node.index for node in flow.nodes if flow.has_effects(node)}
-    live, flow = flow.with_ancestors(roots), flow.fork()
+@tape_pass(TapeStage.DROP)
+def drop_dead(flow: Flow) -> Iterator[Node]:
+    live = flow.live()
     for node in flow.nodes:
-        if node.index not in live:
+        if node.index in live:
+            yield node
+        else:
             flow.drop(node, f"removed {flow.name(node)}: nothing uses it")
-    flow.nodes = [node for node in flow.nodes if node.index in live]
-    return flow
