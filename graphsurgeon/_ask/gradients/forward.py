@@ -178,11 +178,11 @@ class Forward:
         chosen = set(map(id, self.parameters.values()))
         if chosen & watcher.hidden:
             raise GraphSurgeonError(_REENTRANT)
-        if chosen.isdisjoint(map(id, self.walk.leaves().values())):
+        if chosen.isdisjoint(map(id, self.walk.leaves.values())):
             raise GraphSurgeonError(
                 "The losses depend on none of the parameters. Name those that they use in `params=`."
             )
-        self._wanted = {index for index, leaf in self.walk.leaves().items() if id(leaf) in chosen}
+        self._wanted = {index for index, leaf in self.walk.leaves.items() if id(leaf) in chosen}
         hooked = [self.walk.places.get(node) for node in watcher.hooked]
         return watcher, (watcher.calls, self.walk.outline(), self._wanted, hooked)
 

@@ -127,7 +127,7 @@ def _parameters(
     if chosen is None:
         chosen = {name: tensor for name, tensor in _all_parameters(names).items() if tensor.requires_grad}
         known = set(map(id, chosen.values())) | {id(t) for t in arguments if not isinstance(t, nn.Parameter)}
-        for leaf in walk.leaves().values():
+        for leaf in walk.leaves.values():
             if id(leaf) not in known and (isinstance(leaf, nn.Parameter) or id(leaf) in names.tensors):
                 chosen[names.tensors.get(id(leaf), f"parameter{len(chosen)}")] = leaf
     for name in (name for name, tensor in chosen.items() if _torch.has_gradient_hooks(tensor)):
@@ -149,11 +149,9 @@ def _pieces(forward: Forward) -> dict[tuple[Any, int], list[Piece]]:
     pieces = defaultdict(list)
     with plain_kernels():
         for use in uses:
-            grads = [None if owners is None else next(found) for owners in use.owners]
+            node, grads = walk.nodes[use.index], [None if owners is None else next(found) for owners in use.owners]
             for position in use.shapes if any(grad is not None for grad in grads) else ():
-                edge, piece = _folded(
-                    walk.edges[use.index][position], use.piece(walk.nodes[use.index], position, grads)
-                )
+                edge, piece = _folded(node.next_functions[position], use.piece(node, position, grads))
                 pieces[edge].append(piece)
         return {edge: merged(each) for edge, each in pieces.items()}
 

@@ -13,11 +13,11 @@ from torch.autograd.graph import GradientEdge
 
 from graphsurgeon._ask.gradients.gram import add_products, matrices
 from graphsurgeon._ask.gradients.pieces import CHUNK_ELEMENTS, NORM_ERROR, AnyNode, Outer, Piece, Stacked, widened
-from graphsurgeon._ask.gradients.shared_uses import Walk
 from graphsurgeon._base import _torch
 from graphsurgeon._base.equality import same_contents
 from graphsurgeon._base.errors import GraphSurgeonError, user_line
 from graphsurgeon._base.modes import plain_kernels
+from graphsurgeon._graphs.autograd.history import leaves_behind
 from graphsurgeon._graphs.tape.grammar import unknown
 
 _BLOCK = 2**25  # Elements. `gram` builds a block of gradients again for each block that it meets, so they are larger.
@@ -57,12 +57,11 @@ class PerSampleGrads(Mapping[str, Tensor]):
         self._direct = {id(node.variable): each for (node, _), each in pieces.items() if hasattr(node, "variable")}
         self._inner = {GradientEdge(*edge): each for edge, each in pieces.items() if not hasattr(edge[0], "variable")}
         # For each inner edge, such as that of a masked weight, the ids of the leaves below it.
-        self._below = {edge: {id(leaf) for leaf in Walk(edge.node).leaves().values()} for edge in self._inner}
+        self._below = {edge: set(map(id, leaves_behind([edge.node]))) for edge in self._inner}
         # Autograd reads these again when gradients are asked for, and misses a fused optimizer's step or `.data`.
         late = [edge.node for edge in self._inner]
         late += [node for (node, _), each in pieces.items() if any(isinstance(piece, AnyNode) for piece in each)]
-        read = {id(leaf): leaf for node in late for leaf in Walk(node).leaves().values() if _torch.is_dense(leaf)}
-        self._read_late = [(leaf, leaf.detach().clone()) for leaf in read.values()]
+        self._read_late = [(leaf, leaf.detach().clone()) for leaf in leaves_behind(late) if _torch.is_dense(leaf)]
         self._is_computing = False
 
     def __iter__(self) -> Iterator[str]:

@@ -10,6 +10,7 @@ from graphsurgeon._ask.gradients.uses import Use
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch import AutogradNode
 from graphsurgeon._base.errors import Source
+from graphsurgeon._graphs.autograd.history import nodes_behind
 from graphsurgeon._graphs.elements.analysis import rule_for
 from graphsurgeon._graphs.elements.rules.pointwise import ELEMENTWISE
 from graphsurgeon._graphs.kernels.graph import Value
@@ -19,32 +20,16 @@ _SAME = dict.fromkeys(("ViewBackward0", "ReshapeAliasBackward0"), "view")
 
 
 class Walk:
-    """The nodes from `root` down, each after all that it passes gradients to. The same code gives the same order."""
+    """The nodes from `root` down, numbered so that the same code gives the same places."""
 
     def __init__(self, root: AutogradNode) -> None:
-        self.nodes: list[Any] = []
-        self.edges: list[Any] = []
-        self.places: dict[Any, int | None] = {None: None}
-        stack = [(root, None)]
-        while stack:
-            node, edges = stack.pop()
-            if edges is not None:
-                self.places[node] = len(self.nodes)
-                self.nodes.append(node)
-                self.edges.append(edges)
-            elif node not in self.places:
-                edges = node.next_functions
-                stack += [(node, edges), *[(child, None) for child, _ in edges if child not in self.places]]
+        self.nodes = list(nodes_behind([root]))
+        self.places = places = {node: index for index, node in enumerate(self.nodes)}
+        self.children = [[places.get(child) for child, _ in node.next_functions] for node in self.nodes]
+        self.leaves: dict[int, Tensor] = {places[n]: n.variable for n in self.nodes if hasattr(n, "variable")}
 
-    def outline(self) -> list[Any]:
-        places = self.places
-        return [
-            (_SAME.get(type(node).__name__) or type(node), [places[child] for child, _ in edges])
-            for node, edges in zip(self.nodes, self.edges, strict=True)
-        ]
-
-    def leaves(self) -> dict[int, Tensor]:
-        return {i: node.variable for i, node in enumerate(self.nodes) if type(node).__name__ == "AccumulateGrad"}
+    def outline(self) -> object:
+        return [_SAME.get(type(node).__name__) or type(node) for node in self.nodes], self.children
 
 
 @dataclass(eq=False)
@@ -65,8 +50,7 @@ def plan_uses(
     count: int,
 ) -> GradientPlan:
     """`wanted` are the places of the parameters. A hook on one of the `hooked` nodes may mix samples' gradients."""
-    children = [[walk.places[child] for child, _ in edges] for edges in walk.edges]
-    needed = set(wanted)
+    children, needed = walk.children, set(wanted)
     for index in range(len(walk.nodes)):
         if not needed.isdisjoint(children[index]):
             needed.add(index)
@@ -94,14 +78,14 @@ def plan_uses(
 
     uses = []
     for index in sorted(needed - shared):
-        node, edges = walk.nodes[index], walk.edges[index]
+        node = walk.nodes[index]
         positions = [position for position, child in enumerate(children[index]) if child in shared]
         if positions and any(map(ownership.has_gradient, values[node].values())):
             results, step = values[node], next(iter(values[node].values())).step
             owners = [
                 ownership.owners(results[i]) if i in results else None for i in range(len(_torch.output_metas(node)[0]))
             ]
-            shapes = {p: _torch.output_shape(*edges[p]) for p in positions}
+            shapes = {p: _torch.output_shape(*node.next_functions[p]) for p in positions}
             is_pointwise = step is not None and step.facts is not None and rule_for(step) in ELEMENTWISE
             uses.append(Use(index, owners, shapes, is_pointwise, count))
     return GradientPlan(uses, len(walk.nodes) - 1 in shared, doubt)

@@ -16,18 +16,27 @@ _slots_by_type: dict[type, list[str]] = {}
 def nodes_behind(
     ends: Iterable[_torch.AutogradNode], passes: Callable[[Any], bool] | None = None
 ) -> Iterator[_torch.AutogradNode]:
-    """Each node that a backward pass from `ends` could reach, once, depth first. An end may be None.
+    """Each node that a backward pass from `ends` could reach, once, and after all that it passes gradients to.
 
-    It gives the nodes that it does not `pass`, and does not look behind them.
+    The same code gives the same order. An end may be None. It gives the nodes that it does not `pass` too, but does
+    not look behind them.
     """
-    seen, stack = {None}, list(ends)
+    seen: set[_torch.AutogradNode] = {None}
+    stack: list[Any] = [(None, iter([(end, 0) for end in ends]))]  # Each with the edges that are left to follow.
     while stack:
-        node = stack.pop()
-        if node not in seen:
-            seen.add(node)
-            yield node
-            if passes is None or passes(node):
-                stack += [parent for parent, _ in node.next_functions]
+        for node, _ in stack[-1][1]:
+            if node not in seen:
+                seen.add(node)
+                stack.append((node, reversed(node.next_functions if passes is None or passes(node) else ())))
+                break
+        else:
+            if (node := stack.pop()[0]) is not None:
+                yield node
+
+
+def leaves_behind(ends: Iterable[_torch.AutogradNode]) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from `ends` could fill."""
+    return [node.variable for node in nodes_behind(ends) if hasattr(node, "variable")]
 
 
 def source_among(tensors: Iterable[Tensor], candidates: Iterable[Tensor]) -> Tensor | None:
@@ -49,19 +58,11 @@ class HistoryCheck:
 
     def intact(self, tensor: Tensor) -> bool:
         known, last = self._intact, _torch.history_of(tensor)
-        stack = [last]
-        while stack:
-            node = stack[-1]
-            if node in known:
-                stack.pop()
-                continue
-            assert node is not None
-            parents = [parent for parent, _ in node.next_functions]
-            unknown = [parent for parent in parents if parent not in known]
-            if unknown:
-                stack += unknown
-            else:
-                known[node] = all(known[parent] for parent in parents) and self._holds_its_tensors(node)
+        if last not in known:
+            for node in nodes_behind([last], lambda node: node not in known):
+                if node not in known:
+                    parents_hold = all([known[parent] for parent, _ in node.next_functions])
+                    known[node] = parents_hold and self._holds_its_tensors(node)
         return known[last]
 
     def still_holds(self) -> bool:
