@@ -196,6 +196,43 @@ def test_a_weight_is_asked_about_by_its_name():
     assert gs.why_no_grad(model, torch.ones(2), wrt="1.spare").kind == "unused"
 
 
+def test_wrt_takes_the_same_things_as_that_of_grad():
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.ones(2, requires_grad=True)
+    for wrt in (lambda: [x, "1.bias"], lambda: ("0", model[1].weight), model.parameters):
+        assert len(gs.grad(model, x, wrt=wrt())) == len(list(wrt()))
+        assert not gs.why_no_grad(model, x, wrt=wrt())
+    model[1].spare = nn.Parameter(torch.ones(1))
+    assert not gs.why_no_grad(model, x, wrt=["1.spare", "1.bias"])
+    with pytest.raises(gs.GraphSurgeonError, match="not a site"):
+        gs.why_no_grad(model, x, wrt=[])
+
+
+@pytest.mark.parametrize(("rtol", "atol"), [(0, 0), (1e-2, 0), (0, 1e-2), (0.09, 0), (0.11, 0), (0.05, 0.06), (0, 0.2)])
+def test_tolerances_are_for_each_element_as_in_allclose(rtol, atol):
+    x = torch.ones(10_000)
+    y = x.index_fill(0, torch.tensor(7), 1.1)
+    found = gs.compare(gs.trace(torch.clone, x), gs.trace(torch.clone, y), rtol=rtol, atol=atol)
+    assert (found.first is None) == torch.allclose(y, x, rtol, atol)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "agree"),
+    [
+        (torch.tensor([2**60]), torch.tensor([2**60 + 1]), False),
+        (torch.tensor([1, 0]), torch.tensor([True, False]), True),
+        (torch.tensor([1, 2]), torch.tensor([1, 2.00001]), True),
+        (torch.tensor([math.nan, -math.inf, 1]), torch.tensor([math.nan, -math.inf, 1]), True),
+        (torch.tensor([-3e38, 1]), torch.tensor([-3e38, 2]), False),
+        (torch.tensor([1.0, 1]), torch.tensor([math.inf, 1]), False),
+        (torch.tensor([1j]), torch.tensor([1.1j]), False),
+        (torch.eye(2).to_sparse(), torch.eye(2), True),
+        (torch.ones(0), torch.ones(0), True),
+    ],
+)
+def test_compare_takes_any_kind_of_tensor(a, b, agree):
+    assert (gs.compare(gs.trace(torch.clone, a), gs.trace(torch.clone, b)).first is None) == agree
+
+
 def test_compare_takes_an_absolute_tolerance():
     run, other = (gs.trace(torch.sin, torch.full((3,), value)) for value in (1e-6, 2e-6))
     assert gs.compare(run, other, atol=1e-7).first is not None

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphsurgeon._base import _torch
-from graphsurgeon._base.equality import default_tolerance
+from graphsurgeon._base.equality import default_tolerance, differs
 from graphsurgeon._base.errors import GraphSurgeonError, Source, require_tolerances
 from graphsurgeon._base.tables import Table, Tabular
 from graphsurgeon._graphs.tape.grammar import Site
@@ -77,8 +76,9 @@ def compare(run: Run, other: Run, *, rtol: float | None = None, atol: float | No
     Args:
         run: From `gs.trace` or `rerun`.
         other: Another, as of the same model in another mode or dtype, or of an edited one.
-        rtol: The relative error up to which a site counts as equal. By default, rounding in the finer dtype.
-        atol: A site also counts as equal if no element differs by more than this.
+        rtol: A site differs if an element is further than `atol + rtol * abs(value)` from its value in `run`. The
+            default suits the finer of the two dtypes.
+        atol: The default follows the size of the values.
 
     Example:
         >>> net, x = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Dropout()), torch.ones(9)
@@ -88,7 +88,7 @@ def compare(run: Run, other: Run, *, rtol: float | None = None, atol: float | No
     require_tolerances("gs.compare", rtol, atol)
     ours, theirs = _keyed(run), _keyed(other)
     rows = [
-        _difference(site, target, run[target].detach(), other[theirs[key][1]].detach(), rtol, atol or 0)
+        _difference(site, target, run[target].detach(), other[theirs[key][1]].detach(), rtol, atol)
         for key, (site, target) in ours.items()
         if key in theirs
     ]
@@ -113,19 +113,19 @@ def _keyed(run: Run) -> dict[Hashable, tuple[Site, Target]]:
     return found
 
 
-def _difference(site: Site, target: Target, a: Tensor, b: Tensor, rtol: float | None, atol: float) -> Difference:
+def _difference(site: Site, target: Target, a: Tensor, b: Tensor, rtol: float | None, atol: float | None) -> Difference:
     source = target.node.source
     a, b = (t.to_padded_tensor(0) if t.is_nested else t.dequantize() if t.is_quantized else t for t in (a, b))
     if a.shape != b.shape:
         return Difference(site, math.inf, math.inf, True, source, f"shapes {list(a.shape)} and {list(b.shape)}")
-    if rtol is None:
-        rtol = min([default_tolerance(t.dtype) for t in (a, b) if t.is_floating_point() or t.is_complex()], default=0)
-    wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
-    a, b = ((t if _torch.is_dense(t) else t.to_dense()).cpu().to(wide) for t in (a, b))
-    masked = (a == b) & (a.abs() > 1e30) | (a.isnan() & b.isnan())  # An equal mask must not drown the rest.
-    a, b = a.masked_fill(masked, 0), b.masked_fill(masked, 0)
-    if not bool((a - b).isfinite().all()):
+    a, b = (t.to_dense().cpu() for t in (a, b))
+    finer = min((t.dtype for t in (a, b) if default_tolerance(t.dtype)), key=default_tolerance, default=None)
+    ours, theirs = (t.to(torch.complex128 if a.is_complex() or b.is_complex() else torch.float64) for t in (a, b))
+    is_wrong = differs(b, a, rtol, atol) if finer is None else differs(theirs, ours, rtol, atol, finer)
+    # An equal mask must not drown the rest.
+    masked = (ours == theirs) & (ours.abs() > 1e30) | (ours.isnan() & theirs.isnan())
+    ours, theirs = ours.masked_fill(masked, 0), theirs.masked_fill(masked, 0)
+    if not (gaps := (ours - theirs).abs()).isfinite().all():
         return Difference(site, math.inf, math.inf, True, source, "not finite in one run")
-    error = float((a - b).norm() / torch.maximum(a.norm(), b.norm()).clamp_min(1e-300))
-    largest = float((a - b).abs().max()) if a.numel() else 0.0
-    return Difference(site, error, largest, error > rtol and largest > atol, source)
+    error = float(gaps.norm() / torch.maximum(ours.norm(), theirs.norm()).clamp_min(1e-300))
+    return Difference(site, error, float(gaps.max()) if gaps.numel() else 0.0, bool(is_wrong), source)

@@ -1,16 +1,18 @@
 """`why_no_grad`: follow a tensor through a call, to where its gradient is cut or becomes zero."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from graphsurgeon._ask.debug.answer import Answer, Reading
 from graphsurgeon._ask.debug.sightings import Evidence, unfollowed
+from graphsurgeon._ask.gradients.layer_grads import several
 from graphsurgeon._base.errors import require_call
 from graphsurgeon._base.tracing import outside_any_trace
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._graphs.kernels.facts import takes_only_shape
 from graphsurgeon._graphs.tape.grammar import Site
 from graphsurgeon._graphs.tape.sites import Sites
 from graphsurgeon._graphs.tape.tape import BOUNDARY, FUNCTION, GRAD, GUARD, LAYOUT_GUARD, Node
@@ -32,7 +34,12 @@ _CUTS = {
 
 
 def why_no_grad(
-    fn: Callable[..., Tree], args: Tree, kwargs: Mapping[str, Tree] | None = None, *, wrt: Site, of: Site = "output"
+    fn: Callable[..., Tree],
+    args: Tree,
+    kwargs: Mapping[str, Tree] | None = None,
+    *,
+    wrt: Site | Iterable[Site],
+    of: Site = "output",
 ) -> Answer:
     """The line where the gradient of `of` with respect to `wrt` is cut, or becomes zero.
 
@@ -43,7 +50,7 @@ def why_no_grad(
         fn: A module, or any callable.
         args: A tuple of arguments, or one tensor.
         kwargs: Keyword arguments.
-        wrt: A tensor, the name of a weight, or a site. A module stands for its output, and not for its weights.
+        wrt: A tensor, a weight's name or a site, or several. A module stands for its output, and not for its weights.
         of: A site.
 
     Example:
@@ -56,17 +63,20 @@ def why_no_grad(
         recording = record(fn, args, kwargs)
         try:
             sites = Sites(recording.tape, fn)
-            if isinstance(wrt, Tensor):
-                sources = [slot for slot, tensor in recording.state.externals.items() if tensor is wrt]
-            elif isinstance(wrt, str) and wrt in {*sites.tape.names.tensors.values()} - {*sites.tape.labels.values()}:
-                sources = []  # A weight that the call does not use.
-            else:
-                sources = [slot for target in sites.all(wrt, weights=True) for slot in target.slots]
+            sources = [slot for each in several(wrt) or [wrt] for slot in _slots(recording, sites, each)]
             flow = _Taint(recording, sites, sources, sites.one(of).slots)
             cut, held = flow.cut(), Held.of(recording)
         finally:
             recording.roll_back(own_draws=True)
         return flow.zero(held) if cut is None else cut
+
+
+def _slots(recording: Recording, sites: Sites, site: Site) -> list[int]:
+    if isinstance(site, Tensor):
+        return [slot for slot, tensor in recording.state.externals.items() if tensor is site]
+    if isinstance(site, str) and site in {*sites.tape.names.tensors.values()} - {*sites.tape.labels.values()}:
+        return []  # A weight that the call does not use.
+    return [slot for target in sites.all(site, weights=True) for slot in target.slots]
 
 
 class _Taint:
@@ -109,8 +119,7 @@ class _Taint:
                 if old in self._cuts and new not in self._sources
             }
             return
-        reads_shape = node.name.endswith("_like") or (node.name.startswith("new_") and node.name not in _REBUILDERS)
-        if node.kind is LAYOUT_GUARD or reads_shape or not (states := self._states(node.inputs)):
+        if node.kind is LAYOUT_GUARD or takes_only_shape(node.name) or not (states := self._states(node.inputs)):
             return
         if node.kind is GUARD or not (node.outputs or node.writes):
             self._read = self._read or node

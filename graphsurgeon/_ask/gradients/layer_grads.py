@@ -1,6 +1,6 @@
 """`grad` and `maximize_activation`."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +31,11 @@ def tapping(caller: str, fn: Callable[..., Tree], args: tuple[Any, ...], kwargs:
     names = names_in(fn, args, kwargs)
     with outside_any_trace(f"calls {caller}"), torch.inference_mode(False), torch.enable_grad(), leaving_buffers(names):
         yield Taps(caller, fn, names, kwargs)
+
+
+def several(wrt: object) -> list[Any] | None:
+    """The items of a list, a tuple or an iterator such as `model.parameters()`. None for anything else."""
+    return list(wrt) if isinstance(wrt, (list, tuple, Iterator)) else None
 
 
 def _selected(kept: KeepingTap, index: Any) -> Tensor:
@@ -69,7 +74,7 @@ def grad(
     *,
     of: Site = "output",
     index: Any = None,
-    wrt: Site = 0,
+    wrt: Site | Iterable[Site] = 0,
     create_graph: bool = False,
 ) -> Tree:
     """The gradient of `of[index].sum()` with respect to `wrt`, both of them sites.
@@ -94,9 +99,9 @@ def grad(
         tensor([0., 6.])
     """
     args, kwargs = require_call("gs.grad", fn, args, kwargs)
-    is_list, sites = (True, wrt) if isinstance(wrt, (list, tuple)) else (False, [wrt])
+    given = several(wrt)
     arguments = {id(value): key for key, value in (*enumerate(args), *kwargs.items()) if isinstance(value, Tensor)}
-    sites = [arguments.get(id(site), site) for site in sites]
+    sites = [arguments.get(id(site), site) for site in ([wrt] if given is None else given)]
     with tapping("gs.grad", fn, args, kwargs) as taps, ExitStack() as stack:
         weights = [{name: stack.enter_context(watched_weight(name, t)) for name, t in taps.weights(s)} for s in sites]
         groups = [[] if found else taps.rules(site) for site, found in zip(sites, weights, strict=True)]
@@ -111,7 +116,7 @@ def grad(
         {name: next(slopes) for name in each} if len(found or group) > 1 else next(slopes)
         for each, found, group in zip(by_name, weights, groups, strict=True)
     ]
-    return results if is_list else results[0]
+    return results[0] if given is None else results
 
 
 def _calls_by_name(taps: Taps, group: list[Rule], watched: dict[Rule, list[Watched]]) -> dict[str, Watched]:
