@@ -1,15 +1,14 @@
 """Look inside one op, such as a whole attention, for the kernel that makes its NaN."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from graphsurgeon._ask.debug.sightings import Seen
-from graphsurgeon._base import _torch, tree
+from graphsurgeon._base import _torch
 from graphsurgeon._base.randomness import RandomState
-from graphsurgeon._base.tree import Tree
-from graphsurgeon._graphs.kernels.facts import FACTS
+from graphsurgeon._graphs.kernels.lowering import Lowering
 from graphsurgeon._graphs.tape.tape import OP
 
 
@@ -30,26 +29,6 @@ class InnerKernel(NamedTuple):
     masked_row: str  # For a softmax, the first row that has nothing but -inf.
 
 
-class _Search(_torch.KernelMode):
-    """Counts the kernels that compute, and keeps the first that gives a NaN."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.found: InnerKernel | None = None
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Tree:
-        facts = FACTS.of(op)
-        if facts.view or "empty" in facts.name:
-            return op(*args, **kwargs or {})
-        self.count += 1
-        inputs = [tensor.clone() if facts.writes else tensor for tensor in tree.flatten(args)[1]]
-        result = op(*args, **kwargs or {})
-        if self.found is None and (bad := [tensor for tensor in tree.flatten(result)[1] if has("nan", tensor)]):
-            row = _masked_row(inputs[0], args[1]) if facts.name in ("_softmax", "_log_softmax") else ""
-            self.found = InnerKernel(facts.name.strip("_"), inputs, bad[0].clone(), False, row)
-        return result
-
-
 def _masked_row(scores: Tensor, dim: int) -> str:
     hidden = scores.isneginf().all(dim, keepdim=True)
     if not (scores.ndim and hidden.any()):
@@ -63,8 +42,14 @@ def first_nan(seen: Seen) -> InnerKernel | None:
     """It calls the op once more, on copies of its inputs."""
     if seen.node.kind is not OP:
         return None
-    copies, search = [tensor.clone() for tensor in seen.inputs], _Search()
-    with RandomState().replayed(), seen.node.modes.entered(), torch.no_grad(), search:
+    copies, lowering = [tensor.clone() for tensor in seen.inputs], Lowering()
+    lowering.opens = {}  # The plain ops behind a fused kernel may make a NaN that it does not.
+    with RandomState().replayed(), seen.node.modes.entered(), torch.no_grad(), lowering:
         seen.node.call(copies)
-    found = search.found
-    return found and found._replace(is_part=search.count > 1 and found.name != seen.node.name.strip("_"))
+    steps = [step for step in lowering.graph.steps if step.facts is not None and not step.is_free]
+    for step in steps:
+        if bad := [value.tensor() for value in step.outputs if has("nan", value.tensor())]:
+            name, inputs = step.name.strip("_"), [value.tensor() for value in step.operands]
+            row = _masked_row(inputs[0], step["dim"]) if name in ("softmax", "log_softmax") else ""
+            return InnerKernel(name, inputs, bad[0], len(steps) > 1 and name != seen.node.name.strip("_"), row)
+    return None

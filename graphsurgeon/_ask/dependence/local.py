@@ -6,6 +6,7 @@ from torch import Tensor
 from graphsurgeon._ask.dependence.question import Question
 from graphsurgeon._base import tree
 from graphsurgeon._base.errors import GraphSurgeonError
+from graphsurgeon._graphs.autograd.pulling import pulled, uneven_seed
 from graphsurgeon._graphs.elements.relations import Mask
 from graphsurgeon._graphs.tape.sites import Target
 
@@ -25,35 +26,23 @@ def _differentiable(question: Question, source: Target, target: Target) -> tuple
     return leaf, tree.flatten(new[target])[1][0]
 
 
-def _weighted(mask: Mask, like: Tensor) -> Tensor:
-    """Random weights, since equal ones could cancel, as they do behind a softmax."""
-    weights = torch.rand(like.shape, generator=torch.Generator().manual_seed(0), device="cpu") + 1
-    return (weights * torch.from_numpy(mask[0:1]).squeeze(0)).to(like)
-
-
-def _nonzero(gradient: Tensor | None) -> Mask | None:
-    return None if gradient is None else (gradient != 0).cpu().numpy()[None]
-
-
-def _pulled_back(value: Tensor, leaf: Tensor, weights: Tensor, create_graph: bool = False) -> Tensor | None:
-    if not value.requires_grad:
-        return None
-    return torch.autograd.grad(value, leaf, weights, True, create_graph, allow_unused=True)[0]
+def _reached(output: Tensor, source: Tensor, seed: Mask) -> Mask:
+    weights = uneven_seed(output) * torch.from_numpy(seed).squeeze(0).to(output.device)
+    return (pulled(output, source, weights) != 0).cpu().numpy()[None]
 
 
 @torch.enable_grad()
-def local_dependencies(question: Question, source: Target, target: Target, seed: Mask) -> Mask | None:
+def local_dependencies(question: Question, source: Target, target: Target, seed: Mask) -> Mask:
     leaf, value = _differentiable(question, source, target)
-    return _nonzero(_pulled_back(value, leaf, _weighted(seed, value)))
+    return _reached(value, leaf, seed)
 
 
 @torch.enable_grad()
-def local_influence(question: Question, source: Target, target: Target, seed: Mask) -> Mask | None:
+def local_influence(question: Question, source: Target, target: Target, seed: Mask) -> Mask:
     leaf, value = _differentiable(question, source, target)
     probe = torch.zeros_like(value, requires_grad=True)
     try:
-        gradient = _pulled_back(value, leaf, probe, create_graph=True)
-        return None if gradient is None else _nonzero(_pulled_back(gradient, probe, _weighted(seed, leaf)))
+        return _reached(pulled(value, leaf, probe, create_graph=True), probe, seed)
     except RuntimeError as error:
         raise GraphSurgeonError(
             f"gs.influence with `local=True` differentiates the backward pass, and that failed: {error}. Use "

@@ -48,8 +48,7 @@ class Question:
                 f"{caller} may need a mask for a tensor of {largest:,} elements, and its limit is {max_elements:,}. "
                 "Trace a smaller input, or raise `max_elements=`."
             )
-        is_empty = fixed is None or (isinstance(fixed, (list, tuple, set, frozenset)) and not fixed)
-        self.fixed = [] if is_empty else [slot for target in self.sites.all(fixed) for slot in target.slots]
+        self.fixed = [slot for target in self.sites.optional(fixed) for slot in target.slots]
 
     @property
     def lowered(self) -> Lowered:

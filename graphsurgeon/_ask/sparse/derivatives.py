@@ -10,11 +10,12 @@ from torch import Tensor
 
 from graphsurgeon._ask.gradients.taps import saveable
 from graphsurgeon._ask.sparse.coloring import Coloring, Colorings
-from graphsurgeon._ask.sparse.multiplying import Products, is_real, pulled
+from graphsurgeon._ask.sparse.multiplying import Products, is_real
 from graphsurgeon._ask.sparse.pattern import Premise, Pullback, detect
 from graphsurgeon._ask.sparse.reach import BYTES_PER_ENTRY, TooLarge, boolean_matrix, max_entries, require_room
 from graphsurgeon._base import _torch
 from graphsurgeon._base.errors import GraphSurgeonError, require_callable, user_line, warn_fallback
+from graphsurgeon._graphs.autograd.pulling import pulled
 from graphsurgeon._graphs.tape.grammar import short
 from graphsurgeon._graphs.tape.names import parameter_names
 

@@ -15,18 +15,10 @@ from graphsurgeon._base import _torch, tree
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.autograd.history import nodes_behind
+from graphsurgeon._graphs.autograd.pulling import pulled, uneven_seed
 from graphsurgeon._graphs.kernels.lowering import Lowering
 
 _ELEMENTS_AT_ONCE = 2**25  # Of the largest tensor in a batched pass.
-
-
-def pulled(output: Tensor, source: Tensor, seed: Tensor, create_graph: bool) -> Tensor:
-    found = None
-    if output.requires_grad:
-        (found,) = torch.autograd.grad(output, source, seed, True, create_graph, allow_unused=True)
-    if found is None:
-        return seed.new_zeros(source.shape, dtype=source.dtype, device=source.device)
-    return found.to_dense() if found.is_sparse else found
 
 
 class Products:
@@ -45,13 +37,12 @@ class Products:
             local.keeps_values = outer
         self._create_graph = is_tracked or (tracks and (varying.met_weights or any(t.requires_grad for t in given[1:])))
         # One backward pass shows the pattern. Its seed is random, so that its result can check the entries as well.
-        draws = torch.rand(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        self._seed = (draws + 0.5).to(output.device, output.dtype)
+        self._seed = uneven_seed(output)
         self._lowering = lowering = Lowering()
         lowering.opens = {}  # The pass is the user's own, so it runs the kernels that eager would.
         seed = lowering.source(self._seed)
         with lowering:
-            self._product = pulled(output, self.source, self._seed.clone(), False)
+            self._product = pulled(output, self.source, self._seed.clone())
         result = lowering.value_of(self._product)
         free = [value for value in lowering.strangers if value.tensor() in varying]
         self.pullback = Pullback(lowering.graph, free, seed, result)

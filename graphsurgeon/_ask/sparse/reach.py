@@ -21,7 +21,6 @@ from graphsurgeon._graphs.elements.relations import (
     Scan,
     Shape,
     Window,
-    blocks_of,
 )
 from graphsurgeon._graphs.elements.rules.windows import _SparseConvolution
 
@@ -76,6 +75,12 @@ class Reach(NamedTuple):
         require_room(int(np.diff(self.matrix.indptr)[rows].sum(dtype=np.int64)))
         return Reach(rows.shape, self.matrix[rows.ravel()])
 
+    def moved(self, move: Callable[[Any], Any]) -> "Reach":
+        """`move` only moves the elements of a mask, so it shows where the rows go when it is given their numbers."""
+        rows = move(_numbered(self.shape)[None])[0, ...]
+        is_in_order = np.array_equal(rows.ravel(), np.arange(self.matrix.shape[0]))
+        return Reach(rows.shape, self.matrix) if is_in_order else self.taken(rows)
+
     def expanded(self, shape: Shape) -> "Reach":
         return self if shape == self.shape else self.taken(np.broadcast_to(_numbered(self.shape), shape))
 
@@ -126,33 +131,19 @@ def _gate(reach: Reach, relation: Gate, backward: bool) -> Reach:
 
 def _dims(reach: Reach, relation: Dims, backward: bool) -> Reach:
     sources = relation._targets if backward else relation._sources
-    kept = [dim for dim in sources if dim is not None]
-    dropped = [dim for dim in range(len(reach.shape)) if dim not in kept]
-    reach = reach.merged(dropped)
-    if kept != sorted(kept):
-        matrix = reach.taken(_numbered(reach.shape).transpose([*kept, *dropped])).matrix
-    else:
-        matrix = reach.matrix
-    return Reach(tuple(1 if dim is None else reach.shape[dim] for dim in sources), matrix)
+    dropped = [dim for dim in range(len(reach.shape)) if dim not in sources]
+    return reach.merged(dropped).moved(relation.backward if backward else relation.forward)
 
 
 def _reshape(reach: Reach, relation: Reshape, backward: bool) -> Reach:
-    source, target = (relation._target, relation._source) if backward else (relation._source, relation._target)
-    wide, shape = list[int](), list[int]()
-    for old, new in blocks_of(source, target):
-        varies = any(reach.shape[dim] > 1 for dim in old)
-        wide += [source[dim] if varies else 1 for dim in old]
-        shape += [target[dim] if varies else 1 for dim in new]
-    return Reach(tuple(shape), reach.expanded(tuple(wide)).matrix)
+    return reach.moved(relation.backward if backward else relation.forward)
 
 
 def _window(reach: Reach, relation: Window, backward: bool) -> Reach:
-    dim, part = relation._axis - 1, np.arange(relation._size)[relation._index[-1]]
-    if relation._is_whole or (reach.shape[dim] == 1 and not backward):
-        return reach
-    if backward:
-        return reach.paired(dim, np.arange(len(part)), part, relation._size)
-    return reach.taken(_numbered(reach.shape).take(part, dim))
+    if relation._is_whole or not backward:
+        return reach.moved(relation.forward)
+    part = np.arange(relation._size)[relation._index[-1]]
+    return reach.paired(relation._axis - 1, np.arange(len(part)), part, relation._size)
 
 
 def _pairs(reach: Reach, relation: Pairs, backward: bool) -> Reach:

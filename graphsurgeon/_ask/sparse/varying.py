@@ -17,7 +17,7 @@ def reads_values(kernel: str) -> bool:
 
 def is_arbitrary(facts: Facts) -> bool:
     """Whether a kernel's results vary even though its inputs do not."""
-    return facts.random or "empty" in facts.name
+    return facts.random or (facts.free and not facts.view)  # The second only allocates.
 
 
 class Varying(_torch.KernelMode):
