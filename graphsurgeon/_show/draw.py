@@ -20,7 +20,7 @@ from graphsurgeon._graphs.tape.call_graph import Graph
 from graphsurgeon._graphs.tape.grammar import fits, unknown
 from graphsurgeon._runs.run.run import Run
 from graphsurgeon._show.pictures.before_after import before_and_after
-from graphsurgeon._show.pictures.colours import ColorBy, Scale, measure, spelled
+from graphsurgeon._show.pictures.colours import ColorBy, Scale, measure
 from graphsurgeon._show.pictures.grouping import fold, has_inner_change
 from graphsurgeon._show.pictures.sketch import Drawable, Sketch, autograd_sketch, run_sketch
 from graphsurgeon._show.pictures.thinning import height, with_blocks, without_views
@@ -174,34 +174,32 @@ def _compose(
     is_expanded: Callable[[str], bool],
     color_by: ColorBy | None,
 ) -> Picture:
-    from graphsurgeon._show.pictures.layout import STYLES, Layout
+    from graphsurgeon._show.pictures.layout import STYLES, Layout, nodes_of
     from graphsurgeon._show.pictures.picture import Picture, label
 
     items = [item for sketch in sketches.values() for item in sketch.items]
-    meaning, numbers = ("", {}) if color_by is None else measure(thing, color_by)
+    given = None if color_by is None else measure(thing, color_by)
     for item in items:
-        item.number = numbers.get(item.key)
+        item.number = None if given is None else given.numbers.get(item.key)
     by_site = isinstance(color_by, Mapping)
-    layouts = {
-        title: Layout(sketch, fold(sketch.items, budget, depth, is_expanded, by_site), color_by)
-        for title, sketch in sketches.items()
-    }
-    scale = None if color_by is None else Scale((n for each in layouts.values() for n in each.numbers()), by_site)
+    roots = {title: fold(sketch.items, budget, depth, is_expanded, by_site) for title, sketch in sketches.items()}
+    scale = None if given is None else Scale(given, (node for root in roots.values() for node in nodes_of([root])))
+    layouts = {title: Layout(sketches[title], root, scale) for title, root in roots.items()}
     picture = Picture()
     picture.attr(newrank="true")  # Otherwise an arrow between two boxes may point upward.
     for number, (title, layout) in enumerate(layouts.items()):
         if not title:
-            layout.add_to(picture, scale)
+            layout.add_to(picture)
             continue
         with picture.subgraph(name=f"cluster_{number}") as side:
             side.attr(label=label(title, []), labelloc="t", labeljust="c", fontsize="13", color="#DDDDDD", margin="12")
-            layout.add_to(side, scale)
+            layout.add_to(side)
     if scale is None:
         shown = {item.status for item in items}
         colours = {status: style["fillcolor"] for status, style in STYLES.items() if status in shown}
     else:
-        colours = {spelled(color_by, stop): scale.colour(stop) for stop in scale.stops()}
+        colours = scale.legend()
     notes = ["dashed arrow: into the next round of a repeat"] * any(each.has_loops for each in layouts.values())
     notes += [line for sketch in sketches.values() for line in textwrap.wrap(sketch.gap, _NOTE_WIDTH)]
-    picture.legend(colours, meaning, notes)
+    picture.legend(colours, "" if given is None else given.title, notes)
     return picture

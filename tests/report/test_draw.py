@@ -344,7 +344,7 @@ def test_color_by_costs_agrees_with_the_profile_and_changes_no_state():
         assert title in texts_of(gs.draw(run, color_by=color_by))
     assert torch.equal(state, torch.get_rng_state()) and torch.equal(mean, net[1].running_mean)
     assert "saved for backward" in texts_of(gs.draw(run.output, color_by="memory"))
-    assert measure(gs.trace(torch.sin, torch.ones(2)), "memory") == ("size of results", {"sin": 8.0})
+    assert measure(gs.trace(torch.sin, torch.ones(2)), "memory")[:3] == ("size of results", {"sin": 8}, "B")
 
 
 def test_color_by_refuses_what_it_cannot_measure():

@@ -103,9 +103,9 @@ def test_summaries(tensor, text):
     assert summary(tensor) == text
 
 
-def test_a_model_is_refused():
+def test_a_model_is_refused(tmp_path):
     with pytest.raises(gs.GraphSurgeonError, match=r"gs\.trace"):
-        page_html(nn.Linear(2, 2))
+        gs.draw(nn.Linear(2, 2), tmp_path / "model.html")
 
 
 def test_it_loads_nothing_else_and_has_its_licence(chromium):

@@ -11,8 +11,16 @@ from torch import nn
 from graphsurgeon._base.tables import scaled
 from graphsurgeon._graphs.autograd.live_graph import LeafNames
 from graphsurgeon._show.page.values import summary
-from graphsurgeon._show.page.view import View, counted, dtype_text, joined
-from graphsurgeon._show.pictures.sketch import REARRANGEMENTS, Enclosure, Item, Sketch, autograd_sketch, shape_text
+from graphsurgeon._show.page.view import View, dtype_text, joined
+from graphsurgeon._show.pictures.sketch import (
+    Enclosure,
+    Item,
+    Sketch,
+    autograd_sketch,
+    counted,
+    only_rearranges,
+    shape_text,
+)
 
 if TYPE_CHECKING:
     import networkx
@@ -88,7 +96,7 @@ def link(forward: View, backward: View, graph: networkx.DiGraph, makers: dict[st
     ops, shown = ({item.key: item for item in view.sketch.items} for view in (forward, backward))
 
     def rank(key: str) -> tuple[bool, bool, int]:
-        return not shown[key].is_costly, shown[key].title.startswith(REARRANGEMENTS), -shown[key].saved_bytes
+        return not shown[key].is_costly, only_rearranges(shown[key].title), -shown[key].saved_bytes
 
     for key, name in makers.items():
         ops[name].saved_bytes += graph.nodes[key]["saved_bytes"]

@@ -5,10 +5,11 @@ Every text is an index into one table, since a model repeats its shapes, paths a
 
 import math
 
-from graphsurgeon._show.page.view import Measure, View
+from graphsurgeon._show.page.view import View
 from graphsurgeon._show.page.words import OF_GRAPHS
+from graphsurgeon._show.pictures.colours import Measure
 from graphsurgeon._show.pictures.grouping import Unit, fold
-from graphsurgeon._show.pictures.sketch import ELLIPSIS, TIMES
+from graphsurgeon._show.pictures.sketch import TIMES, abridged
 
 _Object = dict[str, object]  # In JSON's sense.
 
@@ -75,7 +76,7 @@ class _Encoder:
             "title": measure.title,
             "unit": measure.unit,
             "addsUp": measure.adds_up,
-            "isGiven": measure.is_given,
+            "isGiven": measure is self._view.given,
             "numbers": [(index, _ODD.get(str(number), number)) for index, number in known],
         }
 
@@ -99,6 +100,6 @@ class _Encoder:
             group.update(title=unit.name, path=unit.path, site=next(sites, None) or "")
         elif unit.kind == "repeat":
             names = list(dict.fromkeys(part.name or part.items[0].title for part in unit.parts))
-            listed = ", ".join(names[:3]) + (f", {ELLIPSIS}" if len(names) > 3 else "")
+            listed = abridged(names, 3)
             group["title"] = f"{listed if len(names) == 1 else f'({listed})'} {TIMES}{len(unit.rounds)}"
         return group

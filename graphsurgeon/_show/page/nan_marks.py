@@ -1,7 +1,6 @@
 """A run with a NaN opens on the op that made it."""
 
 import os
-from collections import defaultdict
 
 from graphsurgeon._show.page.values import PageValues
 from graphsurgeon._show.page.view import View
@@ -22,10 +21,7 @@ def open_on_nonfinite(view: View, values: PageValues) -> None:
     """An infinity that does not reach the output, as in a mask, is marked but is not the answer."""
     items = [item for item in view.sketch.items if "empty" not in item.title]
     view.flags = {item.key: kind for item in items if (kind := _kind(view.facts[item.key].get("Values", "")))}
-    kind = view.flags.get("output", "NaN")
-    sources = defaultdict(list)
-    for a, b in view.sketch.edges:
-        sources[b].append(a)
+    kind, sources = view.flags.get("output", "NaN"), view.sketch.sources()
 
     def leading_to(keys: set[str], flag: str) -> set[str]:
         for item in reversed(items):

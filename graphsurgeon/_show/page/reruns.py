@@ -6,8 +6,8 @@ from graphsurgeon._graphs.tape.report import COMPUTED
 from graphsurgeon._runs.run.run import Run
 from graphsurgeon._runs.run.weights import weight_changes
 from graphsurgeon._show.page.values import PageValues, summary
-from graphsurgeon._show.page.view import Opening, View, counted
-from graphsurgeon._show.pictures.sketch import Item, shape_text
+from graphsurgeon._show.page.view import Opening, View
+from graphsurgeon._show.pictures.sketch import Item, counted, shape_text
 
 
 def open_on_changes(view: View, builder: FxBuilder, run: Run | None, values: PageValues | None) -> bool:

@@ -1,8 +1,9 @@
 """The tabs of a rewritten module. A compiled step opens on the lines that gained most."""
 
 from graphsurgeon._base.tables import scaled
-from graphsurgeon._show.page.view import Opening, View, code_at, counted
+from graphsurgeon._show.page.view import Opening, View, code_at
 from graphsurgeon._show.pictures.before_after import before_and_after
+from graphsurgeon._show.pictures.sketch import counted
 from graphsurgeon._show.pictures.step_sketch import works_by_line
 from graphsurgeon._train.compile.account import Account, Work, total
 from graphsurgeon._train.rewrite.runtime.module import Rewritten

@@ -17,8 +17,8 @@ from graphsurgeon._show.page.backward_tab import backward_view, link
 from graphsurgeon._show.page.nan_marks import open_on_nonfinite
 from graphsurgeon._show.page.reruns import open_on_changes
 from graphsurgeon._show.page.values import PageValues
-from graphsurgeon._show.page.view import View, code_at, counted, dtype_text, joined
-from graphsurgeon._show.pictures.sketch import Item, maker, run_sketch, shape_text
+from graphsurgeon._show.page.view import View, code_at, dtype_text, joined
+from graphsurgeon._show.pictures.sketch import Item, counted, maker, run_sketch, shape_text
 
 
 def run_views(thing: Run | Graph, params: LeafNames) -> list[View]:

@@ -5,21 +5,11 @@ from __future__ import annotations
 import linecache
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
+from graphsurgeon._show.pictures.colours import Measure, costs
 from graphsurgeon._show.pictures.sketch import Enclosure, Sketch
-
-
-class Measure(NamedTuple):
-    """Numbers by item. A closed group shows their sum if they add up, and otherwise the largest."""
-
-    title: str
-    numbers: dict[str, float]
-    unit: str = ""
-    adds_up: bool = True
-    is_given: bool = False  # By `color_by`.
 
 
 @dataclass
@@ -43,16 +33,13 @@ class View:
     flags: dict[str, str] = field(default_factory=dict)  # "first NaN", "NaN", "first infinite" or "infinite".
     module_sites: dict[Enclosure, str] = field(default_factory=dict)
     measures: list[Measure] = field(default_factory=list)
+    given: Measure | None = None  # The one among them that is by `color_by`.
     opening: Opening = field(default_factory=Opening)
     note: str = ""
 
     def add_measure(self, title: str, unit: str, numbers: dict[str, int]) -> None:
         if any(numbers.values()):
-            self.measures.append(Measure(title, {key: number for key, number in numbers.items() if number}, unit))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+            self.measures.append(costs(title, unit, numbers))
 
 
 def code_at(file: str, line: int) -> str:

@@ -1,6 +1,6 @@
 """A rewritten module's graph before and after, with the differences marked."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import fx, nn
 
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tables import percent, scaled
-from graphsurgeon._show.pictures.sketch import Item, Sketch, forward_sketch, maker
+from graphsurgeon._show.pictures.sketch import Item, Sketch, counted, forward_sketch, maker
 from graphsurgeon._show.pictures.step_sketch import step_sketches
 from graphsurgeon._train.rewrite.runtime.module import Rewritten
 
@@ -52,8 +52,7 @@ def _flops(sketch: Sketch) -> int:
 
 
 def _total(sketch: Sketch) -> str:
-    count = sum(not item.is_end for item in sketch.items)
-    ops = f"{count:,} op{'s' * (count != 1)}"
+    ops = counted(sum(not item.is_end for item in sketch.items), "op")
     return f"{ops}, {scaled(_flops(sketch), 'FLOP')}" if _flops(sketch) else ops
 
 
@@ -64,9 +63,7 @@ def _place_kept_values(sketch: Sketch, once: fx.Graph, each: fx.Graph) -> None:
     makers = {
         f"after_{node.name}": maker(result) for node, result in zip(reversed(inputs), reversed(results), strict=False)
     }
-    items, sources = {item.key: item for item in sketch.items}, defaultdict(list)
-    for a, b in sketch.edges:
-        sources[b].append(a)
+    items, sources = {item.key: item for item in sketch.items}, sketch.sources()
     unused = {f"after_{node.name}" for node in inputs} - {a for a, _ in sketch.edges}
     skipped, placed = makers.keys() | unused, list[Item]()
     for item in sketch.items:

@@ -7,11 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from graphsurgeon._show.pictures.sketch import Item
+from graphsurgeon._show.pictures.sketch import Item, only_rearranges
 
 _MAX_PERIODS = 48  # How many lengths of a repeat to try at each position.
 _MIN_LOOSE = 3
-_RESHAPES = {"view", "reshape"}
 CHANGES = ("changed", "added", "removed")
 _FAN_OUT = 16  # A group with far more parts than this is cut into stretches.
 
@@ -231,11 +230,8 @@ def _open_within(root: Unit, budget: int) -> None:
 
 def _is_thin(unit: Unit) -> bool:
     """A layer that is one product between two reshapes says no more when it is open."""
-    return (
-        unit.kind == "module"
-        and len(unit.items) <= 3
-        and {item.title for item in unit.items if not item.flops} <= _RESHAPES
-    )
+    is_small = unit.kind == "module" and len(unit.items) <= 3
+    return is_small and all(item.flops or only_rearranges(item.title) for item in unit.items)
 
 
 def _inner(unit: Unit) -> Unit:

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from graphsurgeon._base.tables import percent, scaled
-from graphsurgeon._show.pictures.colours import ColorBy, Scale, combined, spelled
+from graphsurgeon._show.pictures.colours import Scale, tint
 from graphsurgeon._show.pictures.grouping import Unit, visible
 from graphsurgeon._show.pictures.picture import Picture, heading, label, text
-from graphsurgeon._show.pictures.sketch import ELLIPSIS, TIMES, Item, Sketch, stem
+from graphsurgeon._show.pictures.sketch import ELLIPSIS, TIMES, Item, Sketch, abridged, stem
 
 # Tints of the Okabe-Ito palette, which colour-blind readers can tell apart. Borders differ too, for print.
 _ORANGE = {"fillcolor": "#F5B971", "color": "#9A4A00"}
@@ -35,15 +35,15 @@ _EDGES = {
 }
 _TITLE = {"shape": "plaintext", "style": "", "fontsize": "9", "margin": "0", "width": "0", "class": "title"}
 _BOX_FILLS = ("#F7F7F7", "#EDF1F5")
+_HEAT = (0x8C, 0xD4, 0xC0)
 _ROOMY = 14  # Up to this many nodes, each takes two lines.
 
 
 class Layout:
     """Adds one folded sketch to a picture: a node for each closed unit, and a box for each open one."""
 
-    def __init__(self, sketch: Sketch, root: Unit, color_by: ColorBy | None = None) -> None:
-        self._sketch, self._root, self._color_by = sketch, root, color_by
-        self._scale: Scale | None = None
+    def __init__(self, sketch: Sketch, root: Unit, scale: Scale | None) -> None:
+        self._sketch, self._root, self._scale = sketch, root, scale
         self.has_loops = False
         self._flops = root.flops
         self._is_roomy = sum(1 for _ in visible(root)) <= _ROOMY
@@ -51,16 +51,7 @@ class Layout:
         self._order: dict[str, int] = {}
         self._single_ops: set[str] = set()
 
-    def numbers(self) -> list[float]:
-        """Those of the nodes that will be drawn."""
-        return [number for items in _nodes([self._root]) if (number := self._number(items)) is not None]
-
-    def _number(self, items: list[Item]) -> float | None:
-        numbers = [item.number for item in items if item.number is not None]
-        return combined(self._color_by, numbers) if numbers else None
-
-    def add_to(self, picture: Picture, scale: Scale | None = None) -> None:
-        self._scale = scale
+    def add_to(self, picture: Picture) -> None:
         self._add_parts(picture, [self._root], 0, "")
         edges: dict[tuple[str, str], str] = {}
         for (a, b), kind in self._sketch.edges.items():
@@ -151,25 +142,29 @@ class Layout:
         if unit.kind == "stretch":
             parts = sorted(parts, key=_cost, reverse=True)
         titles = list(dict.fromkeys(part.name or stem(part.items[0].title) for part in parts))
-        listed = ", ".join(titles[:3]) + (f", {ELLIPSIS}" if len(titles) > 3 else "")
+        listed = abridged(titles, 3)
         if unit.kind == "repeat":
             return f"({listed}) {TIMES}{len(unit.rounds)}", ""
         return listed, f"{len(unit.items)} ops"
 
     def _share(self, items: list[Item]) -> str:
         if self._scale is not None:
-            number, sign = self._number(items), "" if isinstance(self._color_by, str) else "= "
-            return "" if number is None else sign + spelled(self._color_by, number)
+            measure = self._scale.measure
+            return (
+                "" if (number := measure.of(items)) is None else "= " * (not measure.adds_up) + measure.spelled(number)
+            )
         flops = sum(item.flops for item in items)
         return f"{percent(flops / self._flops)} FLOPs" if flops else ""
 
     def _style(self, items: list[Item]) -> dict[str, str]:
         if self._scale is not None:
-            return {} if (number := self._number(items)) is None else {"fillcolor": self._scale.colour(number)}
+            return (
+                {} if (number := self._scale.measure.of(items)) is None else {"fillcolor": self._scale.colour(number)}
+            )
         statuses = Counter(item.status for item in items)
         if set(statuses) == {None}:
             share = sum(item.flops for item in items) / (self._flops or 1)
-            return {"fillcolor": _heat(share)} if share else {}
+            return {"fillcolor": tint(_HEAT, 0.15 + 0.7 * share**0.5)} if share else {}
         if len(statuses) == 1:
             return STYLES[str(items[0].status)]
         # Each status gets a stripe that is wide enough to see, however few its ops.
@@ -190,15 +185,10 @@ def _counterparts(twins: Sequence[Unit]) -> Iterator[tuple[Unit, ...]]:
     return zip(*(parts for twin in twins for parts in twin.rounds or [twin.parts]), strict=True)
 
 
-def _nodes(twins: Sequence[Unit]) -> Iterator[list[Item]]:
+def nodes_of(twins: Sequence[Unit]) -> Iterator[list[Item]]:
     """The items that each node stands for."""
     for parts in _counterparts(twins):
-        yield from _nodes(parts) if parts[0].is_open else [[item for part in parts for item in part.items]]
-
-
-def _heat(share: float) -> str:
-    strength = 0.15 + 0.7 * share**0.5
-    return "#" + "".join(f"{round(255 + (channel - 255) * strength):02X}" for channel in (0x8C, 0xD4, 0xC0))
+        yield from nodes_of(parts) if parts[0].is_open else [[item for part in parts for item in part.items]]
 
 
 def _within(path: str, box: str) -> str:

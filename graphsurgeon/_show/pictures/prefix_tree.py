@@ -8,6 +8,7 @@ from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tables import percent, scaled
 from graphsurgeon._show.pictures.picture import Picture, label
 from graphsurgeon._show.pictures.prefixes import ROOT, Prefixes
+from graphsurgeon._show.pictures.sketch import counted
 from graphsurgeon._train.share.partitions import SKIPPED, Labels
 from graphsurgeon._train.share.share_report import ShareReport
 
@@ -55,15 +56,15 @@ def _add_batch(picture: Picture, index: Labels, tokens: Labels | None, budget: i
         details = [f"{copies:,} times"] * (copies > len(rows)) + [_rows(rows)] * (len(index) > 1)
         preview = [] if real_ids is None else [_ids(real_ids[start : start + length])]
         colour = _SHARED if copies > 1 else _ALONE
-        picture.node(f"s{stretch}", label(_counted(length, unit), details, preview), fillcolor=colour)
+        picture.node(f"s{stretch}", label(counted(length, unit), details, preview), fillcolor=colour)
         if tree.parents[stretch] != ROOT:
             picture.edge(f"s{tree.parents[stretch]}", f"s{stretch}")
     lengths = tree.below(tree.lengths)
     for parent, branches in left_out.items():
-        size = _counted(sum(lengths[each] for each in branches), f"distinct {unit}")
+        size = counted(sum(lengths[each] for each in branches), f"distinct {unit}")
         title = f"{len(branches):,} more {'branch' if len(branches) == 1 else 'branches'}"
         where = [_rows(tree.rows_of(branches))] * (len(index) > 1)
-        text = label(_counted(len(branches), "more sample"), where) if is_samples else label(title, where, [size])
+        text = label(counted(len(branches), "more sample"), where) if is_samples else label(title, where, [size])
         picture.node(f"more{parent + 1}", text, style="rounded,dashed")
         if parent != ROOT:
             picture.edge(f"s{parent}", f"more{parent + 1}")
@@ -77,12 +78,8 @@ def _add_padding(picture: Picture, skipped: Labels, unit: str) -> None:
     for name, mask in {"Left padding": is_left, "Padding": skipped & ~is_left}.items():
         if mask.any():
             where = [_rows(np.flatnonzero(mask.any(1)))] * (len(mask) > 1)
-            text = label(f"{name}, skipped", where, [_counted(int(mask.sum()), unit)])
+            text = label(f"{name}, skipped", where, [counted(int(mask.sum()), unit)])
             picture.node(name.replace(" ", "_"), text, fillcolor=_PADDING, color="#999999")
-
-
-def _counted(count: int, unit: str) -> str:
-    return f"{count:,} {unit}{'s' * (count != 1)}"
 
 
 def _rows(rows: Labels) -> str:

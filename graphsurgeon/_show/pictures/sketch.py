@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -13,6 +14,7 @@ from torch import fx
 from graphsurgeon._base.tables import scaled
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.autograd.timeline import Scope
+from graphsurgeon._graphs.kernels.facts import FACTS, Facts, aten
 from graphsurgeon._graphs.tape.call_graph import Graph
 from graphsurgeon._runs.run.run import Run
 from graphsurgeon._train.rewrite.runtime.module import Rewritten
@@ -25,10 +27,6 @@ _Shape: TypeAlias = tuple[int, ...] | None  # A nested tensor has none.
 
 TIMES, ELLIPSIS = "\N{MULTIPLICATION SIGN}", "\N{HORIZONTAL ELLIPSIS}"
 _SHIMS = ("Graft", "CustomGradient", "Rewirable", "RewiredGradient")
-# These only rearrange a weight on its way to its op.
-REARRANGEMENTS = ("TBackward", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand", "ToCopy", "Unsqueeze")
-# An autograd node does not know its FLOPs. These are the products, and the softmax that marks an attention.
-_COSTLY = re.compile(r"^(Add|B|Badd|Addb|Grouped)?[Mm][mv]$|Matmul|Linear$|Conv|Attention|Rnn|Lstm|Softmax$|Linalg|Fft")
 
 
 class Enclosure(NamedTuple):
@@ -67,16 +65,50 @@ class Sketch:
     edges: dict[tuple[str, str], str] = field(default_factory=dict)  # With each one's kind.
     gap: str = ""  # Why it may not show all that the call did.
 
+    def sources(self) -> dict[str, list[str]]:
+        """For each item, those that it reads."""
+        found = defaultdict(list)
+        for source, reader in self.edges:
+            found[reader].append(source)
+        return found
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def abridged(words: list[str], most: int) -> str:
+    return ", ".join([*words[:most], *[ELLIPSIS] * (len(words) > most)])
+
 
 def shape_text(shape: _Shape | list[_Shape]) -> str:
     if isinstance(shape, list):
-        return ", ".join(map(shape_text, shape[:3])) + (f", {ELLIPSIS}" if len(shape) > 3 else "")
+        return abridged(list(map(shape_text, shape)), 3)
     return "" if shape is None else TIMES.join(map(str, shape)) or "scalar"
 
 
 def stem(title: str) -> str:
     """`AddmmBackward0` gives `Addmm`."""
     return re.sub(r"(Backward)+\d*$", "", title)
+
+
+@functools.cache
+def _facts(title: str) -> Facts | None:
+    """Of the kernel that a torch function or an autograd node is named for. A custom Function has none."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", stem(title)).lower()
+    packet: Any = getattr(aten, name, None) or getattr(aten, f"_{name}", None)
+    return FACTS.of(getattr(packet, packet.overloads()[0])) if hasattr(packet, "overloads") else None
+
+
+def only_rearranges(title: str) -> bool:
+    return (facts := _facts(title)) is not None and (facts.view or facts.name in ("clone", "_to_copy"))
+
+
+def _is_costly(title: str) -> bool:
+    """An autograd node does not know its FLOPs. A softmax marks an attention, and a custom Function may be anything."""
+    if (facts := _facts(title)) is None:
+        return title.endswith("Backward") and stem(title) not in _SHIMS
+    return facts.costly or facts.solver or facts.name.endswith(("softmax", "linear", "matmul"))  # MPS has the last two.
 
 
 def _scopes(scope: Scope | None, owner: int = 0) -> tuple[Enclosure, ...]:
@@ -117,7 +149,7 @@ def forward_sketch(graph: fx.Graph, prefix: str = "") -> Sketch:
 
 def _kernels_note(kernels: list[str]) -> str:
     names = [name + f" {TIMES}{count}" * (count > 1) for name, count in Counter(kernels).most_common()]
-    return f"hides {', '.join(names[:4]) or 'views'}" + (f", {ELLIPSIS}" if len(names) > 4 else "")
+    return f"hides {abridged(names, 4) or 'views'}"
 
 
 def run_sketch(thing: Run | Graph, built: fx.Graph | None = None) -> Sketch:
@@ -155,14 +187,14 @@ def autograd_sketch(graph: networkx.DiGraph, show_saved: bool) -> Sketch:
         if op == "parameter" and feeds_ops and all(kind == "gradient" for *_, kind in graph.out_edges(key, "kind")):
             weights[key] = [(node["name"], shape_text(node["shape"]))]
             continue
-        if op.startswith(REARRANGEMENTS) and feeds_ops and len(parents) == 1 and parents[0] in weights:
+        if only_rearranges(op) and feeds_ops and len(parents) == 1 and parents[0] in weights:
             weights[key] = weights[parents[0]]
             continue
         is_end = op in ("parameter", "leaf", "output")
         item = Item(key, node["name"] or op, node["module"], shape_text(node["shape"]), is_end=is_end, tooltip=key)
         item.scopes = _scopes(*node["scope"]) if node["scope"] else ()
         item.status = "shim" if op.removesuffix("Backward") in _SHIMS else None
-        item.is_costly = not is_end and bool(_COSTLY.search(stem(op)))
+        item.is_costly = not is_end and _is_costly(op)
         _note_weights(item, [weight for parent in parents for weight in weights.get(parent, ())])
         if show_saved:
             item.saved_bytes = node["saved_bytes"]
@@ -179,7 +211,7 @@ def _note_weights(item: Item, weights: list[tuple[str | None, str]]) -> None:
     item.path = item.path or (next(iter(owners)) if len(owners) == 1 else "")
     named = [f"{(name or 'parameter').removeprefix(item.path + '.')} {shape}" for name, shape in weights]
     if named:
-        item.notes.append(", ".join(named[:4]) + (f", {ELLIPSIS}" if len(named) > 4 else ""))
+        item.notes.append(abridged(named, 4))
 
 
 def _saved_note(entry: dict[str, Any]) -> str:

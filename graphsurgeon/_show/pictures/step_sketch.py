@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from graphsurgeon._base.errors import Source
 from graphsurgeon._base.tables import scaled
 from graphsurgeon._graphs.kernels.graph import Step, Value
-from graphsurgeon._show.pictures.sketch import Item, Sketch
+from graphsurgeon._show.pictures.sketch import Item, Sketch, counted
 from graphsurgeon._train.compile.account import Account, Work, total, work_of
 from graphsurgeon._train.compile.watcher import Phase
 
@@ -50,7 +50,7 @@ def _fate(old: Work, new: Work | None) -> str | None:
 
 
 def _amount(work: Work) -> str:
-    kernels = f"{work.kernels} kernel{'s' * (work.kernels != 1)}"
+    kernels = counted(work.kernels, "kernel")
     return f"{kernels}, {scaled(work.flops, 'FLOP')}" if work.flops else kernels
 
 

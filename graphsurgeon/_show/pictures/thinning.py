@@ -1,28 +1,17 @@
 """Make room in a large autograd graph: leave out its views, and find blocks where no module is known."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 
-from graphsurgeon._show.pictures.sketch import Enclosure, Item, Sketch, stem
+from graphsurgeon._show.pictures.sketch import Enclosure, Item, Sketch, only_rearranges, stem
 
-_VIEWS = {
-    *("View", "UnsafeView", "Reshape", "ReshapeAlias", "T", "Transpose", "Permute", "Expand"),
-    *("Squeeze", "Unsqueeze", "Clone", "Alias"),
-}
 _MIN_BLOCK = 3
-
-
-def _parents(sketch: Sketch) -> dict[str, list[str]]:
-    parents = defaultdict(list)
-    for a, b in sketch.edges:
-        parents[b].append(a)
-    return parents
 
 
 def height(sketch: Sketch) -> int:
     """How many items the longest path has."""
-    parents, depths = _parents(sketch), dict[str, int]()
+    parents, depths = sketch.sources(), dict[str, int]()
     for item in sketch.items:
         depths[item.key] = 1 + max((depths.get(parent, 0) for parent in parents[item.key]), default=0)
     return max(depths.values(), default=0)
@@ -30,12 +19,12 @@ def height(sketch: Sketch) -> int:
 
 def without_views(sketch: Sketch) -> Sketch:
     """The op before a dropped view takes its shape, so that a layer still shows the shape that it returns."""
-    parents, users = _parents(sketch), Counter(a for a, _ in sketch.edges)
+    parents, users = sketch.sources(), Counter(a for a, _ in sketch.edges)
     kept: dict[str, Item] = {}
     origins: dict[str, str] = {}
     for item in sketch.items:
         sources = parents[item.key]
-        is_view = stem(item.title) in _VIEWS and not (item.is_end or item.notes)
+        is_view = only_rearranges(item.title) and not (item.is_end or item.notes)
         if not (is_view and len(sources) == 1 and sources[0] in origins and not sketch.edges[sources[0], item.key]):
             kept[item.key], origins[item.key] = item, item.key
             continue
