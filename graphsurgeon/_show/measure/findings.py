@@ -15,7 +15,7 @@ from graphsurgeon._graphs.tape.grammar import InputOf, Site
 from graphsurgeon._graphs.tape.sites import Sites, arguments_of
 from graphsurgeon._graphs.tape.tape import BOUNDARY, HELPER, Node, Tape
 from graphsurgeon._runs.replay.held import Held
-from graphsurgeon._show.measure.repeated_rows import repeated_rows
+from graphsurgeon._show.measure.repeated_rows import LEAST_SHARE, repeated_rows
 from graphsurgeon._show.measure.step_work import StepWork, step_work
 from graphsurgeon._train.rewrite.claims import claims_of
 from graphsurgeon._train.rewrite.flow import Flow
@@ -25,7 +25,6 @@ from graphsurgeon._train.rewrite.passes.splice import find_repeats
 from graphsurgeon._train.rewrite.passes.unused import drop_dead
 
 _MAX_CLAIMS = 8
-_LEAST_SHARE = 0.02  # Of a step, below which compiling it is not worth advising.
 
 Row = dict[str, Any]  # Of a profile: numbers and text by name, fit for JSON.
 Finding = tuple[str, str, int, str]  # Its kind, a description, the FLOPs that it saves, and the call to make.
@@ -68,7 +67,7 @@ def _for_training(
     by_optimize = sum(saved for _, _, saved, _ in shared)
     needs_claims = claimed is not None and claimed.saved > plain.saved
     best, options = (claimed, _spelled(assumed)) if claimed and needs_claims else (plain, "")
-    if best.saved <= max(by_optimize, _LEAST_SHARE * best.flops):
+    if best.saved <= max(by_optimize, LEAST_SHARE * best.flops):
         return shared
     advice = ("step", "Repeated within forward and backward", best.saved, f"gs.compile(fn{options})")
     return [advice, *(finding for finding in shared if needs_claims or finding[0] != "equal")]

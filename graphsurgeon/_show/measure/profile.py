@@ -1,7 +1,7 @@
 """`profile`: where a run's work and memory go, and what could be saved."""
 
+import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 from graphsurgeon._base.errors import Inexact, Source, require_count, warn_fallback
@@ -11,13 +11,14 @@ from graphsurgeon._runs.replay.held import Held
 from graphsurgeon._runs.run.run import Run, require_run
 from graphsurgeon._show.measure.findings import Row, find_savings
 from graphsurgeon._show.measure.op_costs import inspect_ops, output_bytes, time_ops
-from graphsurgeon._show.measure.step_memory import StepMemory, step_memory
+from graphsurgeon._show.measure.step_memory import step_memory
 
 _MEASURES = ("flops", "seconds", "output_bytes", "saved_bytes")
 _MAX_ROWS, _PEAK_ROWS = 24, 6
 _NOTABLE_BYTES = 10**6
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Profile(Tabular):
     """What `gs.profile` gives. It prints as tables.
 
@@ -34,35 +35,18 @@ class Profile(Tabular):
             unless the call can be trained through, and has inner gradients or repeats.
     """
 
-    def __init__(
-        self,
-        total: Row,
-        modules: dict[str, Row],
-        findings: list[Row],
-        depth: int | None,
-        step: dict[str, int] | None = None,
-        peak: Sequence[Row] = (),
-        memory: StepMemory | None = None,
-    ) -> None:
-        self.peak_bytes, self.budget = memory and memory.peak_bytes, memory and memory.budget
-        self.peak = list(peak)
-        self.total, self.modules, self.findings, self.step = total, modules, findings, step
-        counts = [sum(row["depth"] <= level for row in modules.values()) for level in range(1, 64)]
-        self._depth = max(1, sum(count <= _MAX_ROWS for count in counts)) if depth is None else depth
+    total: Row
+    modules: dict[str, Row]
+    findings: list[Row]
+    step: dict[str, int] | None
+    peak: list[Row]
+    peak_bytes: int | None
+    budget: float | None
+    _depth: int | None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, fit for JSON."""
-        modules = {path: dict(row) for path, row in self.modules.items()}
-        findings = [dict(item) for item in self.findings]
-        return {
-            "total": dict(self.total),
-            "modules": modules,
-            "findings": findings,
-            "step": self.step and dict(self.step),
-            "peak": [dict(row) for row in self.peak],
-            "peak_bytes": self.peak_bytes,
-            "budget": self.budget,
-        }
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "_depth"}
 
     def _cells(self, row: Row) -> list[str]:
         share = percent(row["flops"] / self.total["flops"]) if row["flops"] else ""
@@ -78,36 +62,31 @@ class Profile(Tabular):
         )
         return f"The peak is {scaled(self.peak_bytes, 'B')}, with {scaled(saved, 'B')} saved for backward. {call}"
 
-    def _tables(self) -> list[Table]:
+    def _module_table(self) -> Table:
+        counts = [sum(row["depth"] <= level for row in self.modules.values()) for level in range(1, 64)]
+        depth = max(1, sum(count <= _MAX_ROWS for count in counts)) if self._depth is None else self._depth
         rows = [
             ["  " * (row["depth"] - 1) + path, row["kind"], str(row["calls"]), *self._cells(row)]
             for path, row in self.modules.items()
-            if row["depth"] <= self._depth
+            if row["depth"] <= depth
         ]
         hidden = len(self.modules) - len(rows)
-        headings: Sequence[str] = (
-            "Module",
-            "Class",
-            ">Calls",
-            ">FLOPs",
-            ">Share",
-            ">Time",
-            ">Outputs",
-            ">Saved for backward",
-        )
+        headings = ("Module", "Class", ">Calls", ">FLOPs", ">Share", ">Time", ">Outputs", ">Saved for backward")
         caption = f"{hidden} deeper modules are not shown; `depth=` shows them." if hidden else ""
-        tables = [Table("Work by module", headings, [*rows, ["total", "", "", *self._cells(self.total)]], caption)]
+        return Table("Work by module", headings, [*rows, ["total", "", "", *self._cells(self.total)]], caption)
+
+    def _peak_table(self, saved: int) -> Table:
+        headings = ("Saved by", "Line", "Shapes", ">Calls", ">Bytes", ">Share")
+        rows = [
+            [r["site"], r["source"], r["shapes"], str(r["calls"]), scaled(r["bytes"], "B"), percent(r["bytes"] / saved)]
+            for r in self.peak[:_PEAK_ROWS]
+        ]
+        return Table("The peak of a training step", headings, rows, self._advice(saved))
+
+    def _tables(self) -> list[Table]:
+        tables = [self._module_table()]
         if (saved := self.total["saved_bytes"] or 0) >= _NOTABLE_BYTES:
-            rows = [
-                [
-                    *(str(row[key]) for key in ("site", "source", "shapes", "calls")),
-                    scaled(row["bytes"], "B"),
-                    percent(row["bytes"] / saved),
-                ]
-                for row in self.peak[:_PEAK_ROWS]
-            ]
-            headings = ("Saved by", "Line", "Shapes", ">Calls", ">Bytes", ">Share")
-            tables.append(Table("The peak of a training step", headings, rows, self._advice(saved)))
+            tables.append(self._peak_table(saved))
         if self.step and (whole := sum(self.step.values())):
             rows = [[phase, scaled(flops, ""), percent(flops / whole)] for phase, flops in self.step.items() if flops]
             tables.append(Table("A training step", ("Part", ">FLOPs", ">Share"), rows))
@@ -141,7 +120,7 @@ def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
         for index in tape.node_names
     }
     findings: list[Row] = []
-    step, memory, shapes = None, None, dict[int, list[str]]()
+    step, peak, peak_bytes, budget = None, list[Row](), None, None
     with outside_any_trace("calls gs.profile"):
         try:
             saved, shapes, inputs, fresh = inspect_ops(held)
@@ -150,25 +129,18 @@ def profile(run: Run, *, depth: int | None = None, repeats: int = 3) -> Profile:
             seconds = time_ops(held, repeats)
             for index, cost in costs.items():
                 cost.update(seconds=seconds.get(index, 0.0), saved_bytes=saved[index])
-            memory = step_memory(held) if sum(saved.values()) >= _NOTABLE_BYTES else None
+            peak = _peak(held, saved, shapes)
+            if sum(saved.values()) >= _NOTABLE_BYTES:
+                peak_bytes, budget = step_memory(held)
         except Inexact as reason:
             warn_fallback(f"gs.profile gives only FLOPs and output bytes, and may miss some: {reason}.")
-    modules = _by_module(held, costs)
-    return Profile(
-        _summed(list(costs.values())),
-        modules,
-        findings,
-        depth,
-        step.phases if step else None,
-        _peak(held, costs, shapes),
-        memory,
-    )
+    total, modules = _summed(list(costs.values())), _by_module(held, costs)
+    return Profile(total, modules, findings, step.phases if step else None, peak, peak_bytes, budget, depth)
 
 
-def _peak(held: Held, costs: dict[int, Row], shapes: dict[int, list[str]]) -> list[Row]:
+def _peak(held: Held, sizes: dict[int, int], shapes: dict[int, list[str]]) -> list[Row]:
     rows: dict[tuple[str, Source], Row] = {}
-    sizes = {index: cost["saved_bytes"] for index, cost in costs.items() if cost.get("saved_bytes")}
-    for index in sorted(sizes, key=lambda index: -sizes[index]):
+    for index in sorted(filter(sizes.get, sizes), key=lambda index: -sizes[index]):
         node = held.tape.nodes[index]
         first = {"op": node.name, "source": str(node.source), "site": f"%{held.tape.node_names[index]}"}
         row = rows.setdefault(

@@ -18,7 +18,7 @@ from graphsurgeon._train.share.seeds import Seeds
 from graphsurgeon._train.share.share import share
 from graphsurgeon._train.share.share_report import End, ShareReport
 
-_LEAST_SHARE = 0.02  # Of the FLOPs, below which sharing is not worth advising.
+LEAST_SHARE = 0.02  # Of the FLOPs, below which a saving is not worth advising.
 _ATTENTION, _DROPOUT_P = "scaled_dot_product_attention", 4  # The second is that argument's position.
 
 
@@ -32,9 +32,9 @@ def repeated_rows(held: Held, total: int) -> tuple[str, int] | None:
     text += f"; it ends at `{report.ends[0].op}` ({report.ends[0].source})" if report.ends else ""
     if any(map(_drops, held.tape.nodes)) and (report := _shared(held, has_dropout=False)) is not None:
         ideal, most = _described(report, total)
-        if most - saved >= _LEAST_SHARE * total:
+        if most - saved >= LEAST_SHARE * total:
             return f"Repeated rows: {text}. Without dropout: {ideal}", saved
-    return (f"Repeated rows: {text}", saved) if saved >= _LEAST_SHARE * total else None
+    return (f"Repeated rows: {text}", saved) if saved >= LEAST_SHARE * total else None
 
 
 def _described(report: ShareReport, total: int) -> tuple[str, int]:

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +14,6 @@ from graphsurgeon._train.memory.checkpoint import checkpoint
 from graphsurgeon._train.memory.plan_report import MemoryReport
 
 _TRIED, _STEP = 0.5, 0.05  # Shares of the peak.
-
-
-class StepMemory(NamedTuple):
-    peak_bytes: int
-    budget: float | None  # None if no budget would save much.
 
 
 class _Forgetful(Execution):
@@ -43,14 +37,15 @@ class _Forgetful(Execution):
         return found
 
 
-def step_memory(held: Held) -> StepMemory | None:
+def step_memory(held: Held) -> tuple[int | None, float | None]:
+    """The peak in bytes, and the budget. That is None if no budget would save much."""
     small = checkpoint(lambda *_: _Forgetful(held).results(), budget=_TRIED, strict=False)
     with warnings.catch_warnings(action="ignore", category=FallbackWarning), torch.enable_grad():
         small(*[held.values[slot] for slot in held.tape.arguments.inputs])
     if not isinstance(report := small.gs_report, MemoryReport) or not report.plain_bytes:
-        return None
+        return None, None
     if report.heads and not report.refused:  # Its pieces shrink with the budget.
-        return StepMemory(report.plain_bytes, _TRIED)
+        return report.plain_bytes, _TRIED
     # The user's code may hold a value for longer than the replay does, so leave some room.
     budget = max(_TRIED, round(_STEP * math.ceil(min(report.curve)[0] / report.plain_bytes / _STEP + 1), 2))
-    return StepMemory(report.plain_bytes, budget if budget < 1 - _STEP else None)
+    return report.plain_bytes, budget if budget < 1 - _STEP else None
