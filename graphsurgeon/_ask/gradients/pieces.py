@@ -5,7 +5,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from graphsurgeon._ask.gradients.sample_masks import NOBODY
 from graphsurgeon._base._torch import AutogradNode
@@ -150,16 +149,7 @@ class Convolved:
         )[1]
 
     def samples(self, rows: slice) -> Tensor:
-        """Each sample becomes a group of channels, unless it has too few for the kernel to be quick."""
-        stride, padding, dilation, transposed, _ = self._options
-        is_plain = self._inputs.shape[1] == 1 == self._groups and not transposed and {*dilation} == {1}
-        if is_plain and self._shape[1] < 8 and len(stride) == len(padding) == len(self._shape) - 2:
-            windows = F.pad(self._inputs[rows, 0], [each for size in reversed(padding) for each in (size, size)])
-            count = len(self._shape) - 2
-            for dim in range(count):
-                windows = windows.unfold(dim + 2, self._shape[dim + 2], stride[dim])
-            windows = windows.movedim(tuple(range(2, 2 + count)), tuple(range(-count, 0))).flatten(-count)
-            return (self._grads[rows, 0].flatten(2) @ windows.flatten(1, -2).mT).view(-1, *self._shape)
+        """Each sample becomes a group of channels."""
         grads, inputs = (tensor[rows].transpose(0, 1) for tensor in (self._grads, self._inputs))
         count = grads.shape[1]
         return self._weight_gradient(grads.flatten(1, 2), inputs.flatten(1, 2), count).unflatten(0, (count, -1))
