@@ -2,7 +2,7 @@
 
 const STATUS_COLOURS = {
   changed: "yellow", computed: "orange", spliced: "blue", reused: "grey", skipped: "node", removed: "orange",
-  "partly merged": "blue", "changed mode": "yellow", added: "yellow", "computed once": "grey", shim: "yellow",
+  "partly merged": "blue", "changed mode": "yellow", added: "yellow", "computed once": "blue", shim: "yellow",
 };
 const statusColour = (status) => `var(--${STATUS_COLOURS[status] ?? "node"})`;
 

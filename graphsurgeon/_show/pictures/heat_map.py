@@ -1,5 +1,6 @@
 """Masks over inputs, as heat maps."""
 
+import functools
 import itertools
 import math
 import textwrap
@@ -8,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphsurgeon._ask.dependence.queries import Elements, spelled
-from graphsurgeon._show.pictures.picture import Picture, label
+from graphsurgeon._show.pictures.picture import Picture, cell, label, patch, table
 
 _MAX_CELLS, _SIDE = 112, 336  # Along one side, and its length in points.
 _MAX_TICKS, _DIGIT, _LINE = 12, 6, 14  # The last two are the room for a tick's text, in points.
 _LIGHT, _DARK, _EMPTY = np.array([198, 219, 239]), np.array([8, 81, 156]), "#F0F0F0"
+_corner = functools.partial(cell, align="LEFT", valign="TOP")
 
 
 def heat_maps(masks: dict[str, Elements]) -> Picture:
@@ -52,18 +54,9 @@ def _grid(shares: NDArray[np.float64], sizes: list[int]) -> str:
     # Without gaps, equal neighbours among the rows and columns become one.
     starts = [np.arange(len(side)) if gap else _changes(side) for side in (shares, shares.T)]
     rows, columns = (list(itertools.pairwise([*first, n])) for first, n in zip(starts, shares.shape, strict=True))
-    cell = '<TD FIXEDSIZE="TRUE" WIDTH="{}" HEIGHT="{}" BGCOLOR="{}"></TD>'.format
-    lines = (
-        "".join(cell((r - x) * size, (b - y) * height, _colour(shares[y, x])) for x, r in columns) for y, b in rows
-    )
-    body = "".join(f"<TR>{line}</TR>" for line in lines)
+    body = [[patch((r - x) * size, (b - y) * height, _colour(shares[y, x])) for x, r in columns] for y, b in rows]
     down, across = _axis(sizes[0], height + gap, is_down=True), _axis(sizes[1], size + gap, is_down=False)
-    corner = '<TD ALIGN="LEFT" VALIGN="TOP">{}</TD>'.format
-    return f"<{_table(f'<TR><TD></TD>{corner(across)}</TR><TR>{corner(down)}{corner(_table(body, gap))}</TR>')}>"
-
-
-def _table(rows: str, gap: int = 0) -> str:
-    return f'<TABLE BORDER="0" CELLPADDING="0" CELLSPACING="{gap}">{rows}</TABLE>'
+    return f"<{table([[cell(), _corner(across)], [_corner(down), _corner(table(body, spacing=gap))]])}>"
 
 
 def _axis(count: int, pitch: int, is_down: bool) -> str:
@@ -78,11 +71,9 @@ def _axis(count: int, pitch: int, is_down: bool) -> str:
     cells = []
     for index, (start, end) in zip(ticks, itertools.pairwise([*(round(i * unit) for i in ticks), length]), strict=True):
         width, height, side = (breadth, end - start, "T") if is_down else (end - start, _LINE, "L")
-        cells.append(
-            f'<TD FIXEDSIZE="TRUE" WIDTH="{width}" HEIGHT="{height}" BORDER="1" SIDES="{side}" COLOR="#888888" '
-            f'ALIGN="LEFT" VALIGN="TOP"><FONT POINT-SIZE="8">{index}</FONT></TD>'
-        )
-    return _table("".join(f"<TR>{cell}</TR>" for cell in cells) if is_down else f"<TR>{''.join(cells)}</TR>")
+        text = f'<FONT POINT-SIZE="8">{index}</FONT>'
+        cells.append(_corner(text, fixedsize="TRUE", width=width, height=height, border=1, sides=side, color="#888888"))
+    return table([[each] for each in cells] if is_down else [cells])
 
 
 def _changes(rows: NDArray[np.float64]) -> NDArray[np.intp]:

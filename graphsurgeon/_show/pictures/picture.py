@@ -5,7 +5,7 @@ import html
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,16 @@ from graphsurgeon._base.errors import GraphSurgeonError
 _Path = str | os.PathLike[str]
 
 _FORMATS = ("svg", "png", "pdf")
-_FONT = "Helvetica"
+_GRAPHS = {"fontname": "Helvetica", "ranksep": "0.22", "nodesep": "0.25", "pad": "0.15"}
+_NODES = {
+    "fontname": "Helvetica",
+    "fontsize": "11",
+    "style": "rounded,filled",
+    "fillcolor": "white",
+    "height": "0.3",
+    "margin": "0.1,0.03",
+}
+_EDGES = {"color": "#666666", "arrowsize": "0.6"}
 _PAGE = b'<!DOCTYPE html>\n<meta charset="utf-8">\n<title>graphsurgeon</title>\n'
 _lock = threading.Lock()
 
@@ -32,16 +41,29 @@ def text(value: str) -> str:
     return graphviz.nohtml(escaped(value).replace("\\\\", "\\\\\\\\"))
 
 
+def cell(content: str = "", **attributes: object) -> str:
+    spelt = "".join(f' {name.upper()}="{value}"' for name, value in attributes.items())
+    return f"<TD{spelt}>{content}</TD>"
+
+
+def patch(width: int, height: int, colour: str) -> str:
+    return cell(fixedsize="TRUE", width=width, height=height, bgcolor=colour)
+
+
+def table(rows: Iterable[Iterable[str]], padding: int = 0, spacing: int = 0) -> str:
+    """Of rows of cells, in Graphviz's HTML. As a whole label it goes between `<` and `>`."""
+    body = "".join(f"<TR>{''.join(row)}</TR>" for row in rows)
+    return f'<TABLE BORDER="0" CELLPADDING="{padding}" CELLSPACING="{spacing}">{body}</TABLE>'
+
+
 def label(title: str, details: Sequence[str], notes: Sequence[str] = (), inline: bool = False) -> str:
     """With `inline`, the details follow the title on its line."""
     small = '<FONT POINT-SIZE="9" COLOR="#333333">{}</FONT>'.format
     line = escaped(" \N{MIDDLE DOT} ".join(detail for detail in details if detail.strip()))
-    cells = [escaped(title if title.strip() else "?"), *([small(line)] if line else [])]
-    rows = ["</TD><TD>".join(cells)] if inline else cells
-    span = ' COLSPAN="2"' if inline and line else ""
-    body = "".join(f"<TR><TD>{row}</TD></TR>" for row in rows)
-    body += "".join(f"<TR><TD{span}>{small(escaped(note))}</TD></TR>" for note in notes)
-    return f'<<TABLE BORDER="0" CELLPADDING="{2 if inline else 1}" CELLSPACING="0">{body}</TABLE>>'
+    cells = [cell(escaped(title if title.strip() else "?")), *([cell(small(line))] if line else [])]
+    rows = [cells] if inline else [[each] for each in cells]
+    rows += [[cell(small(escaped(note)), colspan=len(rows[0]))] for note in notes]
+    return f"<{table(rows, padding=2 if inline else 1)}>"
 
 
 def heading(title: str, details: Sequence[str]) -> str:
@@ -77,33 +99,17 @@ class Picture(graphviz.Digraph):
     page: str | None = None  # The HTML page that stands for it, in a file and in a notebook.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("name"):  # A subgraph inherits all of these.
-            super().__init__(*args, **kwargs)
-            return
-        kwargs.setdefault("graph_attr", {"fontname": _FONT, "ranksep": "0.22", "nodesep": "0.25", "pad": "0.15"})
-        kwargs.setdefault(
-            "node_attr",
-            {
-                "fontname": _FONT,
-                "fontsize": "11",
-                "style": "rounded,filled",
-                "fillcolor": "white",
-                "height": "0.3",
-                "margin": "0.1,0.03",
-            },
-        )
-        kwargs.setdefault("edge_attr", {"color": "#666666", "arrowsize": "0.6"})
+        if not kwargs.get("name"):  # A subgraph inherits these.
+            kwargs = {"graph_attr": _GRAPHS, "node_attr": _NODES, "edge_attr": _EDGES, **kwargs}
         super().__init__(*args, **kwargs)
 
     def legend(self, colours: dict[str, str], title: str = "", notes: Sequence[str] = ()) -> None:
-        cells = [f"<TD>{escaped(title)}</TD>"] if title else []
-        cells += [f'<TD BGCOLOR="{colour}">{escaped(name)}</TD>' for name, colour in colours.items()]
-        rows = ["".join(cells)] if cells else []
-        rows += [f'<TD COLSPAN="{len(cells) or 1}" CELLPADDING="0">{escaped(note)}</TD>' for note in notes]
+        cells = [cell(escaped(title))] if title else []
+        cells += [cell(escaped(name), bgcolor=colour) for name, colour in colours.items()]
+        rows = [cells] if cells else []
+        rows += [[cell(escaped(note), colspan=len(cells) or 1, cellpadding=0)] for note in notes]
         if rows:
-            body = "".join(f"<TR>{row}</TR>" for row in rows)
-            table = f'<<TABLE BORDER="0" CELLPADDING="4" CELLSPACING="4">{body}</TABLE>>'
-            self.attr(label=table, labelloc="t", fontsize="10")
+            self.attr(label=f"<{table(rows, padding=4, spacing=4)}>", labelloc="t", fontsize="10")
 
     def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> Any:
         if self.page is None:

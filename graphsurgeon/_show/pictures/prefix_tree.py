@@ -39,7 +39,7 @@ def _title(report: ShareReport) -> str:
     if before := report.plain_flops:
         saved = f" ({percent(1 - report.flops / before)} saved)" * (report.flops < before)
         parts.append(f"{scaled(before)} forward FLOPs to {scaled(report.flops)}{saved}")
-    return ", ".join(parts) or "Shared rows"
+    return "; ".join(parts) or "Shared rows"
 
 
 def _add_batch(picture: Picture, index: Labels, tokens: Labels | None, budget: int) -> None:

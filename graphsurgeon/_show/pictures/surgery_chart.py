@@ -1,37 +1,38 @@
 """Weights and FLOPs before and after surgery, as bars."""
 
+import functools
+
 from graphsurgeon._base.tables import scaled
 from graphsurgeon._edit.surgery.surgery_report import SurgeryReport
 from graphsurgeon._show.pictures.bars import strip
-from graphsurgeon._show.pictures.picture import Picture, escaped
+from graphsurgeon._show.pictures.picture import Picture, cell, escaped, table
 
 _ROWS = 20
 _STAYS, _WENT, _ADDED = "#4292C6", "#FDAE6B", "#74C476"
+_left = functools.partial(cell, align="LEFT")
 
 
 def _cells(before: int, after: int | None, top: int) -> str:
     if after is None or not (before or after):
-        return "<TD></TD><TD></TD>"
+        return cell() * 2
     change = _WENT if after < before else _ADDED
     bar = strip([(min(before, after) / top, _STAYS), (max(before, after) / top, change), (1, "white")], 12)
-    text = f"{scaled(before)} \N{RIGHTWARDS ARROW} {scaled(after)}"
-    return f'<TD><TABLE BORDER="0" CELLPADDING="0" CELLSPACING="0">{bar}</TABLE></TD><TD ALIGN="LEFT">{text}</TD>'
+    return bar + _left(f"{scaled(before)} \N{RIGHTWARDS ARROW} {scaled(after)}")
 
 
 def surgery_chart(report: SurgeryReport, max_nodes: int | None) -> Picture:
     """The layers share one scale, and the whole model has its own."""
     layers = {path or "(own)": report.layers[path] for path in report.largest(max_nodes or _ROWS)}
-    rows = ['<TD></TD><TD COLSPAN="2" ALIGN="LEFT"><B>Weights</B></TD><TD COLSPAN="2" ALIGN="LEFT"><B>FLOPs</B></TD>']
+    rows = [[cell(), _left("<B>Weights</B>", colspan=2), _left("<B>FLOPs</B>", colspan=2)]]
     whole = (_cells(old, new, max(old, new or 0)) for old, new in (report.weights, report.flops))
-    rows += ['<TD ALIGN="LEFT"><B>Whole model</B></TD>' + "".join(whole), '<TD COLSPAN="5" HEIGHT="6"></TD>']
+    rows += [[_left("<B>Whole model</B>"), *whole], [cell(colspan=5, height=6)]]
     tops = [max((n for row in layers.values() for n in row[column]), default=0) for column in (0, 1)]
     for path, row in layers.items():
-        bars = (_cells(*pair, top) for pair, top in zip(row, tops, strict=True))
-        rows.append(f'<TD ALIGN="LEFT">{escaped(path)}</TD>' + "".join(bars))
+        rows.append([_left(escaped(path)), *(_cells(*pair, top) for pair, top in zip(row, tops, strict=True))])
     if more := len(report.layers) - len(layers):
-        rows.append(f'<TD COLSPAN="5" ALIGN="LEFT">and {more} more that changed less</TD>')
-    picture, body = Picture(), "".join(f"<TR>{row}</TR>" for row in rows)
-    picture.node("bars", f'<<TABLE BORDER="0" CELLSPACING="3">{body}</TABLE>>', shape="plain", style="")
+        rows.append([_left(f"and {more} more that changed less", colspan=5)])
+    picture = Picture()
+    picture.node("bars", f"<{table(rows, padding=2, spacing=3)}>", shape="plain", style="")
     has_grown = any(new > old for row in layers.values() for old, new in row)
     picture.legend({"stays": _STAYS, "removed": _WENT} | ({"added": _ADDED} if has_grown else {}), report.summary())
     return picture
