@@ -2,7 +2,8 @@
 
 Minimum cuts give a front of plans. The gap in it where the budget falls is filled greedily, and then by plans that
 follow one end of the gap in the early layers and the other in the late ones. The budget only chooses the gap, so a
-smaller one never gives a higher peak. Cuts and greedy moves treat all copies of a repeated block as one.
+smaller one never gives a higher peak. Cuts and greedy moves treat all copies of a repeated block as one,
+unless that finds no plan within the budget.
 """
 
 import bisect
@@ -22,8 +23,6 @@ from graphsurgeon._train.memory.timing import counted_seconds
 
 _PRICES = np.geomspace(0.03, 10, 11)  # Of work in bytes, relative to the step's own ratio of the two.
 _TRIALS, _THOROUGH_TRIALS, _BLENDS = 10, 110, 6  # The simulations of each kind of search.
-_UNIQUE_SHARE = 0.4  # With more kinds for each kernel, a step is not made of repeated blocks.
-_SMALL = 100  # Kernels.
 _KERNELS_A_MOVE = 700  # In a larger step, each trial of a thorough search makes several moves.
 _SIMULATION = 4e-5  # Seconds a kernel. At a further size, a blend has to promise more than a few simulations take.
 _WORTH = 0.05  # Of the lowest peak: what one more forward has to save, where the budget is missed anyway.
@@ -118,14 +117,10 @@ class DropPlanner:
 
     def _search(self, budget: float) -> list[Forecast]:
         """The plans to choose from."""
-        costs, marks, is_first = self.amounts.seconds, self._marks, not self._marks
-        count, kinds, trials, moves = len(self._kinds), self._kinds, _TRIALS, 1
-        is_unique = kinds.max() > _UNIQUE_SHARE * count and (count > _SMALL or self._log.has_inner_gradients())
-        if is_unique:  # A few moves would reach only a few of its kernels.
-            kinds, trials, moves = np.arange(count), _THOROUGH_TRIALS, 1 + count // _KERNELS_A_MOVE
+        kinds, marks, is_first = self._kinds, self._marks, not self._marks
         if is_first:
-            cuts = map(self._forecast, self._all_cuts(kinds, costs)) if is_unique else self._quick_cuts(kinds, costs)
-            self.curve = front = _front([self.plain, *cuts])
+            root = 1 + math.isqrt(len(kinds) // 2)  # About so many parts give a chain its lowest peak.
+            self.curve = front = self._cuts(kinds, sorted({1, 3, min(8, root), min(48, root)}), _PRICES[:1])
             # Gaps of some width give the greedy search room to beat their lower ends.
             marks.append(front[0])
             for forecast in front:
@@ -136,18 +131,17 @@ class DropPlanner:
         found = self.curve
         if gap not in self._filled:
             self._filled.add(gap)
-            found = [*found, *self._greedy(high, low or 0.7 * high.peak, kinds, costs, trials, moves)]
+            found = [*found, *self._greedy(high, low or 0.7 * high.peak, kinds, _TRIALS, 1)]
         self.curve = _front(found)
         return _front(forecast for forecast in found if forecast.peak >= low) if is_first else self.curve
 
     def _search_thoroughly(self) -> list[Forecast]:
-        """It goes by counted work, so that whether a budget can be met does not hang on a clock."""
+        """Each kernel by itself. It goes by counted work, so that no clock decides whether a budget can be met."""
         count, amounts = len(self._log.kernels), self.amounts
-        kinds, costs = np.arange(count), np.array([counted_seconds(kernel) for kernel in self._log.kernels])
-        self.amounts = amounts._replace(seconds=costs)
-        found = _front([self.plain, *map(self._forecast, self._all_cuts(kinds, costs))])
-        moves = 1 + count // _KERNELS_A_MOVE
-        found += self._greedy(found[0], 0.7 * found[0].peak, kinds, costs, _THOROUGH_TRIALS, moves)
+        self.amounts = amounts._replace(seconds=np.array([counted_seconds(kernel) for kernel in self._log.kernels]))
+        parts = [1, 2, 3, 4, 6, 8, 12, *(each for each in (24, 48) if count > 2 * each**2)]
+        found = self._cuts(kinds := np.arange(count), parts, _PRICES[:4])
+        found += self._greedy(found[0], 0.7 * found[0].peak, kinds, _THOROUGH_TRIALS, 1 + count // _KERNELS_A_MOVE)
         self.amounts = amounts
         self.curve = _front([*self.curve, *(priced(f.states, f.schedule, amounts) for f in found)])
         return self.curve
@@ -173,62 +167,38 @@ class DropPlanner:
 
     def _barriers(self, parts: int) -> np.ndarray:
         """The contents that cross some evenly spaced narrow places."""
-        kernels, done = len(self._log.kernels), self._done()
+        kernels = len(self._log.kernels)
+        saved = np.cumsum(np.bincount(self._maker, self._sizes * self._saved, kernels))  # Up to each kernel.
         weights = self._sizes * np.where(self._dirty, 9, 1)
         widths = np.cumsum(
             np.bincount(self._maker + 1, weights, kernels + 2) - np.bincount(self._death + 1, weights, kernels + 2)
         )
         barriers = np.zeros(len(weights), bool)
         for j in range(1, parts):
-            off = parts * done - j
+            off = parts * saved / max(1, saved[-1]) - j
             place = np.argmin((widths[:kernels] + 1) * (1 + off**2) + 1e18 * (abs(off) > 0.5))
             barriers |= (self._maker < place) & (self._death >= place)
         return barriers
 
-    def _done(self) -> np.ndarray:
-        """For each kernel, the share of the saved bytes that have been made."""
-        done = np.cumsum(np.bincount(self._maker, self._sizes * self._saved, len(self._log.kernels)))
-        return done / max(1, done[-1])
-
-    def _cutter(self, kinds: np.ndarray, costs: np.ndarray) -> tuple[MinCut, np.ndarray, np.ndarray]:
-        """With each kernel's work in bytes, and the saved contents that are cheap to make."""
+    def _cuts(self, kinds: np.ndarray, parts: list[int], low_prices: np.ndarray) -> list[Forecast]:
+        """A front of plans. The barriers that give the lowest peak at some low price are then tried at all prices."""
         cutter = MinCut(self._log, kinds, self._maker, self._saved, self._dirty, self._pinned, self.plain.peak / 1e7)
-        work = costs * (self._sizes * self._saved).sum() / costs.sum()
-        return cutter, work, cutter.dropped(self._barriers(1), work, self._sizes) & self._saved
+        seconds, seen = self.amounts.seconds, dict[bytes, Forecast]()
+        work = seconds * (self._sizes * self._saved).sum() / seconds.sum()  # In bytes.
+        cheap = cutter.dropped(self._barriers(1), work, self._sizes) & self._saved
 
-    def _quick_cuts(self, kinds: np.ndarray, costs: np.ndarray) -> Iterator[Forecast]:
-        """The barriers that serve best where all else is dropped are then tried at each price."""
-        (cutter, work, cheap), seen = self._cutter(kinds, costs), dict[bytes, Forecast]()
-
-        def cut(barriers: np.ndarray, price: float, temporary: np.ndarray | bool = False) -> Forecast:
+        def cut(barriers: np.ndarray, price: float, holds_cheap: bool = True) -> Forecast:
             dropped = cutter.dropped(barriers, price * work, self._sizes)
-            states = self._tidied(np.where(dropped, np.where(temporary, TEMP, HOLD), KEEP).tolist())
+            states = self._tidied(
+                np.where(dropped, HOLD if holds_cheap else np.where(cheap, TEMP, HOLD), KEEP).tolist()
+            )
             return seen.get(key := bytes(states)) or seen.setdefault(key, self._forecast(states))
 
-        copies = np.bincount(kinds)[kinds[self._maker]]
-        blocks = int(np.bincount(copies, self._sizes * self._saved).argmax())
-        root = math.isqrt(len(kinds) // 2)
-        counts = sorted({1, min(48, blocks + 1), min(48, max(2, blocks // 2)), min(48, root + 1), min(8, root + 1)})
-        best = min(map(self._barriers, counts), key=lambda barriers: cut(barriers, _PRICES[0]).peak)
+        trials = itertools.product(map(self._barriers, parts), low_prices, (True, False))
+        best = min(trials, key=lambda trial: cut(*trial).peak)[0]
         for price in _PRICES[::2]:
             cut(best, price)
-        for price in _PRICES[5::2]:
-            cut(self._barriers(1), price)
-        cut(best, _PRICES[0], cheap)
-        yield from seen.values()
-
-    def _all_cuts(self, kinds: np.ndarray, costs: np.ndarray) -> Iterator[list[int]]:
-        """Plans that keep the barriers, and between them what is dear to make."""
-        (cutter, work, cheap), done, seen = self._cutter(kinds, costs), self._done(), set()
-        for parts in (1, 2, 3, 4, 6, 8, 12, *(each for each in (24, 48) if len(kinds) > 2 * each**2)):
-            barriers = self._barriers(parts)
-            for price, slope in itertools.product(_PRICES if parts < 4 else _PRICES[:7], (0.2, 0.9)):
-                dropped = cutter.dropped(barriers, price * work, self._sizes * (1 - slope * done[self._maker]))
-                for is_temporary in (False, True) if slope < 0.5 and price < 0.2 else (False,):
-                    states = np.where(dropped, np.where(cheap & is_temporary, TEMP, HOLD), KEEP).tolist()
-                    if (key := bytes(states := self._tidied(states))) not in seen:
-                        seen.add(key)
-                        yield states
+        return _front([self.plain, *seen.values()])
 
     def _needed(self, states: list[int]) -> set[int]:
         needed, stack = set(), np.flatnonzero(self._saved).tolist()
@@ -243,14 +213,12 @@ class DropPlanner:
         needed = self._needed(states)
         return [state if number in needed else KEEP for number, state in enumerate(states)]
 
-    def _move(
-        self, number: int, states: list[int], needed: set[int], costs: np.ndarray
-    ) -> tuple[dict[int, int], float]:
+    def _move(self, number: int, states: list[int], needed: set[int]) -> tuple[dict[int, int], float]:
         """Drop contents further, with those before them that nothing holds yet. Gives the changes and their cost."""
         changes, cost, stack, seen = {number: states[number] + 1}, 0.0, [number], {number}
         while stack and len(seen) < 24:
             index = self._maker[stack.pop()]
-            cost += costs[index]
+            cost += self.amounts.seconds[index]
             for other in self._log.kernels[index].inputs:
                 is_absent = other not in needed or states[other] == TEMP or self._dirty[other]
                 if other not in seen and is_absent and not self._pinned[other]:
@@ -259,14 +227,12 @@ class DropPlanner:
                     stack.append(other)
         return changes, cost
 
-    def _greedy(
-        self, now: Forecast, target: float, kinds: np.ndarray, costs: np.ndarray, trials: int, moves: int
-    ) -> Iterator[Forecast]:
+    def _greedy(self, now: Forecast, target: float, kinds: np.ndarray, trials: int, moves: int) -> Iterator[Forecast]:
         """Each round tries the moves that promise the most memory over the target for their cost."""
         trust: dict[tuple[int, int], float] = defaultdict(lambda: 1.0)
         offers: list[Offer] | None = None
         for _ in range(trials):
-            offers = self._offers(now, target, kinds, costs) if offers is None else offers
+            offers = self._offers(now, target, kinds) if offers is None else offers
             offers.sort(key=lambda offer: -offer[0] * trust[offer[1]])
             chosen = offers[:moves]
             if not chosen or not trust[chosen[0][1]]:
@@ -280,7 +246,7 @@ class DropPlanner:
             if gain > 0 and gain >= 0.6 * max([p * trust[key] for p, key, _ in offers[len(chosen) :]], default=0):
                 now, offers = new, None
 
-    def _offers(self, now: Forecast, target: float, kinds: np.ndarray, costs: np.ndarray) -> list[Offer]:
+    def _offers(self, now: Forecast, target: float, kinds: np.ndarray) -> list[Offer]:
         over, count = np.concatenate([[0], np.cumsum(np.maximum(0, now.levels - target))]), len(self._maker)
         pieces, _, since, died = now.schedule.spans
         waits = (pieces >= 0) & (pieces < count) & (died - since > 2)
@@ -294,7 +260,7 @@ class DropPlanner:
                 alike[kinds[index] + len(kinds) * place, now.states[number]].append(number)
         offers = []
         for name, numbers in alike.items():
-            moves = [self._move(number, now.states, needed, costs) for number in numbers]
+            moves = [self._move(number, now.states, needed) for number in numbers]
             changes = {number: state for each, _ in moves for number, state in each.items()}
             offers.append((gains[numbers].sum() / sum(cost for _, cost in moves), name, changes))
         return offers
