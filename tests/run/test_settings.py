@@ -47,6 +47,8 @@ def _set(path, value):
         (_set("body.1.p", 0.1), r"`body.1.p` was changed from 0.5 to 0.1"),
         (_set("body.1.p", torch.ones(3)), r"`body.1.p` was replaced"),
         (_set("unused.p", 0.1), "`unused.p` was changed"),
+        (_set("body.0.in_features", 4.0), "`body.0.in_features` was changed from 4 to 4.0"),
+        (lambda model: model.gains.__setitem__(1, 2), "`gains` was changed"),
         (_set("power", 2), "`power` was added"),
         (_set("mask", torch.zeros(4)), "`mask` was replaced"),
         (_set("config.shift", 2.0), "`config.shift` was changed"),
