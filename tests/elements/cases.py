@@ -206,6 +206,7 @@ CASES = {
         ),
         (3, 3),
     ),
+    "rolls": (lambda x: (x.roll(4), x.roll((1, -1), (0, -1)), x.roll(2, 0), x.roll(6), x[0, 0].roll(1)), (2, 3)),
     "shuffles": (
         lambda x: (
             F.pixel_shuffle(x, 2),

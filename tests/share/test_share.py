@@ -129,6 +129,22 @@ def test_a_gradient_that_counts_the_copies():
     shared_like_eager(model, answers(), parameters=[*model.parameters(), table.weight])
 
 
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda h: h.roll(6, 0),
+        lambda h: h.roll(24),
+        lambda h: F.channel_shuffle(h[None], 6),
+        lambda h: torch.ops.aten.mse_loss_backward(torch.ones(()), h, h * 2, 1),
+        lambda h: h + torch.equal(h * 0 + 0, torch.zeros(1, 4)),
+    ],
+)
+@pytest.mark.parametrize("order", [[0] * 6, [0, 1, 2, 3, 0, 1]])
+def test_an_op_that_depends_on_the_number_of_rows(op, order):
+    layer = nn.Linear(4, 4)
+    shared_like_eager(lambda x: op(layer(x)), torch.randn(4, 4)[order], parameters=list(layer.parameters()))
+
+
 def test_a_recurrent_layer_is_exact():
     lstm = nn.LSTM(8, 8, batch_first=True)
     model = Decoder(lambda h: lstm(h)[0])

@@ -6,7 +6,17 @@ import torch
 
 from graphsurgeon._base._torch import OpOverload
 from graphsurgeon._graphs.elements.relations import Groups, Relation, Reverse
-from graphsurgeon._graphs.elements.rules.table import RULES, Known, Link, broadcast, dim_of, keeping, mapped, rule
+from graphsurgeon._graphs.elements.rules.table import (
+    RULES,
+    UNALIKE,
+    Known,
+    Link,
+    broadcast,
+    dim_of,
+    keeping,
+    mapped,
+    rule,
+)
 from graphsurgeon._graphs.kernels.cost import ATTENTIONS
 from graphsurgeon._graphs.kernels.facts import FACTS
 from graphsurgeon._graphs.kernels.graph import Step, Value, places_of, values_in
@@ -50,7 +60,7 @@ def _forward_links(
 def _reversed(step: Step, known: Known) -> Iterator[Link]:
     op, renamed = _FORWARDS[step.name]
     for relations in _forward_links(step, known, op, step.out, renamed):
-        yield step.args[0], step.out, *relations
+        yield step.args[0], step.out, *relations, UNALIKE  # It is told the sizes of its result.
         if step.name.startswith("max_pool"):
             yield step["indices"], step.out, *relations
     if step.name.startswith("embedding"):
@@ -81,7 +91,8 @@ def _softmax(step: Step, known: Known) -> Iterator[Link]:
 
 @rule("mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward")
 def _pointwise_loss(step: Step, known: Known) -> Iterator[Link]:
-    return ((source, step.out, broadcast(source, step.out.shape)) for source in step.operands)
+    for source in step.operands:
+        yield source, step.out, broadcast(source, step.out.shape), UNALIKE  # A mean divides by the count.
 
 
 def _apart(step: Step, known: Known, along: dict[Value, list[int]]) -> Iterator[Link]:

@@ -10,6 +10,8 @@ from torch import Tensor
 from graphsurgeon._graphs.elements.relations import (
     Gate,
     Gather,
+    Pairs,
+    Positions,
     Relation,
     Reshape,
     Reverse,
@@ -190,11 +192,31 @@ def _probed(source: Value, target: Value, move: Callable[[Tensor], Tensor]) -> G
 
 
 @rule(
-    "flip roll rot90 repeat unfold diagonal diag_embed pixel_shuffle pixel_unshuffle channel_shuffle im2col "
+    "flip rot90 repeat unfold diagonal diag_embed pixel_shuffle pixel_unshuffle im2col "
     "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d"
 )
 def _move(step: Step, known: Known) -> Iterator[Link]:
     yield step["self"], step.out, _probed(step["self"], step.out, lambda label: step.run(lambda _: label)[0])
+
+
+def _reordered(dim: int, order: Positions) -> Pairs:
+    """These are not probed. An order that happens to move nothing would then seem to do so at any size."""
+    return Pairs(dim, order, np.arange(len(order)), (len(order), len(order)))
+
+
+@rule("roll")
+def _roll(step: Step, known: Known) -> Iterator[Link]:
+    source = step["self"]
+    shape = source.shape if step["dims"] else (source.size,)
+    turns = zip(step["dims"] or [0], step["shifts"], strict=True)
+    orders = [_reordered(dim % len(shape), np.roll(np.arange(shape[dim]), shift)) for dim, shift in turns]
+    yield source, step.out, Reshape(source.shape, shape), *orders, Reshape(shape, source.shape)
+
+
+@rule("channel_shuffle")
+def _shuffle_channels(step: Step, known: Known) -> Iterator[Link]:
+    groups = np.arange(step.out.shape[1]).reshape(step["groups"], -1)
+    yield step["self"], step.out, _reordered(1, groups.T.ravel())
 
 
 @rule("_pack_padded_sequence")

@@ -22,15 +22,15 @@ from graphsurgeon._graphs.elements.rules.table import (
     rule,
     unless,
 )
+from graphsurgeon._graphs.kernels.facts import FACTS
 from graphsurgeon._graphs.kernels.graph import Step, Value
 
 # Pointwise ops that lack PyTorch's tag for it.
 UNTAGGED = (
-    "_to_copy clone hardswish hardsigmoid hardtanh hardshrink softshrink softplus leaky_relu elu celu mish gelu silu "
-    "threshold log_sigmoid_forward _prelu_kernel floor_divide complex polar bernoulli native_dropout _conj _neg_view "
-    "relu6 selu isnan isinf rsub normal fake_quantize_per_tensor_affine_cachemask "
+    "_to_copy hardswish leaky_relu log_sigmoid_forward _prelu_kernel floor_divide complex polar bernoulli "
+    "native_dropout _conj _neg_view normal fake_quantize_per_tensor_affine_cachemask "
     "hardswish_backward hardsigmoid_backward hardtanh_backward hardshrink_backward softshrink_backward mish_backward "
-    "softplus_backward leaky_relu_backward elu_backward gelu_backward silu_backward log_sigmoid_backward"
+    "softplus_backward leaky_relu_backward elu_backward log_sigmoid_backward"
 )
 
 
@@ -38,9 +38,8 @@ UNTAGGED = (
 def is_tagged_pointwise(name: str) -> bool:
     """By name, since the variants that work in place often lack the tag."""
     packet: Any = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    return hasattr(packet, "overloads") and any(
-        torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads()
-    )
+    overloads = [FACTS.of(getattr(packet, each)) for each in packet.overloads()] if hasattr(packet, "overloads") else []
+    return any(facts.pointwise and not facts.gives_number for facts in overloads)  # `equal` has the tag.
 
 
 def _link(step: Step, source: Operand, *cuts: Mask | None) -> Link:

@@ -16,6 +16,8 @@ from graphsurgeon._graphs.kernels.graph import Step, Value
 # that are None, are skipped.
 Link = tuple[Any, ...]
 Operand = Value | complex | None  # An argument of a kernel where a tensor may stand.
+# It cuts nothing. It says that what an op does at a position depends on where that is, or on how many there are.
+UNALIKE = Gate(np.ones((), bool))
 
 
 class Cuts(enum.Enum):
