@@ -1,17 +1,18 @@
 """The dimensions that an op treats apart, with the same function at every position, read off its element rule."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
+from graphsurgeon._base import _torch
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.elements.analysis import everything, rule_for
 from graphsurgeon._graphs.elements.relations import MIXED, Shape
 from graphsurgeon._graphs.elements.rules.table import Known, dense
 from graphsurgeon._graphs.kernels.facts import Facts
-from graphsurgeon._graphs.kernels.graph import Step, Value, outputs_of, values_in
+from graphsurgeon._graphs.kernels.graph import Step, Value, outputs_of, substituted, values_in
 
 
 class Alongside(NamedTuple):
@@ -22,31 +23,51 @@ class Alongside(NamedTuple):
     operands: list[dict[int, int]]  # For those of them that an operand runs along: its own dimension.
 
 
+class _Like(NamedTuple):
+    """All that matters of an operand."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+
 def alongside(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> Alongside | None:
-    """For a kernel on meta tensors. None if its rule or its shapes are unknown."""
+    """Anything with a shape and a dtype may stand for a tensor. None if the kernel's rule or its shapes are unknown."""
+    return _alongside(facts, frozen(args), frozen(list(kwargs.items())))
 
-    def valued(argument: Tree) -> Tree:
-        if type(argument) in (list, tuple):
-            return list(map(valued, argument))
-        if not isinstance(argument, Tensor):
-            return argument
-        value = Value(argument)
-        value.device = torch.device("cpu")
-        return value
 
-    try:
-        results = outputs_of(facts.call(*args, **kwargs), ())
-    except (RuntimeError, ValueError, IndexError):
+def frozen(argument: Tree) -> Any:
+    """A kernel's argument as a key, which holds no tensor."""
+    if type(argument) in (list, tuple):
+        return tuple(map(frozen, argument))
+    return _Like(tuple(argument.shape), argument.dtype) if hasattr(argument, "shape") else argument
+
+
+def _valued(argument: Any) -> Tree:
+    if type(argument) is not _Like:
+        return list(map(_valued, argument)) if type(argument) is tuple else argument
+    value = Value(meta := torch.empty(argument.shape, dtype=argument.dtype, device="meta"))
+    value.held = meta
+    return value
+
+
+@functools.lru_cache(maxsize=4096)
+def _alongside(facts: Facts, args: Any, kwargs: Any) -> Alongside | None:
+    with _torch.no_dispatch_modes(), _torch.bare_kernels():
+        step = Step(facts.name, [], [], None).with_args(_valued(args), dict(_valued(kwargs)))
+        named = {name: substituted(argument, Value.tensor) for name, argument in step.kwargs.items()}
+        try:
+            results = outputs_of(facts.call(*substituted(step.args, Value.tensor), **named), ())
+        except (RuntimeError, ValueError, IndexError):
+            return None
+        step.facts, step.outputs = facts, list(map(Value, results))
+        step.result = step.outputs
+        return _of_step(step) if results and step.out.size else None
+
+
+def _of_step(step: Step) -> Alongside | None:
+    has_mask = any([index.dtype in (torch.bool, torch.uint8) for index in values_in([step["indices"]])])
+    if step.has_dynamic_shape or has_mask or rule_for(step) is dense:  # The rule would read the mask.
         return None
-    step = Step(facts.name, valued(args), [], None)
-    step.facts, step.kwargs, step.outputs = facts, {k: valued(v) for k, v in kwargs.items()}, valued(results)
-    step.inputs, step.result = values_in([*step.args, *step.kwargs.values()]), step.outputs
-    if not results or not step.out.size or step.has_dynamic_shape or rule_for(step) is dense:
-        return None
-    if isinstance(step["indices"], list) and any(
-        [v.dtype in (torch.bool, torch.uint8) for v in values_in(step["indices"])]
-    ):
-        return None  # Its rule reads the mask.
     apart = lined_up(step)
     operands = [{dim: own[value] for dim, own in apart.items() if value in own} for value in step.inputs]
     return Alongside([value.shape if value in step.outputs else () for value in step.result], list(apart), operands)

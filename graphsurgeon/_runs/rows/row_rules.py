@@ -92,7 +92,7 @@ def _padded(values: Tensor, extra: int) -> Tensor:
 
 @row_rule(movement.SLICES)
 def _slice(variants: Variants, step: Step, outs: list[Value]) -> bool:
-    source, (dim, parts) = step["self"], movement.parts_of(step)
+    source, (dim, parts) = step["self"], movement.parts_of(step, [out.shape for out in step.outputs])
     rows, values = variants[source]
     for out, part in zip(step.outputs, parts, strict=True):
         if out not in outs:

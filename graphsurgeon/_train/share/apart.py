@@ -1,6 +1,5 @@
 """Ops that treat rows apart. Two rows of a result are equal if those of all its operands are."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphsurgeon._base import _torch
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.elements.alongside import Alongside, alongside
 from graphsurgeon._train.share.batch import Batch, Operand
 from graphsurgeon._train.share.kernel import RowKernel, mapped, rule
-from graphsurgeon._train.share.layouts import dense_strides
+from graphsurgeon._train.share.layouts import dense_copy
 from graphsurgeon._train.share.partitions import READS_PADDING, SKIPPED, NeedsWhole, Partition, downloaded
 from graphsurgeon._train.share.rows import Axis, Rows, Selection, Shape, compact_shape, in_front
 
@@ -96,7 +94,7 @@ def with_ndim(operand: Operand, ndim: int) -> Operand:
     return Rows(operand.data[(None,) * extra], operand.partition, axes, (*[1] * extra, *operand.shape))
 
 
-def broadcast_together(kernel: RowKernel) -> tuple[list[Tensor], Partition, tuple[Axis, ...], Shape]:
+def _broadcast_together(kernel: RowKernel) -> tuple[list[Tensor], Partition, tuple[Axis, ...], Shape]:
     """`aligned` for a pointwise op, and the shape of its result."""
     operands = kernel.operands
     lead = next(each for each in operands if type(each) is Rows)
@@ -119,7 +117,7 @@ def _fits(operand: Operand, lead: Rows) -> bool:
 
 
 def pointwise(kernel: RowKernel) -> Tree:
-    tensors, partition, axes, shape = broadcast_together(kernel)
+    tensors, partition, axes, shape = _broadcast_together(kernel)
     if partition.skips and (cleared := _clearing_padding(kernel, shape)) is not None:
         return cleared
     compact = tuple(compact_shape(shape, axes, partition))
@@ -163,7 +161,7 @@ def _by_a_matrix(kernel: RowKernel) -> Tree:
 
 def derived(kernel: RowKernel) -> Tree:
     """Any op whose element rule shows dimensions that it treats apart."""
-    found = _alongside(kernel)
+    found = alongside(kernel.facts, kernel.args, kernel.kwargs)
     if found is None:
         raise NeedsWhole("it has no rule")
     return run_apart(kernel, found)
@@ -173,8 +171,7 @@ def run_apart(kernel: RowKernel, found: Alongside) -> Tree:
     tensors, partition, axes = aligned(kernel.batch, kernel.operands, found.operands, found.shapes[0], found.apart)
     replaced = {"N": tensors[0].shape[0]} if kernel["N"] is not None else {}
     if replaced:  # Group norm repeats the batch size, and takes no tensor with gaps.
-        like = tensors[0]
-        tensors[0] = like.new_empty_strided(like.shape, dense_strides(like.shape, kernel.given[0].stride())).copy_(like)
+        tensors[0] = dense_copy(tensors[0], kernel.given[0].stride())
     result, shapes = kernel.run(tensors, partition, **replaced), iter(found.shapes)
 
     def held(data: Tensor) -> Any:
@@ -186,33 +183,6 @@ def run_apart(kernel: RowKernel, found: Alongside) -> Tree:
         return Rows(data, partition, axes, shape)
 
     return mapped(result, held)
-
-
-def _alongside(kernel: RowKernel) -> Alongside | None:
-    def spelled(argument: Tree) -> Any:
-        if type(argument) in (list, tuple):
-            return tuple(map(spelled, argument))
-        return _Like(tuple(argument.shape), argument.dtype) if isinstance(argument, (Tensor, Rows)) else argument
-
-    return _found(kernel.facts, spelled(kernel.args), tuple((k, spelled(v)) for k, v in kernel.kwargs.items()))
-
-
-class _Like(tuple[Any, ...]):
-    """A tensor's shape and dtype."""
-
-    def __new__(cls, *parts: Any) -> "_Like":
-        return super().__new__(cls, parts)
-
-
-@functools.lru_cache(maxsize=4096, typed=True)
-def _found(facts: Any, args: Any, kwargs: Any) -> Alongside | None:
-    def stand_in(argument: Any) -> Tree:
-        if type(argument) is _Like:
-            return torch.empty(argument[0], dtype=argument[1], device="meta")
-        return list(map(stand_in, argument)) if type(argument) is tuple else argument
-
-    with _torch.no_dispatch_modes(), _torch.bare_kernels():
-        return alongside(facts, stand_in(args), {name: stand_in(value) for name, value in kwargs})
 
 
 def _uniform(rows: Rows, shape: Shape, make: Callable[[list[int]], Tensor]) -> Rows:

@@ -13,10 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.elements.alongside import Alongside
+from graphsurgeon._graphs.kernels.strides import unexpanded
 from graphsurgeon._train.share.apart import along, run_apart, with_ndim
 from graphsurgeon._train.share.batch import Batch, Operand
 from graphsurgeon._train.share.kernel import RowKernel, rule, whole
-from graphsurgeon._train.share.partitions import NeedsWhole, Partition, uploaded
+from graphsurgeon._train.share.partitions import NeedsWhole, Partition
 from graphsurgeon._train.share.query_blocks import Stack, stacks_for
 from graphsurgeon._train.share.rows import Axis, Rows, Shape, from_stack
 from graphsurgeon._train.share.sight import Sight, Term, hides
@@ -35,15 +36,12 @@ class _Plan:
 
     def __init__(self, stacks: list[Stack], results: Partition, width: int) -> None:
         self.stacks, self.results, self._width = stacks, results, width
-        self._made: dict[Any, Tensor] = {}
         found = np.concatenate([stack.results.ravel() for stack in stacks])
         self._order = np.argsort(found, kind="stable")[-results.count :]
         self._is_in_order = np.array_equal(found, np.arange(results.count))
 
     def _index(self, key: Any, device: torch.device, make: Callable[[], Any]) -> Tensor:
-        if (key, device) not in self._made:
-            self._made[key, device] = uploaded(make(), device)
-        return self._made[key, device]
+        return self.results.on(device, (self, key), make)
 
     def gathered(self, rows: Rows, side: str) -> list[Tensor]:
         """For each stack: `[blocks, heads, positions, features]`."""
@@ -83,16 +81,16 @@ def attended(
     """`operands` are the queries, keys and values, each `[batch, heads, positions, features]`."""
     count, heads, length, features = operands[0].shape
     query, key, value = (along(batch, x, [Axis(0, count), Axis(2, x.shape[2])]) for x in operands)
-    sizes, acting = (
-        (count, length, key.shape[2]),
-        [term for term in terms if term.tensor.shape[:1] + term.tensor.shape[2:] not in ((), (1, 1, 1)) or term.hidden],
-    )
+    sizes = count, length, key.shape[2]
+    acting = [
+        term for term in terms if term.hidden or term.tensor.shape[:1] + term.tensor.shape[2:] not in ((), (1, 1, 1))
+    ]
     read = functools.partial(Sight, batch, acting, is_causal, sizes)
     if acting:
         roles = tuple((term.hidden, term.is_added, term.tensor.requires_grad) for term in acting)
         sight = batch.memo([term.tensor for term in acting], (roles, is_causal, sizes), read)
     else:
-        sight = batch.sights.get((is_causal, sizes)) or batch.sights.setdefault((is_causal, sizes), read())
+        sight = query.partition.memo((Sight, is_causal, sizes), read)
     keys = key.partition.joined(value.partition)
     blind_sees_all = bool(sight.is_blind.any()) and not (
         is_fused and all([t.tensor.dtype == torch.bool for t in terms])
@@ -136,8 +134,7 @@ def as_term(tensor: Tensor, lead: Shape, count: int) -> Tensor:
     if not tensor.ndim:
         return tensor
     tensor = tensor[(None,) * (len(lead) + 2 - tensor.ndim)]
-    tensor = tensor.expand(*lead, -1, -1).reshape(count, -1, *tensor.shape[-2:])
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return unexpanded(tensor.expand(*lead, -1, -1).reshape(count, -1, *tensor.shape[-2:]))
 
 
 @rule("scaled_dot_product_attention")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._base import _torch
+from graphsurgeon._graphs.kernels.strides import unexpanded
 from graphsurgeon._train.share.partitions import Labels, Partition, Partitions, downloaded, numbered, uploaded
 from graphsurgeon._train.share.rows import Axis, Rows, counts_of, in_front, parted, picked, unstacked
 from graphsurgeon._train.share.share_report import RowTally
@@ -29,7 +30,6 @@ class Batch:
         self.partitions, self.tally = Partitions(), RowTally()
         self.uncounted_writes: Counter[int] = Counter()  # By storage.
         self.readers: dict[int, weakref.WeakSet[Any]] = {}  # By storage: the deferred values that will read it.
-        self.sights: dict[Hashable, Any] = {}  # Of the attentions that have no mask.
         self._memos: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
     def state_of(self, tensor: Tensor) -> Hashable:
@@ -72,11 +72,7 @@ class Batch:
             if tensor.requires_grad:
                 return self.partitions.of(_spread(_counting(counts), varying, sizes))
             with _torch.no_dispatch_modes():
-                rows = in_front(*parted(tensor, axes, counts))
-                labels = by_bits(
-                    rows[tuple(slice(None if s or d < len(axes) else 1) for d, s in enumerate(rows.stride()))],
-                    len(axes),
-                )
+                labels = by_bits(unexpanded(in_front(*parted(tensor, axes, counts))), len(axes))
             return self.partitions.of(_spread(labels, varying, sizes))
 
         return self.memo([tensor], (tuple(own), sizes, tensor.requires_grad), find)

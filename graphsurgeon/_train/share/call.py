@@ -19,11 +19,11 @@ from graphsurgeon._base.errors import GraphSurgeonError, user_line
 from graphsurgeon._base.function_kinds import Need, kind_of
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._graphs.kernels.audit import Audit
 from graphsurgeon._graphs.kernels.facts import FACTS
 from graphsurgeon._train.memory.heads.start import is_head
 from graphsurgeon._train.share import kept
 from graphsurgeon._train.share.batch import Batch
-from graphsurgeon._train.share.counting import counted
 from graphsurgeon._train.share.dispatch import Dispatcher
 from graphsurgeon._train.share.kernel import before_write, leaves, mapped
 from graphsurgeon._train.share.rows import Rows
@@ -88,10 +88,28 @@ class SharedCall(TorchFunctionMode):
                 if not any([type(t) is Shared and t.cell.memory is shared.cell.memory for t in leaves(result, Tensor)]):
                     return result
         if kind is Need.COSTLY:
-            return counted(self.batch.tally, name, func, args, kwargs)
+            return self._counted(name, func, args, kwargs)
         result = func(*args, **kwargs)
         if self.seeds.follows and kind is not Need.LOOKUP:
             self.seeds.follow(args, result)
+        return result
+
+    def _counted(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
+        """The commonest functions are counted by shape, since a dispatch mode costs more than a small layer does."""
+        tally = self.batch.tally
+        if name not in ("linear", "addmm", "scaled_dot_product_attention") or len(args) < 3 - (name == "linear"):
+            with Audit() as audit:
+                result = func(*args, **kwargs)
+            for cost in audit.costs:
+                tally.add(cost, None)
+            return result
+        result = func(*args, **kwargs)
+        if result.is_nested:
+            return result
+        if name == "scaled_dot_product_attention":
+            tally.add(2 * (args[0].numel() + result.numel()) * args[1].shape[-2], None)
+        else:
+            tally.add(2 * result.numel() * args[1].shape[-1], None)
         return result
 
     def _is_head(self, name: str, args: Any) -> bool:

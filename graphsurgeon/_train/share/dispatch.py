@@ -17,12 +17,13 @@ from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.wrappers import Layers, is_cast
 from graphsurgeon._base.errors import GraphSurgeonError, user_line
 from graphsurgeon._base.tree import Tree
+from graphsurgeon._graphs.elements.rules.pointwise import is_elementwise_op
 from graphsurgeon._graphs.kernels.facts import FACTS, Facts, decomposed, decomposes, written_by
 from graphsurgeon._train.share import attention, routing, views  # noqa: F401
 from graphsurgeon._train.share.apart import derived, pointwise
 from graphsurgeon._train.share.batch import Batch
 from graphsurgeon._train.share.kernel import RULES, Deferred, Postponed, RowKernel, Value, leaves, mapped, whole
-from graphsurgeon._train.share.layouts import is_pointwise, laid_out, layouts_of_view, strides_of_new
+from graphsurgeon._train.share.layouts import laid_out, layouts_of_view, strides_of_new
 from graphsurgeon._train.share.partitions import NeedsWhole
 from graphsurgeon._train.share.rows import Rows
 from graphsurgeon._train.share.scores import on_scores
@@ -32,7 +33,6 @@ from graphsurgeon._train.share.writes import write
 
 FAILED = "it fails on rows"
 _PLAIN = (Tensor, torch.nn.Parameter)
-_READS_NOTHING = ("_like", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
 
 
 class Dispatcher(_torch.KernelMode):
@@ -104,7 +104,7 @@ class Dispatcher(_torch.KernelMode):
         takes_apart = facts.composite and decomposes(facts, args)
         if takes_apart and facts.name not in _KEPT_TOGETHER:
             return NotImplemented
-        if facts.writes and torch.Tag.inplace_view in facts.op.tags and type(args[0]) is Shared:
+        if facts.reshapes and type(args[0]) is Shared:
             self._log.append(RowKernel(self.batch, facts, args, kwargs))
             return self._view_in_place(facts, args, kwargs, tensors)
         values = mapped(args, _value_of, Shared), {name: mapped(v, _value_of, Shared) for name, v in kwargs.items()}
@@ -126,7 +126,7 @@ class Dispatcher(_torch.KernelMode):
             result = self._whole(kernel, tensors, written)
         kernel.result = result
         self._log.append(kernel)
-        if torch.is_grad_enabled() and not facts.view and not facts.name.endswith(_READS_NOTHING):
+        if torch.is_grad_enabled() and not (facts.view or facts.shaped):
             for tensor, value in zip(tensors, kernel.operands, strict=True):
                 if type(tensor) is Shared and value.requires_grad:
                     tensor.cell.memory.is_read = not any([tensor is each for each in written])
@@ -151,10 +151,10 @@ class Dispatcher(_torch.KernelMode):
         if facts.name == "embedding" and kernel["scale_grad_by_freq"]:
             raise NeedsWhole("its gradient counts the copies")
         if facts.random and facts.name not in RULES:
-            raise NeedsWhole(attention.DRAWS if facts.op.namespace == "aten" else "it is a custom op")
+            raise NeedsWhole("it is a custom op" if facts.custom else attention.DRAWS)
         if any([isinstance(t, Tensor) and (type(t) not in _PLAIN or not _torch.is_dense(t)) for t in operands]):
             raise NeedsWhole("it takes a tensor of another kind")
-        rule = RULES.get(facts.name) or (pointwise if is_pointwise(facts.name) and not facts.view else derived)
+        rule = RULES.get(facts.name) or (pointwise if is_elementwise_op(facts.name) and not facts.view else derived)
         if any([isinstance(each, Postponed) for each in operands]):
             rule = on_scores
         try:

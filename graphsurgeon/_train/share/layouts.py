@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._base import _torch
+from graphsurgeon._graphs.elements.alongside import frozen
 from graphsurgeon._graphs.elements.rules.pointwise import is_elementwise_op
 from graphsurgeon._graphs.kernels.facts import Facts
 from graphsurgeon._train.share.kernel import RowKernel, Value, leaves
 from graphsurgeon._train.share.rows import Rows, Shape, order_of
 
 Layout = tuple[Shape, Shape]  # A shape and strides.
-is_pointwise = functools.cache(is_elementwise_op)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -28,7 +28,8 @@ def dense_strides(shape: Shape, like: Shape = ()) -> Shape:
 def strides_of_new(kernel: RowKernel, tensors: list[Tensor], value: Value) -> Shape:
     """`tensors` are the kernel's operands as the user's code has them."""
     shape, first, asked = tuple(value.shape), tensors[0], kernel["memory_format"]
-    if (is_pointwise(kernel.name) or kernel.name.endswith("_like")) and asked in (None, torch.preserve_format):
+    is_like = kernel.facts.shaped and kernel["size"] is None
+    if (is_elementwise_op(kernel.name) or is_like) and asked in (None, torch.preserve_format):
         if first.shape == shape and 0 not in first.stride():
             return dense_strides(shape, first.stride())
         return _broadcast_strides(tuple((tuple(each.shape), each.stride()) for each in tensors), shape)
@@ -56,12 +57,8 @@ def _broadcast_strides(layouts: tuple[Layout, ...], shape: Shape) -> Shape:
 
 def layouts_of_view(kernel: RowKernel, base: Tensor) -> list[Layout]:
     """Those of its results, or none if it fails."""
-    given = _frozen(kernel.args[1:]), _frozen(list(kernel.kwargs.items()))
+    given = frozen(kernel.args[1:]), frozen(list(kernel.kwargs.items()))
     return _view_layouts(kernel.facts, (tuple(base.shape), base.stride()), base.dtype, *given)
-
-
-def _frozen(argument: Any) -> Any:
-    return tuple(map(_frozen, argument)) if type(argument) in (list, tuple) else argument
 
 
 @functools.lru_cache(maxsize=4096)
@@ -82,4 +79,8 @@ def laid_out(tensor: Tensor, strides: Shape) -> Tensor:
     shape, is_view = tuple(tensor.shape), _torch.view_base(tensor) is not None
     if order_of(shape, tensor.stride()) == order_of(shape, strides) and not (is_view and tensor.requires_grad):
         return tensor.detach() if is_view else tensor
-    return tensor.new_empty_strided(shape, dense_strides(shape, strides)).copy_(tensor)
+    return dense_copy(tensor, strides)
+
+
+def dense_copy(tensor: Tensor, like: Shape) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, dense_strides(tuple(tensor.shape), like)).copy_(tensor)

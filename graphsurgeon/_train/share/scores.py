@@ -16,7 +16,7 @@ from torch import Tensor
 from graphsurgeon._base import _torch
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.elements.rules.along import SOFTMAXES
-from graphsurgeon._graphs.elements.rules.movement import PERMUTES
+from graphsurgeon._graphs.elements.rules.movement import PERMUTES, order_of
 from graphsurgeon._graphs.elements.rules.pointwise import is_elementwise_op
 from graphsurgeon._graphs.kernels.graph import RESHAPES
 from graphsurgeon._train.share.apart import derived
@@ -111,8 +111,8 @@ def on_scores(kernel: RowKernel) -> Tree:
 
 def _keeps_order(kernel: RowKernel, scores: Scores) -> bool:
     if kernel.name in PERMUTES.split():
-        order = [dim for dim in kernel["dims"] or () if scores.shape[dim] > 1]
-        return kernel.name == "permute" and [d % scores.ndim for d in order] == sorted(d % scores.ndim for d in order)
+        order = [dim for dim in order_of(kernel) if scores.shape[dim] > 1]
+        return order == sorted(order)
     is_reshape = kernel.name in (*RESHAPES, "expand", "slice", "alias") and kernel["dtype"] is None
     return is_reshape and math.prod(kernel.shapes[0]) == math.prod(scores.shape)
 

@@ -3,10 +3,8 @@
 import functools
 import math
 
-import numpy as np
-
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._graphs.elements.rules.movement import PERMUTES, SLICES
+from graphsurgeon._graphs.elements.rules.movement import PERMUTES, SLICES, order_of, parts_of
 from graphsurgeon._graphs.kernels.graph import RESHAPES
 from graphsurgeon._train.share.apart import along, with_ndim
 from graphsurgeon._train.share.batch import Batch
@@ -64,12 +62,8 @@ def _reshaped_axes(old: Shape, axes: tuple[Axis, ...], new: Shape) -> tuple[Axis
 @rule(PERMUTES)
 def _permute(kernel: RowKernel) -> Rows:
     rows = kernel["self"]
-    order = [dim % rows.ndim for dim in kernel["dims"] or range(rows.ndim)]
-    if kernel.name != "permute" and rows.ndim > 1:
-        a, b = (0, 1) if kernel.name == "t" else (kernel["dim0"], kernel["dim1"])
-        order[a], order[b] = order[b], order[a]
     kernel.ran_on = [rows.data]
-    return rows.permuted(order)
+    return rows.permuted(order_of(kernel))
 
 
 @rule("expand")
@@ -83,7 +77,7 @@ def _expand(kernel: RowKernel) -> Rows:
 @rule(SLICES)
 def _slice(kernel: RowKernel) -> Tree:
     rows = kernel["self"]
-    dim, drops = kernel["dim"] % rows.ndim, len(kernel.shapes[0]) < rows.ndim
+    (dim, slices), drops = parts_of(kernel, kernel.shapes), len(kernel.shapes[0]) < rows.ndim
     is_single = kernel.name in ("slice", "select")
     axes = tuple(axis._replace(dim=axis.dim - (drops and axis.dim > dim)) for axis in rows.axes)
     if (cut := rows.axis_at(dim)) is None:
@@ -96,7 +90,7 @@ def _slice(kernel: RowKernel) -> Tree:
         return same if is_single else [same]
     if axes[cut].size != rows.shape[dim]:
         raise NeedsWhole("it cuts across rows")
-    parts = _parts(kernel, dim)
+    parts = [range(rows.shape[dim])[each] for each in slices]
     inner = next((each for each, size in enumerate(rows.shape) if each > dim and size > 1), None)
     if len(axes) == 1 and inner is not None and min(map(len, parts)) == 1:  # A single row needs an axis of its own.
         rows = along(kernel.batch, rows, [*rows.axes, Axis(inner, rows.shape[inner])])
@@ -114,13 +108,3 @@ def _slice(kernel: RowKernel) -> Tree:
             taken[key] = selection.of(stack, new_axes, shape, is_view=True)
         results.append(taken[key].with_data(taken[key].data))
     return results[0] if is_single else results
-
-
-def _parts(kernel: RowKernel, dim: int) -> list[range]:
-    every = range(kernel["self"].shape[dim])
-    if kernel.name == "slice":
-        return [every[kernel["start"] : kernel["end"] : kernel["step"]]]
-    if kernel.name == "select":
-        return [range(every[kernel["index"]], every[kernel["index"]] + 1)]
-    stops = np.cumsum([1 if kernel.name == "unbind" else shape[dim] for shape in kernel.shapes]).tolist()
-    return [range(start, stop) for start, stop in zip([0, *stops], stops, strict=False)]

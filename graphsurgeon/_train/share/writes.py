@@ -9,7 +9,7 @@ from torch import Tensor
 from graphsurgeon._base import _torch
 from graphsurgeon._train.share.batch import Batch
 from graphsurgeon._train.share.kernel import Postponed, RowKernel
-from graphsurgeon._train.share.layouts import dense_strides
+from graphsurgeon._train.share.layouts import dense_copy, dense_strides
 from graphsurgeon._train.share.partitions import NeedsWhole
 from graphsurgeon._train.share.rows import Rows
 from graphsurgeon._train.share.shared import Cell, Shared
@@ -57,8 +57,7 @@ def _refined(batch: Batch, cell: Cell, new: Any) -> bool:
     if not _has_same_axes(new, old) or base.partition.reshaped(old.partition.shape) is not old.partition:
         return False
     partition = base.partition.joined(new.partition.reshaped(base.partition.shape))
-    data = batch.rows_of(base, base.axes, partition)
-    data = data.new_empty_strided(data.shape, dense_strides(tuple(data.shape), root.strides)).copy_(data)
+    data = dense_copy(batch.rows_of(base, base.axes, partition), root.strides)
     root.value = Rows(data, partition, base.axes, base.shape)
     cell.memory.writes += 1
     if (view := _shown(cell.get(), root.value)) is None:

@@ -11,13 +11,15 @@ from graphsurgeon._graphs.elements.rules.table import (
     Known,
     Link,
     broadcast,
+    by_channel,
     dim_of,
     is_masking,
     keeping,
     mapped,
+    mixing,
     rule,
 )
-from graphsurgeon._graphs.kernels.graph import Step, Value
+from graphsurgeon._graphs.kernels.graph import Step
 
 REDUCTIONS = (
     "sum nansum mean prod amax amin aminmax max min argmax argmin any all var std var_mean std_mean logsumexp norm "
@@ -44,10 +46,6 @@ def kept_by(step: Step) -> list[int | None]:
     return kept if step.out.ndim == source.ndim else [dim for dim in kept if dim is not None]
 
 
-def _others(value: Value, dim: int) -> list[int]:
-    return [other for other in range(value.ndim) if other != dim]
-
-
 @rule(REDUCTIONS)
 def _reduce(step: Step, known: Known) -> Iterator[Link]:
     relation = mapped(step["self"], kept_by(step))
@@ -63,7 +61,7 @@ def _scan(step: Step, known: Known) -> Iterator[Link]:
 @rule(SORTS)
 def _sort(step: Step, known: Known) -> Iterator[Link]:
     source = step["self"]
-    return ((source, out, keeping(source, out, _others(source, dim_of(step, source)))) for out in step.outputs)
+    return ((source, out, mixing(source, out, dim_of(step, source))) for out in step.outputs)
 
 
 @rule("linalg_cross")
@@ -113,7 +111,7 @@ def _softmax(step: Step, known: Known) -> Iterator[Link]:
     if (masked := known.if_finite(step, known.where(source, is_masking), out)) is not None:
         count = (~masked).sum(dim, keepdims=True) * (source.shape[dim] // masked.shape[dim])
         gate = Gate(~masked & (count > (known.cuts is Cuts.ALL)))  # A lone entry's share is one, or NaN.
-    yield source, out, gate, keeping(source, out, _others(source, dim)), gate
+    yield source, out, gate, mixing(source, out, dim), gate
 
 
 @rule(LAYER_NORMS)
@@ -125,16 +123,12 @@ def _layer_norm(step: Step, known: Known) -> Iterator[Link]:
         yield step[name], out, broadcast(step[name], out.shape)
 
 
-def _by_channel(source: Value | None, out: Value) -> Link:
-    return source, out, mapped(source, [0 if dim == 1 else None for dim in range(out.ndim)])
-
-
 @rule("native_group_norm")
 def _group_norm(step: Step, known: Known) -> Iterator[Link]:
     source, count, channels = step["input"], step["group"], step["C"]
     for target in step.outputs:
         yield source, target, Groups(1, count, (channels, target.shape[1])), keeping(source, target, (0, 1))
-    yield from (_by_channel(step[name], step.out) for name in ("weight", "bias"))
+    yield from (by_channel(step[name], step.out) for name in ("weight", "bias"))
 
 
 def is_training(step: Step) -> bool:
@@ -146,7 +140,7 @@ def _batch_norm(step: Step, known: Known) -> Iterator[Link]:
     source, out, running = step["input"], step.out, (step["running_mean"], step["running_var"])
     yield source, out, keeping(source, out, [1]) if is_training(step) else None
     yield from (
-        _by_channel(each, out) for each in (step["weight"], step["bias"], *(() if is_training(step) else running))
+        by_channel(each, out) for each in (step["weight"], step["bias"], *(() if is_training(step) else running))
     )
     for statistic in step.outputs[1:]:
         if statistic.shape == source.shape[1:2]:

@@ -15,6 +15,7 @@ from graphsurgeon._graphs.elements.rules.table import (
     dim_of,
     keeping,
     mapped,
+    mixing,
     rule,
 )
 from graphsurgeon._graphs.kernels.cost import ATTENTIONS
@@ -84,9 +85,8 @@ def _convolution(step: Step, known: Known) -> Iterator[Link]:
 
 @rule("_softmax_backward_data _log_softmax_backward_data")
 def _softmax(step: Step, known: Known) -> Iterator[Link]:
-    others = [dim for dim in range(step.out.ndim) if dim != dim_of(step, step.out)]
     known.bounds.add(step)
-    return ((source, step.out, keeping(source, step.out, others)) for source in step.inputs)
+    return ((source, step.out, mixing(source, step.out, dim_of(step, step.out))) for source in step.inputs)
 
 
 @rule("mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward")

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -35,6 +36,14 @@ PERMUTES = "t transpose permute"
 SLICES = "slice select split split_with_sizes unsafe_split unsafe_split_with_sizes unbind"
 
 
+class Call(Protocol):
+    """A step, or another call of a kernel that gives its arguments by name."""
+
+    name: str
+
+    def __getitem__(self, name: str) -> Any: ...
+
+
 @rule(RENAME)
 def _same(step: Step, known: Known) -> Iterator[Link]:
     yield step.inputs[0], step.out
@@ -52,9 +61,9 @@ def _reshape(step: Step, known: Known) -> Iterator[Link]:
     yield from [(source, out, Reshape(source.shape, out.shape))] if source.size == out.size else dense(step, known)
 
 
-def order_of(step: Step) -> list[int]:
+def order_of(step: Call) -> list[int]:
     """For each dimension of a permutation's result, the input's."""
-    ndim = step.out.ndim
+    ndim = step["self"].ndim
     if step.name == "permute":
         return [dim % ndim for dim in step["dims"]]
     order = list(range(ndim))
@@ -74,16 +83,16 @@ def _expand(step: Step, known: Known) -> Iterator[Link]:
     yield step["self"], step.out, broadcast(step["self"], step.out.shape)
 
 
-def parts_of(step: Step) -> tuple[int, list[slice]]:
-    """The dimension along which a step cuts its input, and each output's part."""
+def parts_of(step: Call, shapes: list[Shape]) -> tuple[int, list[slice]]:
+    """The dimension along which a step cuts its input, and the part of each output. Those have `shapes`."""
     source = step["self"]
-    dim = dim_of(step, source)
+    dim = step["dim"] % source.ndim
     if step.name in ("slice", "slice_scatter"):
         return dim, [slice(*slice(step["start"], step["end"], step["step"]).indices(source.shape[dim]))]
     if step.name in ("select", "select_scatter"):
         start = step["index"] % source.shape[dim]
         return dim, [slice(start, start + 1, 1)]
-    return dim, _runs([out.shape[dim] if out.ndim == source.ndim else 1 for out in step.outputs])
+    return dim, _runs([shape[dim] if len(shape) == source.ndim else 1 for shape in shapes])
 
 
 def _runs(sizes: list[int]) -> list[slice]:
@@ -109,14 +118,14 @@ def _outside(whole: Shape, box: dict[int, slice]) -> Gate:
 
 @rule(SLICES)
 def _slice(step: Step, known: Known) -> Iterator[Link]:
-    dim, parts = parts_of(step)
+    dim, parts = parts_of(step, [out.shape for out in step.outputs])
     for out, part in zip(step.outputs, parts, strict=True):
         yield step["self"], out, *_cut(step["self"].shape, {dim: part}, out.shape)
 
 
 @rule("slice_scatter select_scatter")
 def _slice_scatter(step: Step, known: Known) -> Iterator[Link]:
-    (dim, (part,)), out = parts_of(step), step.out
+    (dim, (part,)), out = parts_of(step, [step["src"].shape]), step.out
     yield step["self"], out, _outside(out.shape, {dim: part})
     yield step["src"], out, *_pasted(out.shape, {dim: part}, step["src"].shape)
 

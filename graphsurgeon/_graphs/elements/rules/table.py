@@ -11,6 +11,7 @@ from torch import Tensor
 
 from graphsurgeon._graphs.elements.relations import Dims, Gate, Mask, Relation, Shape, compact
 from graphsurgeon._graphs.kernels.graph import Step, Value
+from graphsurgeon._graphs.kernels.strides import unexpanded
 
 # A source, a target, and the relations that lead from one to the other. Sources that are no tensors, and relations
 # that are None, are skipped.
@@ -58,8 +59,7 @@ class Known:
         free = self.free.get(value)
         if (free is not None and free.size == 1) or value.strides is None:
             return None
-        tensor = value.tensor()
-        passed = test(tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]).cpu().numpy()
+        passed = test(unexpanded(value.tensor())).cpu().numpy()
         found = np.asarray(passed if free is None else passed & ~free[0])
         return compact(found, 0) if found.any() else None
 
@@ -114,6 +114,15 @@ def keeping(source: Operand, target: Value, dims: Iterable[int] = ()) -> Relatio
     """These dimensions run alongside each other, and along all others everything touches."""
     kept = set(dims)
     return mapped(source, [dim if dim in kept else None for dim in range(target.ndim)])
+
+
+def mixing(source: Value, target: Value, dim: int) -> Relation | None:
+    """Along this dimension everything touches, and all others run alongside each other."""
+    return keeping(source, target, set(range(target.ndim)) - {dim})
+
+
+def by_channel(source: Value | None, target: Value) -> Link:
+    return source, target, mapped(source, [0 if dim == 1 else None for dim in range(target.ndim)])
 
 
 def broadcast(source: Operand, shape: Shape) -> Relation | None:

@@ -18,7 +18,7 @@ from graphsurgeon._graphs.elements.relations import (
     Reverse,
     compact,
 )
-from graphsurgeon._graphs.elements.rules.table import Known, Link, is_zero, keeping, mapped, rule
+from graphsurgeon._graphs.elements.rules.table import Known, Link, by_channel, is_zero, keeping, mapped, rule
 from graphsurgeon._graphs.kernels.graph import Step
 
 POOLS = "max_pool2d_with_indices max_pool3d_with_indices max_pool2d avg_pool2d avg_pool3d"
@@ -115,7 +115,7 @@ def _convolution(step: Step, known: Known) -> Iterator[Link]:
             Reshape((out.shape[0], groups, *weight.shape[1:]), (*out.shape[:2], *kernel)),
         ]
     yield weight, out, *to_channels, *(_tapped(*span, transposed) for span in spans)
-    yield step["bias"], out, mapped(step["bias"], [0 if dim == 1 else None for dim in range(out.ndim)])
+    yield by_channel(step["bias"], out)
 
 
 def _spans(step: Step) -> list[tuple[int, int, int]]:
