@@ -8,7 +8,7 @@ from torch import nn
 
 import graphsurgeon as gs
 from graphsurgeon._runs.rows import evaluator
-from graphsurgeon._runs.rows.row_rules import ROW_RULES, elementwise
+from graphsurgeon._runs.rows.row_rules import ROW_RULES, by_rows, elementwise
 from tests import zoo
 from tests.elements.cases import CASES, inputs_for
 from tests.oracle import assert_close, tensors_in
@@ -33,6 +33,7 @@ def rules_used(monkeypatch):
 
     monkeypatch.setattr(evaluator, "ROW_RULES", {name: strict(rule) for name, rule in ROW_RULES.items()})
     monkeypatch.setattr(evaluator, "elementwise", strict(evaluator.elementwise))
+    monkeypatch.setattr(evaluator, "by_rows", strict(by_rows))
     return used
 
 
@@ -54,7 +55,7 @@ def test_every_row_rule_computes_some_case(rules_used):
             for change in changes:
                 run.sweep([change])
         gs.trace(lambda x: torch.autograd.grad(x.exp().sum(), x), zoo.rand(2)).sweep([{0: nudged(0)}])
-    assert {rule.__name__ for rule in {*ROW_RULES.values(), elementwise} - rules_used} == set()
+    assert {rule.__name__ for rule in {*ROW_RULES.values(), elementwise, by_rows} - rules_used} == set()
 
 
 NEED_RERUNS = ("filled softmax", "lstm", "gru", "rnn")  # The first has a row of NaN.

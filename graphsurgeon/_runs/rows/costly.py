@@ -13,7 +13,7 @@ from graphsurgeon._graphs.elements.rules import products, windows
 from graphsurgeon._graphs.kernels.cost import ATTENTIONS
 from graphsurgeon._graphs.kernels.graph import Step, Value
 from graphsurgeon._runs.rows.differences import Flat, RowSet, beside, picked
-from graphsurgeon._runs.rows.row_rules import by_rows, row_rule, same_dims, stacked
+from graphsurgeon._runs.rows.row_rules import by_rows, row_rule
 from graphsurgeon._runs.rows.variants import Variants
 
 _SPARSE_SHARE = 0.6  # Above this share of the pixels, a convolution's own kernel is quicker than gathering windows.
@@ -22,19 +22,18 @@ _WINDOW_ELEMENTS = 2**20  # Gathered at once, so that they stay in the cache.
 
 @row_rule("mm addmm")
 def _matrix_product(variants: Variants, step: Step, outs: list[Value]) -> bool:
+    """Only the needed columns, if those are few, as they are when the result reads some logits."""
     (left, right), term, out = step.args[-2:], step.args[0] if step.name == "addmm" else None, step.out
-    by_row = [left, *([term] if term is not None and term.ndim == 2 and term.shape[0] > 1 else [])]
-    if right is left or right is term:
-        return False
     columns = np.flatnonzero(any_over(variants.needed[out], [1]))
     is_narrow = variants.needed[out].shape[2] > 1 and len(columns) <= out.shape[1] // 2
-    if not is_narrow or len(by_row) > 1 or right in variants or term in variants:
-        return stacked(variants, step, outs, same_dims([0], *by_row))
+    has_rows = term is not None and term.ndim == 2 and term.shape[0] > 1
+    if not is_narrow or has_rows or right in variants or term in variants or right is term:
+        return by_rows(variants, step, outs)
     rows = variants.wanted(outs, [0])
     if (step, id(variants.needed)) not in variants.tables:
         wide = [value for value in (right, term) if value is not None and value.shape[-1:] == out.shape[-1:]]
-        variants.tables[step, id(variants.needed)] = {value: picked(value.tensor(), columns, -1) for value in wide}  # type: ignore[assignment]
-    operands = {**variants.tables[step, id(variants.needed)], left: variants.take(left, rows)[:, 0]}  # type: ignore[dict-item]
+        variants.tables[step, id(variants.needed)] = {value: picked(value.tensor(), columns, -1) for value in wide}
+    operands = {**variants.tables[step, id(variants.needed)], left: variants.take(left, rows)[:, 0]}
     (found,) = step.run(lambda value: operands[value] if value in operands else value.tensor())
     variants.spend(step, found.numel())
     result = variants.take(out, rows)
@@ -65,12 +64,6 @@ def _batched_product(variants: Variants, step: Step, outs: list[Value]) -> bool:
         variants.spend(step, result.numel())
         variants.put(step.out, product(step.out), result.view(-1, 1, 1, result.shape[-1]))
     return True
-
-
-@row_rule("baddbmm")
-def _batched_sum_of_product(variants: Variants, step: Step, outs: list[Value]) -> bool:
-    term, *factors = step.args
-    return stacked(variants, step, outs, same_dims([0], *factors, *([term] if term.ndim == 3 else [])))
 
 
 @row_rule(ATTENTIONS)

@@ -78,8 +78,8 @@ def table_of(batch: Tensor, dims: Sequence[int]) -> Tensor:
 class Patches(dict[Value, Patch]):
     """The changed rows of each value, for a chunk of variants. Every other row is read from the recording."""
 
-    def __init__(self, count: int, tables: dict[Any, Tensor]) -> None:
-        """`tables` keeps rearranged recorded values from one chunk of variants to the next."""
+    def __init__(self, count: int, tables: dict[Any, Any]) -> None:
+        """`tables` keeps what is worked out of the recording from one chunk of variants to the next."""
         self.count, self.tables = count, tables
 
     def _recorded(self, value: Value, rows: RowSet) -> Tensor:

@@ -15,7 +15,7 @@ from graphsurgeon._graphs.elements.rules.pointwise import ELEMENTWISE
 from graphsurgeon._graphs.kernels.graph import Step, Value
 from graphsurgeon._runs.rows import costly  # noqa: F401  It adds to the table.
 from graphsurgeon._runs.rows.differences import Flat, RowSet, beside, picked, table_of
-from graphsurgeon._runs.rows.row_rules import ROW_RULES, elementwise, whole
+from graphsurgeon._runs.rows.row_rules import ROW_RULES, by_rows, elementwise, whole
 from graphsurgeon._runs.rows.variants import Variants
 
 NewValues = dict[Value, Tensor]  # The new tensors, of the recorded shapes.
@@ -169,10 +169,9 @@ def _compute(variants: Variants, step: Step) -> None:
     elif outs and (step.draws or any([value.strides is None for value in (*step.inputs, *step.outputs)])):
         variants.failed.update(*map(variants.variants, step.inputs))
     elif outs:
-        is_elementwise = step.name != "clone" and rule_for(step) in ELEMENTWISE
-        rule = elementwise if is_elementwise else ROW_RULES.get(step.name)
+        rule = ROW_RULES.get(step.name) or (elementwise if rule_for(step) in ELEMENTWISE else by_rows)
         try:
-            is_done = rule is not None and rule(variants, step, outs)
+            is_done = rule(variants, step, outs)
         except (RuntimeError, IndexError):  # One variant may be at fault, or the op may not take a batch.
             is_done = False
         if not is_done:

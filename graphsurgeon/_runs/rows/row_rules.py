@@ -1,4 +1,4 @@
-"""One rule for each op that can be computed on rows. An op without one, or whose rule declines, is computed whole."""
+"""How ops are computed on rows. Most follow their element rule, by `by_rows`. If a rule declines, `whole` serves."""
 
 import copy
 import math
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graphsurgeon._graphs.elements.alongside import lined_up
 from graphsurgeon._graphs.elements.relations import blocks_of
-from graphsurgeon._graphs.elements.rules import along, movement, windows
+from graphsurgeon._graphs.elements.rules import movement
 from graphsurgeon._graphs.kernels.graph import HIDDEN, RENAME, RESHAPES, Step, Value
 from graphsurgeon._runs.rows.differences import RowSet, picked
 from graphsurgeon._runs.rows.variants import Variants
@@ -19,6 +19,7 @@ from graphsurgeon._runs.rows.variants import Variants
 # It puts the patches of the given outputs, and returns whether it could.
 RowRule = Callable[[Variants, Step, list[Value]], bool]
 ROW_RULES: dict[str, RowRule] = {}
+_SMALL = 2048  # So many elements are gathered one by one in the time that a call for one variant takes.
 
 
 def row_rule(*names: str) -> Callable[[RowRule], RowRule]:
@@ -31,6 +32,8 @@ def row_rule(*names: str) -> Callable[[RowRule], RowRule]:
 
 @row_rule(RENAME, "clone")
 def _same(variants: Variants, step: Step, outs: list[Value]) -> bool:
+    if step.inputs[0].is_lazy != step.out.is_lazy:  # The clone of a lazy conjugate has elements of its own.
+        return elementwise(variants, step, outs)
     variants[step.out] = variants[step.inputs[0]]
     return True
 
@@ -151,20 +154,11 @@ def elementwise(variants: Variants, step: Step, outs: list[Value]) -> bool:
         written = step["out"] or step.args[0]
         operands[written] = operands[written].expand(rows.shape_of(out.shape))
     results = step.run(operands.__getitem__, **({"memory_format": None} if step["memory_format"] else {}))
-    return _put_results(
-        variants,
-        step,
-        outs,
-        rows,
-        [
-            result.expand(rows.shape_of(out.shape)) if value in outs else result
-            for value, result in zip(step.outputs, results, strict=False)
-        ],
-    )
+    pairs = zip(step.outputs, results, strict=False)
+    return _put_results(variants, outs, rows, {v: r.expand(rows.shape_of(out.shape)) for v, r in pairs if v in outs})
 
 
-def _put_results(variants: Variants, step: Step, outs: list[Value], rows: RowSet, results: list[Tensor]) -> bool:
-    made = dict(zip(step.outputs, results, strict=False))
+def _put_results(variants: Variants, outs: list[Value], rows: RowSet, made: dict[Value, Tensor]) -> bool:
     if any([made[out].dtype != out.dtype or list(made[out].shape) != rows.shape_of(out.shape) for out in outs]):
         return False
     for out in outs:
@@ -172,21 +166,29 @@ def _put_results(variants: Variants, step: Step, outs: list[Value], rows: RowSet
     return True
 
 
-def stacked(
-    variants: Variants, step: Step, outs: list[Value], maps: dict[Value, dict[int, int]], count: str | None = None
-) -> bool:
-    """Call the op itself, with all rows stacked along one of the dimensions that it keeps apart.
+def _apart(variants: Variants, step: Step) -> dict[Value, dict[int, int]]:
+    """The inputs that run along the dimensions which the op treats apart, with their own dimension for each."""
+    if step not in variants.tables:
+        apart = lined_up(copy.copy(step))
+        sources = next(iter(apart.values()), {}).keys()  # A norm's weights make its channels another kind of row.
+        dims = [dim for dim, own in apart.items() if own.keys() == sources]
+        variants.tables[step] = {source: {dim: apart[dim][source] for dim in dims} for source in sources}
+    return variants.tables[step]
 
-    `maps` has the inputs that run along those, with their dimension for each. `count` names the argument, if any, that
-    repeats the size of the first.
-    """
-    out, parallel = step.out, list(next(iter(maps.values())))
-    if not parallel or any([source in variants and source not in maps for source in step.inputs]):
+
+def by_rows(variants: Variants, step: Step, outs: list[Value]) -> bool:
+    """Call the op itself, with all rows stacked along one of the dimensions that it treats apart."""
+    out, maps = step.out, {} if step.facts is None else _apart(variants, step)
+    if not maps or any([source in variants and source not in maps for source in step.inputs]):
         return False
     if any([each.ndim != out.ndim for each in outs]):
         return False
+    parallel = list(next(iter(maps.values())))
     dims = _rows_for(variants, outs, parallel, maps)
     axis = next((dim for dim in parallel if dim in dims or out.shape[dim] == 1), parallel[0])
+    are_columns = any([0 < own[axis] == source.ndim - 1 and source.size > _SMALL for source, own in maps.items()])
+    if are_columns and axis == out.ndim - 1 and axis not in dims:  # That saves no work, and gathers single elements.
+        return False
     rows = variants.wanted(outs, {*dims, axis})
     if not len(rows.flat):
         return True
@@ -194,29 +196,13 @@ def stacked(
         source: variants.take(source, _projected(rows, source, mapping)).transpose(0, mapping[axis] + 1)[0]
         for source, mapping in maps.items()
     }
-    if count:  # The one such kernel, group norm's, insists on this.
+    counted = {"N": len(rows.flat)} if step["N"] else {}
+    if counted:  # Group norm repeats the batch size, and takes no tensor with gaps.
         operands = {source: tensor.contiguous() for source, tensor in operands.items()}
-    results = step.run(
-        lambda v: operands[v] if v in operands else v.tensor(), **({count: len(rows.flat)} if count else {})
-    )
+    results = step.run(lambda v: operands[v] if v in operands else v.tensor(), **counted)
     variants.spend(step, results[0].numel())
-    results = [r[None].transpose(0, axis + 1) if v in outs else r for v, r in zip(step.outputs, results, strict=False)]
-    return _put_results(variants, step, outs, rows, results)
-
-
-def same_dims(dims: Iterable[int], *sources: Value) -> dict[Value, dict[int, int]]:
-    return {source: {dim: dim for dim in dims} for source in sources}
-
-
-@row_rule(along.REDUCTIONS, along.SOFTMAXES, along.SCANS, along.SORTS, along.LAYER_NORMS, along.BATCH_NORMS)
-@row_rule(windows.POOLS, windows.ADAPTIVE_POOLS, windows.INTERPOLATIONS)
-@row_rule("glu cat stack native_group_norm embedding constant_pad_nd")
-def by_rows(variants: Variants, step: Step, outs: list[Value]) -> bool:
-    """For an op that takes any number of rows. Its element rule says along which dimensions those lie."""
-    apart = lined_up(copy.copy(step))
-    sources = next(iter(apart.values()), {}).keys()  # A norm's weights make its channels another kind of row.
-    maps = {source: {dim: own[source] for dim, own in apart.items() if own.keys() == sources} for source in sources}
-    return bool(maps) and stacked(variants, step, outs, maps, "N" if step["N"] else None)
+    pairs = zip(step.outputs, results, strict=False)
+    return _put_results(variants, outs, rows, {v: r[None].transpose(0, axis + 1) for v, r in pairs if v in outs})
 
 
 def whole(variants: Variants, step: Step, outs: list[Value]) -> None:

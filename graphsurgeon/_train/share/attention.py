@@ -75,6 +75,11 @@ class _Plan:
         return rows.index_select(0, self._index("order", rows.device, lambda: self._order))
 
 
+def _varies(term: Tensor) -> bool:
+    """Along anything but the heads."""
+    return term.shape[:1] + term.shape[2:] not in ((), (1, 1, 1))
+
+
 def attended(
     batch: Batch, operands: Sequence[Operand], terms: list[Term], attend: Attend, is_causal: bool, is_fused: bool
 ) -> Rows:
@@ -82,9 +87,7 @@ def attended(
     count, heads, length, features = operands[0].shape
     query, key, value = (along(batch, x, [Axis(0, count), Axis(2, x.shape[2])]) for x in operands)
     sizes = count, length, key.shape[2]
-    acting = [
-        term for term in terms if term.hidden or term.tensor.shape[:1] + term.tensor.shape[2:] not in ((), (1, 1, 1))
-    ]
+    acting = [term for term in terms if term.hidden or _varies(term.tensor)]
     read = functools.partial(Sight, batch, acting, is_causal, sizes)
     if acting:
         roles = tuple((term.hidden, term.is_added, term.tensor.requires_grad) for term in acting)

@@ -21,18 +21,7 @@ from graphsurgeon._graphs.elements.rules.table import (
 )
 from graphsurgeon._graphs.kernels.graph import Step
 
-REDUCTIONS = (
-    "sum nansum mean prod amax amin aminmax max min argmax argmin any all var std var_mean std_mean logsumexp norm "
-    "linalg_vector_norm median nanmedian mode kthvalue count_nonzero"
-)
-SCANS = "cumsum cumprod cummax cummin logcumsumexp"
 SOFTMAXES = "_softmax _log_softmax _safe_softmax"
-SORTS = "sort topk"
-LAYER_NORMS = "native_layer_norm _fused_rms_norm"
-BATCH_NORMS = (
-    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update "
-    "_batch_norm_no_update cudnn_batch_norm miopen_batch_norm"
-)
 
 
 def kept_by(step: Step) -> list[int | None]:
@@ -46,19 +35,22 @@ def kept_by(step: Step) -> list[int | None]:
     return kept if step.out.ndim == source.ndim else [dim for dim in kept if dim is not None]
 
 
-@rule(REDUCTIONS)
+@rule(
+    "sum nansum mean prod amax amin aminmax max min argmax argmin any all var std var_mean std_mean logsumexp norm "
+    "linalg_vector_norm median nanmedian mode kthvalue count_nonzero"
+)
 def _reduce(step: Step, known: Known) -> Iterator[Link]:
     relation = mapped(step["self"], kept_by(step))
     return ((step["self"], out, relation) for out in step.outputs)
 
 
-@rule(SCANS)
+@rule("cumsum cumprod cummax cummin logcumsumexp")
 def _scan(step: Step, known: Known) -> Iterator[Link]:
     source = step["self"]
     return ((source, out, Scan(dim_of(step, source)) if source.ndim else None) for out in step.outputs)
 
 
-@rule(SORTS)
+@rule("sort topk")
 def _sort(step: Step, known: Known) -> Iterator[Link]:
     source = step["self"]
     return ((source, out, mixing(source, out, dim_of(step, source))) for out in step.outputs)
@@ -114,7 +106,7 @@ def _softmax(step: Step, known: Known) -> Iterator[Link]:
     yield source, out, gate, mixing(source, out, dim), gate
 
 
-@rule(LAYER_NORMS)
+@rule("native_layer_norm _fused_rms_norm")
 def _layer_norm(step: Step, known: Known) -> Iterator[Link]:
     source, out = step["input"], step.out
     for target in step.outputs:
@@ -135,7 +127,10 @@ def is_training(step: Step) -> bool:
     return "_no_" not in step.name and step["training"] is not False
 
 
-@rule(BATCH_NORMS)
+@rule(
+    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update "
+    "_batch_norm_no_update cudnn_batch_norm miopen_batch_norm"
+)
 def _batch_norm(step: Step, known: Known) -> Iterator[Link]:
     source, out, running = step["input"], step.out, (step["running_mean"], step["running_var"])
     yield source, out, keeping(source, out, [1]) if is_training(step) else None

@@ -21,13 +21,6 @@ from graphsurgeon._graphs.elements.relations import (
 from graphsurgeon._graphs.elements.rules.table import Known, Link, by_channel, is_zero, keeping, mapped, rule
 from graphsurgeon._graphs.kernels.graph import Step
 
-POOLS = "max_pool2d_with_indices max_pool3d_with_indices max_pool2d avg_pool2d avg_pool3d"
-ADAPTIVE_POOLS = "_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d"
-INTERPOLATIONS = (
-    "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d "
-    "_upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d "
-    "_upsample_bilinear2d_aa _upsample_bicubic2d_aa"
-)
 _PROBES_AT_ONCE = 2**22
 
 
@@ -123,13 +116,13 @@ def _spans(step: Step) -> list[tuple[int, int, int]]:
     return [(dim, source.shape[dim], out.shape[dim]) for dim in range(out.ndim - spatial_dims(step), out.ndim)]
 
 
-@rule(POOLS)
+@rule("max_pool2d_with_indices max_pool3d_with_indices max_pool2d avg_pool2d avg_pool3d")
 def _pool(step: Step, known: Known) -> Iterator[Link]:
     slides = [_sliding(*span, window) for span, window in zip(_spans(step), window_of(step), strict=True)]
     return ((step["self"], out, *slides) for out in step.outputs)
 
 
-@rule(ADAPTIVE_POOLS)
+@rule("_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d")
 def _adaptive_pool(step: Step, known: Known) -> Iterator[Link]:
     relations = []
     for dim, size, count in _spans(step):
@@ -139,7 +132,11 @@ def _adaptive_pool(step: Step, known: Known) -> Iterator[Link]:
     return ((step["self"], out, *relations) for out in step.outputs)
 
 
-@rule(INTERPOLATIONS)
+@rule(
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d "
+    "_upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d "
+    "_upsample_bilinear2d_aa _upsample_bicubic2d_aa"
+)
 def _interpolate(step: Step, known: Known) -> Iterator[Link]:
     """Found by interpolating impulses along one dimension at a time, so that rounding picks the kernel's own taps."""
     source, spans, relations = step["self"], _spans(step), []
