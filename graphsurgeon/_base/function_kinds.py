@@ -3,6 +3,8 @@
 import enum
 from typing import Any
 
+from graphsurgeon._base import _torch
+
 
 class Need(enum.Enum):
     """What a torch function needs of a shared tensor."""
@@ -44,13 +46,15 @@ def kind_of(func: Any) -> tuple[str, Need]:
 
 
 def _kind_of(func: Any) -> tuple[str, Need]:
-    name = getattr(func, "__name__", "")
+    name, module = getattr(func, "__name__", ""), getattr(func, "__module__", None) or "torch"
+    if _torch.is_custom_op(func):  # Its own name says nothing of what it does.
+        return str(getattr(func, "overloadpacket", func)), Need.OPS
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
         if name != "__get__":
             return attribute, Need.NEEDS_WHOLE
         return attribute, Need.OPS if attribute in _VIEW_ATTRIBUTES else _KINDS.get(attribute, Need.NEEDS_WHOLE)
-    if not (getattr(func, "__module__", None) or "torch").startswith("torch"):  # It may do anything with its tensors.
+    if not module.startswith("torch"):  # It may do anything with its tensors.
         return name, Need.NEEDS_WHOLE
     writes = name in _IN_PLACE or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
     return name.strip("_") if name.endswith("__") else name, _KINDS.get(name, Need.WRITES if writes else Need.OPS)

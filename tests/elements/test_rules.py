@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import graphsurgeon as gs
-from graphsurgeon._graphs.elements.rules.table import RULES, keeping
+from graphsurgeon._graphs.elements.rules.table import RULES, UNALIKE, keeping, rule
 from graphsurgeon._graphs.kernels.facts import FACTS
 from graphsurgeon._graphs.kernels.fused import OPENED
 from graphsurgeon._runs.replay.lowered import lower
@@ -21,6 +21,8 @@ from tests.elements.cases import (
 )
 from tests.elements.perturbation import by_rules, check
 from tests.oracle import assert_close
+from tests.share.twins import shared_like_eager
+from tests.sweeps import assert_like_reruns, nudged
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -54,6 +56,31 @@ def test_a_custom_ops_rule_goes_by_its_dotted_name(monkeypatch):
     assert not check(lambda x: unit_rows(x), inputs_for([(3, 4)]))[1]
     monkeypatch.setitem(RULES, "gs_rules.unit_rows", by_row)
     assert check(lambda x: unit_rows(x), inputs_for([(3, 4)]))[1]
+
+
+@pytest.mark.parametrize("kind", ["pure", "noisy", "counting"])
+def test_sharing_and_sweeps_follow_the_rule_of_a_pure_custom_op(kind, monkeypatch):
+    @torch.library.custom_op(f"gs_rules::{kind}", mutates_args=())
+    def op(x: torch.Tensor) -> torch.Tensor:
+        noise = torch.rand_like(x) if kind == "noisy" else 0
+        return x.cumsum(1) + noise + torch.arange(len(x))[:, None] * (kind == "counting")
+
+    def by_row(step, known):
+        yield step["x"], step.out, keeping(step["x"], step.out, [0]), UNALIKE if kind == "counting" else None
+
+    op.register_fake(torch.empty_like)
+    op.register_autograd(lambda ctx, gradient: gradient.flip(1).cumsum(1).flip(1))
+    monkeypatch.setitem(RULES, name := f"gs_rules.{kind}", None)
+    rule(name, pure=kind != "noisy")(by_row)
+    first, last, x = nn.Linear(4, 4), nn.Linear(4, 2), torch.randn(3, 4)[[0, 1, 0, 2, 1, 0]]
+
+    def call(x):
+        return last(op(first(x)))
+
+    report = shared_like_eager(call, x, parameters=[*first.parameters(), *last.parameters()], order=2)
+    assert [end.op for end in report.ends] == [name] * (kind != "pure")
+    swept = assert_like_reruns(gs.trace(call, x), [{0: nudged(i)} for i in (1, 4)], 1e-5)
+    assert swept.reruns == [0, 1] * (kind == "noisy")
 
 
 def test_opened_cells_equal_pytorchs():

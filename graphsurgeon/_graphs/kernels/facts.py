@@ -34,6 +34,8 @@ _SOLVERS = ("linalg_", "_linalg_", "cholesky", "_cholesky", "lu_")
 _NO_SOLVERS = ("linalg_vector_norm", "linalg_cross")
 _CHECKING = ("_assert", "binary_cross_entropy", "bincount", "histc")
 
+PURE: set[str] = set()  # The custom ops that are known to draw nothing. Their element rules add them.
+
 Argument = tuple[int, str]  # An argument's position and name.
 
 
@@ -65,7 +67,8 @@ class Facts:
         self.secret_view = packet in _SECRET_VIEWS  # Its result counts writes apart from its input.
         self.view = is_op and (op.is_view or self.secret_view)
         self.free = self.view or packet in _ALLOCATORS
-        self.random = self.custom or torch.Tag.nondeterministic_seeded in tags  # Custom ops need not say.
+        may_hide_draws = self.custom and self.name not in PURE  # Custom ops need not say.
+        self.random = may_hide_draws or torch.Tag.nondeterministic_seeded in tags
         self.has_dropout = "dropout_p" in places or "dropout" in places
         # These kernels keep a random state of their own, and need not move the generator.
         self.private_dropout = (places["dropout"], places["train"]) if {"dropout_state", "train"} <= {*places} else None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._graphs.elements.relations import Dims, Gate, Mask, Relation, Shape, compact
+from graphsurgeon._graphs.kernels.facts import PURE
 from graphsurgeon._graphs.kernels.graph import Step, Value
 from graphsurgeon._graphs.kernels.strides import unexpanded
 
@@ -84,11 +85,16 @@ ElementRule = Callable[[Step, Known], Iterable[Link]]
 RULES: dict[str, ElementRule] = {}
 
 
-def rule(names: str) -> Callable[[ElementRule], ElementRule]:
-    """Register a rule for ops, by name. It serves all overloads, and the variants that work in place too."""
+def rule(names: str, pure: bool = False) -> Callable[[ElementRule], ElementRule]:
+    """Register a rule for ops, by name. It serves all overloads, and the variants that work in place too.
+
+    `pure` promises of custom ops, before their first call, that they draw nothing and keep no state, and that their
+    backward is linear in the gradient. No check could show that. They may then run on some rows, as ATen's do.
+    """
 
     def register(function: ElementRule) -> ElementRule:
         RULES.update(dict.fromkeys(names.split(), function))
+        PURE.update(names.split() if pure else ())
         return function
 
     return register
