@@ -11,8 +11,6 @@ from torch import Tensor
 
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.wrappers import without_saved_hooks
-from graphsurgeon._base.randomness import take_back
-from graphsurgeon._graphs.kernels.audit import Audit
 from graphsurgeon._graphs.kernels.hollow import Hollow, run_kernel
 from graphsurgeon._graphs.kernels.sizes.sizing import Sizing, placement_of, sized
 from graphsurgeon._graphs.kernels.sizes.symbols import Sizes, Unsized, formula, formula_of, is_symbolic
@@ -20,6 +18,7 @@ from graphsurgeon._graphs.kernels.sizes.symints import symbolic
 from graphsurgeon._graphs.kernels.strides import exact_copy
 from graphsurgeon._train.follow.forms import Form, Key, Layout, Oracle, ranks_in, split, with_numbers
 from graphsurgeon._train.follow.paths import Alone, DeferredOp, Like, Path, Paths, needs_values, play
+from graphsurgeon._train.follow.shadows import Undrawn
 from graphsurgeon._train.follow.stretch import Stretch
 
 _MAX_SIGHTINGS, _MAX_FAILURES, _MAX_FAMILIES = 12, 3, 64
@@ -134,12 +133,9 @@ class _Run(dict[int, Tensor]):
     def play(self) -> None:
         ops = [with_numbers(form.op, list(map(symbolic, form.arguments))) for form in self._family]
         run = run_kernel if needs_values(ops, self._stretch.inputs) else Hollow()
-        with _torch.without_modes(), without_saved_hooks(), torch.autograd.set_multithreading_enabled(False):
-            try:
-                with (audit := Audit()), Sizing(run):
-                    play(ops, self, (), self._after)
-            finally:
-                take_back(audit.draws)
+        threads = torch.autograd.set_multithreading_enabled
+        with _torch.without_modes(), without_saved_hooks(), threads(False), Undrawn(), Sizing(run):
+            play(ops, self, (), self._after)
 
     def _after(self, op: DeferredOp) -> None:
         form, likes = self._family[self.count], [item for item in op.items if type(item) is Like]

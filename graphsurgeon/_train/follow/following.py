@@ -24,9 +24,9 @@ from graphsurgeon._train.follow.endings import ODD, Ending, Serve, Stretches, un
 from graphsurgeon._train.follow.forms import Form, Oracle, split
 from graphsurgeon._train.follow.inner import passes_outside
 from graphsurgeon._train.follow.jacobians import JACOBIANS
-from graphsurgeon._train.follow.learning import COUNTS, READS
+from graphsurgeon._train.follow.learning import COUNTS, READS, learn
 from graphsurgeon._train.follow.mapped import put_off_mapped
-from graphsurgeon._train.follow.paths import Alone, DeferredOp, Like, Path, Paths, Where, slots_in, tensors_in
+from graphsurgeon._train.follow.paths import Alone, DeferredOp, Like, Path, Paths, Where, tensors_in
 from graphsurgeon._train.follow.pending import STAND_INS, TRACKERS, HeldValue, Pending, release
 from graphsurgeon._train.follow.stretch import ASKS_SHAPES, Odd
 from graphsurgeon._train.follow.ways import Way, way_of
@@ -305,14 +305,7 @@ class Following(Stretches, TorchFunctionMode):
         return callers.where(_DURING, self._calls)
 
     def _learn(self, key: Any) -> tuple[Path | Alone, list[Any]]:
-        # A draw waits only if it needs a value that does, or comes after one.
-        needs_value = any([slot >= 0 for slot in slots_in((tuple, *key[1], *dict(key[2]).values()))])
-        may_draw = self._is_whole or needs_value or self.stretch.random is not None
-        op, results = self.stretch.learn(key, self.where(), may_draw, ())
-        is_function = isinstance(getattr(key[0], "__self__", None), type)
-        if type(op) is DeferredOp and is_function and (op.writes or any([type(item) is not Like for item in op.items])):
-            self.stretch.drop_shadows()
-            op = Alone("is a custom Function that gives back or writes an input")  # Autograd has to see that itself.
+        op, results = learn(self.stretch, key, self.where(), self._is_whole)
         self.learned += 1
         self._paths.size += 1
         if type(at := self.stretch.at) is Form:

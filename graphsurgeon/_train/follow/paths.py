@@ -177,13 +177,17 @@ def play(
                     values.pop(slot, None)
 
 
+def is_custom_function(func: Callable[..., Tree]) -> bool:
+    return isinstance(getattr(func, "__self__", None), type)
+
+
 def needs_values(ops: Sequence[DeferredOp], inputs: Sequence[Tensor]) -> bool:
     """Whether wrong floats could make the ops fail: by an index or a mask, a check, a draw or a custom Function."""
     likes = [*(item for op in ops for item in op.items if type(item) is Like), *map(Like.of, reversed(inputs))]
     is_float = [like.dtype.is_floating_point or like.dtype.is_complex for like in likes]  # By slot.
     for op in ops:
         reads = [is_float[slot] for slot in op.reads]
-        if op.draws or isinstance(getattr(op.func, "__self__", None), type) or (op.may_fail and all(reads)):
+        if op.draws or is_custom_function(op.func) or (op.may_fail and all(reads)):
             return True
         if any(reads) and not all([is_float[slot] for slot in (*op.made, *op.writes)]):
             return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,28 +16,15 @@ from torch import Tensor, nn
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.wrappers import without_saved_hooks
 from graphsurgeon._base.errors import GraphSurgeonError, user_line
-from graphsurgeon._base.modes import Modes
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._graphs.kernels.facts import READS_ONLY_TYPES, takes_only_shape
+from graphsurgeon._graphs.kernels.facts import takes_only_shape
 from graphsurgeon._graphs.kernels.sizes.symbols import Marked, Values, mapped
 from graphsurgeon._train.follow.arrays import Arrays
 from graphsurgeon._train.follow.forms import Form, Key, Oracle, split, with_numbers
-from graphsurgeon._train.follow.learning import DRAWS, Refused, Shadows, Trial, described
-from graphsurgeon._train.follow.paths import (
-    Alone,
-    DeferredOp,
-    Like,
-    Path,
-    Spec,
-    Where,
-    call_from,
-    play,
-    put,
-    slots_in,
-    tensors_in,
-)
+from graphsurgeon._train.follow.paths import Alone, DeferredOp, Like, Path, Spec, play, put
 from graphsurgeon._train.follow.pending import HeldValue, Pending, resolve
+from graphsurgeon._train.follow.shadows import Shadows
 from graphsurgeon._train.follow.ways import way_of
 
 _CONSTANTS = {int, bool, str, complex, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
@@ -151,12 +138,11 @@ class Stretch:
             tensor = Pending.of(like, self, len(self.results))
             self.results.append(weakref.ref(tensor))
             return tensor
-        if self.shadows is not None:
-            if results is None:
-                with self._on_shadows() as values, Trial(self.shadows, {}):
-                    self._save_inputs(op.writes)
-                    results = op.call(values)
+        if self.shadows is not None and results is not None:
             put(op, results, self.shadows.values)
+        elif self.shadows is not None:
+            with self.on_shadows() as shadows:
+                shadows.play([op], (*op.reads, *op.made))
         items = [item if item is None else self._handed_out(item) for item in op.items]
         return items[0] if op.container is None else op.container(items)
 
@@ -229,11 +215,11 @@ class Stretch:
 
     def values_of(self, slots: Collection[int], ops: Sequence[DeferredOp], shapes: dict[int, Like]) -> list[Tensor]:
         """Run some `ancestors`."""
-        values = self._input_values() | {slot: like.blank() for slot, like in shapes.items()}
+        values = self.input_values() | {slot: like.blank() for slot, like in shapes.items()}
         play(ops, values, slots)
         return [values[slot] for slot in slots]
 
-    def _input_values(self) -> dict[int, Tensor]:
+    def input_values(self) -> dict[int, Tensor]:
         return {-1 - i: tensor for i, tensor in enumerate(self.inputs)}
 
     def rewind(self) -> None:
@@ -252,7 +238,7 @@ class Stretch:
             self.give(held, [values.pop(slot) for slot in held])
             return
         self.rewind()
-        values = self._input_values()
+        values = self.input_values()
 
         def become_results(
             op: DeferredOp,
@@ -275,37 +261,25 @@ class Stretch:
             resolve(tensor, value, may_twin=storages.count(storage) == 1)
 
     @contextmanager
-    def _on_shadows(self) -> Iterator[dict[int, Tensor]]:
-        assert self.shadows is not None
-        values = self.shadows.values
-        values.update(self._input_values())
+    def on_shadows(self) -> Iterator[Shadows]:
+        """For a block that runs ops on shadows. All that is held gets one first."""
         with _torch.without_modes(), without_saved_hooks():
-            yield values
+            shadows = self.shadows or self._cast_shadows()
+            shadows.values.update(self.input_values())
+            yield shadows
 
-    def _save_inputs(self, roots: Iterable[int]) -> None:
-        assert self.shadows is not None
-        for tensor in (self.inputs[-1 - root] for root in roots if root < 0):
-            self.shadows.save(tensor)
-
-    def cast_shadows(self) -> dict[int, Tensor]:
-        """The values of all that is held."""
-        if self.shadows is None:
-            self.rewind()
-            self.shadows, held = Shadows(), self.held()
-            for slot, tensor in held.items():
-                self.results[slot] = self._watched(tensor)
-            try:
-                with self._on_shadows() as values, self.arrays.as_they_were():
-                    self._save_inputs([root for op in self.ops for root in op.writes])
-                    if self.random is not None:
-                        with Trial(self.shadows, {}):
-                            play(self.ops, values, held)
-                    else:
-                        play(self.ops, values, held)
-            except BaseException:
-                self.drop_shadows()
-                raise
-        return self.shadows.values
+    def _cast_shadows(self) -> Shadows:
+        self.rewind()
+        self.shadows, held = Shadows(self.input_values()), self.held()
+        for slot, tensor in held.items():
+            self.results[slot] = self._watched(tensor)
+        try:
+            with self.arrays.as_they_were():
+                self.shadows.play(self.ops, held)
+        except BaseException:
+            self.drop_shadows()
+            raise
+        return self.shadows
 
     def drop_shadows(self) -> None:
         if (shadows := self.shadows) is not None:
@@ -313,85 +287,14 @@ class Stretch:
             shadows.values.clear()
             with _torch.without_modes():
                 shadows.restore()
-                for tensor, version in reversed(list(zip(self.inputs, self._versions, strict=True))):
-                    if _torch.storage_id(tensor) in shadows.copies:
-                        _torch.set_version(tensor, version)
-                written = zip(self.inputs, self._versions, strict=True)  # One may have been met after the write.
-                self._versions = [
-                    _torch.version(t) if _torch.storage_id(t) in shadows.copies else v for t, v in written
-                ]
+                written = [i for i, key in enumerate(_torch.storage_ids(self.inputs)) if key in shadows.copies]
+                for i in reversed(written):
+                    _torch.set_version(self.inputs[i], self._versions[i])
+                for i in written:  # One may have been met after the write.
+                    self._versions[i] = _torch.version(self.inputs[i])
 
-    def learn(
-        self, key: Any, where: Where, may_draw: bool, allowed: Collection[str]
-    ) -> tuple[DeferredOp | Alone, list[Any]]:
-        """Try an op on the shadows, and give its results there. It may have the `allowed` reasons to run alone."""
-        func, args, kwargs, modes = key[:4]
-        reads = tuple(dict.fromkeys(slots_in((tuple, *args, *(spec for _, spec in kwargs)))))
-        self.cast_shadows()
-        assert self.shadows is not None
-        with self._on_shadows() as values:
-            operands = [values[slot] for slot in reads]
-            before = [Like.of(tensor) for tensor in operands]
-            inputs = {key: self.inputs[-1 - root] for key, root in self.storages.items()}
-            gives_history = modes[0] and any([tensor.requires_grad for tensor in operands])
-            trial = Trial(self.shadows, inputs, lambda t: not gives_history and self.owner.may_write_later(t, where))
-            reads_elements = way_of(func)[0] not in READS_ONLY_TYPES
-            try:
-                result = trial.run(
-                    lambda: call_from(where.source, func, args, kwargs, values), operands, reads_elements
-                )
-            except Refused as refusal:
-                result, trial.reason = None, str(refusal)
-            except BaseException:
-                if trial.written:
-                    self.drop_shadows()
-                raise
-            memory = dict(zip(_torch.storage_ids(operands), reads, strict=True))
-            written = [memory[key] for key in _torch.storage_ids([*trial.written, *trial.updated]) if key in memory]
-            may_draw &= not any([draw.is_private for draw in trial.draws])
-            reason = DRAWS if trial.draws and not may_draw else None if trial.reason in allowed else trial.reason
-            if [like[:4] for like in before] != [Like.of(tensor)[:4] for tensor in operands]:
-                reason, written = "changes a tensor's shape in place", list(reads)
-            made = described(result, {id(tensor): slot for tensor, slot in zip(operands, reads, strict=True)})
-            results = tensors_in([result])
-            if reason is None and trial.ran_nothing and not results:
-                return ASKS_SHAPES, []
-            if reason is not None or made is None:
-                if written:
-                    self.drop_shadows()
-                is_apart = all([not t.requires_grad and _torch.storage_id(t) not in memory for t in results])
-                only_reads = result is not None and is_apart and not written
-                return Alone(reason or "gives something other than plain tensors", only_reads, bool(results)), []
-            written += reads[:1] if func is Tensor.requires_grad_ else ()
-            new = [t for t in results if not any([t is operand for operand in operands])]
-            slots = range(len(self.results), len(self.results) + len(new))
-            roots = [
-                self._root(memory.setdefault(key, s)) for key, s in zip(_torch.storage_ids(new), slots, strict=True)
-            ]
-            held = self.held() if written else {}
-            flags = [
-                (s, values[s].requires_grad) for s, t in held.items() if t.requires_grad != values[s].requires_grad
-            ]
-        is_costly = bool(trial.costs) or func is torch.autograd.grad
-        writes = tuple(dict.fromkeys(map(self._root, written)))
-        traits = reads, slots, tuple(roots), writes, tuple(flags), bool(trial.draws), is_costly, trial.may_fail
-        op = DeferredOp(func, args, kwargs, Modes(*modes), where, made[0], made[1], *traits)
-        return op, [result] if op.container is None else list(result)
-
-    def _root(self, slot: int) -> int:
+    def root_of(self, slot: int) -> int:
         if slot < 0:
             return self.storages[_torch.storage_id(self.inputs[-1 - slot])]
         op = next((op for op in reversed(self.ops) if slot in op.made), None)
         return slot if op is None else op.roots[slot - op.made.start]
-
-    def program(
-        self, held: Sequence[int], after: Callable[[DeferredOp, dict[int, Tensor]], None]
-    ) -> Callable[..., list[Tensor]]:
-        """A function of the inputs that gives the tensors in these slots."""
-
-        def program(*inputs: Tensor) -> list[Tensor]:
-            values = {-1 - i: tensor for i, tensor in enumerate(inputs)}
-            play(self.ops, values, set(held), lambda op: after(op, values))
-            return [values[slot] for slot in held]
-
-        return program

@@ -94,8 +94,12 @@ class PartialEngine(Follower):
         each.shared = dict.fromkeys(storages, KEPT)
         report.graphs += [graph_of(once, tuple), graph_of(each)]
         norms = {node.module for node in fixed if node.name in ("batch_norm", "instance_norm")}
-        cache = _Cache(report.graphs[0], report.graphs[1], positions, list(norms))
-        return Program(cache, report, reset=cache.reset)
+        return Program(_Cache(report.graphs[0], report.graphs[1], positions, list(norms)), report)
+
+    def reset(self) -> None:
+        for program in self._memory.programs:
+            if isinstance(program.run, _Cache):
+                program.run.kept = None
 
 
 def _fixed_nodes(flow: Flow, bound: list[int], report: RewriteReport) -> dict[Node, None]:
@@ -154,17 +158,14 @@ class _Cache:
         self, once: fx.GraphModule, each: fx.GraphModule, positions: list[int], norms: list[nn.Module | None]
     ) -> None:
         self._once, self._each, self._positions, self._norms = once, each, positions, norms
-        self._kept: _Kept | None = None
-
-    def reset(self) -> None:
-        self._kept = None
+        self.kept: _Kept | None = None
 
     def __call__(self, *tensors: Tensor) -> Tree:
-        bound, kept = [tensors[position] for position in self._positions], self._kept
+        bound, kept = [tensors[position] for position in self._positions], self.kept
         if kept is None or not kept.holds_for(bound):
             watch = self._watch(bound)  # The old one still tells it which aliases are only views.
-            kept = self._kept = None  # Free the old values first.
-            kept = self._kept = _Kept(bound, watch, self._once.forward(*bound))
+            kept = self.kept = None  # Free the old values first.
+            kept = self.kept = _Kept(bound, watch, self._once.forward(*bound))
         return self._each.forward(*tensors, *kept.values)
 
     def _watch(self, bound: list[Tensor]) -> Watch:

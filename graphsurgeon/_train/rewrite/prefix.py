@@ -25,7 +25,7 @@ from graphsurgeon._runs.capture.builder import Escaped
 from graphsurgeon._train.follow import draws
 from graphsurgeon._train.follow.endings import Ending
 from graphsurgeon._train.follow.following import Following
-from graphsurgeon._train.follow.learning import COUNTS, READS
+from graphsurgeon._train.follow.learning import COUNTS, READS, learn
 from graphsurgeon._train.follow.numbers import numbers_in
 from graphsurgeon._train.follow.paths import MAX_OPS, Alone, Path, Paths, tensors_in
 from graphsurgeon._train.follow.stretch import Stretch
@@ -71,7 +71,7 @@ class Prefix(Following):
         if alone.reason not in (COUNTS, READS) or not alone.gives_tensors:
             return alone, None
         self._refresh_shadows()
-        op, results = self.stretch.learn(key, self.where(), True, (COUNTS, READS))
+        op, results = learn(self.stretch, key, self.where(), True, (COUNTS, READS))
         return op if isinstance(op, Alone) else self.stretch.at.next.setdefault((key, op.items), Path(op)), results
 
     def _refresh_shadows(self) -> None:
@@ -83,7 +83,8 @@ class Prefix(Following):
             return None
         if (values := super().peek(made, only_reads)) is None:
             self._refresh_shadows()
-            values = {slot: self.stretch.cast_shadows()[slot] for slot in made}
+            with self.stretch.on_shadows() as shadows:
+                values = {slot: shadows.values[slot] for slot in made}
         with _torch.without_modes():
             self.answers += [str(t.tolist()) if t.numel() == 1 else str(len(self.answers)) for t in values.values()]
         return values

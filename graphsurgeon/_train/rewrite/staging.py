@@ -18,7 +18,7 @@ from graphsurgeon._graphs.tape.tape import OPERATORS
 from graphsurgeon._runs.capture.builder import Escaped
 from graphsurgeon._runs.capture.record import record
 from graphsurgeon._train.follow.endings import Ending
-from graphsurgeon._train.follow.paths import DeferredOp
+from graphsurgeon._train.follow.paths import DeferredOp, play
 from graphsurgeon._train.follow.stretch import Stretch
 from graphsurgeon._train.rewrite.emit import graph_of
 from graphsurgeon._train.rewrite.flow import Flow
@@ -81,10 +81,9 @@ class StretchFlow(Flow):
             self.slots.update((slot, builder.slot_of[id(values[slot])]) for slot in given)
 
         def program(*given: Tensor) -> list[Tensor]:
-            inputs = list(stretch.inputs)
-            for position, tensor in zip(self.taken, given, strict=True):
-                inputs[position] = tensor
-            return stretch.program(list(held), after)(*inputs)
+            values = stretch.input_values() | {-1 - i: tensor for i, tensor in zip(self.taken, given, strict=True)}
+            play(stretch.ops, values, set(held), lambda op: after(op, values))
+            return [values[slot] for slot in held]
 
         recording = record(lambda: None, tuple(stretch.inputs[i] for i in self.taken), {}, is_undone=True, call=program)
         tape = recording.tape

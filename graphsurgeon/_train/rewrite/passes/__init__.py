@@ -29,12 +29,12 @@ def tape_pass(stage: TapeStage) -> Callable[[Callable[[Flow], Iterable[Node]]], 
     """For a function that gets a fork of a flow, and yields its new nodes. It makes that one from a flow to a flow."""
 
     def register(nodes_of: Callable[[Flow], Iterable[Node]]) -> Callable[[AnyFlow], AnyFlow]:
-        @functools.wraps(nodes_of)
         def run(flow: AnyFlow) -> AnyFlow:
             flow = flow.fork()
             flow.nodes = list(nodes_of(flow))
             return flow
 
+        functools.update_wrapper(run, nodes_of)
         return PASSES.add(stage)(run)
 
     return register

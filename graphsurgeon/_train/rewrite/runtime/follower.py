@@ -69,11 +69,6 @@ class Follower(Engine):
     def convert(self, convert: Callable[[Tensor], Tensor]) -> None:
         self._memory, self._backoff = Learnt(), Backoff()
 
-    def reset(self) -> None:
-        for program in self._memory.programs:
-            if program.reset is not None:
-                program.reset()
-
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if self.changes_graph:
             with with_graphs(self.name, (args, kwargs)):

@@ -17,7 +17,6 @@ class Program:
     report: RewriteReport
     saves: float = float("inf")  # Seconds.
     holds: Callable[[list[Tensor]], bool] | None = None  # Whether it still serves for these inputs.
-    reset: Callable[[], None] | None = None  # Drops what it keeps between calls.
     calls: int = 0
     # A program for many sizes takes the values of the stretch's symbols too, as `sizes=`.
     admits: Callable[[Values], bool] | None = None
