@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,9 +17,10 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.elements.alongside import Alongside, alongside
 from graphsurgeon._graphs.kernels.facts import FACTS, Facts, written_by
 from graphsurgeon._graphs.kernels.graph import places_of
+from graphsurgeon._graphs.kernels.strides import Placement
 from graphsurgeon._train.memory.heads import entropy
 from graphsurgeon._train.memory.heads.lazy import Lazy, LazyMemory, all_rows, is_tracked, small_operand
-from graphsurgeon._train.memory.heads.nodes import Part, PlainOperand, RowNode, RowPart, RowPlace
+from graphsurgeon._train.memory.heads.nodes import Part, PlainOperand, RowNode, RowPart, in_order, is_all_of, place_of
 from graphsurgeon._train.memory.heads.piecewise import Head, precise_for
 from graphsurgeon._train.memory.heads.sources import ReadTensor
 
@@ -28,14 +29,8 @@ _NONE, _MEAN = 0, 1  # A loss's reductions.
 _SAVE_NO_INPUT = {"_log_softmax", "_softmax", "_to_copy", "clone", "add"}  # It bears only on the size of a piece.
 
 
-class _Like(NamedTuple):
-    place: RowPlace
-    dtype: torch.dtype
-
-    def meta(self) -> Tensor:
-        shape, strides, offset = self.place
-        count = offset + 1 + sum([max(0, size - 1) * step for size, step in zip(shape, strides, strict=True)])
-        return torch.empty(count, dtype=self.dtype, device="meta").as_strided(*self.place)
+def _on_meta(place: Placement, dtype: torch.dtype) -> Tensor:
+    return torch.empty(max(0, place.end), dtype=dtype, device="meta").as_strided(*place)
 
 
 class LazyCall:
@@ -44,7 +39,7 @@ class LazyCall:
     def __init__(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> None:
         leaves, self._spec = tree_flatten((args, kwargs))
         self.facts, self._holes = facts, [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        self._likes = [_Like(RowPlace.of(leaves[i]), leaves[i].dtype) for i in self._holes]
+        self._likes = [(place_of(leaves[i]), leaves[i].dtype) for i in self._holes]
         self._leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
     def _filled(self, tensors: list[Tensor], on_meta: bool = False) -> Any:
@@ -61,7 +56,7 @@ class LazyCall:
     def on_meta(self) -> Tree:
         """None if its shapes depend on values, or it is an error. Then the real kernel speaks."""
         with _torch.no_dispatch_modes():
-            args, kwargs = self._filled([like.meta() for like in self._likes], True)
+            args, kwargs = self._filled([_on_meta(*like) for like in self._likes], True)
             try:
                 return self.facts.call(*args, **kwargs)
             except (RuntimeError, ValueError, IndexError):
@@ -69,7 +64,7 @@ class LazyCall:
 
     def alongside(self) -> Alongside | None:
         with _torch.no_dispatch_modes():
-            return alongside(self.facts, *self._filled([like.meta() for like in self._likes], True))
+            return alongside(self.facts, *self._filled([_on_meta(*like) for like in self._likes], True))
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -85,8 +80,7 @@ def may_put_off() -> bool:
 
 
 def new_lazy(node: RowNode, shape: Any, head: Head, device: torch.device) -> Lazy:
-    strides = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
-    return Lazy.of(LazyMemory(node, head, device), RowPlace(tuple(shape), strides, 0))
+    return Lazy.of(LazyMemory(node, head, device), in_order(shape))
 
 
 def _run_kernel(op: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
@@ -94,13 +88,13 @@ def _run_kernel(op: Any, args: Any, kwargs: dict[str, Any]) -> Tree:
     tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
     lazies = [tensor for tensor in tensors if type(tensor) is Lazy]
     if facts.reshapes and type(args[0]) is Lazy:
-        args[0].place = RowPlace.of(LazyCall(facts, args, kwargs).on_meta())
+        args[0].place = place_of(LazyCall(facts, args, kwargs).on_meta())
         wrappers.move(args[0], *args[0].place)
         return args[0]
     if facts.shaped:
         if type(args[0]) is Lazy and len(lazies) == 1:
             with _torch.no_dispatch_modes():
-                like = _Like(args[0].place, args[0].dtype).meta()
+                like = _on_meta(args[0].place, args[0].dtype)
             return op(like, *args[1:], **{**kwargs, "device": kwargs.get("device") or args[0].device})
     elif may_put_off() and not facts.random and any([tensor.memory.node is not None for tensor in lazies]):
         is_usual = all([type(tensor) is Lazy or is_ordinary(tensor) for tensor in tensors])
@@ -130,7 +124,7 @@ def _viewed(call: LazyCall, base: Lazy) -> Tree:
     views = tree_flatten(result)[0]
     if result is None or any([view.dtype is not base.dtype or view.is_neg() for view in views]):
         return None
-    return tree_map_only(Tensor, lambda view: Lazy.of(base.memory, RowPlace.of(view)), result)
+    return tree_map_only(Tensor, lambda view: Lazy.of(base.memory, place_of(view)), result)
 
 
 def _put_off(call: LazyCall, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], lazies: list[Lazy]) -> Tree:
@@ -141,7 +135,7 @@ def _put_off(call: LazyCall, args: Any, kwargs: dict[str, Any], tensors: list[Te
         written = written_by(facts, args, kwargs)
         if len(written) != 1 or written[0] is not first or first is not tensors[0] or not is_tracked(first):
             return None
-        if not first.place.is_all_of(first.memory.size):
+        if not is_all_of(first.place, first.memory.size):
             return None
     result = None
     if (rule := _RULES.get(facts.op)) is not None and len(lazies) == 1 and args[0] is first:
@@ -183,7 +177,7 @@ def _at_once(call: LazyCall, tensors: list[Tensor], results: list[Tensor], first
     small = {id(tensor): small_operand(tensor) for tensor in tensors if type(tensor) is Lazy}
     if None in small.values() or any([result.numel() > first.memory.head.small for result in results]):
         return None
-    inputs = [small.get(id(tensor)) or PlainOperand(ReadTensor(tensor)) for tensor in tensors]
+    inputs = [small.get(id(tensor)) or _given(tensor) for tensor in tensors]
     return [RowNode(functools.partial(call.run, i), inputs, 0, t.numel(), t.dtype) for i, t in enumerate(results)]
 
 
@@ -196,31 +190,30 @@ def _by_rows(call: LazyCall, tensors: list[Tensor], results: list[Tensor], first
         return None
     if len(found.operands) != len(tensors):
         return None
-    makers: list[Callable[[], Any]] = []
+    inputs: list[RowPart | PlainOperand] = []
     for tensor, along in zip(tensors, found.operands, strict=True):
         varies = [dim for dim in dims if dim in along and tensor.shape[along[dim]] > 1]
         shifts = {dim - along[dim] for dim in varies}
         if type(tensor) is Lazy:
             if (each := own[id(tensor)]) is None or each.index.shape != lead or varies != dims or shifts != {0}:
                 return None
-            makers.append(functools.partial(replace, each))
+            inputs.append(each)
         elif not varies:
-            makers.append(functools.partial(_given, tensor, (), 0))
+            inputs.append(_given(tensor))
         else:
             missing = min(shifts)
             sizes = ((1,) * missing + tuple(tensor.shape))[: len(lead)]
             if len(shifts) > 1 or missing < 0 or sizes != tuple([n if d in varies else 1 for d, n in enumerate(lead)]):
                 return None
-            makers.append(functools.partial(_given, tensor, lead, missing))
-    inputs, count = [make() for make in makers], math.prod(lead)
-    saves = call.facts.name not in _SAVE_NO_INPUT
+            inputs.append(_given(tensor, lead, missing))
+    count, saves = math.prod(lead), call.facts.name not in _SAVE_NO_INPUT
     return [
         RowNode(functools.partial(call.run, i), inputs, count, t.numel() // count, t.dtype, saves)
         for i, t in enumerate(results)
     ]
 
 
-def _given(tensor: Tensor, lead: tuple[int, ...], missing: int) -> PlainOperand:
+def _given(tensor: Tensor, lead: tuple[int, ...] = (), missing: int = 0) -> PlainOperand:
     return PlainOperand(ReadTensor(tensor), lead, missing)
 
 
@@ -261,9 +254,9 @@ def _nll_loss(call: LazyCall, rows: RowPart, args: Any, kwargs: dict[str, Any]) 
     if scores.ndim != 2 or target.shape != rows.index.shape or call.on_meta() is None:
         return None
     dtype, precise = scores.dtype, precise_for(scores.dtype)
-    inputs = [rows, _given(target, rows.index.shape, 0), *([] if weight is None else [_given(weight, (), 0)])]
+    inputs = [rows, _given(target, rows.index.shape), *([] if weight is None else [_given(weight)])]
     node = RowNode(functools.partial(entropy.picked, ignored), inputs, len(target), 1, dtype, saves_inputs=False)
-    if rows.node.is_log_softmax and rows.tail.is_all_of(rows.node.width) and dtype is precise:
+    if rows.node.is_log_softmax and is_all_of(rows.tail, rows.node.width) and dtype is precise:
         logits = rows.node.inputs[0]
         index, is_followed = logits.index.reshape(-1)[rows.index], logits.is_tracked and rows.is_tracked
         node.inputs[0] = replace(logits, index=index, is_tracked=is_followed)
@@ -279,11 +272,8 @@ def _nll_loss(call: LazyCall, rows: RowPart, args: Any, kwargs: dict[str, Any]) 
         loss, total = given
         return (loss / total.masked_fill(total == 0, 1) + 0 / total if reduction == _MEAN else loss).to(dtype)
 
-    losses = RowPart.at(node, RowPlace((len(target),), (1,), 0), rows.is_tracked)
-    assert losses is not None
-    return _beside(scores, RowNode(reduced, [Part(losses, None), _given(total, (), 0)], 0, 1, dtype), ()), total.to(
-        dtype
-    )
+    loss = RowNode(reduced, [Part(all_rows(node, rows.is_tracked), None), _given(total)], 0, 1, dtype)
+    return _beside(scores, loss, ()), total.to(dtype)
 
 
 def _chosen_rows(call: LazyCall, rows: RowPart, args: Any, kwargs: dict[str, Any]) -> Tree:

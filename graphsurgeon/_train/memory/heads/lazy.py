@@ -21,7 +21,8 @@ from graphsurgeon._base.errors import GraphSurgeonError, user_line
 from graphsurgeon._base.function_kinds import Need, kind_of
 from graphsurgeon._base.modes import without_autocast
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._train.memory.heads.nodes import Part, RowNode, RowPart, RowPlace, computed, parted
+from graphsurgeon._graphs.kernels.strides import Placement
+from graphsurgeon._train.memory.heads.nodes import Part, RowNode, RowPart, computed, in_order, parted
 from graphsurgeon._train.memory.heads.piecewise import Head, value_of
 
 making = threading.local()  # `is_whole` is set while a wide result is computed, which must not be put off again.
@@ -52,7 +53,7 @@ class LazyMemory:
 
 
 def all_rows(node: RowNode, is_tracked: bool) -> RowPart:
-    return RowPart(node, np.arange(node.count), RowPlace((node.width,), (1,), 0), is_tracked)
+    return RowPart(node, np.arange(node.count), in_order([node.width]), is_tracked)
 
 
 def _at_once(node: RowNode) -> Tensor:
@@ -67,11 +68,11 @@ class Lazy(Tensor):
     """It shows a `LazyMemory`."""
 
     memory: LazyMemory
-    place: RowPlace
+    place: Placement
     run_kernel: Callable[..., Tree]  # Set by the module that builds on this one.
 
     @staticmethod
-    def of(memory: LazyMemory, place: RowPlace) -> Lazy:
+    def of(memory: LazyMemory, place: Placement) -> Lazy:
         tensor = wrappers.placed(Lazy, memory.like, *place)
         tensor.memory, tensor.place = memory, place
         return tensor

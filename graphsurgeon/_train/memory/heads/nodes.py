@@ -3,40 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from graphsurgeon._graphs.kernels.strides import Placement
 from graphsurgeon._train.memory.heads.sources import ReadTensor
 
 Shape = tuple[int, ...]
 
 
-class RowPlace(NamedTuple):
-    """How a tensor shows its memory."""
+def place_of(tensor: Tensor) -> Placement:
+    return Placement(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
-    shape: Shape
-    strides: Shape
-    offset: int
 
-    @staticmethod
-    def of(tensor: Tensor) -> RowPlace:
-        return RowPlace(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+def in_order(shape: Sequence[int]) -> Placement:
+    return Placement(tuple(shape), tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))]), 0)
 
-    def is_all_of(self, count: int) -> bool:
-        """Whether it shows that many elements from the start, in order."""
-        sizes = [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
-        is_ordered = all([n == 1 or a == b for n, a, b in zip(self.shape, self.strides, sizes, strict=True)])
-        return is_ordered and not self.offset and math.prod(self.shape) == count
 
-    def shown(self, data: Tensor) -> Tensor:
-        if self.is_all_of(data.numel()):
-            return data.reshape(self.shape)
-        return data.contiguous().as_strided(self.shape, self.strides, data.storage_offset() + self.offset)
+def is_all_of(place: Placement, count: int) -> bool:
+    """Whether it shows that many elements from the start, in order."""
+    steps = zip(place.shape, place.strides, in_order(place.shape).strides, strict=True)
+    return all([n == 1 or a == b for n, a, b in steps]) and not place.offset and math.prod(place.shape) == count
+
+
+def shown(place: Placement, data: Tensor) -> Tensor:
+    if is_all_of(place, data.numel()):
+        return data.reshape(place.shape)
+    data = data.contiguous()
+    return data.as_strided(place.shape, place.strides, data.storage_offset() + place.offset)
 
 
 @dataclass(eq=False)
@@ -60,19 +59,18 @@ class RowPart:
 
     node: RowNode
     index: Any  # Their numbers, in an array that has the shape of the tensor's leading dimensions.
-    tail: RowPlace  # Within a row.
+    tail: Placement  # Within a row.
     is_tracked: bool  # Whether gradients flow back through it.
 
     @staticmethod
-    def at(node: RowNode, place: RowPlace, is_tracked: bool) -> RowPart | None:
+    def at(node: RowNode, place: Placement, is_tracked: bool) -> RowPart | None:
         """None if the tensor's leading dimensions do not pick whole rows."""
         (shape, strides, offset), width = place, node.width
         if not node.count or 0 in shape:
             return None
         lead = max([dim + 1 for dim, size in enumerate(shape) if size > 1 and strides[dim] >= width], default=0)
-        tail = RowPlace(shape[lead:], strides[lead:], offset % width)
-        last = tail.offset + sum([(size - 1) * step for size, step in zip(tail.shape, tail.strides, strict=True)])
-        if last >= width or any([shape[dim] > 1 and strides[dim] % width for dim in range(lead)]):
+        tail = Placement(shape[lead:], strides[lead:], offset % width)
+        if tail.end > width or any([shape[dim] > 1 and strides[dim] % width for dim in range(lead)]):
             return None
         index = np.array(offset // width)
         for dim in range(lead):
@@ -85,7 +83,7 @@ class Part:
     """A small value: a view of a node, or without a place the sum of all elements of some rows."""
 
     rows: RowPart
-    place: RowPlace | None
+    place: Placement | None
 
 
 @dataclass(eq=False)
@@ -139,8 +137,8 @@ def computed(
         ]
         data = known[key] = run(node, operands)
     lead = (*[1] * (rows.index.ndim - 1), len(numbers))
-    place = RowPlace((*lead, *tail.shape), (*[node.width] * len(lead), *tail.strides), tail.offset)
-    return place.shown(data if rows.is_tracked else data.detach())
+    place = Placement((*lead, *tail.shape), (*[node.width] * len(lead), *tail.strides), tail.offset)
+    return shown(place, data if rows.is_tracked else data.detach())
 
 
 def _given(given: PlainOperand, tensor: Tensor, numbers: Any) -> Tensor:

@@ -13,7 +13,17 @@ from torch import Tensor
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.wrappers import without_saved_hooks
 from graphsurgeon._base.modes import without_autocast
-from graphsurgeon._train.memory.heads.nodes import Part, PlainOperand, RowNode, RowPart, computed, parted, upstream
+from graphsurgeon._train.memory.heads.nodes import (
+    Part,
+    PlainOperand,
+    RowNode,
+    RowPart,
+    computed,
+    is_all_of,
+    parted,
+    shown,
+    upstream,
+)
 from graphsurgeon._train.memory.heads.sources import unplanned
 
 _FILL = 0.95  # Of what is free, the share that a piece may take.
@@ -168,7 +178,7 @@ def _row_bytes(nodes: list[RowNode], tensors: list[Tensor]) -> int:
     given = [each for node in nodes for each in node.inputs if type(each) is PlainOperand and each.lead]
     gathered, widest = sum([tensors[each.source].nbytes // math.prod(each.lead) for each in given]), max(sizes.values())
     tails = [(each.tail, each.node.width) for node in nodes for each in node.inputs if type(each) is RowPart]
-    is_sliced = not all([tail.is_all_of(width) for tail, width in tails])
+    is_sliced = not all([is_all_of(tail, width) for tail, width in tails])
     temporaries = 2 * widest * (is_sliced or any([node.saves_inputs and not node.is_product for node in nodes]))
     return gathered + temporaries + widest + max(sum(sizes.values()), sum(map(sizes.__getitem__, saved)) + widest)
 
@@ -208,4 +218,6 @@ def value_of(operand: Any, head: Head, known: dict[RowNode, Tensor]) -> Tensor:
     else:
         with torch.set_grad_enabled(rows.is_tracked and torch.is_grad_enabled()):
             data = in_pieces(rows, head, type(operand) is Part and place is None)
-    return data if place is None or (data.shape == place.shape and place.is_all_of(data.numel())) else place.shown(data)
+    if place is None or (data.shape == place.shape and is_all_of(place, data.numel())):
+        return data
+    return shown(place, data)
