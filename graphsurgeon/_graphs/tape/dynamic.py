@@ -6,19 +6,10 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._base import tree
-from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.audit import Kernel, Kernels
 from graphsurgeon._graphs.kernels.facts import Facts
 from graphsurgeon._graphs.kernels.sizes.shapes import SHAPES
 from graphsurgeon._graphs.tape.tape import FUNCTION, OP, Node, Tape
-
-_DECLARED = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-_WELL_KNOWN = {torch.Tag.core, torch.Tag.pointwise}
-_ALSO_STATIC = frozenset(
-    "nll_loss_forward nll_loss2d_forward index_put_ index_add index_add_ index_copy index_copy_ scatter_ scatter_add_ "
-    "copy_ fill_ zero_ stack tril triu roll isin all sum max min masked_fill_ new_zeros new_ones new_full new_empty "
-    "zeros_like ones_like empty_like".split()
-)
 
 
 def has_dynamic_shape(tape: Tape, node: Node, results: dict[int, Kernels]) -> bool:
@@ -42,30 +33,22 @@ def _may_count(tensor: Tensor) -> bool:
 
 
 def _is_dynamic(kernel: Kernel) -> bool:
-    op = kernel.facts.op
-    tags = set(getattr(op, "tags", ()))
-    if tags & _DECLARED or getattr(op, "namespace", None) != "aten":
+    facts, tensors = kernel.facts, tree.flatten((kernel.args, kernel.kwargs, kernel.result))[1]
+    if facts.dynamic or facts.gives_number or facts.custom or any(t.layout is not torch.strided for t in tensors):
         return True
-    tensors = tree.flatten((kernel.args, kernel.kwargs, kernel.result))[1]
-    if any(tensor.layout is not torch.strided for tensor in tensors):
-        return True
-    return may_count_elements(kernel.facts, (kernel.args, kernel.kwargs))
+    return may_count_elements(facts, kernel.args, kernel.kwargs)
 
 
-def may_count_elements(facts: Facts, arguments: Tree) -> bool:
+def may_count_elements(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether an ATen kernel may take sizes from an integer tensor, without a tag that says so."""
-    if facts.name in SHAPES:
+    if facts.name in SHAPES or facts.view or facts.pointwise or torch.Tag.core in facts.op.tags:
         return False
-    if facts.view or _WELL_KNOWN.intersection(facts.op.tags) or facts.op.overloadpacket.__name__ in _ALSO_STATIC:
-        return False
-    return any(map(_may_count, tree.flatten(arguments)[1]))
-
-
-def has_shape_rule(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     template, tensors = tree.flatten((args, kwargs))
-    args, kwargs = tree.build(template, [torch.empty_like(tensor, device="meta") for tensor in tensors])
-    try:
-        facts.call(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-    except RuntimeError:
+    if not any(map(_may_count, tensors)):
         return False
-    return True
+    try:  # What finds its shapes without any elements reads no sizes from them.
+        args, kwargs = tree.build(template, [torch.empty_like(tensor, device="meta") for tensor in tensors])
+        facts.call(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+    except (RuntimeError, ValueError, IndexError):
+        return True
+    return False

@@ -138,7 +138,6 @@ class Tape:
     storages: list[int] = field(default_factory=list)
     labels: dict[int, str] = field(default_factory=dict)  # The names of externals, where they have one.
     hooked: dict[int, str] = field(default_factory=dict)  # Slots that a forward hook kept, and where that hook is.
-    host_randomness: bool = False  # Whether the call drew from Python's or NumPy's generator.
     seeded_at: Source | None = None  # Where the call set the global generator's state, if it did.
     escape: str | None = None  # What the call did that the nodes do not capture.
     unseen: list[Unseen] = field(default_factory=list)  # Only a tape that has an escape has any.

@@ -111,11 +111,7 @@ class Boundaries:
         node.place = place
         changes = changes_at(self.changes, place) if self.changes and place is not None else ()
         with _torch.no_function_modes():
-            is_input = node.name == "input"
-            if is_input and len(value[0]) == 1 and not value[1] and type(value[0][0]) is Tensor:
-                node.result, leaves = _ONE_ARGUMENT, [value[0][0]]
-            else:
-                node.result, leaves = tree.flatten(value)
+            node.result, leaves = tree.flatten(value)
             try:
                 node.inputs = builder.slots(leaves)
             except LazyTensor:
@@ -144,8 +140,6 @@ class Boundaries:
                                 builder.escape("receives a tensor subclass that it also closes over", node.source)
                     else:
                         leaves[i] = tag
-            if node.result is _ONE_ARGUMENT:
-                return (leaves[0],), value[1]
             return tree.swap_leaves(value, node.result, leaves, undo)
 
     def _given_away(self, result: Tensor) -> Tensor:

@@ -144,9 +144,7 @@ def _check_seeding(builder: Builder) -> None:
 def _check_python_code(recorder: Recorder, output: Tree) -> None:
     """Code that runs later, with a value of this call in its closure, would go on using the old value."""
     builder = recorder.builder
-    tape = builder.tape
-
-    holds_a_value = builder.is_held_by
+    tape, holds_a_value = builder.tape, builder.is_held_by
     for callback, node in recorder.callbacks.items():
         if holds_a_value(callback):
             builder.escape(f"gives `{node.name}` a backward function that closes over a value of the call", node.source)
@@ -157,8 +155,7 @@ def _check_python_code(recorder: Recorder, output: Tree) -> None:
     for part in flatten.skipped:
         if holds_a_value(part) or isinstance(part, Iterator):
             builder.escape(f"returns a {type(part).__name__} whose tensors we cannot take out", tape.result.source)
-    tape.host_randomness = builder.state.random.host_has_drawn()
-    for node in tape.nodes if tape.host_randomness else ():
+    for node in tape.nodes if builder.state.random.host_has_drawn() else ():
         if node.kind is FUNCTION:
             builder.escape(f"calls `{node.name}`, which may draw from Python's or NumPy's generator", node.source)
 

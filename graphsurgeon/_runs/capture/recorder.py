@@ -23,9 +23,6 @@ from graphsurgeon._runs.capture.verdicts import Unwatched, kind_of_call, remembe
 _ATOMS = tree.ATOMS
 _ORDINARY, _CONSTANT, _LAYOUT, _VIEW, _ATTENTION = Role.ORDINARY, Role.CONSTANT, Role.LAYOUT, Role.VIEW, Role.ATTENTION
 _OPERATOR_CODES = {dis.opmap[name] for name in ("BINARY_OP", "UNARY_NEGATIVE", "COMPARE_OP")}
-_RESHAPES_IN_PLACE = frozenset(
-    "squeeze_ unsqueeze_ t_ transpose_ swapdims_ swapaxes_ as_strided_ resize_ resize_as_".split()
-)
 # Where these have nothing to do, the code gets a tag, as from `nn.Dropout`, so that their results can be changed.
 _TAGGED = frozenset("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout type type_as".split())
 
@@ -35,9 +32,8 @@ class Recorder(TorchFunctionMode):
 
     def __init__(self, builder: Builder, boundaries: Boundaries) -> None:
         self.builder, self.boundaries = builder, boundaries
-        self.starting: tuple[_torch.AutogradNode, Node] | None = (
-            None  # A custom Function whose `forward` is about to be called.
-        )
+        # A custom Function whose `forward` is about to be called.
+        self.starting: tuple[_torch.AutogradNode, Node] | None = None
         self.callbacks: dict[Any, Node] = {}  # Python code that backward will call.
         self._kernels = Kernels((), [])  # Of the latest node.
         self._may_be_tracked = _torch.has_global_forward_hooks()
@@ -72,8 +68,9 @@ class Recorder(TorchFunctionMode):
                 return func(*args, **(kwargs or {}))
         values = builder.values
         reals = [values[slot] for slot in node.inputs]
-        if _torch.takes_default_device(func) and node.kwargs.get("device") is None:
-            self._fix_device(node)
+        # A default device is a mode below this one, which a later call of the node would not be under.
+        if _torch.takes_default_device(func) and node.kwargs.get("device") is None and _torch.default_device():
+            node.kwargs = {**node.kwargs, "device": _torch.default_device()}
 
         if (self._may_be_tracked and _called_by("torch.utils.module_tracker")) or (
             node.name == "grad_fn" and _called_by("torch.utils.checkpoint")
@@ -133,11 +130,6 @@ class Recorder(TorchFunctionMode):
             raise
         finally:
             self.builder.depth = 0
-
-    def _fix_device(self, node: Node) -> None:
-        """A default device is a mode below this one, which a later call of the node would not be under."""
-        if (device := _torch.default_device()) is not None:
-            node.kwargs = {**node.kwargs, "device": device}
 
     def _prepare(self, node: Node, described: Described, reals: list[Tensor]) -> None:
         builder = self.builder
@@ -200,11 +192,11 @@ class Recorder(TorchFunctionMode):
                 slot_of[id(tensor)] = slot
                 if node.name == "tensor":  # Its memory comes from no kernel.
                     builder.born.add(builder.tape.storages[slot])
-                if self.boundaries.hook is not None:
-                    given[i] = self._tag(slot, tensor)
+                if self.boundaries.hook is not None and (tag := self._tag(slot)) is not None:
+                    given[i] = tag
             elif (position := _index(reals, tensor, last="out" in node.kwargs)) < 0:
                 builder.escape(f"calls `{node.name}`, which returns a tensor that it did not make or receive")
-            elif (tag := self._tag_for_input(node, slot)) is not None:
+            elif self._tags_its_input(node) and (tag := self._tag(slot)) is not None:
                 given[i] = tag
             else:  # It returned an argument. From here on, that object stands for this node's result.
                 given[i] = passed[position]
@@ -218,25 +210,23 @@ class Recorder(TorchFunctionMode):
             return given[0]
         return result if all(a is b for a, b in zip(given, outputs, strict=True)) else tree.build(node.result, given)
 
-    def _tag_for_input(self, node: Node, slot: int) -> Tensor | None:
+    def _tags_its_input(self, node: Node) -> bool:
         if node.name not in _TAGGED or node.writes or not self.builder.serves_reruns:
-            return None
-        if node.kwargs.get("inplace") or (len(node.args) > 3 and node.args[3]):  # The input's holders mean the result.
-            return None
+            return False
+        # In place, the input's holders mean the result.
+        return not (node.kwargs.get("inplace") or (len(node.args) > 3 and node.args[3]))
+
+    def _tag(self, slot: int) -> Tensor | None:
         with _torch.no_dispatch_modes():
             return self.boundaries.tag(slot)
 
-    def _tag(self, slot: int, otherwise: Tensor) -> Tensor:
-        with _torch.no_dispatch_modes():
-            tag = self.boundaries.tag(slot)
-        return otherwise if tag is None else tag
-
     def _after_writes(self, node: Node, role: Role) -> None:
+        is_reshaped = "out" in node.kwargs or any([kernel.facts.reshapes for kernel in self._kernels.kernels])
         for slot in node.writes:
             real = self.builder.values[slot]
             if real.requires_grad:
                 watch_write(real)
-            if role is Role.FLAGS or node.name in _RESHAPES_IN_PLACE or "out" in node.kwargs:
+            if role is Role.FLAGS or is_reshaped:
                 self.boundaries.refresh(real)
 
     def _change(self, node: Node, changes: tuple[Change, ...], outputs: list[Tensor]) -> list[Tensor]:

@@ -17,7 +17,7 @@ from graphsurgeon._graphs.kernels.graph import CHECK, OVERLAY, Step, Value, outp
 from graphsurgeon._graphs.kernels.hollow import Run
 from graphsurgeon._graphs.kernels.lowering import WeakLowering
 from graphsurgeon._graphs.kernels.strides import overlaps
-from graphsurgeon._graphs.tape.dynamic import has_shape_rule, may_count_elements
+from graphsurgeon._graphs.tape.dynamic import may_count_elements
 from graphsurgeon._graphs.tape.fx_runtime import guard
 from graphsurgeon._graphs.tape.tape import GRAD, GUARD, OP, Node
 
@@ -217,7 +217,7 @@ class StepWatcher(WeakLowering):
             self.refuse("makes a sparse, nested or quantized tensor")
         elif step.has_dynamic_shape or facts.custom:
             self._check_shapes(step)
-        elif may_count_elements(facts, (args, kwargs)) and not has_shape_rule(facts, args, kwargs):
+        elif may_count_elements(facts, args, kwargs):
             for value, tensor in zip(step.inputs, outputs_of([*args, *kwargs.values()], ()), strict=False):
                 if not value.dtype.is_floating_point:
                     self._check_contents(value, tensor)

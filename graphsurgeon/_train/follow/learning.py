@@ -10,7 +10,7 @@ from graphsurgeon._base import _torch
 from graphsurgeon._base.modes import Modes
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.facts import FACTS, READS_ONLY_TYPES
-from graphsurgeon._graphs.tape.dynamic import has_shape_rule, may_count_elements
+from graphsurgeon._graphs.tape.dynamic import may_count_elements
 from graphsurgeon._train.follow.forms import Key
 from graphsurgeon._train.follow.paths import (
     Alone,
@@ -123,8 +123,8 @@ class _Probe(Undrawn):
             self.reason = READS
         elif facts.dynamic:
             self.reason = COUNTS if takes_mask or facts.name != "index" else self.reason
-        elif not facts.composite and may_count_elements(facts, (args, kwargs)):
-            self.reason = self.reason if has_shape_rule(facts, args, kwargs) else COUNTS
+        elif not facts.composite and may_count_elements(facts, args, kwargs):
+            self.reason = COUNTS
         if not (facts.view or facts.pointwise or facts.copies):  # Whole numbers may be indices.
             self.may_fail |= any([not (t.is_floating_point() or t.dtype == torch.bool) for t in given])
         self.may_fail |= facts.checks
