@@ -156,6 +156,32 @@ def test_zero_curvature_gives_zeros_and_nones_to_eagers_weights(activation, tran
     assert [reached(step) for _ in range(3)] == [reached(loss)] * 3
 
 
+ZERO_SLOPES = {
+    "no activation": lambda net: lambda x: net[4](net[2](net[:2](x))),
+    "scaled": lambda net: lambda x: net(x) * 2,
+    "hard boundary": lambda net: lambda x: x[:2] * net[4](net[0](x)),
+    "beside its input": lambda net: lambda x: torch.cat([net(x) / 3, x[:1]]),
+    "layer norm": lambda net: lambda x: net[2:](nn.functional.layer_norm(net[0](x), (4,))),
+}
+
+
+@pytest.mark.parametrize("transform", [jacfwd, hessian, lambda f: jacrev(jacfwd(f))])
+@pytest.mark.parametrize("name", ZERO_SLOPES)
+def test_forward_mode_ad_reaches_eagers_weights(name, transform, monkeypatch):
+    monkeypatch.setattr("graphsurgeon._train.follow.jacobians._left_alone", set())
+    net, before, x = mlp(3, 4, 4, 2), mlp(3, 3), points(6, 3)
+    leaves = [*net.parameters(), *before.parameters(), x]
+
+    def loss(x):
+        return vmap(transform(ZERO_SLOPES[name](net)))(before(x)).square().sum()
+
+    step, expected = always_compiled(loss), torch.autograd.grad(loss(x), leaves, allow_unused=True)
+    for _ in range(3):
+        found = torch.autograd.grad(step(x), leaves, allow_unused=True)
+        assert [each is None for each in found] == [each is None for each in expected]
+        assert_close(*([each + 0 for each in side if each is not None] for side in (found, expected)))
+
+
 def test_a_function_that_also_closes_over_the_sample_takes_that_as_a_constant():
     net = mlp(3, 4, 1)
     fn = vmap(jacrev(lambda x: grad(lambda y: net(y * x)[0])(x)))

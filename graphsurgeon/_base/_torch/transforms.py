@@ -51,6 +51,10 @@ def batched(whole: Tensor, level: int) -> Tensor:
     return _FUNCTORCH._add_batch_dim(whole, 0, level)
 
 
+def batched_like(sample: Tensor, whole: Tensor) -> Tensor:
+    return _FUNCTORCH._add_batch_dim(whole, _FUNCTORCH.maybe_get_bdim(sample), _FUNCTORCH.maybe_get_level(sample))
+
+
 def is_whole_jacrev(frame: types.FrameType) -> bool:
     """Whether this is the frame of a function that `jacrev` made, and it takes all rows at once."""
     return frame.f_code is _JACREV and frame.f_locals["chunk_size"] is None

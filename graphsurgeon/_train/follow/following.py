@@ -25,7 +25,7 @@ from graphsurgeon._train.follow.forms import Form, Oracle, split
 from graphsurgeon._train.follow.inner import passes_outside
 from graphsurgeon._train.follow.jacobians import JACOBIANS
 from graphsurgeon._train.follow.learning import COUNTS, READS, learn
-from graphsurgeon._train.follow.mapped import put_off_mapped
+from graphsurgeon._train.follow.mapped import put_off_mapped, with_values
 from graphsurgeon._train.follow.paths import Alone, DeferredOp, Like, Path, Paths, Where, tensors_in
 from graphsurgeon._train.follow.pending import STAND_INS, TRACKERS, HeldValue, Pending, release
 from graphsurgeon._train.follow.stretch import ASKS_SHAPES, Odd
@@ -92,11 +92,10 @@ class Following(Stretches, TorchFunctionMode):
             return func(*args, **kwargs)
         if local.following is not self or local.recorder or local.sharing or wrappers.is_below_autograd():
             return func(*args, **kwargs)
-        if (
-            _torch.in_func_transform()
-            and (result := put_off_mapped(self._try, func, name, way, args, kwargs)) is not None
-        ):
-            return result
+        if _torch.in_func_transform():
+            args, kwargs = with_values((args, kwargs)) if self.held else (args, kwargs)
+            if (result := put_off_mapped(self._try, func, name, way, args, kwargs)) is not None:
+                return result
         if way is _PLAIN or way is _OP:
             if name in PICKS and args and type(args[0]) is Tensor and self._picks_at_once(args[0]):
                 return self._alone(func, name, args, kwargs, Alone("picks from a large array", gives_tensors=True))

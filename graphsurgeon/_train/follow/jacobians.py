@@ -19,7 +19,8 @@ from graphsurgeon._base.errors import Source, user_line
 from graphsurgeon._base.patching import MonkeyPatches
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._train.follow.mapped import NeedsForwardAD, has_own_history, marked, state
+from graphsurgeon._train.follow.mapped import NeedsForwardAD, has_own_history, marked, state, with_values
+from graphsurgeon._train.follow.zero_slopes import reach_alike
 
 _MAX_ELEMENTS = 256  # Of a sample's inputs, and of its outputs, each of which takes a gradient.
 _left_alone: set[Source] = set()  # The lines whose transforms turned out to need PyTorch's own.
@@ -45,8 +46,33 @@ def _before_pytorchs_own() -> None:
         local.following.need_values(f"{user_line()} takes a derivative that needs `torch.func` itself")
 
 
-def _differentiated(func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool) -> _Found | None:
-    """None if PyTorch's own transform has to run, which also raises the errors for wrong arguments and results."""
+def _differentiated(
+    func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool, is_jacfwd: bool = False
+) -> _Found | None:
+    """None if PyTorch's own transform has to run. Where a `jacfwd` needs that, so do all transforms around it."""
+    if is_jacfwd and not torch.is_grad_enabled():
+        return None
+    began, earlier = local.following and local.following.stretch, state.jacfwd_calls
+    state.for_jacfwd += is_jacfwd
+    state.jacfwd_calls += is_jacfwd
+    try:
+        found = _by_backward_passes(func, args, kwargs, argnums, has_aux)
+        if found is not None and state.jacfwd_calls > earlier:
+            results = [[output, *rows] for output, rows in zip(tree_leaves(found.output), found.rows, strict=True)]
+            if not reach_alike(began, *tree_map(lambda t: unbatched(t)[0], (tree_leaves(found.inputs), results))):
+                raise NeedsForwardAD
+        return found
+    except NeedsForwardAD:
+        if state.order:
+            raise
+        _left_alone.add(user_line())
+        return None
+    finally:
+        state.for_jacfwd -= is_jacfwd
+
+
+def _by_backward_passes(func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool) -> _Found | None:
+    """None for wrong arguments and results too, for which PyTorch's own transform raises the errors."""
     level, numbers = _level(), argnums if type(argnums) is tuple else (argnums,)
     if level is None or not all([type(i) is int and 0 <= i < len(args) for i in numbers]):
         return None
@@ -129,8 +155,13 @@ class _Rows:
 class _Identity:
     """Stands for a part of that matrix, which is made only if PyTorch's own transform runs."""
 
-    def __init__(self, make: Callable[[], Tensor]) -> None:
-        self.make = make
+    def __init__(self, basis: Any, samples: Sequence[Tensor], sizes: Sequence[int], index: int) -> None:
+        self._basis, self._samples, self._sizes, self._index = basis, samples, sizes, index
+
+    def made(self) -> Tensor:
+        """With elements, since the transform is about to wrap it."""
+        with local.following.unheard():
+            return next(self._basis(with_values(self._samples), self._sizes))[self._index]
 
 
 def _install() -> None:
@@ -148,8 +179,7 @@ def _install() -> None:
     def own_basis(tensors: Any, sizes: Any, chunk_size: int | None = None) -> Iterator[Any]:
         if chunk_size is not None or not tensors or _level() is None:
             return basis(tensors, sizes, chunk_size)
-        parts = [_Identity(lambda i=i: next(basis(tensors, sizes))[i]) for i in range(len(tensors))]  # type: ignore[misc]
-        return iter([tuple(parts)])
+        return iter([tuple([_Identity(basis, tensors, sizes, i) for i in range(len(tensors))])])
 
     def own_vmap(mapped: Any, **options: Any) -> Callable[..., Tree]:
         def call(identity: Tree) -> Tree:
@@ -158,20 +188,12 @@ def _install() -> None:
             is_put_off = type(tree_leaves(identity)[0]) is _Identity and options.get("randomness") == "error"
             if is_put_off and (given := transforms.jacfwd_call(mapped)) is not None:
                 func, args, argnums, has_aux = given
-                state.for_jacfwd += 1
-                try:
-                    found = _differentiated(func, args, {}, argnums, has_aux) if torch.is_grad_enabled() else None
-                except NeedsForwardAD:
-                    if state.for_jacfwd > 1:
-                        raise
-                    found = None
-                    _left_alone.add(user_line())
-                finally:
-                    state.for_jacfwd -= 1
-                if found is not None:
+                if (found := _differentiated(func, args, {}, argnums, has_aux, is_jacfwd=True)) is not None:
                     return _columns(found, has_aux)
+            if state.order and transforms.jacfwd_call(mapped) is not None:
+                raise NeedsForwardAD
             _before_pytorchs_own()
-            return vmap(mapped, **options)(tree_map(lambda t: t.make() if type(t) is _Identity else t, identity))
+            return vmap(mapped, **options)(tree_map_only(_Identity, _Identity.made, identity))
 
         return call
 

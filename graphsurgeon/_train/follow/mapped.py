@@ -11,19 +11,22 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from graphsurgeon._base._torch.batching import outside_vmap
-from graphsurgeon._base._torch.transforms import batched, plain_vmap_level, unbatched
+from graphsurgeon._base._torch.transforms import batched, batched_like, plain_vmap_level, unbatched
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.linearity import PIECEWISE_LINEAR
 from graphsurgeon._train.follow.paths import Alone
+from graphsurgeon._train.follow.pending import HeldValue
 from graphsurgeon._train.follow.ways import Way
 
 _OWN = "_graphsurgeon_has_own_history"
 _KINKED = PIECEWISE_LINEAR | {"relu6", "prelu", "clip", "_threshold", "hardsigmoid"}
+_NORMS = frozenset(("layer_norm", "batch_norm", "instance_norm"))
 
 
 class _Local(threading.local):
     for_jacfwd = 0  # How many of the functions around this point `jacfwd` was to differentiate.
     order = 0  # And how many any transform was to.
+    jacfwd_calls = 0  # So far.
 
 
 state = _Local()
@@ -49,6 +52,8 @@ def put_off_mapped(attempt: Callable[..., Tree], func: Any, name: str, way: Way,
         raise NeedsForwardAD  # That ignores `no_grad`, and takes a custom Function's other rule.
     if state.for_jacfwd and state.order > 1 and name.rstrip("_") in _KINKED:
         raise NeedsForwardAD  # The curvature is zero, and the modes differ in which weights get zeros and which None.
+    if state.for_jacfwd and name.removeprefix("native_") in _NORMS:
+        raise NeedsForwardAD  # Autograd takes the mean and variance in their tangents for constants.
     is_op = way in (Way.PLAIN, Way.OP) or (way is Way.DROPOUT and not kwargs.get("training", True))
     if not is_op or (level := plain_vmap_level()) is None:
         return None
@@ -64,6 +69,16 @@ def put_off_mapped(attempt: Callable[..., Tree], func: Any, name: str, way: Way,
         return None if type(result) is Alone else result
     same = {id(whole): leaf for whole, leaf, dim in zip(wholes, leaves, dims, strict=True) if dim == 0}
     return tree_map_only(Tensor, lambda t: marked(same[id(t)] if id(t) in same else batched(t, level), is_own), result)
+
+
+def with_values(operands: Tree) -> Tree:
+    """A sample of a `HeldValue` hides that from function modes, and forward-mode AD would lose its history."""
+
+    def sample_of_value(sample: Tensor) -> Tensor:
+        whole = unbatched(sample)[0]
+        return batched_like(sample, whole.value) if type(whole) is HeldValue and whole is not sample else sample
+
+    return tree_map_only(Tensor, sample_of_value, operands)
 
 
 @functools.cache

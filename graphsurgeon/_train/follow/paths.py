@@ -95,6 +95,7 @@ class Path:
         self.ends = 0  # How many have.
         self.needs_history = False  # Whether code after it asks autograd for more than a backward pass.
         self.gives_out_leaf = False  # Whether its op makes a leaf that outlives the stretch.
+        self.reaches_like_jacfwd = False  # Whether the `jacfwd` that ends here is known to need no forward-mode AD.
         self.unsized: str | None = None  # Why the ops cannot stand for other sizes too, if that has been tried.
 
 
