@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from graphsurgeon._edit.bytecode import StoredCode, dump_code, load_code
+from graphsurgeon._edit.pickled_code import StoredCode, dump_code, load_code
 from graphsurgeon._graphs.tape.names import global_names, reachable
 
 

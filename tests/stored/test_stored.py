@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import graphsurgeon as gs
-from graphsurgeon._edit import bytecode
+from graphsurgeon._edit import pickled_code
 from graphsurgeon.stored import format_3
 from tests.stored import models
 from tests.stored.bare_code import BARE_CODE
@@ -109,8 +109,8 @@ def test_a_closure_of_another_python_is_refused(monkeypatch):
     module = gs.optimize(lambda x: layer(x) * layer(x))
     torch.testing.assert_close(pickle.loads(pickle.dumps(module))(x), module(x))
     with monkeypatch.context() as patch:
-        patch.setattr(bytecode, "MAGIC_NUMBER", b"\0\0\r\n")
-        patch.setattr(bytecode, "_PYTHON", "Python 3.0")
+        patch.setattr(pickled_code, "MAGIC_NUMBER", b"\0\0\r\n")
+        patch.setattr(pickled_code, "_PYTHON", "Python 3.0")
         data = pickle.dumps(module)
     with pytest.raises(gs.GraphSurgeonError, match=r"function at test_stored.py:\d+ as bytecode of Python 3.0, and"):
         pickle.loads(data)
@@ -121,13 +121,13 @@ def test_bare_code_of_this_python_loads():
     assert len(codes) > 20
     while codes:
         code = codes.pop()
-        assert bytecode.load_code(marshal.dumps(code)) == code
+        assert pickled_code.load_code(marshal.dumps(code)) == code
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
 
 
 @pytest.mark.parametrize("minor", [minor for minor in BARE_CODE if minor != sys.version_info.minor])
 def test_bare_code_of_another_python_is_never_unmarshalled(minor, monkeypatch):
-    monkeypatch.setattr(bytecode, "marshal", None)
+    monkeypatch.setattr(pickled_code, "marshal", None)
     for text in BARE_CODE[minor]:
         with pytest.raises(gs.GraphSurgeonError, match="bytecode of another Python"):
-            bytecode.load_code(base64.b64decode(text))
+            pickled_code.load_code(base64.b64decode(text))

@@ -1,14 +1,13 @@
 """The edits that a user asks `apply` or `rewrite` for."""
 
-import dis
 import inspect
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import nn
 
+from graphsurgeon._base import bytecode
 from graphsurgeon._base.errors import GraphSurgeonError, require_callable
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.edits.layers import first_input
@@ -93,26 +92,13 @@ def check_removable(rule: Rule) -> None:
 
 
 def _returns_tuples(module: nn.Module) -> bool:
-    """Whether each `return` of its `forward` gives a tuple that the code spells out, there or in a variable.
+    """A caller that unpacks a pair would take a batch of two apart without an error.
 
-    A caller that unpacks a pair would take a batch of two apart without an error. Only the code can tell, since a
-    removed module never runs and `gs.apply` makes no call. The answer refuses an edit, and never changes what one does.
+    Only the code can tell, since a removed module never runs and `gs.apply` makes no call. The answer refuses an edit,
+    and never changes what one does.
     """
     forward = inspect.unwrap(type(module).forward)
-    pairs = list(itertools.pairwise(dis.get_instructions(forward))) if hasattr(forward, "__code__") else []
-    stores = [(last, _variables(each)[0]) for last, each in pairs if each.opname.startswith("STORE_FAST")]
-    tuples = {name for last, name in stores if last.opname == "BUILD_TUPLE"}
-    tuples -= {name for last, name in stores if last.opname != "BUILD_TUPLE" and last.argrepr not in ("+", "+=")}
-    returned = [last for last, each in pairs if each.opname == "RETURN_VALUE"]
-    return bool(returned) and all(
-        last.opname == "BUILD_TUPLE" or ("LOAD_FAST" in last.opname and _variables(last)[-1] in tuples)
-        for last in returned
-    )
-
-
-def _variables(instruction: dis.Instruction) -> tuple[str, ...]:
-    """From Python 3.13 on, one instruction may stand for two."""
-    return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+    return hasattr(forward, "__code__") and bytecode.returns_tuples(forward.__code__)
 
 
 def wrap(site: Site, factory: Callable[[nn.Module], Callable[..., Tree]]) -> Edit:

@@ -1,6 +1,5 @@
 """The function mode that turns each torch call, and each custom Function, into a node."""
 
-import dis
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from graphsurgeon._base import _torch, tree
+from graphsurgeon._base import _torch, bytecode, tree
 from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._graphs.autograd.history import watch_write
 from graphsurgeon._graphs.kernels.audit import Kernels
@@ -22,7 +21,6 @@ from graphsurgeon._runs.capture.verdicts import Unwatched, kind_of_call, remembe
 
 _ATOMS = tree.ATOMS
 _ORDINARY, _CONSTANT, _LAYOUT, _VIEW, _ATTENTION = Role.ORDINARY, Role.CONSTANT, Role.LAYOUT, Role.VIEW, Role.ATTENTION
-_OPERATOR_CODES = {dis.opmap[name] for name in ("BINARY_OP", "UNARY_NEGATIVE", "COMPARE_OP")}
 # Where these have nothing to do, the code gets a tag, as from `nn.Dropout`, so that their results can be changed.
 _TAGGED = frozenset("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout type type_as".split())
 
@@ -307,7 +305,7 @@ def is_called_by_operator(frame: Any) -> bool:
         or frame.f_code.co_name[:3] == "__r"
     ):
         frame = frame.f_back
-    return frame.f_code.co_code[frame.f_lasti] in _OPERATOR_CODES
+    return bytecode.is_at_operator(frame)
 
 
 def _called_by(module: str) -> bool:

@@ -1,16 +1,15 @@
 """Whether a custom Function is only its kernels, so that those can stand for its Python code."""
 
 import builtins
-import dis
 import inspect
 import types
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
-from graphsurgeon._base import tree
+from graphsurgeon._base import bytecode, tree
 from graphsurgeon._base.patching import unpatched
 
 _PURE_PACKAGES = frozenset("torch math operator _operator functools _functools itertools typing".split())
@@ -98,42 +97,20 @@ class _BackwardReader:
         if function in self._seen:
             return
         self._seen.add(function)
-        codes = list(_codes(function.__code__))
-        names = tuple(name for code in codes for name in code.co_names)
+        names = tuple(name for code in bytecode.with_nested(function.__code__) for name in code.co_names)
         if impure := _IMPURE_NAMES.intersection(names):
             raise Impure(f"uses `{min(impure)}`")
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._read_spot(cell, None, name, names)
         for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
             self._read(None if parameter.default is parameter.empty else parameter.default, name, names)
-        for code in codes:
-            self._read_code(code, function, names)
-
-    def _read_code(self, code: types.CodeType, function: types.FunctionType, names: tuple[str, ...]) -> None:
-        loaded = None
-        for instruction in dis.get_instructions(code):
-            kind, name = instruction.opname, instruction.argval
-            if kind == "LOAD_GLOBAL" and peek(function.__globals__, name) is not _MISSING:
+        for does, name in bytecode.outer_names(function.__code__):  # The first argument is `ctx`.
+            if does == "reads" and peek(function.__globals__, name) is not _MISSING:
                 self._read_spot(function.__globals__, name, name, names)
-            elif kind == "LOAD_GLOBAL" and (name in _IMPURE_BUILTINS or not hasattr(builtins, name)):
+            elif does == "reads" and (name in _IMPURE_BUILTINS or not hasattr(builtins, name)):
                 raise Impure(f"uses `{name}`")
-            elif kind == "IMPORT_NAME" and _package(name) not in _PURE_PACKAGES:
-                raise Impure(f"imports `{name}`")
-            elif (
-                kind == "STORE_GLOBAL"
-                or (kind == "STORE_DEREF" and name in function.__code__.co_freevars)
-                or (kind == "STORE_ATTR" and loaded not in function.__code__.co_varnames[:1])  # That one is `ctx`.
-            ):
-                raise Impure(f"assigns to `{name}`")
-            if kind != "EXTENDED_ARG":
-                loaded = name[-1] if "FAST" in kind and type(name) is tuple else name
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
+            elif does == "assigns to" or (does == "imports" and _package(name) not in _PURE_PACKAGES):
+                raise Impure(f"{does} `{name}`")
 
 
 def _package(module: str | None) -> str:
