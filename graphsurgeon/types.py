@@ -15,12 +15,13 @@ from graphsurgeon._ask.gradients.concepts import Concepts
 from graphsurgeon._ask.gradients.layer_grads import Maximized
 from graphsurgeon._ask.gradients.sample_grads import PerSampleGrads
 from graphsurgeon._ask.sparse.derivatives import SparseDerivative
+from graphsurgeon._base.savings import Report
 from graphsurgeon._edit.edits.edits import Edit
 from graphsurgeon._edit.surgery.surgery_report import SurgeryReport
 from graphsurgeon._graphs.tape.call_graph import Graph
 from graphsurgeon._graphs.tape.grammar import InputOf, Op, Site
 from graphsurgeon._graphs.tape.listing import SiteTable
-from graphsurgeon._graphs.tape.report import Report
+from graphsurgeon._graphs.tape.report import RunReport
 from graphsurgeon._runs.run.run import Run
 from graphsurgeon._runs.run.sweep import Sweep
 from graphsurgeon._show.measure.benchmark import Benchmark
@@ -53,6 +54,7 @@ __all__ = [
     "RewriteReport",
     "Rewritten",
     "Run",
+    "RunReport",
     "ShareReport",
     "Site",
     "SiteTable",

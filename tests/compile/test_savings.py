@@ -54,6 +54,15 @@ def test_a_warm_step_needs_no_more_memory_than_eager(build):
     assert compiled <= 1.1 * eager
 
 
+def test_the_report_prints_the_flops_that_a_step_saves():
+    work = losses.burgers(16)
+    step = gs.compile(work.loss)
+    measured, report = saving(step, work.loss, work.inputs), step.gs_report
+    assert report.plain_flops / report.flops == pytest.approx(measured, rel=0.02)
+    printed = " ".join(str(report).split())
+    assert f"{1 - report.flops / report.plain_flops:.0%} Changed {report.changed[0]}" in printed
+
+
 def test_two_gradients_of_one_value_take_one_pass():
     net, (x, t) = mlp(2, 8, 2, 1, nn.Tanh), (torch.rand(5, 1, requires_grad=True) for _ in "xt")
 

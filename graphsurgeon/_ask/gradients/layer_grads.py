@@ -101,7 +101,7 @@ def grad(
     args, kwargs = require_call("gs.grad", fn, args, kwargs)
     given = several(wrt)
     arguments = {id(value): key for key, value in (*enumerate(args), *kwargs.items()) if isinstance(value, Tensor)}
-    sites = [arguments.get(id(site), site) for site in ([wrt] if given is None else given)]
+    sites: list[Any] = [arguments.get(id(site), site) for site in ([wrt] if given is None else given)]
     with tapping("gs.grad", fn, args, kwargs) as taps, ExitStack() as stack:
         weights = [{name: stack.enter_context(watched_weight(name, t)) for name, t in taps.weights(s)} for s in sites]
         groups = [[] if found else taps.rules(site) for site, found in zip(sites, weights, strict=True)]

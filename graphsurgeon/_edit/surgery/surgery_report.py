@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from graphsurgeon._base.tables import Table, Tabular, scaled
+from graphsurgeon._base.savings import MAX_ROWS, Report, Total, first_rows
+from graphsurgeon._base.tables import Table, scaled
 from graphsurgeon._edit.surgery.evidence import finite
 from graphsurgeon._graphs.kernels.cost import count_flops
 from graphsurgeon._runs.capture.record import Recording
 
-_ROWS = 12
 Pair = tuple[int, int]
 
 
@@ -39,7 +39,7 @@ def measure(model: nn.Module, recording: Recording | None) -> ModelMeasure:
 
 
 @dataclass(repr=False)
-class SurgeryReport(Tabular):
+class SurgeryReport(Report):
     """A model before and after one call.
 
     Attributes:
@@ -78,13 +78,20 @@ class SurgeryReport(Tabular):
         chosen = set(by_loss[:count])
         return [path for path in self.layers if path in chosen]
 
-    def _tables(self) -> list[Table]:
-        rows = {"whole model": (self.weights, self.flops)} | {p or "(own)": self.layers[p] for p in self.largest(_ROWS)}
-        cells = [[name, *("" if n is None else scaled(n) for pair in row for n in pair)] for name, row in rows.items()]
-        more = [f"{len(self.layers) - _ROWS} more layers changed."] * (len(self.layers) > _ROWS)
-        more += [f"Layers that had to stay: {len(self.left)}. See `left`."] * bool(self.left)
-        headings = ["", ">weights", ">after", ">FLOPs", ">after"]
-        return [Table("Surgery", headings, cells, " ".join([self.summary(), *more]))]
+    def _title(self) -> str:
+        return "Surgery"
+
+    def _totals(self) -> list[Total]:
+        before, after = self.flops
+        return [Total("Weights", *self.weights), *([] if after is None else [Total("FLOPs", before, after)])]
+
+    def _notes(self) -> list[str]:
+        return [self.summary(), *[f"Layers that had to stay: {len(self.left)}. See `.left`."] * bool(self.left)]
+
+    def _details(self) -> list[Table]:
+        paths = dict.fromkeys([*self.largest(MAX_ROWS), *self.layers])
+        rows = [[path or "(own)", *(scaled(n) for pair in self.layers[path] for n in pair)] for path in paths]
+        return [first_rows("Layers", ("", ">Weights", ">After", ">FLOPs", ">After"), rows, "layers")]
 
 
 def report(model: nn.Module, before: ModelMeasure, recording: Recording | None, **details: Any) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graphsurgeon._graphs.tape.changes import NodeChanges
 from graphsurgeon._graphs.tape.fx_view import FxBuilder
-from graphsurgeon._graphs.tape.report import Report
+from graphsurgeon._graphs.tape.report import RunReport
 from graphsurgeon._graphs.tape.sites import Sites
 from graphsurgeon._graphs.tape.tape import Meta, Tape
 
@@ -28,7 +28,7 @@ class Graph:
         externals: dict[int, Tensor],
         metas: list[Meta],
         changes: NodeChanges,
-        report: Report,
+        report: RunReport,
     ) -> None:
         self._tape = tape
         self._builder = lambda: FxBuilder(tape, externals, metas, report).add_whole_call(sites, changes)

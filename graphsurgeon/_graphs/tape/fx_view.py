@@ -17,7 +17,7 @@ from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._graphs.kernels.cost import count_flops
 from graphsurgeon._graphs.tape import fx_runtime
 from graphsurgeon._graphs.tape.changes import NodeChanges, Touched
-from graphsurgeon._graphs.tape.report import Report
+from graphsurgeon._graphs.tape.report import RunReport
 from graphsurgeon._graphs.tape.sites import Sites
 from graphsurgeon._graphs.tape.tape import BOUNDARY, FUNCTION, GUARD, LAYOUT_GUARD, OPERATORS, Meta, Node, Tape, Unseen
 
@@ -33,7 +33,7 @@ class FxBuilder:
     The others are helpers: guards, and steps into or out of containers.
     """
 
-    def __init__(self, tape: Tape, externals: dict[int, Tensor], metas: list[Meta], report: Report) -> None:
+    def __init__(self, tape: Tape, externals: dict[int, Tensor], metas: list[Meta], report: RunReport) -> None:
         self._tape, self._externals, self._metas, self._report = tape, externals, metas, report
         self._storages = tape.storages
         self._changes: NodeChanges = {}

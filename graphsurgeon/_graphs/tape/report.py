@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from graphsurgeon._base.savings import Report, Total
 from graphsurgeon._graphs.kernels.cost import Cost, count_flops
 from graphsurgeon._graphs.tape.tape import Tape
 
 REUSED, SPLICED, COMPUTED, SKIPPED = "reused", "spliced", "computed", "skipped"
 
 
-class Report:
-    """The work behind a run. Nodes are named as in `run.graph.fx`.
-
-    Attributes:
-        fallback: Why the whole call ran again, or None.
-    """
+class RunReport(Report):
+    """The work behind a run. Nodes are named as in `run.graph.fx`."""
 
     def __init__(
         self,
@@ -65,9 +62,8 @@ class Report:
         """The FLOPs that a full call would have spent beyond `flops`."""
         return sum(map(self._node_flops, self._tape.node_names)) + self._unseen_flops() - self.flops
 
-    def __repr__(self) -> str:
-        fallback = "" if self.fallback is None else f", fallback={self.fallback!r}"
-        return (
-            f"Report({len(self.computed)} computed, {len(self.spliced)} spliced, {len(self.reused)} reused, "
-            f"flops={self.flops:,}, flops_saved={self.flops_saved:,}{fallback})"
-        )
+    def _title(self) -> str:
+        return f"A run: {len(self.computed)} ops computed, {len(self.spliced)} spliced, {len(self.reused)} reused"
+
+    def _totals(self) -> list[Total]:
+        return [Total("FLOPs", self.flops + self.flops_saved, self.flops)]

@@ -12,7 +12,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.kernels.cost import count_flops
 from graphsurgeon._graphs.kernels.strides import exact_copy
 from graphsurgeon._graphs.tape.changes import NodeChanges, Parsed
-from graphsurgeon._graphs.tape.report import COMPUTED, REUSED, Report
+from graphsurgeon._graphs.tape.report import COMPUTED, REUSED, RunReport
 from graphsurgeon._graphs.tape.sites import Target
 from graphsurgeon._runs.replay.held import Held
 from graphsurgeon._runs.replay.plan import Plan
@@ -30,7 +30,7 @@ def partial_rerun(
     new: Parsed,
     read: Callable[[Target], Tree],
     insists: bool,
-) -> tuple[Held, list[Tensor], Report] | None:
+) -> tuple[Held, list[Tensor], RunReport] | None:
     """The child's values, its result's tensors and its report. None where whole nodes should be computed."""
     tape = held.tape
     slot = min(plan.goal.fresh, default=None)
@@ -73,7 +73,7 @@ def partial_rerun(
     computed = (
         index for index in tape.node_names if any(values.get(slot) in variants for slot in tape.nodes[index].outputs)
     )
-    report = Report(tape, dict.fromkeys(computed, COMPUTED), REUSED, (), held.costs)
+    report = RunReport(tape, dict.fromkeys(computed, COMPUTED), REUSED, (), held.costs)
     report.flops = round(variants.flops)
     return child, leaves, report
 

@@ -10,7 +10,7 @@ from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.autograd.timeline import attach
 from graphsurgeon._graphs.kernels.strides import exact_copy
 from graphsurgeon._graphs.tape.changes import Change, touched_by, with_added
-from graphsurgeon._graphs.tape.report import COMPUTED, Report
+from graphsurgeon._graphs.tape.report import COMPUTED, RunReport
 from graphsurgeon._graphs.tape.sites import Sites, Target
 from graphsurgeon._runs.capture.record import Recording
 from graphsurgeon._runs.replay.held import Held
@@ -32,7 +32,7 @@ class Outcome:
     sites: Sites
     kept: Kept | None
     output: Tree
-    report: Report
+    report: RunReport
     _plans: dict[Goal, Plan] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -51,7 +51,7 @@ class Outcome:
         lineage = replace(lineage, watches=(*lineage.watches[:1], (watch_externals(recording, before), sites)))
         lineage.timelines = (recording.timeline,)
         attach(lineage.timelines, [v for slot in tape.result.outputs if (v := recording.values[slot]) is not None])
-        report = Report(tape, {}, COMPUTED, [cost for node in tape.nodes for cost in node.costs], {}, fallback)
+        report = RunReport(tape, {}, COMPUTED, [cost for node in tape.nodes for cost in node.costs], {}, fallback)
         return cls(held, lineage, sites, kept, recording.output, report)
 
     def check_kept(self, targets: list[Target], action: str) -> None:

@@ -14,7 +14,7 @@ from graphsurgeon._graphs.autograd.timeline import attach
 from graphsurgeon._graphs.kernels.strides import exact_copy
 from graphsurgeon._graphs.tape.changes import Change, Parsed, SiteChange, check_separable, touched_by, with_change
 from graphsurgeon._graphs.tape.grammar import Site, covers_every_call, short
-from graphsurgeon._graphs.tape.report import REUSED, Report
+from graphsurgeon._graphs.tape.report import REUSED, RunReport
 from graphsurgeon._graphs.tape.sites import Target
 from graphsurgeon._runs.replay.plan import Goal
 from graphsurgeon._runs.replay.replay import Replay
@@ -126,7 +126,7 @@ def _replay(
     if given := given + [slot for slot, leaf in zip(goal.wanted, leaves, strict=True) if leaf.requires_grad]:
         replay.held.hand_out(given)
     attach((*lineage.timelines, replay.timeline), leaves)
-    report = Report(tape, replay.statuses, REUSED, replay.spent, replay.held.costs)
+    report = RunReport(tape, replay.statuses, REUSED, replay.spent, replay.held.costs)
     return Outcome(replay.held, lineage, parent.sites, parent.kept, end.build(leaves), report)
 
 

@@ -142,6 +142,7 @@ class CompileEngine(Assuming):
             report.refused.append("calls the original: no work is repeated, and no backward passes run in parallel")
             return Program(None, report)
         report.changed += [*flow.changed, *account.lines]
+        report.plain_flops, report.flops = int(account.eager.flops), int(account.compiled.flops)
         checks = [claim.check for claim in script.claims]
         given, results = len(halves.joint.forward.outputs), len(halves.joint.memories)
         captures = Captures(halves.forward, given, results, self._pools, report.refused) if self._cuda_graphs else None

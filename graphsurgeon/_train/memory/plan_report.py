@@ -8,19 +8,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphsurgeon._base.tables import Table, Tabular, percent, scaled
+from graphsurgeon._base.savings import Total, first_rows
+from graphsurgeon._base.tables import Table, percent, scaled
 from graphsurgeon._train.memory.amounts import Amounts
 from graphsurgeon._train.memory.log import Log, LoggedKernel
 from graphsurgeon._train.memory.planner import DropPlanner
 from graphsurgeon._train.memory.simulator import Forecast
 from graphsurgeon._train.rewrite.runtime.engine import RewriteReport
 
-_MAX_ROWS, _MAX_PARTS = 12, 6
+_MAX_PARTS = 6
 
 
 @dataclass(eq=False, repr=False)
-class MemoryReport(Tabular, RewriteReport):
-    """The plan that the latest call ran under. It prints as tables."""
+class MemoryReport(RewriteReport):
+    """The plan that the latest call ran under."""
 
     plain_bytes: int = 0  # The peak of a step without recomputation.
     peak_bytes: int = 0
@@ -38,20 +39,26 @@ class MemoryReport(Tabular, RewriteReport):
         """What fills the peak, in bytes, the largest first. Repeated blocks count as one, numbered `*`."""
         return self._at_peak()
 
-    def _tables(self) -> list[Table]:
-        peaks = [scaled(count, "B") for count in (self.plain_bytes, self.budget_bytes, self.peak_bytes)]
-        headings = (">Plain peak", ">Budget", ">Planned peak", ">Extra FLOPs")
-        notes = "\n".join([*(f"It {line}." for line in self.heads), *self.refused])
-        tables = [Table("A training step", headings, [[*peaks, percent(self.extra_flops)]], notes)]
+    def _title(self) -> str:
+        return f"A training step within {scaled(self.budget_bytes, 'B')}, for {percent(self.extra_flops)} more FLOPs"
+
+    def _totals(self) -> list[Total]:
+        return [Total("Peak", self.plain_bytes, self.peak_bytes, "B")]
+
+    def _notes(self) -> list[str]:
+        return [*(f"It {line}." for line in self.heads), *self.refused]
+
+    def _details(self) -> list[Table]:
         parts = list(self.at_peak.items())
         if rest := parts[_MAX_PARTS:]:
             parts[_MAX_PARTS:] = [(f"{len(rest)} more, in `.at_peak`", sum(size for _, size in rest))]
-        rows = [[what, scaled(size, "B"), percent(size / self.peak_bytes)] for what, size in parts]
-        tables += [Table("At the peak", ("What", ">Bytes", ">Share"), rows)] * bool(rows)
+        filling = [[what, scaled(size, "B"), percent(size / self.peak_bytes)] for what, size in parts]
         ranked = sorted(self.recomputed.items(), key=lambda item: (-item[1]["flops"], -item[1]["kernels"]))
-        rows = [[path or "(the call)", str(row["kernels"]), scaled(row["flops"])] for path, row in ranked[:_MAX_ROWS]]
-        more = f"{len(ranked) - len(rows)} more are in `.recomputed`." if len(ranked) > len(rows) else ""
-        return tables + [Table("Recomputed", ("Module", ">Kernels", ">FLOPs"), rows, more)] * bool(rows)
+        modules = [[path or "(the call)", str(row["kernels"]), scaled(row["flops"])] for path, row in ranked]
+        return [
+            Table("At the peak", ("What", ">Bytes", ">Share"), filling),
+            first_rows("Recomputed", ("Module", ">Kernels", ">FLOPs"), modules, "recomputed"),
+        ]
 
 
 def report_of(log: Log, planner: DropPlanner, chosen: Forecast, budget: float) -> MemoryReport:

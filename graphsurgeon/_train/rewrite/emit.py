@@ -7,7 +7,7 @@ from torch import fx
 
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.tape.fx_view import FxBuilder
-from graphsurgeon._graphs.tape.report import COMPUTED, Report
+from graphsurgeon._graphs.tape.report import COMPUTED, RunReport
 from graphsurgeon._graphs.tape.tape import GRAD, Node
 from graphsurgeon._train.rewrite.flow import KEPT, Flow, Helper, tracked_copy
 
@@ -24,7 +24,7 @@ class _Emitter(FxBuilder):
 
     def __init__(self, flow: Flow) -> None:
         tape = flow.tape
-        super().__init__(tape, flow.externals, flow.metas, Report(tape, {}, COMPUTED, (), {}))
+        super().__init__(tape, flow.externals, flow.metas, RunReport(tape, {}, COMPUTED, (), {}))
         self._flow, self._storages = flow, flow.storages
         for slot in flow.inputs:
             name = flow.arguments.get(slot) or tape.labels.get(slot) or "value"

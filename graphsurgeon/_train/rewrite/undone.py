@@ -16,7 +16,7 @@ from graphsurgeon._edit.edits.editor import place_of_op
 from graphsurgeon._edit.edits.rules import Rule
 from graphsurgeon._edit.edits.undo import Trial
 from graphsurgeon._graphs.tape.fx_view import FxBuilder
-from graphsurgeon._graphs.tape.report import COMPUTED, Report
+from graphsurgeon._graphs.tape.report import COMPUTED, RunReport
 from graphsurgeon._graphs.tape.sites import Sites
 from graphsurgeon._graphs.tape.tape import Place
 from graphsurgeon._runs.capture.builder import Escaped
@@ -78,7 +78,7 @@ class Example:
             ]
             recording = _recorded(fn, tree.build(self._template, tensors), call)
             tape = recording.tape
-            builder = FxBuilder(tape, recording.state.externals, tape.metas, Report(tape, {}, COMPUTED, (), {}))
+            builder = FxBuilder(tape, recording.state.externals, tape.metas, RunReport(tape, {}, COMPUTED, (), {}))
             return builder.add_whole_call(Sites(tape, fn), {}).module()
 
     def graph(self, fn: Callable[..., Tree]) -> tuple[fx.Graph, bool]:

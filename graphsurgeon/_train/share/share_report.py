@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from graphsurgeon._base.errors import Source
-from graphsurgeon._base.tables import Table, Tabular, percent, scaled
+from graphsurgeon._base.savings import Total, first_rows
+from graphsurgeon._base.tables import Table
 from graphsurgeon._graphs.kernels.cost import Cost, count_flops
 from graphsurgeon._train.rewrite.runtime.engine import RewriteReport
 from graphsurgeon._train.share.partitions import Labels, Partition
-
-_MAX_ROWS = 12
 
 
 class End(NamedTuple):
@@ -41,25 +40,27 @@ class RowTally:
 
 
 @dataclass(eq=False, repr=False)
-class ShareReport(Tabular, RewriteReport):
-    """What sharing saved in the forward pass of the latest call, and where it ended. It prints as tables."""
+class ShareReport(RewriteReport):
+    """What sharing saved in the forward pass of the latest call, and where it ended."""
 
     plain_rows: int = 0  # In the layers that do the most work on shared rows.
     rows: int = 0
-    plain_flops: int = 0
-    flops: int = 0
     ends: list[End] = field(default_factory=list)  # In the order in which they came.
     _index: Labels | None = None  # The number of each position's row, in those layers.
     _tokens: Labels | None = None
 
-    def _tables(self) -> list[Table]:
-        pairs = {"Rows": (self.plain_rows, self.rows), "Forward FLOPs": (self.plain_flops, self.flops)}
-        rows = [[name, scaled(a), scaled(b), percent(1 - b / a)] for name, (a, b) in pairs.items() if a]
-        notes = [note for note in (self.fallback, *self.refused[len(self.ends) :]) if note]
-        tables = [Table("Shared rows", ("", ">Plain", ">Shared", ">Saved") if rows else (), rows, "\n".join(notes))]
-        ends = [[end.op, str(end.source), end.reason] for end in self.ends[:_MAX_ROWS]]
-        more = f"{len(self.ends) - len(ends)} more are in `.ends`." if len(self.ends) > len(ends) else ""
-        return tables + [Table("Where sharing ends", ("Op", "Line", "Why"), ends, more)] * bool(ends)
+    def _title(self) -> str:
+        return "Shared rows"
+
+    def _totals(self) -> list[Total]:
+        return [Total("Rows", self.plain_rows, self.rows), Total("Forward FLOPs", self.plain_flops, self.flops)]
+
+    def _notes(self) -> list[str]:
+        return self.refused[len(self.ends) :]
+
+    def _details(self) -> list[Table]:
+        ends = [[end.op, str(end.source), end.reason] for end in self.ends]
+        return [first_rows("Where sharing ends", ("Op", "Line", "Why"), ends, "ends")]
 
 
 def report_of(tally: RowTally, notes: list[str]) -> ShareReport:

@@ -28,6 +28,8 @@ class Reports(list[RewriteReport]):
             changed=[line for report in served for line in report.changed],
             refused=list(dict.fromkeys(refused + notes + (fallbacks if served else []))),
             fallback=None if served else next(iter(fallbacks), None),
+            plain_flops=sum([report.plain_flops for report in served]),
+            flops=sum([report.flops for report in served]),
             served_by="graph" if served else "original",
         )
 

@@ -9,24 +9,38 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from graphsurgeon._base.errors import warn_fallback
+from graphsurgeon._base.savings import Report, Total, first_rows
+from graphsurgeon._base.tables import Table
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.portable import portable
 
 
-@dataclass(eq=False)
-class RewriteReport:
+@dataclass(eq=False, repr=False)
+class RewriteReport(Report):
     """What a rewrite did for the latest call."""
 
     changed: list[str] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)  # Each with its reason.
     fallback: str | None = None  # Why the original code ran instead of a graph.
-    graphs: list[fx.GraphModule] = field(default_factory=list, repr=False)
+    graphs: list[fx.GraphModule] = field(default_factory=list)
     served_by: str = "original"  # Or "graph", "rows" or "plan".
+    plain_flops: int = 0  # Of a compiled step or of a forward pass on shared rows. Other rewrites do not count them.
+    flops: int = 0
     # For pictures: the original call's graph, and whether `graphs` were made from the same recording.
-    _original: Callable[[], tuple[fx.Graph, bool]] | None = field(default=None, repr=False)
-    _skipped: fx.Graph | None = field(default=None, repr=False)  # Of a `back`: the graph of its `front`.
-    _account: Any = field(default=None, repr=False)  # Of a compiled step: its work before and after.
+    _original: Callable[[], tuple[fx.Graph, bool]] | None = None
+    _skipped: fx.Graph | None = None  # Of a `back`: the graph of its `front`.
+    _account: Any = None  # Of a compiled step: its work before and after.
+
+    def _title(self) -> str:
+        return "The latest call ran " + ("the original" if self.served_by == "original" else "rewritten")
+
+    def _totals(self) -> list[Total]:
+        return [Total("FLOPs of a step", self.plain_flops, self.flops)]
+
+    def _details(self) -> list[Table]:
+        lists = {"changed": self.changed, "refused": self.refused}
+        return [first_rows(name.title(), (), [[line] for line in lines], name) for name, lines in lists.items()]
 
 
 class Engine:
