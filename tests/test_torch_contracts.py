@@ -9,6 +9,15 @@ from torch.overrides import TorchFunctionMode
 
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch import memory
+from graphsurgeon._base._torch.backends import attention_backends, without_vendor_kernels
+from graphsurgeon._base._torch.grad_nodes import (
+    function_of,
+    held_values,
+    output_metas,
+    output_shape,
+    packed_value,
+    sequence_number,
+)
 from graphsurgeon._graphs.autograd.history import HistoryCheck, twin
 from graphsurgeon._graphs.kernels.audit import Audit
 from graphsurgeon._graphs.kernels.facts import FACTS
@@ -43,7 +52,7 @@ def test_a_function_makes_its_context_in_the_callers_grad_mode_before_it_looks_u
         forward = staticmethod(lambda ctx, x: x + 1)
 
     def starts(ctx):
-        events.append((_torch.function_of(ctx), torch.is_grad_enabled()))
+        events.append((function_of(ctx), torch.is_grad_enabled()))
         Probe.forward = staticmethod(lambda ctx, x: events.append(made := x + 2) or made)
 
     apply = Probe.apply
@@ -133,7 +142,7 @@ def test_a_backward_pass_and_its_running_node_can_be_seen():
         y = torch.ones((), requires_grad=True).sin()
     y.register_hook(lambda _: seen.append((_torch.running_pass() >= 0, _torch.backward_keeps_graph())))
     y.backward(retain_graph=True)
-    assert seen == [(True, True), (_torch.packed_value(y.grad_fn, "self"), y.grad_fn)]
+    assert seen == [(True, True), (packed_value(y.grad_fn, "self"), y.grad_fn)]
 
 
 def test_a_checkpoints_hooks_can_be_told_from_others():
@@ -156,15 +165,15 @@ def test_versions_can_be_put_back():
 def test_attention_backends_and_saved_tensor_hooks_can_be_read():
     backend = torch.nn.attention.SDPBackend.MATH
     with torch.nn.attention.sdpa_kernel(backend), torch.autograd.graph.saved_tensors_hooks(abs, abs):
-        assert (_torch.attention_backends(), _torch.saved_tensor_hooks()) == ((backend,), (abs, abs))
+        assert (attention_backends(), _torch.saved_tensor_hooks()) == ((backend,), (abs, abs))
     assert _torch.saved_tensor_hooks() is None
 
 
 def test_autograd_nodes_tell_their_order_shapes_and_saved_tensors():
     x, count = torch.ones(2, requires_grad=True), _torch.next_sequence_number()
     node = x.sin().grad_fn
-    assert (_torch.sequence_number(node), _torch.output_metas(node)) == (count, ([(2,)], [torch.float32]))
-    assert _torch.held_values(node, "self")[0].data_ptr() == x.data_ptr()
+    assert (sequence_number(node), output_metas(node)) == (count, ([(2,)], [torch.float32]))
+    assert held_values(node, "self")[0].data_ptr() == x.data_ptr()
 
 
 def test_cpu_allocations_can_be_listed():
@@ -175,12 +184,12 @@ def test_an_autograd_node_can_be_called_and_leaves_broadcast_dimensions_to_the_e
     bias = torch.ones(3, requires_grad=True)
     node = (torch.ones(2, 3) * bias).grad_fn
     assert node(torch.ones(2, 3))[1].shape == (2, 3)
-    assert _torch.output_shape(*node.next_functions[1]) == (3,)
+    assert output_shape(*node.next_functions[1]) == (3,)
 
 
 def test_a_recurrent_layer_runs_as_plain_ops_without_vendor_kernels():
     before = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
-    with _torch.without_vendor_kernels():
+    with without_vendor_kernels():
         output = torch.nn.LSTM(2, 2)(torch.ones(3, 1, 2))[0]
     assert "Stack" in output.grad_fn.name()
     assert (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled) == before

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.backends import float32_precision
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -45,7 +46,7 @@ def default_tolerance(dtype: torch.dtype) -> float:
 
 def rounding_of(device: torch.device, backends: tuple[Any, ...], kinds: Iterable[str]) -> torch.dtype | None:
     """A dtype with as few digits as these kinds of float32 kernel keep. TF32 has those of float16."""
-    names = {_torch.float32_precision(backends, device.type, kind) for kind in kinds}
+    names = {float32_precision(backends, device.type, kind) for kind in kinds}
     return torch.bfloat16 if "bf16" in names else torch.float16 if "tf32" in names else None
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.backends import attention_backends, backend_flags, set_backend_flags
 
 _accelerator = torch.accelerator.current_accelerator()
 _DEVICES = ("cpu",) if _accelerator is None else ("cpu", _accelerator.type)
@@ -22,7 +23,7 @@ class Modes(NamedTuple):
     dtype: torch.dtype
     autocast: tuple[tuple[str, torch.dtype, bool], ...]  # Device, dtype and caching, where it is on.
     saved_hooks: tuple[Any, Any] | None
-    backends: tuple[Any, ...]  # As `_torch.backend_flags` gives them.
+    backends: tuple[Any, ...]  # As `backend_flags` gives them.
     attention: tuple[SDPBackend, ...] | None = None  # Noted only for the nodes that may use it.
     region: int | None = None  # Which checkpointed block this is in. Only rewritten modules act on it.
 
@@ -41,9 +42,9 @@ class Modes(NamedTuple):
         if self.dtype != torch.get_default_dtype():
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self.dtype)
-        if self.backends != (flags := _torch.backend_flags()):
-            stack.callback(_torch.set_backend_flags, flags)
-            _torch.set_backend_flags(self.backends)
+        if self.backends != (flags := backend_flags()):
+            stack.callback(set_backend_flags, flags)
+            set_backend_flags(self.backends)
         ambient = _autocast()
         if self.autocast != ambient:
             for device, _, _ in ambient:
@@ -52,7 +53,7 @@ class Modes(NamedTuple):
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=cache))
         if self.saved_hooks is not None:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self.saved_hooks))
-        if self.attention is not None and self.attention != _torch.attention_backends():
+        if self.attention is not None and self.attention != attention_backends():
             stack.enter_context(torch.nn.attention.sdpa_kernel(list(self.attention), set_priority=True))
 
 
@@ -94,6 +95,6 @@ def current_modes(attention: bool = False, backends: tuple[Any, ...] | None = No
         torch.get_default_dtype(),
         _autocast(),
         _torch.saved_tensor_hooks(),
-        backends or _torch.backend_flags(),
-        _torch.attention_backends() if attention else None,
+        backends or backend_flags(),
+        attention_backends() if attention else None,
     )

@@ -7,7 +7,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import graphsurgeon as gs
-from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.backends import backend_flags
 from graphsurgeon._base.equality import rounding_of
 from graphsurgeon._graphs.elements.analysis import Analysis, rule_for
 from graphsurgeon._graphs.elements.rules.table import dense
@@ -98,8 +98,8 @@ def test_an_op_may_be_a_composite_on_one_device_alone(monkeypatch):
 
 def test_tolerances_follow_the_precision_flags():
     layer, x = nn.Linear(4, 4), torch.randn(3, 4)
-    assert rounding_of(torch.device("cuda"), _torch.backend_flags(), ["conv"]) is torch.float16
-    assert rounding_of(torch.device("cuda"), _torch.backend_flags(), ["matmul"]) is None
+    assert rounding_of(torch.device("cuda"), backend_flags(), ["conv"]) is torch.float16
+    assert rounding_of(torch.device("cuda"), backend_flags(), ["matmul"]) is None
     with pytest.raises(gs.GraphSurgeonError, match="not equal"):
         gs.trace(layer, x).rerun({0: x * 1.001}, assume_equal=["output"])
     torch.set_float32_matmul_precision("medium")

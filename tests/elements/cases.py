@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from graphsurgeon._ask.gradients.pieces import call_node
-from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.grad_nodes import output_metas
 
 aten = torch.ops.aten
 
@@ -328,7 +328,7 @@ def _pulled_back(fn, shape):
             return call_node(node, [gradient, *[None] * others])[0]
 
     result = fn(torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).requires_grad_())
-    node, others = result.grad_fn, len(_torch.output_metas(result.grad_fn)[0]) - 1
+    node, others = result.grad_fn, len(output_metas(result.grad_fn)[0]) - 1
     others += 2 * ("GroupNorm" in node.name() and not others)
     return Backward.apply, tuple(result.shape)
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.grad_nodes import sequence_number
 from graphsurgeon._base.equality import difference
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tree import Tree
@@ -65,7 +66,7 @@ class Observation:
         """The autograd nodes that this computation made, the earliest first."""
 
         def is_ours(function: _torch.AutogradNode) -> bool:
-            return not hasattr(function, "variable") and _torch.sequence_number(function) >= self._timeline[0][0]
+            return not hasattr(function, "variable") and sequence_number(function) >= self._timeline[0][0]
 
         ends = [tensor.grad_fn for tensor in tensors if self._timeline]
-        return sorted(filter(is_ours, nodes_behind(ends, is_ours)), key=_torch.sequence_number)
+        return sorted(filter(is_ours, nodes_behind(ends, is_ours)), key=sequence_number)

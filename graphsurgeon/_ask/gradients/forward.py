@@ -20,6 +20,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from graphsurgeon._ask.gradients.sample_masks import AutogradLowering, Ownership
 from graphsurgeon._ask.gradients.shared_uses import GradientPlan, Walk, plan_uses
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.backends import without_vendor_kernels
 from graphsurgeon._base.errors import GraphSurgeonError, Source, is_user_code, user_line
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import plain_kernels
@@ -81,7 +82,7 @@ class _ForwardWatcher(TorchFunctionMode):
                 id(t) for t in tree.flatten((args, kwargs))[1] if isinstance(t, nn.Parameter) and t.requires_grad
             ]
             self.hidden.update(weights if weights and _in_reentrant_checkpoint() else ())
-        with _torch.without_vendor_kernels() if name in RECURRENT else nullcontext():
+        with without_vendor_kernels() if name in RECURRENT else nullcontext():
             result = func(*args, **kwargs)
         # A hook on the node itself passes no torch function. Taking `grad_fn` is the only sign of one.
         if name == "register_hook" or (name == "grad_fn" and is_user_code(sys._getframe(1).f_code)):

@@ -16,6 +16,8 @@ from graphsurgeon._ask.gradients.shared_uses import Walk
 from graphsurgeon._ask.gradients.taps import saveable
 from graphsurgeon._base import _torch, tree
 from graphsurgeon._base._torch import AutogradNode
+from graphsurgeon._base._torch.grad_nodes import unpack_saved
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.errors import GraphSurgeonError, require_call, require_count, warn_fallback
 from graphsurgeon._base.modes import plain_kernels
 from graphsurgeon._base.tracing import outside_any_trace
@@ -94,7 +96,7 @@ def _batched(
 
 
 def _all_parameters(names: ModuleNames) -> dict[str, Tensor]:
-    tensors = (p for module in names.modules.values() for p in _torch.tables(module)[0].values() if p is not None)
+    tensors = (p for module in names.modules.values() for p in tables_of(module)[0].values() if p is not None)
     return {names.tensors[id(tensor)]: tensor for tensor in tensors}
 
 
@@ -158,7 +160,7 @@ def _pieces(forward: Forward) -> dict[tuple[Any, int], list[Piece]]:
 
 def _swaps_last_two(node: AutogradNode) -> bool:
     """Of three dimensions. A negative one is saved without its sign."""
-    dims = (_torch.unpack_saved(node, name) for name in ("dim0", "dim1"))
+    dims = (unpack_saved(node, name) for name in ("dim0", "dim1"))
     return {dim - 2**64 + 3 if dim >= 2**63 else dim % 3 for dim in dims} == {1, 2}
 
 

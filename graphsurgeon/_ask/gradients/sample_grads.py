@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge
 from graphsurgeon._ask.gradients.gram import add_products, matrices
 from graphsurgeon._ask.gradients.pieces import CHUNK_ELEMENTS, NORM_ERROR, AnyNode, Outer, Piece, Stacked, widened
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.grad_nodes import output_shape
 from graphsurgeon._base.equality import same_contents
 from graphsurgeon._base.errors import GraphSurgeonError, user_line
 from graphsurgeon._base.modes import plain_kernels
@@ -259,7 +260,7 @@ class PerSampleGrads(Mapping[str, Tensor]):
             found = zip(self._pull(edges, parameters, grads), parameters, strict=True)
             return [torch.zeros_like(parameter) if grad is None else grad.to_dense() for grad, parameter in found]
 
-        sizes = [torch.Size(_torch.output_shape(edge.node, edge.output_nr)).numel() for edge in edges]
+        sizes = [torch.Size(output_shape(edge.node, edge.output_nr)).numel() for edge in edges]
         for chunk in self._chunks(sum(sizes) + sum(parameter.numel() for parameter in parameters), rows):
             grads: list[Any] = [sum(piece.samples(chunk) for piece in self._inner[edge]) for edge in edges]
             try:

@@ -9,6 +9,7 @@ from graphsurgeon._ask.gradients.sample_masks import Ownership
 from graphsurgeon._ask.gradients.uses import Use
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch import AutogradNode
+from graphsurgeon._base._torch.grad_nodes import output_metas, output_shape
 from graphsurgeon._base.errors import Source
 from graphsurgeon._graphs.autograd.history import nodes_behind
 from graphsurgeon._graphs.elements.analysis import rule_for
@@ -82,10 +83,8 @@ def plan_uses(
         positions = [position for position, child in enumerate(children[index]) if child in shared]
         if positions and any(map(ownership.has_gradient, values[node].values())):
             results, step = values[node], next(iter(values[node].values())).step
-            owners = [
-                ownership.owners(results[i]) if i in results else None for i in range(len(_torch.output_metas(node)[0]))
-            ]
-            shapes = {p: _torch.output_shape(*node.next_functions[p]) for p in positions}
+            owners = [ownership.owners(results[i]) if i in results else None for i in range(len(output_metas(node)[0]))]
+            shapes = {p: output_shape(*node.next_functions[p]) for p in positions}
             is_pointwise = step is not None and step.facts is not None and rule_for(step) in ELEMENTWISE
             uses.append(Use(index, owners, shapes, is_pointwise, count))
     return GradientPlan(uses, len(walk.nodes) - 1 in shared, doubt)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.module_tables import tables_of, weights_of
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tree import Template, Tree
@@ -34,7 +35,7 @@ def leaving_buffers(names: ModuleNames) -> Iterator[None]:
     try:
         for state in states:
             kept = {name: b for name, b in state.buffers.items() if b is not None and not nn.parameter.is_lazy(b)}
-            _torch.tables(state.module)[1].update({name: exact_copy(b) for name, b in kept.items()})
+            tables_of(state.module)[1].update({name: exact_copy(b) for name, b in kept.items()})
         yield
     except BaseException:
         random.restore()
@@ -82,7 +83,7 @@ class Taps:
 
     def weights(self, site: Site) -> list[tuple[str, Tensor]]:
         """The weights and buffers that a site names, with their names. A pattern means modules if it fits any."""
-        held = {join(path, key): t for path, m in self.names.modules.items() for key, t in _torch.weights(m).items()}
+        held = {join(path, key): t for path, m in self.names.modules.items() for key, t in weights_of(m).items()}
         if isinstance(site, Tensor):  # The call may have a copy of a buffer.
             return [(name := self.names.tensors.get(id(site), "wrt"), held.get(name, site))]
         if not isinstance(site, str) or any(fits(name, site) for name in (*self.names.modules, *self._words.marks)):

@@ -13,6 +13,7 @@ from graphsurgeon._ask.gradients.pieces import AnyNode, Convolved, Outer, Piece,
 from graphsurgeon._ask.gradients.sample_masks import Grouping, Owners
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch import AutogradNode
+from graphsurgeon._base._torch.grad_nodes import unpack_saved
 from graphsurgeon._graphs.kernels.strides import exact_copy
 
 
@@ -76,7 +77,7 @@ def _rule(names: str) -> Callable[[ClosedForm], ClosedForm]:
     return register
 
 
-_saved = _torch.unpack_saved
+_saved = unpack_saved
 
 
 def _kept(node: AutogradNode, name: str) -> Tensor:

@@ -1,9 +1,7 @@
-"""Every private PyTorch name that we use. `tests/test_torch_contracts.py` pins what we assume of each."""
+"""This folder has every private PyTorch name in use. `tests/test_torch_contracts.py` pins what we assume of each."""
 
 import contextlib
 import functools
-import operator
-import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
@@ -15,7 +13,6 @@ from torch.autograd import profiler_legacy
 from torch.autograd.function import BackwardCFunction as BackwardCFunction
 from torch.fx.graph import _Namespace
 from torch.fx.node import _get_qualified_name
-from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -185,65 +182,6 @@ def saved_tensor_hooks() -> tuple[Any, Any] | None:
     return _top_saved_hooks(False)
 
 
-def attention_backends() -> tuple[SDPBackend, ...]:
-    """The enabled attention backends, in order of priority."""
-    flags = [getattr(_C, f"_get_{name}_sdp_enabled")() for name in ("cudnn", "flash", "mem_efficient", "math")]
-    return _attention_backends(*flags, *_C._get_sdp_priority_order())
-
-
-@functools.cache
-def _attention_backends(*_: int) -> tuple[SDPBackend, ...]:
-    return tuple(_cur_sdpa_kernel_backends(with_priority=True))
-
-
-def _matmul_precision() -> str | None:
-    try:
-        return _C._get_float32_matmul_precision()
-    except RuntimeError:  # It was set through the newer flags below.
-        return None
-
-
-def _set_matmul_precision(precision: str | None) -> None:
-    _C._set_float32_matmul_precision(precision or "highest")
-
-
-_FLAGS = "mkldnn_enabled cudnn_enabled cudnn_benchmark cudnn_deterministic deterministic_algorithms".split()
-_PRECISIONS = [(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
-_GETTERS = [getattr(_C, f"_get_{name}") for name in _FLAGS] + [_matmul_precision]
-_GETTERS += [functools.partial(_C._get_fp32_precision_getter, *key) for key in _PRECISIONS]
-_SETTERS = [getattr(_C, f"_set_{name}") for name in _FLAGS] + [_set_matmul_precision]
-_SETTERS += [functools.partial(_C._set_fp32_precision_setter, *key) for key in _PRECISIONS]
-
-
-def backend_flags() -> tuple[Any, ...]:
-    """The process-wide flags that choose kernels and their precision."""
-    return tuple(map(operator.call, _GETTERS))
-
-
-def float32_precision(flags: tuple[Any, ...], device: str, op: str) -> str:
-    """As in "ieee", "tf32" or "bf16", for "matmul", "conv" or "rnn"."""
-    return flags[_PRECISIONS.index(("cuda" if device == "cuda" else "mkldnn", op)) - len(_PRECISIONS)]
-
-
-def set_backend_flags(flags: tuple[Any, ...]) -> None:
-    for get, put, value in zip(_GETTERS, _SETTERS, flags, strict=True):
-        if get() != value:
-            put(value)
-
-
-@contextlib.contextmanager
-def without_vendor_kernels() -> Iterator[None]:
-    """Turn off oneDNN and cuDNN. Their public `flags` would reset other settings too."""
-    before = _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
-    try:
-        _C._set_mkldnn_enabled(False)
-        _C._set_cudnn_enabled(False)
-        yield
-    finally:
-        _C._set_mkldnn_enabled(before[0])
-        _C._set_cudnn_enabled(before[1])
-
-
 @contextlib.contextmanager
 def bare_kernels(links_views: bool = True) -> Iterator[None]:
     """Kernels run as they are written, unseen by autograd. Grad mode is on, or a CPU LSTM would keep no workspace."""
@@ -302,57 +240,6 @@ def signature(op: OpOverload) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in schema_arguments(op)]
 
 
-def function_of(ctx: AutogradNode) -> Any:
-    """The custom Function that an autograd node belongs to."""
-    return ctx._forward_cls
-
-
-def saved_slots(node: AutogradNode) -> list[str]:
-    """The names under which an autograd node keeps tensors for backward."""
-    return [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
-
-
-def has_saved(node: AutogradNode, name: str) -> bool:
-    """Whether a tensor is saved under `name`. Once backward has freed it, this is false or raises."""
-    handles = getattr(node, "_raw_saved_" + name)  # Raw pointers, which dangle after a backward: never keep them.
-    return any(h is not None and h.data is not None for h in (handles if isinstance(handles, tuple) else (handles,)))
-
-
-def held_values(node: AutogradNode, name: str) -> list[Any]:
-    """The tensors saved under `name`, or what hooks made of them. No unpack hook runs."""
-    handles = getattr(node, "_raw_saved_" + name)
-    return [h.data for h in (handles if isinstance(handles, tuple) else (handles,)) if h is not None]
-
-
-def sequence_number(node: AutogradNode) -> int:
-    """What `next_sequence_number` gave just before the node was made."""
-    return node._sequence_nr()
-
-
-def output_metas(node: AutogradNode) -> tuple[list[tuple[int, ...] | None], list[torch.dtype | None]]:
-    """The shapes and dtypes of the forward results that an autograd node belongs to."""
-    shapes: list[tuple[int, ...] | None] = []
-    dtypes: list[torch.dtype | None] = []
-    for meta in node._input_metadata:
-        with contextlib.suppress(RuntimeError):  # A result that is not differentiable has no dtype here.
-            dtypes.append(meta.dtype)
-            shapes.append(None if meta.is_nested_tensor else tuple(meta.shape))
-    return shapes, dtypes
-
-
-def output_shape(node: AutogradNode, number: int) -> tuple[int, ...]:
-    return tuple(node._input_metadata[number].shape)
-
-
-def output_dtype(node: AutogradNode, number: int) -> torch.dtype:
-    return node._input_metadata[number].dtype
-
-
-def count_outputs(node: AutogradNode) -> int:
-    """Of the forward op."""
-    return len(node._input_metadata)
-
-
 def cpu_allocations(work: Callable[[], object]) -> list[int] | None:
     """The bytes of each allocation, and negated of each release, that `work` makes. None under another profiler.
 
@@ -369,22 +256,6 @@ def cpu_allocations(work: Callable[[], object]) -> list[int] | None:
     finally:
         threads = _C._autograd._disable_profiler_legacy()
     return [event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"]
-
-
-def unpack_saved(node: AutogradNode, name: str) -> Any:
-    return (
-        node.saved_tensors if name == "tensors" and hasattr(node, "_forward_cls") else getattr(node, "_saved_" + name)
-    )
-
-
-def packed_value(node: AutogradNode, name: str) -> Any:
-    """What saved-tensor hooks made of the tensor saved under `name`."""
-    handle = getattr(node, "_raw_saved_" + name, None)
-    return None if handle is None else handle.data
-
-
-def saved_flag(node: AutogradNode, *names: str, default: bool) -> bool:
-    return next((getattr(node, "_saved_" + name) for name in names if hasattr(node, "_saved_" + name)), default)
 
 
 def kind_of_saved_hooks(pack: object) -> str:
@@ -410,30 +281,9 @@ def is_transformed() -> bool:
     return in_func_transform() or in_forward_ad() or in_custom_function()
 
 
-def hook_tables() -> list[dict[Any, Any]]:
-    everywhere = vars(torch.nn.modules.module)
-    return [everywhere[f"_global_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre")]
-
-
-def global_hooks() -> list[Any]:
-    """Without those by which `FlopCounterMode` and its kin tell modules apart, which change no result."""
-    hooks = [hook for table in hook_tables() for hook in table.values()]
-    return [hook for hook in hooks if not _is_tracker(hook)] if hooks else hooks
-
-
-def _is_tracker(hook: object) -> bool:
-    return type(hook) is types.MethodType and type(hook.__self__).__module__ == "torch.utils.module_tracker"
-
-
 def is_packed_weights(value: Any) -> bool:
     """Whether it holds a quantized layer's weights, which never change."""
     return type(value) is _C.ScriptObject and ".classes.quantized." in value._type().qualified_name()
-
-
-def share_own_tensors(module: torch.nn.Module, original: torch.nn.Module) -> None:
-    """Make `module` use the very tables in which `original` keeps its own parameters and buffers."""
-    names = ("_parameters", "_buffers", "_non_persistent_buffers_set")
-    vars(module).update({name: getattr(original, name) for name in names})
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
@@ -444,23 +294,6 @@ def has_own_dispatch_type(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """A module's own parameters, buffers and children. Those of a TorchScript module are copies."""
-    own = module._parameters, module._buffers, module._modules
-    if isinstance(own[0], dict):
-        return own
-    return dict(own[0].items()), dict(own[1].items()), own[2] if isinstance(own[2], dict) else dict(own[2].items())
-
-
-def weights(module: torch.nn.Module) -> dict[str, Tensor]:
-    """A module's own parameters and buffers, without those that are None."""
-    return {name: tensor for table in tables(module)[:2] for name, tensor in table.items() if tensor is not None}
-
-
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
@@ -468,21 +301,6 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
     """The very table that autograd calls them from."""
     return tensor._backward_hooks or {}
-
-
-def has_backward_hooks(module: torch.nn.Module) -> bool:
-    everywhere = torch.nn.modules.module
-    return bool(
-        module._backward_hooks
-        or module._backward_pre_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
-    )
-
-
-def has_global_forward_hooks() -> bool:
-    everywhere = torch.nn.modules.module
-    return bool(everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks)
 
 
 def fake_parameter(tensor: Tensor) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.module_tables import tables_of, weights_of
 from graphsurgeon._base.errors import GraphSurgeonError, is_user_code
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.tape.names import global_names
@@ -21,7 +22,7 @@ def refuse_bypass(label: str) -> NoReturn:
 
 
 def weight_names(module: nn.Module) -> set[str]:
-    return {name for table in _torch.tables(module)[:2] for name in table}
+    return {name for table in tables_of(module)[:2] for name in table}
 
 
 def names_in_forward(module: nn.Module) -> frozenset[str]:
@@ -61,7 +62,7 @@ def within_reach(parent: nn.Module) -> Iterator[nn.Module]:
     names, waiting, seen = names_in_forward(parent), [parent], {parent}
     while waiting:
         is_indexed = isinstance(module := waiting.pop(), (nn.Sequential, nn.ModuleList, nn.ModuleDict))
-        for name, child in _torch.tables(module)[2].items():
+        for name, child in tables_of(module)[2].items():
             if child is not None and child not in seen and (is_indexed or name in names):
                 seen.add(child)
                 waiting.append(child)
@@ -111,7 +112,7 @@ def refuse_reads(labels: dict[nn.Module, str], called: Collection[nn.Module], re
 
 
 def storages_of(modules: Iterable[nn.Module]) -> list[int]:
-    own = [tensor for module in modules for tensor in _torch.weights(module).values()]
+    own = [tensor for module in modules for tensor in weights_of(module).values()]
     with _torch.no_function_modes():
         return _torch.storage_ids(own)
 

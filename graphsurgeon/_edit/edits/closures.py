@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.module_tables import weights_of
 from graphsurgeon._base.errors import GraphSurgeonError, user_line
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.tree import Tree
@@ -19,7 +20,7 @@ Homes = dict[int, tuple[nn.Module, str]]  # By the id of a weight or buffer.
 
 
 def homes_in(modules: Iterable[nn.Module]) -> Homes:
-    return {id(t): (m, name) for m in modules for name, t in _torch.weights(m).items()}
+    return {id(t): (m, name) for m in modules for name, t in weights_of(m).items()}
 
 
 def hold(

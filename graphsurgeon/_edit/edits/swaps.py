@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._edit.edits.closures import bare
 from graphsurgeon._edit.edits.rules import Rule
@@ -19,7 +19,7 @@ class Covered:
         self._parts = [
             (parent, name, child, join(path, name))
             for path, parent in rule.owner.named_modules()
-            for name, child in _torch.tables(parent)[2].items()
+            for name, child in tables_of(parent)[2].items()
             if child is not None
         ]
 
@@ -28,7 +28,7 @@ class Covered:
         if self.rule.owner is not self._module:
             self._check_swap("", self._module, self.rule.owner)
         for parent, name, old, path in self._parts:
-            if (new := _torch.tables(parent)[2].get(name)) is not old and new is not None:
+            if (new := tables_of(parent)[2].get(name)) is not old and new is not None:
                 self._check_swap(path, old, new)
 
     def _check_swap(self, path: str, old: nn.Module, new: nn.Module) -> None:
@@ -59,11 +59,11 @@ class Shown:
         places = {
             id(child): (parent, name)
             for parent in (holder, *(each for each in holder.children() if type(each) is nn.Module))
-            for name, child in _torch.tables(parent)[2].items()
+            for name, child in tables_of(parent)[2].items()
         }
         self._places = [(rule, *places[id(rule.action)]) for rule in rules if id(rule.action) in places]
 
     def follow(self) -> None:
         for rule, parent, name in self._places:
-            if (now := _torch.tables(parent)[2].get(name)) is not None:
+            if (now := tables_of(parent)[2].get(name)) is not None:
                 rule.action = now

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graphsurgeon._base import _torch, tree
+from graphsurgeon._base import tree
+from graphsurgeon._base._torch.module_tables import weights_of
 from graphsurgeon._edit.pruning.coupling import Coupling
 from graphsurgeon._graphs.kernels.graph import Value
 from graphsurgeon._graphs.tape.tape import OP, Node, Tape
@@ -104,7 +105,7 @@ def _weights(tape: Tape, values: dict[int, Value], externals: dict[int, Tensor])
                 found[node.module] = values[node.inputs[1]]
     slots = {id(tensor): slot for slot, tensor in externals.items() if slot in values}
     for module in tape.names.modules.values():
-        own = _torch.weights(module)
+        own = weights_of(module)
         if mains := [slots[id(own[name])] for name in ("weight", "running_mean") if id(own.get(name)) in slots]:
             found[module] = values[mains[0]]
     return found

@@ -11,6 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointFunction
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.grad_nodes import packed_value, saved_flag
 from graphsurgeon._base.equality import difference
 from graphsurgeon._base.errors import GraphSurgeonError, Source, user_line
 from graphsurgeon._base.patching import MonkeyPatches, compiler_paused
@@ -118,11 +119,11 @@ def _is_scratch(packed: _Packed) -> bool:
     """Whether the running node saved this tensor although its gradient does not depend on later writes to it."""
     node = _torch.running_node()
     name = "" if node is None else node.name()
-    if "BatchNorm" in name and _torch.saved_flag(node, "training", "train", default="WithUpdate" in name):
+    if "BatchNorm" in name and saved_flag(node, "training", "train", default="WithUpdate" in name):
         slots: tuple[str, ...] = ("running_mean", "running_var")
     else:
         slots = _WORKSPACES.get(name, ())
-    return any(_torch.packed_value(node, slot) is packed for slot in slots)
+    return any(packed_value(node, slot) is packed for slot in slots)
 
 
 _WORKSPACES = {  # The kernel itself, or its backward, writes to these after they are saved.

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tree import own_attributes
 
@@ -42,7 +42,7 @@ def update_buffer(module: object, name: str, value: Tensor | ArrayLike) -> None:
             torch.clear_autocast_cache()  # It would go on serving a cast of the old value.
         else:
             for holder in (owner, *(module.modules() if isinstance(module, nn.Module) else ())):
-                buffers = _torch.tables(holder)[1] if isinstance(holder, nn.Module) else {}
+                buffers = tables_of(holder)[1] if isinstance(holder, nn.Module) else {}
                 for table in (buffers, own_attributes(holder)):
                     table.update({key: new for key, held in table.items() if held is old})
             if not isinstance(owner, nn.Module) and getattr(owner, key) is old:  # It is in a slot.
@@ -57,7 +57,7 @@ def _find(module: Any, name: str) -> tuple[Any, str, Tensor | None]:
     for step in path:
         owner = getattr(owner, step, None)
     if owner is not None:
-        parameters, buffers, _ = _torch.tables(owner) if isinstance(owner, nn.Module) else ({}, {}, {})
+        parameters, buffers, _ = tables_of(owner) if isinstance(owner, nn.Module) else ({}, {}, {})
         is_slot = inspect.ismemberdescriptor(getattr(type(owner), key, None))
         old = buffers.get(key, parameters.get(key, getattr(owner, key) if is_slot else own_attributes(owner).get(key)))
         if isinstance(old, Tensor) or key in buffers:

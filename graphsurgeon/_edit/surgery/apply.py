@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.fused_layers import may_fuse, never_calls_children
+from graphsurgeon._base._torch.module_tables import has_forward_hooks, tables_of
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._edit.edits.bypass import refuse_bypass, weight_names, within_reach
 from graphsurgeon._edit.edits.closures import Homes, hold, homes_in
@@ -101,7 +101,7 @@ def _swapped(rule: Rule, places: Places, homes: Homes) -> nn.Module:
 
 def _computes_alike(old: nn.Module, new: nn.Module) -> bool:
     """Whether using the weights of `new`, as a parent may do with those of `old`, is the same as calling it."""
-    is_plain = "forward" not in vars(new) and not _torch.has_forward_hooks(new)
+    is_plain = "forward" not in vars(new) and not has_forward_hooks(new)
     return type(new).forward is type(old).forward and is_plain
 
 
@@ -156,6 +156,6 @@ def _install(owner: nn.Module, entries: Entries, places: Places, homes: Homes) -
     for number, (rule, _) in enumerate(entries):
         rule.owner = places.now(rule.owner) if rule.role in ("input", "output") else rule.owner
         rule.action = hold(holder, str(number), rule.action, homes, [host])
-    if any(_torch.tables(holder)):
+    if any(tables_of(holder)):
         host.add_module(next(n for i in range(99) if not hasattr(host, n := EDITS + "_" * i)), holder)
     own(owner, entries)

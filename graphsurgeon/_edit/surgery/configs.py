@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from graphsurgeon._base import _torch, tree
+from graphsurgeon._base import tree
+from graphsurgeon._base._torch.module_tables import tables_of, weights_of
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._edit.edits.caches import POSITION
 from graphsurgeon._edit.surgery.evidence import agree
@@ -116,7 +117,7 @@ def description(root: nn.Module, gaps: Gaps | None = None) -> Description:
     return {
         key: (
             type_before_parametrizations(module),  # Each parametrized module has a class of its own.
-            {name: t.shape for name, t in _torch.weights(module).items()},
+            {name: t.shape for name, t in weights_of(module).items()},
             settings_of(module),
         )
         for path, module in root.named_modules(remove_duplicate=False)
@@ -152,7 +153,7 @@ def computes_alike(model: Any, twin: nn.Module, gaps: Gaps) -> bool:
     for key, tensor in tensors.items():
         path, _, name = (closed(key, gaps) or "").rpartition(".")
         with suppress(AttributeError):
-            for table in _torch.tables(twin.get_submodule(path))[:2]:
+            for table in tables_of(twin.get_submodule(path))[:2]:
                 table.update({name: tensor} if name in table else {})
     with suppress(Exception):
         return agree(_result(twin, inputs), expected, None)

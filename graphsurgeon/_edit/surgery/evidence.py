@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.module_tables import weights_of
 from graphsurgeon._base.equality import default_tolerance
 from graphsurgeon._graphs.tape.tape import BOUNDARY, GUARD, OP, Node, Tape
 from graphsurgeon._runs.capture.record import Recording
@@ -79,7 +79,7 @@ class Unused:
         if module not in self._near:
             found = self._near[module] = {}
             for holder in self._within_reach(module):
-                for name, tensor in _torch.weights(holder).items():
+                for name, tensor in weights_of(holder).items():
                     for width in () if id(tensor) in self._used else _widths(holder, tensor):
                         found.setdefault(width, f"{self._names.path(holder)}.{name}".lstrip("."))
         return self._near[module].get(size)

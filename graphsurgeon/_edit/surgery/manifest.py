@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._edit.edits.layers import first_input
 from graphsurgeon._edit.edits.owners import own_rules
@@ -22,12 +22,12 @@ def record_of(model: nn.Module) -> Record:
     """By path, each edited module's class and notes. A child that code made is described, so that it can be checked."""
     layers, weightless = {}, {}
     for path, module in model.named_modules():
-        children, ops = _torch.tables(module)[2], edited_ops(module)
+        children, ops = tables_of(module)[2], edited_ops(module)
         if notes_of(module) or ops:
             made = [name for name, swap in noted(module, "swapped").items() if swap["keeps"] is None]
             outlines = {name: outline(children[name]) for name in made if children.get(name) is not None}
             layers[path] = {"class": class_name(module), **notes_of(module), "ops": ops, "made": outlines}
-        if not any(_torch.tables(module)):  # No key shows that it was swapped, by hand or in an older pickle.
+        if not any(tables_of(module)):  # No key shows that it was swapped, by hand or in an older pickle.
             weightless[path] = class_name(module)
     return {"format": _FORMAT, "layers": layers, "weightless": weightless}
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.module_tables import weights_of
 from graphsurgeon._edit.surgery.cuts import Cut
 from graphsurgeon._graphs.tape.names import parameter_name
 
@@ -40,7 +40,7 @@ def note(module: nn.Module, kind: str, entries: Mapping[str, Any]) -> None:
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """Its parameters, buffers and plain tensors."""
-    return {name: each for name, each in vars(module).items() if isinstance(each, Tensor)} | _torch.weights(module)
+    return {name: each for name, each in vars(module).items() if isinstance(each, Tensor)} | weights_of(module)
 
 
 def note_cuts(module: nn.Module, cuts: Mapping[Tensor, Cut]) -> None:

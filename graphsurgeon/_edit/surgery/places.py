@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.fused_layers import looks_at_children, pass_for, unfuse
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._edit.edits.caches import filling_slots, vacancy_of
 from graphsurgeon._edit.edits.layers import Skipped
@@ -32,7 +32,7 @@ class Places:
         self._parts = {module: list(module.modules())[1:] for module in model.modules()}  # As they were at first.
         self.holders: dict[nn.Module, list[tuple[nn.Module, str]]] = defaultdict(list)  # Each parent, and its name.
         for parent in self._parts:
-            for name, child in _torch.tables(parent)[2].items():
+            for name, child in tables_of(parent)[2].items():
                 self.holders[child].append((parent, name))
         self.swaps: dict[nn.Module, nn.Module] = {}
         self._keeps: dict[nn.Module, list[str] | None] = {}
@@ -66,7 +66,7 @@ class Places:
         if any(map(looks_at_children, self.above(module))):
             pass_for(old, new)
         for parent, name in self.holders[module]:
-            _torch.tables(parent)[2][name] = new
+            tables_of(parent)[2][name] = new
         if is_wrapper:
             self._learn(module, new)
         self.swaps[module], self._keeps[module] = new, keeps
@@ -78,7 +78,7 @@ class Places:
             inside[self.now(part)].append(part)
         made = present - inside.keys() - set(self.now(module).modules())
         for parent in made:
-            for name, child in _torch.tables(parent)[2].items():
+            for name, child in tables_of(parent)[2].items():
                 if len(parts := inside.get(child, [])) == 1:
                     self.holders[parts[0]].append((parent, name))
                 else:  # One new module stands for them all, and this place could be that of any.

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import distributed, nn
 
-from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base._torch.walks import walked_modules
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tracing import local
@@ -66,7 +66,7 @@ def note_edits(model: nn.Module, places: list[tuple[nn.Module, str]], owners: li
             known = saver if type(saver := vars(each).get(_SAVE)) is Saver else Saver(each, [], [])
             vars(each)[_SAVE] = Saver(each, known.places + own, known.owners + owned)
         for parent, name in own:
-            if isinstance(parent, nn.ModuleList) and isinstance(child := _torch.tables(parent)[2][name], nn.Identity):
+            if isinstance(parent, nn.ModuleList) and isinstance(child := tables_of(parent)[2][name], nn.Identity):
                 vars(child)[_GAP] = True
                 accept_closed_keys(parent)
 
@@ -122,9 +122,7 @@ class Saver:
         for module in (*(each for each in parents if _GAP in vars(each)), *removed_by(rules)):
             if module in parents:
                 lists[parents[module]].add(module)
-        gaps = {
-            paths[each]: [child in gone for child in _torch.tables(each)[2].values()] for each, gone in lists.items()
-        }
+        gaps = {paths[each]: [child in gone for child in tables_of(each)[2].values()] for each, gone in lists.items()}
         gone = {part for blocks in lists.values() for block in blocks for part in block.modules()}
         for rule in rules:
             if not (rule.role in ("input", "output") and (rule.owner in gone or _drops_dropout(rule))):
@@ -134,7 +132,7 @@ class Saver:
                 return paths[owner] or type(owner).__name__
         whole = built(model, [])
         for parent, name in self.places:
-            child, path = _torch.tables(parent)[2].get(name), f"{paths.get(parent)}.{name}".lstrip(".")
+            child, path = tables_of(parent)[2].get(name), f"{paths.get(parent)}.{name}".lstrip(".")
             if child in paths and parent in paths and child not in gone and not _is_as_built(child, whole, path):
                 return path
         pruned = [path or type(module).__name__ for module, path in paths.items() if noted(module, "cuts")]
@@ -180,7 +178,7 @@ def _mark_unloadable(file: pathlib.Path, label: str) -> None:
 @contextmanager
 def _closed_up(model: Any, changes: Changes, gaps: Gaps) -> Iterator[None]:
     """For a block, the model has no removed blocks and its config says so."""
-    tables = [(_torch.tables(model.get_submodule(path))[2], gone) for path, gone in gaps.items()]
+    tables = [(tables_of(model.get_submodule(path))[2], gone) for path, gone in gaps.items()]
     with ExitStack() as stack:
         stack.callback(change, model.config, change(model.config, changes))
         for table, gone in tables:
@@ -222,7 +220,7 @@ def open_keys(blocks: nn.Module, state: dict[str, Any], prefix: str, *_: object)
     removed: Collection[nn.Module] = {
         module for each in walked_modules() if (engine := vars(each).get("_gs_engine")) for module in engine.removed()
     }
-    children = list(_torch.tables(blocks)[2].values())
+    children = list(tables_of(blocks)[2].values())
     kept = [number for number, child in enumerate(children) if _GAP not in vars(child) and child not in removed]
     parts = {key: key.removeprefix(prefix).partition(".") for key in state if key.startswith(prefix)}
     numbers = {key: int(number) for key, (number, _, _) in parts.items() if number.isdigit()}

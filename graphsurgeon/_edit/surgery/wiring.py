@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from graphsurgeon._base import _torch, tree
+from graphsurgeon._base import tree
+from graphsurgeon._base._torch.module_tables import has_forward_hooks, has_global_forward_hooks, tables_of
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.surgery.evidence import Unused, holders_at
@@ -84,7 +85,7 @@ class Wiring:
             return "its input does not come straight from a convolution or a linear layer"
         module, own = found[0].module, self._arguments(found[0], ["input", "weight", "bias"])
         weights = {name: own.get(name) for name in ("weight", "bias")}
-        held = _torch.tables(module)[0] | _torch.tables(module)[1] | vars(module)
+        held = tables_of(module)[0] | tables_of(module)[1] | vars(module)
         if any(self._values.get(-1 if slot is None else slot) is not held.get(k, self) for k, slot in weights.items()):
             return "the layer before it computes its weights, or does not hold them as `weight` and `bias`"
         if any(len(self._readers[layer.outputs[0]]) > 1 for layer in found):
@@ -112,7 +113,7 @@ class Wiring:
         """One that this call has no op for: a hook, a later reader, or a branch that it did not take."""
         slot = layer.outputs[0]
         crossed = list(dict.fromkeys([layer.module, *(node.module for node in self._crossings[slot]), norm]))
-        if _torch.has_global_forward_hooks() or any(map(_torch.has_forward_hooks, crossed)):
+        if has_global_forward_hooks() or any(map(has_forward_hooks, crossed)):
             return f"{_READ}: a hook gets it"
         if id(self.statistics(norm)[0]) in self._kept:
             return f"{_READ}: it is kept after the call"

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.grad_nodes import has_saved, saved_slots, unpack_saved
 
 _FREED = "graphsurgeon.freed"
 _slots_by_type: dict[type, list[str]] = {}
@@ -68,7 +69,7 @@ class HistoryCheck:
     def still_holds(self) -> bool:
         """Whether everything found intact so far still is. Far cheaper than asking again."""
         try:
-            holds = all(_torch.has_saved(node, name) for node, name in self._witnesses)
+            holds = all(has_saved(node, name) for node, name in self._witnesses)
         except RuntimeError:
             return False
         return holds and not any(notes[_FREED] for notes in self._notes)
@@ -82,13 +83,13 @@ class HistoryCheck:
             return True
         names = _slots_by_type.get(kind)
         if names is None:
-            names = _slots_by_type[kind] = _torch.saved_slots(node)
+            names = _slots_by_type[kind] = saved_slots(node)
         try:
             for name in names:
-                if _torch.has_saved(node, name):
+                if has_saved(node, name):
                     self._witnesses.append((node, name))
                     return True  # A node's tensors are freed together.
-                _torch.unpack_saved(node, name)  # None for an absent argument; raises for a freed one.
+                unpack_saved(node, name)  # None for an absent argument; raises for a freed one.
         except RuntimeError:
             return False
         return True

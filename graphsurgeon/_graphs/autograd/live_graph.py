@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.grad_nodes import held_values, output_metas, saved_slots, sequence_number
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.autograd.history import nodes_behind
@@ -68,7 +69,7 @@ def autograd_graph(tensors: Tree, *, params: LeafNames = None) -> networkx.DiGra
         found = [(scope, number) for number, line in enumerate(timelines) if (scope := line.scope_of(node))]
         saved = [_describe_saved(name, tensor, counted) for name, tensor in saved_tensors(node)]
         op = re.sub(r".*::", "", node.name())
-        shapes, dtypes = _torch.output_metas(node)
+        shapes, dtypes = output_metas(node)
         keys[node] = add(
             op,
             op=op,
@@ -109,7 +110,7 @@ def _names(params: LeafNames) -> dict[int, str]:
 
 def _ancestors(ends: list[_torch.AutogradNode]) -> list[_torch.AutogradNode]:
     """In the order that the forward pass made them, each leaf just before its first user."""
-    inner = sorted((n for n in nodes_behind(ends) if not hasattr(n, "variable")), key=_torch.sequence_number)
+    inner = sorted((n for n in nodes_behind(ends) if not hasattr(n, "variable")), key=sequence_number)
     ordered = [
         each for node in inner for each in (*(p for p, _ in node.next_functions if hasattr(p, "variable")), node)
     ]
@@ -118,9 +119,9 @@ def _ancestors(ends: list[_torch.AutogradNode]) -> list[_torch.AutogradNode]:
 
 def saved_tensors(node: _torch.AutogradNode) -> Iterator[tuple[str, Tensor]]:
     """What the node holds for backward. This runs no unpack hook, so a checkpoint is not recomputed."""
-    for name in _torch.saved_slots(node):
+    for name in saved_slots(node):
         with contextlib.suppress(RuntimeError):  # Backward has freed it.
-            yield from ((name, held) for held in _torch.held_values(node, name) if isinstance(held, Tensor))
+            yield from ((name, held) for held in held_values(node, name) if isinstance(held, Tensor))
 
 
 def _describe_saved(name: str, tensor: Tensor, counted: set[int]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.errors import is_user_code
 
 
@@ -27,10 +28,10 @@ def describe_tensor(tensor: Tensor, origin: str = "") -> str:
 def _attribute_name(matches: Callable[[object], bool]) -> str | None:
     modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and hasattr(item, "_modules")]
     for module in modules:
-        parameters, buffers, _ = _torch.tables(module)
+        parameters, buffers, _ = tables_of(module)
         for name, value in (*parameters.items(), *buffers.items(), *vars(module).items()):
             if matches(value):
-                parents = {id(c): (m, key) for m in modules for key, c in _torch.tables(m)[2].items()}
+                parents = {id(c): (m, key) for m in modules for key, c in tables_of(m)[2].items()}
                 while id(module) in parents:
                     module, key = parents.pop(id(module))
                     name = f"{key}.{name}"

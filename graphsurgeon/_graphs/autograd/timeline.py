@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.grad_nodes import sequence_number
 
 _KEY = "graphsurgeon.timelines"
 
@@ -41,7 +42,7 @@ class Timeline(list[tuple[int, Scope | None]]):
         self.append((_torch.next_sequence_number(), scope))
 
     def scope_of(self, node: _torch.AutogradNode) -> Scope | None:
-        position = bisect.bisect_right(self, _torch.sequence_number(node), key=lambda entry: entry[0])
+        position = bisect.bisect_right(self, sequence_number(node), key=lambda entry: entry[0])
         return self[position - 1][1] if position else None
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from graphsurgeon._base.tree import Tree
 
-# Under `_torch.without_vendor_kernels`, these functions run their time steps as plain ops.
+# Under `without_vendor_kernels`, these functions run their time steps as plain ops.
 RECURRENT = frozenset("lstm gru rnn_tanh rnn_relu".split())
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.errors import is_user_code
 from graphsurgeon._base.tree import Tree, is_a, own_attributes
 
@@ -115,7 +115,7 @@ class ModuleNames:
             if id(module) in self._paths and EDITS in path.split("."):
                 continue  # A wrapper's name for its base would be a site for the wrapper's own result.
             self.modules.setdefault(path, module)
-            parameters, buffers, children = _torch.tables(module)
+            parameters, buffers, children = tables_of(module)
             if id(module) not in self._paths:
                 self._paths[id(module)] = path
                 new.append(module)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from graphsurgeon._base import _torch, tree
+from graphsurgeon._base import tree
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._graphs.tape.grammar import (
@@ -121,7 +122,7 @@ class Sites:
         tape, names = self.tape, dict(self.tape.names.tensors)
         spellings = {name: name for name in tape.labels.values()}
         for path, module in tape.names.modules.items():
-            for table in _torch.tables(module)[:2]:
+            for table in tables_of(module)[:2]:
                 for key, tensor in table.items():
                     if tensor is not None:
                         spellings[join(path, key)] = names.setdefault(id(tensor), join(tape.names.path(module), key))

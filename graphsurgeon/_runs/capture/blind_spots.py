@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.grad_nodes import function_of
 from graphsurgeon._base._torch.wrappers import SCRIPT_CALLABLES
 from graphsurgeon._base.patching import MonkeyPatches
 from graphsurgeon._base.tracing import local
@@ -40,7 +41,7 @@ def _hear(ctx: _torch.AutogradNode) -> None:
 
     `apply` itself cannot be patched: users keep it under other names, and from torch 2.14 it is native.
     """
-    if _torch.is_checkpoints_own(function := _torch.function_of(ctx)):
+    if _torch.is_checkpoints_own(function := function_of(ctx)):
         return
     with _patches.lock:
         if _patches.blocks and function not in _wrapped:

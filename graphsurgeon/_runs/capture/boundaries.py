@@ -14,6 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.module_tables import (
+    has_backward_hooks,
+    has_forward_hooks,
+    has_global_forward_hooks,
+    tables_of,
+)
 from graphsurgeon._base.errors import Source, user_frame, user_line
 from graphsurgeon._base.randomness import RandomState
 from graphsurgeon._base.tracing import local
@@ -67,7 +73,7 @@ class Boundaries:
     def __init__(self, builder: Builder, changes: Changes, caller_random: RandomState | None) -> None:
         self.builder = builder
         self.changes = changes
-        self._may_skip_tags = not changes and not _torch.has_global_forward_hooks()
+        self._may_skip_tags = not changes and not has_global_forward_hooks()
         self.applied: NodeChanges = {}
         self.caller_random = caller_random  # What change functions draw from, so that the call's draws do not shift.
         self.undo: tree.Undo = []
@@ -189,7 +195,7 @@ class Boundaries:
         outer = builder.module, builder.scope, builder.source
         builder.source, builder.module = builder.line(3), module
         undo: tree.Undo = []
-        has_hooks = _torch.has_forward_hooks(module) and not any(e.replaces(module) for e in local.editors)
+        has_hooks = has_forward_hooks(module) and not any(e.replaces(module) for e in local.editors)
         try:
             if local.editors and any(module in editor.pending for editor in local.editors):
                 # A wrapper calls its base. As a site, the module means the call of the wrapper, so this gets no place.
@@ -200,7 +206,7 @@ class Boundaries:
             path = builder.tape.names.path(module)
             builder.scope = tuple.__new__(Scope, (builder.scope, path, type(module).__name__, place.call))
             builder.timeline.enter(builder.scope)
-            if _torch.has_backward_hooks(module):
+            if has_backward_hooks(module):
                 builder.escape("has a backward hook")
             if has_hooks:
                 result = self._call_with_hooks(call, module, args, kwargs, place, undo)
@@ -296,7 +302,7 @@ class Boundaries:
             return
         builder.tape.hooked = {builder.slot_of[key]: self._hook_tags[key] for key in kept if key in self._hook_tags}
         for state in builder.state.modules:
-            for table in (vars(state.module), _torch.tables(state.module)[1]):
+            for table in (vars(state.module), tables_of(state.module)[1]):
                 table.update({k: builder.values[builder.slot_of[id(v)]] for k, v in table.items() if id(v) in kept})
         for key, tag in kept.items():
             real = builder.values[builder.slot_of[key]]
@@ -307,11 +313,7 @@ class Boundaries:
 def _keeps_nothing(module: nn.Module) -> bool:
     """Whether only PyTorch's own stateless code sees the module's input and output."""
     own = vars(module)
-    return (
-        type(module).__module__.startswith("torch.nn.modules.")
-        and not _torch.tables(module)[2]
-        and "forward" not in own
-    )
+    return type(module).__module__.startswith("torch.nn.modules.") and not tables_of(module)[2] and "forward" not in own
 
 
 def _variable_holding(module: nn.Module) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.backends import attention_backends
 from graphsurgeon._base.errors import GraphSurgeonError, Source, is_user_file, user_line
 from graphsurgeon._base.modes import Modes, current_modes, is_checkpoints
 from graphsurgeon._base.randomness import Draw
@@ -65,7 +66,7 @@ class Builder(Audit):
         self._modes: dict[tuple[Any, ...], Modes] = {}
         self._regions: dict[Any, int] = {}
         self._ambient_hooks = _torch.saved_tensor_hooks()
-        self.tape = Tape(ModuleNames(), self.modes(), _torch.attention_backends())
+        self.tape = Tape(ModuleNames(), self.modes(), attention_backends())
         self._unseen = UnseenLog(self.tape.unseen, self.slot_of)
 
     def modes(self, attention: bool = False, backends: tuple[Any, ...] | None = None) -> Modes:

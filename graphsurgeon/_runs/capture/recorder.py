@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graphsurgeon._base import _torch, bytecode, tree
+from graphsurgeon._base._torch.grad_nodes import function_of
+from graphsurgeon._base._torch.module_tables import has_global_forward_hooks
 from graphsurgeon._base.tree import Template, Tree
 from graphsurgeon._graphs.autograd.history import watch_write
 from graphsurgeon._graphs.kernels.audit import Kernels
@@ -34,7 +36,7 @@ class Recorder(TorchFunctionMode):
         self.starting: tuple[_torch.AutogradNode, Node] | None = None
         self.callbacks: dict[Any, Node] = {}  # Python code that backward will call.
         self._kernels = Kernels((), [])  # Of the latest node.
-        self._may_be_tracked = _torch.has_global_forward_hooks()
+        self._may_be_tracked = has_global_forward_hooks()
         self._changes_ops = any(place.role == "op" for place in boundaries.changes)
 
     def __torch_function__(
@@ -240,7 +242,7 @@ class Recorder(TorchFunctionMode):
         if _torch.in_func_transform():
             builder.escape("uses a `torch.func` transform")
             return
-        function = _torch.function_of(ctx)
+        function = function_of(ctx)
         with _torch.no_function_modes():
             node = builder.start(FUNCTION, function.__name__, attention=True)
         node.func = function.apply

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.backup import Backup
 from graphsurgeon._base.randomness import Draw, RandomState, take_back
 from graphsurgeon._runs.capture.geometry import Geometry, geometry_of
@@ -22,7 +23,7 @@ class ModuleState:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.attributes = vars(module).copy()
-        parameters, buffers, children = _torch.tables(module)
+        parameters, buffers, children = tables_of(module)
         self.parameters, self.buffers, self.children = parameters.copy(), buffers.copy(), children.copy()
 
     def restore(self) -> None:
@@ -30,7 +31,7 @@ class ModuleState:
 
         Where a tensor was replaced, the other attributes go back too: a cache and its length belong together.
         """
-        attributes, buffers = vars(self.module), _torch.tables(self.module)[1]
+        attributes, buffers = vars(self.module), tables_of(self.module)[1]
         if _tensors_differ(attributes, self.attributes) or _tensors_differ(buffers, self.buffers):
             for now, then in ((attributes, self.attributes), (buffers, self.buffers)):
                 now.update(then)
@@ -144,7 +145,7 @@ class SavedState:
         try:
             for state in self.modules:
                 state.restore()
-                buffers = _torch.tables(state.module)[1]
+                buffers = tables_of(state.module)[1]
                 for name, buffer in buffers.items():
                     if buffer is not None:
                         if id(buffer) not in stand_ins:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.grad_nodes import function_of
 from graphsurgeon._base.patching import compiler_paused
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._runs.capture.blind_spots import STAND_IN_KINDS, covering_blind_spots
@@ -62,4 +63,4 @@ class StandIns:
         """In place of its `forward`."""
         is_context = bool(args) and isinstance(args[0], _torch.BackwardCFunction)
         with torch.set_grad_enabled(self._caller.had_grad), _torch.forward_ad_enabled(True):
-            return self._apply(_torch.function_of(args[0]) if is_context else function, args[is_context:], kwargs)
+            return self._apply(function_of(args[0]) if is_context else function, args[is_context:], kwargs)

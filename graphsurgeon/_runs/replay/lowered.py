@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.backends import without_vendor_kernels
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.elements.analysis import Analysis
 from graphsurgeon._graphs.elements.rules.table import Cuts
@@ -133,7 +134,7 @@ class _Lowerer(Execution):
         if node.name not in RECURRENT:
             return Replay._call(self, node, tensors, level)
         self.held.results.pop(node.index, None)
-        with _torch.without_vendor_kernels():
+        with without_vendor_kernels():
             return Replay._call(self, node, tensors, level)
 
     def _protected(self, node: Node, tensors: list[Tensor]) -> Tree:

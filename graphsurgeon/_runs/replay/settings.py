@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from graphsurgeon._base import _torch, tree
+from graphsurgeon._base import tree
+from graphsurgeon._base._torch.module_tables import global_hooks, tables_of
 from graphsurgeon._graphs.tape.names import join
 from graphsurgeon._runs.capture.saved_state import ModuleState
 
@@ -59,7 +60,7 @@ class Settings:
 
     def __init__(self, tensors: Collection[int]) -> None:
         """Of the tensors that modules hold, only those with these ids matter."""
-        self._tensors, self._global_hooks = tensors, _torch.global_hooks()
+        self._tensors, self._global_hooks = tensors, global_hooks()
         self._watched: list[tuple[Any, ...]] = []  # The fields of `_Watched`.
         self._seen: set[int] = set()
         # The same again, as columns that native loops can check.
@@ -83,7 +84,7 @@ class Settings:
             if isinstance(hooks, dict):
                 self._watch(path, hooks, hooks.copy() if hooks else {}, (), "given other hooks")
         thens = before.attributes, before.parameters, before.buffers, before.children
-        for table, then in zip((attributes, *_torch.tables(before.module)), thens, strict=True):
+        for table, then in zip((attributes, *tables_of(before.module)), thens, strict=True):
             self._add_table(path, table, then)
         for name, inner in _containers(before.module):
             if id(inner) in contents and id(inner) not in self._seen:
@@ -114,7 +115,7 @@ class Settings:
 
     def problem(self) -> tuple[str | None, str] | None:
         """What has changed, and how. None stands for the call itself."""
-        if _torch.global_hooks() != self._global_hooks:
+        if global_hooks() != self._global_hooks:
             return None, "given other global module hooks"
         (containers, keys, values), (sized, sizes) = self._entries, self._sized
         with contextlib.suppress(LookupError):

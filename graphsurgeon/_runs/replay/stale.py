@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.seals import MOVED, WRITTEN, Seal, verify
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.tape.names import reachable
@@ -49,7 +50,7 @@ class BeforeCall:
         given = [("", value) for value in (fn, *args, *kwargs.values()) if value is fn or isinstance(value, nn.Module)]
         found = [value for _, value in reachable(given)]
         modules = _with_descendants(value for value in found if isinstance(value, nn.Module))
-        found += [value for module in modules for table in _torch.tables(module)[:2] for value in table.values()]
+        found += [value for module in modules for table in tables_of(module)[:2] for value in table.values()]
         found += [value for module in modules for value in vars(module).values() if type(value) is Tensor]
         tensors = [value for value in found if isinstance(value, Tensor)] + tree.flatten((args, kwargs))[1]
         self._seal = Seal().vouch_for(tensors)
@@ -61,7 +62,7 @@ def _with_descendants(roots: Iterable[nn.Module]) -> list[nn.Module]:
     while stack:
         if (module := stack.pop()) is not None and id(module) not in found:
             found[id(module)] = module
-            stack += _torch.tables(module)[2].values()
+            stack += tables_of(module)[2].values()
     return list(found.values())
 
 
@@ -91,5 +92,5 @@ def watch_externals(recording: Recording, before: BeforeCall | None) -> Watch:
             settings.add_module(path, each, {} if before is None else before.contents)
         elif children := {key: child for key, child in each.children.items() if id(child) in on_the_way}:
             on_the_way.add(id(each.module))
-            settings.add_entries(path, _torch.tables(each.module)[2], children)
+            settings.add_entries(path, tables_of(each.module)[2], children)
     return Watch(tensors, settings)

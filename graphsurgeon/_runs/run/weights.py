@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.errors import GraphSurgeonError, Inexact, user_line
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.autograd.history import HistoryCheck
@@ -96,7 +97,7 @@ def swapped(state: SavedState, names: dict[int, str], stand_ins: dict[int, Tenso
     """For one block, modules hold the stand-ins of the parameters that `names` has, by id."""
     with ExitStack() as stack:
         for module in state.modules if names else ():
-            table = _torch.tables(module.module)[0]
+            table = tables_of(module.module)[0]
             for key, parameter in list(table.items()):
                 if id(parameter) in names:
                     stack.callback(table.__setitem__, key, parameter)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.backends import backend_flags
 from graphsurgeon._base.clock import Clock
 from graphsurgeon._base.equality import difference, rounding_of
 from graphsurgeon._base.errors import GraphSurgeonError, require_tolerances
@@ -150,7 +151,7 @@ def _compare(
     verdict = None
     for (where, a), (_, b) in zip(old, new, strict=True):
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-            rounding = rounding_of(a.device, _torch.backend_flags(), ("matmul", "conv", "rnn"))
+            rounding = rounding_of(a.device, backend_flags(), ("matmul", "conv", "rnn"))
             precision = (rounding if b.dtype is torch.float32 else None) or (b.dtype if b.is_floating_point() else None)
             problem = difference(b.to(a.device), a, rtol, atol, precision)
         elif type(a) in tree.ATOMS or type(a) is not type(b):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.grad_nodes import sequence_number
 from graphsurgeon._base.equality import same_contents
 from graphsurgeon._base.errors import Inexact
 from graphsurgeon._base.tree import Tree
@@ -163,7 +164,7 @@ class StepWatcher(WeakLowering):
 
     def _kernel(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if self.origin.phase is Phase.BACKWARD and (running := _torch.running_node()) is not None:
-            at = bisect.bisect_right(self._starts, _torch.sequence_number(running)) - 1
+            at = bisect.bisect_right(self._starts, sequence_number(running)) - 1
             self.origin = Origin(self._nodes[max(at, 0)], Phase.BACKWARD)
         if facts.aliases_first and type(args[1]) is torch.UntypedStorage:
             return self._flat_weights(facts.call(*args, **kwargs))

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphsurgeon._base import _torch, tree
 from graphsurgeon._base._torch import wrappers
+from graphsurgeon._base._torch.backends import backend_flags
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.modes import current_modes
 from graphsurgeon._base.tracing import local
@@ -46,7 +47,7 @@ class Following(Stretches, TorchFunctionMode):
         self._has_passed_back, self._count = False, 0
         self._calls: Counter[nn.Module] = Counter()
         self._patches = ExitStack()
-        self._backends = _torch.backend_flags()
+        self._backends = backend_flags()
 
     @interruptible
     def during(self, fn: Callable[..., Tree], args: Any, kwargs: dict[str, Any]) -> Tree:

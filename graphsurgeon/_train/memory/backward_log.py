@@ -16,6 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.grad_nodes import (
+    count_outputs,
+    function_of,
+    held_values,
+    output_dtype,
+    output_shape,
+    saved_slots,
+    sequence_number,
+)
 from graphsurgeon._base.modes import without_autocast
 from graphsurgeon._graphs.autograd.history import nodes_behind
 from graphsurgeon._graphs.kernels.audit import Audit
@@ -120,7 +129,7 @@ class _BackwardOnZeros:
             self._grads.setdefault(None, {})[len(self._holders)] = grad
         behind = nodes_behind(self._grads, lambda node: node not in self._borders)
         waiting = Counter([child for node in behind for child, _ in self._edges(node)])
-        ready = [(-_torch.sequence_number(n), id(n), n) for n in self._grads if n is not None and not waiting[n]]
+        ready = [(-sequence_number(n), id(n), n) for n in self._grads if n is not None and not waiting[n]]
         heapq.heapify(ready)
         while ready:
             node = heapq.heappop(ready)[2]
@@ -128,7 +137,7 @@ class _BackwardOnZeros:
             for child, _ in self._edges(node):
                 waiting[child] -= 1
                 if child is not None and not waiting[child]:
-                    heapq.heappush(ready, (-_torch.sequence_number(child), id(child), child))
+                    heapq.heappush(ready, (-sequence_number(child), id(child), child))
 
     def _edges(self, node: _torch.AutogradNode) -> Any:
         return () if node is None or node in self._borders else node.next_functions
@@ -173,7 +182,7 @@ class _BackwardOnZeros:
             term = size, (FIXED if isinstance(leaf, nn.Parameter) else count,)
             survey.log.leaves.append((len(survey.log.gradients), term))
             return
-        kernel = min(bisect.bisect(survey.sequence, _torch.sequence_number(node)), len(survey.sequence) - 1)
+        kernel = min(bisect.bisect(survey.sequence, sequence_number(node)), len(survey.sequence) - 1)
         is_costly = kernel >= 0 and survey.log.kernels[kernel].flops > 0
         found: list[Any] = []
         device = next(iter(given.values())).device
@@ -192,7 +201,7 @@ class _BackwardOnZeros:
                 terms.append((size := min(extra, allocated_size(grad.untyped_storage())), (grad.numel(),)))
                 extra -= size
         if survey.unweighed and survey.unweighed[-1][0] is node:
-            survey.log.functions[len(survey.log.gradients)] = _torch.function_of(node).__name__, taken - extra
+            survey.log.functions[len(survey.log.gradients)] = function_of(node).__name__, taken - extra
         if getattr(node, "is_rehearsed", False):  # A head's backward takes what a piece of its forward did.
             counts = [max([each.elements for each in survey.log.kernels if each.in_function], default=FIXED)]
         # A product's workspace goes by blocks, so it need not shrink with its tensors.
@@ -221,7 +230,7 @@ class _BackwardOnZeros:
                     self._survey.unweighed.append((node, len(self._survey.log.gradients)))
                 else:
                     with audit if is_costly else contextlib.nullcontext():
-                        grads = flat(node(*map(given.get, range(_torch.count_outputs(node)))))
+                        grads = flat(node(*map(given.get, range(count_outputs(node)))))
                     self._survey.log.backward_flops += count_flops(audit.costs)
         return [
             None
@@ -234,7 +243,7 @@ class _BackwardOnZeros:
         """Unpacking might run a checkpointed block again."""
         if self._survey.uncovered is None:
             return False
-        held = [value for name in _torch.saved_slots(node) for value in _torch.held_values(node, name)]
+        held = [value for name in saved_slots(node) for value in held_values(node, name)]
         return "CopySlices" in node.name() or not all(
             isinstance(value, (SavedTensor, Tensor, type(None))) for value in held
         )
@@ -245,7 +254,7 @@ def _fitted(
 ) -> Tensor | None:
     """As the engine fits a gradient to the tensor that it is for."""
     with contextlib.suppress(RuntimeError):  # That tensor is nested or not differentiable.
-        shape, dtype = _torch.output_shape(node, number), _torch.output_dtype(node, number)
+        shape, dtype = output_shape(node, number), output_dtype(node, number)
         if is_unknown:
             return torch.zeros(shape, dtype=dtype, device=device)
         return grad if grad is None else (grad if grad.shape == shape else grad.sum_to_size(shape)).to(dtype)

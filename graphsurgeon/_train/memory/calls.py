@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.backends import backend_flags, set_backend_flags
 from graphsurgeon._base._torch.memory import SET
 from graphsurgeon._base.randomness import Generator, default_generator
 from graphsurgeon._base.tree import Tree
@@ -69,7 +70,7 @@ class KernelCall:
             self.own_bytes += 0 if tensor.is_meta else tensor.nbytes
         self.writes: list[int] = []  # Positions in `tensors`.
         self.fresh: list[int] = []  # Positions among the results, of those with new memory.
-        self.settings = torch.is_grad_enabled(), torch.get_default_dtype(), facts.costly and _torch.backend_flags()
+        self.settings = torch.is_grad_enabled(), torch.get_default_dtype(), facts.costly and backend_flags()
         self.draw: tuple[Generator, Tensor] | None = None
         self.bits: Tensor | None = None  # Of a mask, once it is drawn.
         if facts.random and can_pack(facts, args):
@@ -101,7 +102,7 @@ class KernelCall:
             grad
             and self.draw is None
             and dtype is torch.get_default_dtype()
-            and flags in (False, flags and _torch.backend_flags())
+            and flags in (False, flags and backend_flags())
         ):
             result = self.facts.call(*args, **kwargs)
         else:
@@ -117,8 +118,8 @@ class KernelCall:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(dtype)
         if flags:
-            stack.callback(_torch.set_backend_flags, _torch.backend_flags())
-            _torch.set_backend_flags(flags)
+            stack.callback(set_backend_flags, backend_flags())
+            set_backend_flags(flags)
         if self.draw is not None:
             generator, state = self.draw
             stack.callback(generator.set_state, generator.get_state())

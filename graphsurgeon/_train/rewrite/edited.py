@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from graphsurgeon._base import _torch, tree
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.errors import GraphSurgeonError, warn
 from graphsurgeon._base.interrupts import interruptible
 from graphsurgeon._base.tracing import local
@@ -119,7 +120,7 @@ class RewriteEngine(Follower):
             self._paths.update((each, path.split(".") if path else []) for path, each in root.named_modules())
         found: nn.Module | None = root
         for name in self._paths.get(module) or ():
-            found = None if found is None else _torch.tables(found)[2].get(name)
+            found = None if found is None else tables_of(found)[2].get(name)
         return found if module in self._paths and found is not None else module
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:

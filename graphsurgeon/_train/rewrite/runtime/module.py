@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.module_tables import has_forward_hooks, share_own_tensors, tables_of
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._graphs.tape.names import EDITS, reachable
@@ -43,7 +44,7 @@ class Rewritten(nn.Module):
             _gs_original=original if isinstance(original, nn.Module) else None,
         )
         if isinstance(original, nn.Module):
-            _torch.share_own_tensors(self, original)
+            share_own_tensors(self, original)
             self._adopt_children()
             self.training = original.training
         else:
@@ -53,11 +54,11 @@ class Rewritten(nn.Module):
         if not isinstance(fn, nn.Module):
             _hear_registrations()
         if edits is not None:
-            own = _torch.tables(self)[2]
+            own = tables_of(self)[2]
             # An edit of an edited module goes beside the earlier ones, whose keys must not change.
             merged = nn.Module()
-            for child in (*_torch.tables(own.get(EDITS, merged))[2].values(), *_torch.tables(edits)[2].values()):
-                merged.add_module(str(len(_torch.tables(merged)[2])), child)
+            for child in (*tables_of(own.get(EDITS, merged))[2].values(), *tables_of(edits)[2].values()):
+                merged.add_module(str(len(tables_of(merged)[2])), child)
             own[EDITS] = merged
         self.register_state_dict_post_hook(drop_repeats)
         self.register_load_state_dict_post_hook(forgive_repeats)
@@ -81,7 +82,7 @@ class Rewritten(nn.Module):
             nn.Module.__setattr__(self, name, value)
 
     def _adopt_children(self) -> None:
-        own, theirs = _torch.tables(self)[2], _torch.tables(self._gs_original)[2]
+        own, theirs = tables_of(self)[2], tables_of(self._gs_original)[2]
         # The original may hold this very module, as after `self.fast = gs.optimize(self.loss)`.
         own.update(
             {k: c for k, c in theirs.items() if (k != EDITS or k not in own) and not _wraps(c, self._gs_original)}
@@ -89,7 +90,7 @@ class Rewritten(nn.Module):
 
     def _adopt_holder(self) -> None:
         """After `self.fast = gs.compile(lambda: self.loss())` each holds the other. Then it counts as a method's."""
-        own = _torch.tables(self)[2]
+        own = tables_of(self)[2]
         for name, child in list(own.items()):
             if self._gs_original is None and any(self is each for each in nn.Module.modules(child)):
                 del own[name]
@@ -106,8 +107,8 @@ class Rewritten(nn.Module):
 
     def _keep_children_alike(self) -> None:
         """Tools such as quantization swap children in a module's table, and the call has to run those that it shows."""
-        own, original = _torch.tables(self)[2], self._gs_original
-        theirs = own if original is None else _torch.tables(original)[2]
+        own, original = tables_of(self)[2], self._gs_original
+        theirs = own if original is None else tables_of(original)[2]
         if (own, theirs) == (known := vars(self).get("_gs_children", (None,)))[:2]:
             return
         for name, child in own.items() if known[0] is not None else ():
@@ -203,7 +204,7 @@ class Rewritten(nn.Module):
     def _member(self, name: str, caller: "Rewritten | None") -> tuple[Any, bool]:
         """A member of the original, and whether it is a method. One gets `caller` as `self`, to call that."""
         original = self._gs_original
-        if caller is None and self._gs_stands_in and (self._gs_engine.serves_methods or _torch.has_forward_hooks(self)):
+        if caller is None and self._gs_stands_in and (self._gs_engine.serves_methods or has_forward_hooks(self)):
             caller = self
         if isinstance(original, Rewritten) and name not in vars(original) and not hasattr(Rewritten, name):
             value, is_method = original._member(name, caller)
@@ -224,7 +225,7 @@ class Rewritten(nn.Module):
 
         @functools.wraps(bound)
         def method(*args: Any, **kwargs: Any) -> Tree:
-            original, children = self._gs_original, _torch.tables(self._gs_original)[2]
+            original, children = self._gs_original, tables_of(self._gs_original)[2]
             with contextlib.ExitStack() as stack:
                 if EDITS in self._modules and EDITS not in children and not isinstance(original, nn.Sequential):
                     children[EDITS] = self._modules[EDITS]

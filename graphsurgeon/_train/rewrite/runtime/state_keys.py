@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from graphsurgeon._base import _torch
+from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base._torch.walks import walked_modules
 from graphsurgeon._graphs.tape.names import EDITS, join
 
@@ -13,7 +13,7 @@ def _keys(module: nn.Module) -> list[tuple[str, Any]]:
     return [
         (join(path, key), tensor)
         for path, each in nn.Module.named_modules(module, remove_duplicate=False)
-        for table in _torch.tables(each)[:2]
+        for table in tables_of(each)[:2]
         for key, tensor in table.items()
         if tensor is not None
     ]
@@ -26,7 +26,7 @@ def repeats(module: nn.Module) -> set[str]:
     """
     original = vars(module).get("_gs_original")
     is_held = original is not None and any(original is each for each in walked_modules())
-    if not is_held and EDITS not in _torch.tables(module)[2]:
+    if not is_held and EDITS not in tables_of(module)[2]:
         return set()
     named = _keys(module)
     old = {id(tensor) for name, tensor in named if not name.startswith(EDITS + ".")}
@@ -35,7 +35,7 @@ def repeats(module: nn.Module) -> set[str]:
     again = {name for name, tensor in named if name.startswith(EDITS + ".") and id(tensor) in old}
     if is_held:
         others = nn.Module.named_modules(original, memo={module})  # type: ignore[arg-type]
-        stored = {id(tensor) for _, each in others for table in _torch.tables(each)[:2] for tensor in table.values()}
+        stored = {id(tensor) for _, each in others for table in tables_of(each)[:2] for tensor in table.values()}
         again |= {name for name, tensor in named if id(tensor) in stored}
     return again | {name for name, _ in named if name.rpartition(".")[0] in gone}
 
