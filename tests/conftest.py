@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -24,6 +26,12 @@ def pytest_collection_modifyitems(config, items):
         return  # A test that is asked for by name runs.
     config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
     items[:] = filter(is_kept, items)
+
+
+def pytest_collection_finish():
+    """Each full collection, and each search of the heap, would go through the half million objects of the imports."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -147,9 +147,10 @@ class Subject:
         assert_close(found, _trained(around(self.twin), self.twin, seed))
 
     def saved(self):
-        """How many fewer convolutions a step runs than the twin's, and how many more sines."""
+        """How many fewer convolutions a step runs than the twin's, and how many more forward kernels."""
         ours, eager = (kernels_run_by(lambda m=m: m(batch()).sum().backward()) for m in (self.module, self.twin))
-        return eager["convolution"] - ours["convolution"], ours["sin"] - eager["sin"]
+        again = sum((ours - eager)[name] for name in ("sin", "convolution", "native_batch_norm"))
+        return eager["convolution"] - ours["convolution"], again
 
 
 def _trained(module, model, seed):

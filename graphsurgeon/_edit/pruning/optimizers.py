@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from graphsurgeon._base.errors import GraphSurgeonError
+from graphsurgeon._base.living import living
 from graphsurgeon._edit.surgery.cuts import Cut
-from graphsurgeon._edit.surgery.living import living
 
 
 def pruned_states(cuts: dict[Tensor, Cut], names: dict[int, str]) -> list[tuple[dict[str, Any], str, Tensor]]:

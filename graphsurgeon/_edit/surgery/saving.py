@@ -15,6 +15,7 @@ from torch import distributed, nn
 from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base._torch.walks import walked_modules
 from graphsurgeon._base.errors import GraphSurgeonError
+from graphsurgeon._base.living import living
 from graphsurgeon._base.tracing import local
 from graphsurgeon._edit.edits.layers import first_input
 from graphsurgeon._edit.edits.rules import Rule
@@ -29,7 +30,6 @@ from graphsurgeon._edit.surgery.configs import (
     computes_alike,
     description,
 )
-from graphsurgeon._edit.surgery.living import living
 from graphsurgeon._edit.surgery.notes import noted
 from graphsurgeon._edit.surgery.resizing import resized
 

@@ -1,6 +1,5 @@
 """Finding, for an error message, the name by which the user knows a tensor."""
 
-import gc
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.module_tables import tables_of
 from graphsurgeon._base.errors import is_user_code
+from graphsurgeon._base.living import living
 
 
 def describe_tensor(tensor: Tensor, origin: str = "") -> str:
@@ -26,7 +26,7 @@ def describe_tensor(tensor: Tensor, origin: str = "") -> str:
 
 
 def _attribute_name(matches: Callable[[object], bool]) -> str | None:
-    modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and hasattr(item, "_modules")]
+    modules = [each for each in living(lambda cls: issubclass(cls, nn.Module)) if hasattr(each, "_modules")]
     for module in modules:
         parameters, buffers, _ = tables_of(module)
         for name, value in (*parameters.items(), *buffers.items(), *vars(module).items()):
