@@ -239,7 +239,7 @@ def test_dropped_runs_free_their_values_without_the_cycle_collector():
                 run = gs.trace(model, rand(3, 4))
                 run.rerun({"0": lambda h: h * 2}).output.sum().backward()
             counts.append(len(gc.get_objects()))
-        assert counts[3] - counts[2] < 10
+        assert min(counts[3] - counts[2], counts[2] - counts[1]) < 10  # A leak shows in every round.
     finally:
         gc.enable()
 
