@@ -63,7 +63,8 @@ def _html(table: Table) -> str:
         return "<tr>" + "".join(f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>' for s, c in pairs) + "</tr>"
 
     body = line("th", [heading.lstrip(">") for heading in table.headings]) + "".join(line("td", r) for r in table.rows)
-    return f"<p><b>{html.escape(table.title)}</b></p><table>{body}</table><p>{html.escape(table.caption)}</p>"
+    caption = html.escape(table.caption).replace("\n", "<br>")
+    return f"<p><b>{html.escape(table.title)}</b></p><table>{body}</table><p>{caption}</p>"
 
 
 def scaled(value: float, unit: str = "") -> str:
