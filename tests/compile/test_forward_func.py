@@ -8,6 +8,7 @@ from torch.func import functional_call, grad, grad_and_value, hessian, jacfwd, j
 import graphsurgeon as gs
 from tests.compile.equations import compared, is_carried, mlp, points
 from tests.compile.test_forward import terms_of
+from tests.compile.test_sizes import programs_for
 from tests.compile.twins import always_compiled, flops_of
 from tests.oracle import assert_close, assert_same_at_every_order, tensors_in
 
@@ -130,8 +131,7 @@ ODD = {
 @pytest.mark.filterwarnings("ignore::graphsurgeon.FallbackWarning")
 @pytest.mark.parametrize("transform", [jacrev, jacfwd, lambda f: jacrev(f, chunk_size=1)])
 @pytest.mark.parametrize("name", ODD)
-def test_what_cannot_wait_gives_eagers_results(name, transform, monkeypatch):
-    monkeypatch.setattr("graphsurgeon._train.follow.jacobians._left_alone", set())
+def test_what_cannot_wait_gives_eagers_results(name, transform):
     net, x = mlp(3, 4, 4, 2), points(6, 3)
     fn, leaves = vmap(transform(lambda x: net[2:](ODD[name](net[:2](x))))), [*net.parameters(), x]
     step = always_compiled(fn)
@@ -142,8 +142,7 @@ def test_what_cannot_wait_gives_eagers_results(name, transform, monkeypatch):
 @pytest.mark.filterwarnings("ignore::graphsurgeon.FallbackWarning")
 @pytest.mark.parametrize("transform", [hessian, lambda f: jacfwd(jacfwd(f)), lambda f: jacrev(jacfwd(f))])
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.LeakyReLU, nn.ReLU6, nn.Hardtanh])
-def test_zero_curvature_gives_zeros_and_nones_to_eagers_weights(activation, transform, monkeypatch):
-    monkeypatch.setattr("graphsurgeon._train.follow.jacobians._left_alone", set())
+def test_zero_curvature_gives_zeros_and_nones_to_eagers_weights(activation, transform):
     net, x = nn.Sequential(nn.Linear(3, 4), activation(), nn.Linear(4, 4), activation(), nn.Linear(4, 1)), points(6, 3)
 
     def loss(x):
@@ -167,8 +166,7 @@ ZERO_SLOPES = {
 
 @pytest.mark.parametrize("transform", [jacfwd, hessian, lambda f: jacrev(jacfwd(f))])
 @pytest.mark.parametrize("name", ZERO_SLOPES)
-def test_forward_mode_ad_reaches_eagers_weights(name, transform, monkeypatch):
-    monkeypatch.setattr("graphsurgeon._train.follow.jacobians._left_alone", set())
+def test_forward_mode_ad_reaches_eagers_weights(name, transform):
     net, before, x = mlp(3, 4, 4, 2), mlp(3, 3), points(6, 3)
     leaves = [*net.parameters(), *before.parameters(), x]
 
@@ -180,6 +178,39 @@ def test_forward_mode_ad_reaches_eagers_weights(name, transform, monkeypatch):
         found = torch.autograd.grad(step(x), leaves, allow_unused=True)
         assert [each is None for each in found] == [each is None for each in expected]
         assert_close(*([each + 0 for each in side if each is not None] for side in (found, expected)))
+
+
+def test_a_line_that_needs_forward_mode_ad_says_so_at_every_call_and_only_for_its_own_step():
+    net, x = mlp(3, 4, 4, 2), points(6, 3)
+
+    def step_of(derivative):
+        return always_compiled(lambda x: vmap(derivative)(x).square().sum())
+
+    scaled, plain = step_of(jacfwd(lambda x: 3 * net(x))), step_of(jacfwd(net))
+    for _ in range(4):
+        scaled(x).backward()
+        assert "Write it with `jacrev`" in "".join(scaled.gs_report.refused)
+    plain(x).backward()
+    assert plain.gs_report.flops > 0 and "jacrev" not in "".join(plain.gs_report.refused)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        lambda x: torch.cat([x.sin(), x[:1]]),
+        lambda x: torch.hstack((x[:1], x.cos())),
+        lambda x: torch.concat([x[None], x.new_ones(1, 1)], dim=-1)[0],
+        lambda x: torch.cat([torch.ones(1, dtype=torch.float64), x], 0),
+    ],
+)
+def test_joined_features_get_one_program_for_all_sizes(features):
+    net = mlp(4, 4, 1)
+
+    def loss(x):
+        return vmap(hessian(lambda x: net(features(x))[0]))(x).diagonal(0, 1, 2).sum(1).square().mean()
+
+    programs = programs_for(gs.compile(loss), loss, [(points(n, 3),) for n in (9, 12, 20, 7, 31)], [*net.parameters()])
+    assert len(set(programs[1:])) == 1
 
 
 def test_a_function_that_also_closes_over_the_sample_takes_that_as_a_constant():

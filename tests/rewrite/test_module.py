@@ -123,6 +123,20 @@ def test_it_follows_attributes_globals_dtype_and_modes(kind, monkeypatch):
     assert not torch.equal(module.train()(x.double()), module(x.double()))
 
 
+def test_a_report_is_titled_for_what_ran():
+    model, x = mlp(4, 4, 4), rand(3, 4)
+    edited, small = gs.rewrite(model, gs.remove("1")), gs.checkpoint(model, budget="1GB")
+    assert str(edited.gs_report) == "No call has been made yet"
+    edited(x)
+    assert str(edited.gs_report).startswith("The latest call ran your code, with edits")
+    with pytest.warns(gs.FallbackWarning):
+        torch.vmap(small)(x)
+    assert "Fallback: it runs under" in str(small.gs_report)
+    with torch.no_grad():
+        small(x)
+    assert str(small.gs_report) == "The latest call ran your code"
+
+
 def test_a_replaced_buffer_costs_no_new_trace():
     module, x = pair("optimize")[0].eval(), torch.randn(3, 4)
     module(x)

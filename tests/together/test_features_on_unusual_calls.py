@@ -10,7 +10,7 @@ import graphsurgeon as gs
 from tests import zoo
 from tests.features import FEATURES
 from tests.models import Tagged
-from tests.oracle import assert_close
+from tests.oracle import assert_close, assert_same_at_every_order
 
 
 class Doubling(torch.Tensor):
@@ -27,8 +27,25 @@ SETTINGS = {
     "an empty batch": (torch.enable_grad, lambda x: x[:0]),
     "a subclass": (torch.enable_grad, lambda x: x.as_subclass(Tagged)),
     "a subclass that redefines an op": (torch.enable_grad, lambda x: x.as_subclass(Doubling)),
+    "a profiler": (lambda: torch.profiler.profile(record_shapes=True), torch.clone),
     "a default device": (lambda: torch.device("cpu"), torch.clone),
 }
+
+
+@pytest.mark.parametrize("wrap", [gs.compile, gs.optimize, gs.share, lambda fn: gs.checkpoint(fn, budget="1GB")])
+def test_a_profiler_that_holds_tensors_weakly_changes_no_gradient(wrap):
+    model, x = zoo.mlp(4, 4, 4).double(), torch.randn(2, 4).double().repeat(4, 1)
+
+    def fn(x):
+        h = model(x) * model(x)
+        return h, h.sin().unsqueeze_(1).sum(1)
+
+    step, weights = wrap(fn), list(model.parameters())
+    for _ in range(3):
+        with torch.profiler.profile(record_shapes=True):
+            found = step(x)
+        assert_same_at_every_order(found, weights, fn(x), weights)
+        assert step.gs_report.served_by != "original"
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

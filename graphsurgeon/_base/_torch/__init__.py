@@ -174,7 +174,10 @@ def become(tensor: Any, other: Any) -> bool:
     """Make the object `tensor` stand for the new tensor `other`, unless PyTorch itself holds one of them."""
     if any(each._use_count() > 1 for each in (other, tensor)):  # A swap would corrupt their reference counts.
         return False
-    _C._swap_tensor_impl(tensor, other)
+    try:
+        _C._swap_tensor_impl(tensor, other)
+    except RuntimeError:  # It is held weakly, as by a profiler that records shapes. Nothing else tells that.
+        return False
     return True
 
 

@@ -69,7 +69,9 @@ class SurgeryReport(Report):
         return self
 
     def summary(self) -> str:
-        change = "cannot be compared" if self.output_change is None else f"changes by {self.output_change:.1%}"
+        change = (
+            "has other shapes now, or fails" if self.output_change is None else f"changes by {self.output_change:.1%}"
+        )
         return f"The example's output {change}."
 
     def largest(self, count: int) -> list[str]:
@@ -91,7 +93,7 @@ class SurgeryReport(Report):
     def _details(self) -> list[Table]:
         paths = dict.fromkeys([*self.largest(MAX_ROWS), *self.layers])
         rows = [[path or "(own)", *(scaled(n) for pair in self.layers[path] for n in pair)] for path in paths]
-        return [first_rows("Layers", ("", ">Weights", ">After", ">FLOPs", ">After"), rows, "layers")]
+        return [first_rows("Layers", ("Layer", ">Weights", ">Weights after", ">FLOPs", ">FLOPs after"), rows, "layers")]
 
 
 def report(model: nn.Module, before: ModelMeasure, recording: Recording | None, **details: Any) -> None:

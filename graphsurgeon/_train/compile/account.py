@@ -18,7 +18,7 @@ _AUTOGRAD = 4e-6  # What eager PyTorch spends on a kernel's history.
 _FEWER_FLOPS, _QUICKER = 0.01, 0.05  # The least shares that are worth compiling for.
 
 REPEATS = "merged {count} of the {phase} at {source} into earlier equal ones"
-DEAD = "removed {count} of the {phase} at {source}: nothing uses them"
+DEAD = "removed {count} of the {phase} at {source}: nothing uses the result"
 LINEAR = "merged {count} of the {phase} at {source} into a parallel backward pass"
 SCALED = "replaced {count} of the {phase} at {source} by scaling rows of an inner gradient"
 

@@ -49,7 +49,7 @@ class Stretches:
     def __init__(self, paths: Paths, serve: Serve, is_whole: bool = False) -> None:
         """Where it `is_whole`, the graph has to show random draws too, and so they wait."""
         self._paths, self._serve, self._is_whole = paths, serve, is_whole
-        self.stretch = Stretch(paths.root, self)
+        self.stretch, self.left_alone = Stretch(paths.root, self), paths.left_alone
         self.held: list[HeldValue] = []
         self.breaks: list[str] = []  # Why stretches ended early.
         self.unseen: list[str] = []  # The ops on tensors that ran at once, and the values that were read.

@@ -20,6 +20,7 @@ from graphsurgeon._train.follow.forms import Form, Key, Layout, Oracle, ranks_in
 from graphsurgeon._train.follow.paths import Alone, DeferredOp, Like, Path, Paths, needs_values, play
 from graphsurgeon._train.follow.shadows import Undrawn
 from graphsurgeon._train.follow.stretch import Stretch
+from graphsurgeon._train.follow.ways import way_of
 
 _MAX_SIGHTINGS, _MAX_FAILURES, _MAX_FAMILIES = 12, 3, 64
 Column = tuple[int, ...]  # What one number has been each time.
@@ -67,7 +68,9 @@ def _add_family(paths: Paths, stretch: Stretch, seen: Sightings) -> None:
         seen.failures.append(f"{stretch.ops[run.count].where.source} needs fixed sizes: {str(error).splitlines()[0]}")
         return
     if run.fixing is not None:
-        seen.failures.append(f"{run.fixing.where.source} takes a size as a plain number")
+        seen.failures.append(
+            f"`{way_of(run.fixing.func)[0]}` ({run.fixing.where.source}) takes a size as a plain number"
+        )
     if not symbols.sizes.count_free():
         return
     path: Path = paths.root

@@ -134,8 +134,7 @@ class Following(Stretches, TorchFunctionMode):
                 self._need_histories()
         elif way is Way.RESHAPES and is_made and not wrappers.is_held(first):
             view = self.put_off(getattr(Tensor, name[:-1]), name[:-1], args, kwargs)
-            if type(first) is Pending and type(view) is Pending:
-                stretch.hand_over(first, view)
+            if type(first) is Pending and type(view) is Pending and stretch.hand_over(first, view):
                 return first
         elif (self._is_whole or stretch.random is not None) and way in (Way.DROPOUT, Way.NOISE):
             return self.put_off(func, name, args, kwargs)

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 from graphsurgeon._base._torch import transforms
 from graphsurgeon._base._torch.batching import outside_vmap
 from graphsurgeon._base._torch.transforms import batched, plain_vmap_level, unbatched
-from graphsurgeon._base.errors import Source, user_line
+from graphsurgeon._base.errors import user_line
 from graphsurgeon._base.patching import MonkeyPatches
 from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
@@ -23,7 +23,7 @@ from graphsurgeon._train.follow.mapped import NeedsForwardAD, has_own_history, m
 from graphsurgeon._train.follow.zero_slopes import reach_alike
 
 _MAX_ELEMENTS = 256  # Of a sample's inputs, and of its outputs, each of which takes a gradient.
-_left_alone: set[Source] = set()  # The lines whose transforms turned out to need PyTorch's own.
+_OTHER_GRADIENTS = ": here `jacfwd` differs from backward passes. Write it with `jacrev` alone to save work"
 
 
 class _Found(NamedTuple):
@@ -42,8 +42,12 @@ def _level() -> int | None:
 
 def _before_pytorchs_own() -> None:
     """Once a transform has wrapped a placeholder, that can no longer turn into an ordinary tensor."""
-    if local.following is not None and local.following.is_listening:
-        local.following.need_values(f"{user_line()} takes a derivative that needs `torch.func` itself")
+    if (following := local.following) is not None and following.is_listening:
+        line = user_line()
+        reason = f"{line} takes a derivative that needs `torch.func` itself{following.left_alone.get(line, '')}"
+        following.need_values(reason)
+        if line in following.left_alone and reason not in following.breaks:  # No op was waiting.
+            following.breaks.append(reason)
 
 
 def _differentiated(
@@ -65,7 +69,7 @@ def _differentiated(
     except NeedsForwardAD:
         if state.order:
             raise
-        _left_alone.add(user_line())
+        local.following.left_alone[user_line()] = _OTHER_GRADIENTS
         return None
     finally:
         state.for_jacfwd -= is_jacfwd
@@ -78,7 +82,9 @@ def _by_backward_passes(func: Any, args: Any, kwargs: Any, argnums: Any, has_aux
         return None
     leaves, spec = tree_flatten(tuple([args[i] for i in numbers]))
     are_samples = all([unbatched(leaf)[1] is not None and leaf.is_floating_point() for leaf in leaves])
-    if len(set(numbers)) < len(numbers) or not (are_samples and _are_few(leaves)) or user_line() in _left_alone:
+    if len(set(numbers)) < len(numbers) or not (are_samples and _are_few(leaves)):
+        return None
+    if user_line() in local.following.left_alone:
         return None
     handles = [marked(batched(_handle(leaf), level), has_own_history(leaf)) for leaf in leaves]
     inputs = tree_unflatten(handles, spec)
@@ -93,7 +99,7 @@ def _by_backward_passes(func: Any, args: Any, kwargs: Any, argnums: Any, has_aux
         outputs = tree_leaves(output)
         are_real = all([isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in outputs])
         if (has_aux and output is result) or not (are_real and _are_few(outputs)):
-            _left_alone.add(user_line())
+            local.following.left_alone[user_line()] = ""
             return None
         rows = [_rows(leaf, handles, level) for leaf in outputs]
 

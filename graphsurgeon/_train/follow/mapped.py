@@ -20,6 +20,7 @@ from graphsurgeon._train.follow.ways import Way
 
 _OWN = "_graphsurgeon_has_own_history"
 _KINKED = PIECEWISE_LINEAR | {"relu6", "prelu", "clip", "_threshold", "hardsigmoid"}
+_JOINS = (torch.cat, torch.concat, torch.concatenate, torch.hstack)
 _NORMS = frozenset(("layer_norm", "batch_norm", "instance_norm"))
 
 
@@ -92,6 +93,9 @@ def _mapped(func: Any, dims: tuple[int | None, ...]) -> Callable[..., Tree]:
         if has_torch_function(wholes):
             return handle_torch_function(mapped, wholes, *args, **kwargs)
 
+        if func in _JOINS and (joined := _joined(func, dims, args, kwargs)) is not None:
+            return joined
+
         def on_samples(*samples: Tensor) -> Tree:
             given = dict(zip(places, samples, strict=True))
             args, kwargs = tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)], spec)
@@ -102,3 +106,15 @@ def _mapped(func: Any, dims: tuple[int | None, ...]) -> Callable[..., Tree]:
 
     mapped.__name__ = f"vmap_{getattr(func, '__name__', 'op').strip('_')}"
     return mapped
+
+
+def _joined(func: Any, dims: tuple[int | None, ...], args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """PyTorch's rule for a mapped `cat` reads the number of samples as a plain number, so no program serves all."""
+    if not args or not kwargs.keys() <= {"dim"}:
+        return None
+    count = next(part.shape[dim] for part, dim in zip(args[0], dims, strict=False) if dim is not None)
+    parts = [t.expand(count, *t.shape) if d is None else t.movedim(d, 0) for t, d in zip(args[0], dims, strict=False)]
+    rank = parts[0].ndim - 1
+    along = int(rank > 1) if func is torch.hstack else (*args[1:], *kwargs.values(), 0)[0]
+    is_usual = all([part.ndim == rank + 1 for part in parts]) and -rank <= along < rank
+    return torch.cat(parts, along % rank + 1) if is_usual else None

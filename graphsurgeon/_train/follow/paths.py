@@ -107,6 +107,7 @@ class Paths:
         self.numbers: dict[Hashable, Any] = {}  # By an op's place in the call. None once they have varied.
         self.sightings: dict[Hashable, Any] = {}  # Of whole stretches, by what they are without their sizes.
         self.families: list[Any] = []
+        self.left_alone: dict[Source, str] = {}  # The lines whose `torch.func` transforms are PyTorch's own, and why.
 
     def add(self, keys: Sequence[Hashable], ops: Sequence[DeferredOp]) -> Path:
         """The end of these ops, which need not be in the tree yet."""

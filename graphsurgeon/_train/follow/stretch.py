@@ -181,11 +181,13 @@ class Stretch:
         values, slot = self.shadows.values, tensor.slot
         return weakref.ref(tensor, lambda _: values.pop(slot, None))
 
-    def hand_over(self, tensor: Any, new: Any) -> None:
-        """Make the placeholder `tensor` stand for what `new` does."""
-        _torch.become(tensor, new)
+    def hand_over(self, tensor: Any, new: Any) -> bool:
+        """Make the placeholder `tensor` stand for what `new` does, unless PyTorch itself holds one of them."""
+        if not _torch.become(tensor, new):
+            return False
         tensor.slot, new.slot = new.slot, tensor.slot
         self.results[tensor.slot], self.results[new.slot] = self._watched(tensor), self._watched(new)
+        return True
 
     def outline(self) -> Hashable:
         """Equal for stretches that differ only in sizes."""

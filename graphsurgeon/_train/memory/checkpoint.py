@@ -25,7 +25,7 @@ from graphsurgeon._train.memory.stash import Stash
 from graphsurgeon._train.memory.survey import Survey
 from graphsurgeon._train.memory.takeover import taking_over
 from graphsurgeon._train.memory.weighing import is_host
-from graphsurgeon._train.rewrite.runtime.engine import Engine
+from graphsurgeon._train.rewrite.runtime.engine import Engine, RewriteReport
 from graphsurgeon._train.rewrite.runtime.module import Rewritten
 
 _MAX_SETTINGS = 16
@@ -91,6 +91,8 @@ class CheckpointEngine(Engine):
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if local.recorder is not None or not torch.is_grad_enabled():
+            if self.report.fallback is not None:  # A plan's report stays, so that evaluating does not hide it.
+                self.report = RewriteReport()
             return self.fn(*args, **kwargs)
         if _torch.saved_tensor_hooks() is not None or _torch.in_func_transform() or _torch.in_forward_ad():
             reason = "it runs under other saved-tensor hooks, `torch.func` or forward-mode AD, so no budget holds"

@@ -108,7 +108,7 @@ def attended(
         return _Plan(stacks, results, sizes[2])
 
     if (plan := query.partition.memo((sight, keys, by_shape, blind_sees_all), make_plan)) is None:
-        raise NeedsWhole("next to no two queries have equal keys and masks, or those have a gradient for each copy")
+        raise NeedsWhole("its queries see different keys or masks, or ones that need a gradient for each copy")
     gathered = plan.gathered(query, "queries"), plan.gathered(key, "keys"), plan.gathered(value, "keys")
     results = [
         attend(q, k, v, stack, None if by_shape else [plan.term_for(stack, term.tensor) for term in terms])

@@ -50,7 +50,7 @@ class ShareReport(RewriteReport):
     _tokens: Labels | None = None
 
     def _title(self) -> str:
-        return "Shared rows"
+        return "Shared rows" if self.served_by == "rows" else "No rows were shared"
 
     def _totals(self) -> list[Total]:
         return [Total("Rows", self.plain_rows, self.rows), Total("Forward FLOPs", self.plain_flops, self.flops)]

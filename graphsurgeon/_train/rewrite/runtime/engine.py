@@ -1,6 +1,5 @@
 """What serves the calls of a rewritten module, and its report."""
 
-import contextlib
 import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -11,7 +10,6 @@ from torch import Tensor, fx, nn
 from graphsurgeon._base.errors import warn_fallback
 from graphsurgeon._base.savings import Report, Total, first_rows
 from graphsurgeon._base.tables import Table
-from graphsurgeon._base.tracing import local
 from graphsurgeon._base.tree import Tree
 from graphsurgeon._edit.portable import portable
 
@@ -33,7 +31,9 @@ class RewriteReport(Report):
     _account: Any = None  # Of a compiled step: its work before and after.
 
     def _title(self) -> str:
-        return "The latest call ran " + ("the original" if self.served_by == "original" else "rewritten")
+        if self.served_by != "original":
+            return "The latest call ran rewritten"
+        return "The latest call ran your code" + ", with edits" * bool(self.changed)
 
     def _totals(self) -> list[Total]:
         return [Total("FLOPs of a step", self.plain_flops, self.flops)]
@@ -41,6 +41,11 @@ class RewriteReport(Report):
     def _details(self) -> list[Table]:
         lists = {"changed": self.changed, "refused": self.refused}
         return [first_rows(name.title(), (), [[line] for line in lines], name) for name, lines in lists.items()]
+
+
+class _Unused(RewriteReport):
+    def _title(self) -> str:
+        return "No call has been made yet"
 
 
 class Engine:
@@ -58,7 +63,7 @@ class Engine:
         self._start()
 
     def _start(self) -> None:
-        self.report = RewriteReport()
+        self.report: RewriteReport = _Unused()
         self._warned: set[str] = set()
         self._lock = threading.RLock()
 
@@ -103,8 +108,3 @@ class Engine:
         if message not in self._warned:
             warn_fallback(message)
             self._warned.add(message)
-
-    @staticmethod
-    def hidden() -> contextlib.AbstractContextManager[object]:
-        """A call that is undone leaves no mark, so a trace around it need not know."""
-        return contextlib.nullcontext() if local.recorder is None else local.recorder.builder.paused()

@@ -142,7 +142,9 @@ class Follower(Engine):
             if program.admits is not None:  # At larger sizes it may pay again.
                 program = dataclasses.replace(program)
             program.run, program.saves = None, float("inf")
-            program.report = dataclasses.replace(program.report, changed=[], refused=[_TOO_SMALL], served_by="original")
+            program.report = dataclasses.replace(
+                program.report, changed=[], refused=[_TOO_SMALL], served_by="original", plain_flops=0, flops=0
+            )
         return program
 
     def _kin(self, stretch: Stretch, held: tuple[int, ...]) -> list[Program]:
