@@ -36,7 +36,7 @@ PERMUTES = "t transpose permute"
 SLICES = "slice select split split_with_sizes unsafe_split unsafe_split_with_sizes unbind"
 
 
-class Call(Protocol):
+class NamedArguments(Protocol):
     """A step, or another call of a kernel that gives its arguments by name."""
 
     name: str
@@ -61,7 +61,7 @@ def _reshape(step: Step, known: Known) -> Iterator[Link]:
     yield from [(source, out, Reshape(source.shape, out.shape))] if source.size == out.size else dense(step, known)
 
 
-def order_of(step: Call) -> list[int]:
+def order_of(step: NamedArguments) -> list[int]:
     """For each dimension of a permutation's result, the input's."""
     ndim = step["self"].ndim
     if step.name == "permute":
@@ -83,7 +83,7 @@ def _expand(step: Step, known: Known) -> Iterator[Link]:
     yield step["self"], step.out, broadcast(step["self"], step.out.shape)
 
 
-def parts_of(step: Call, shapes: list[Shape]) -> tuple[int, list[slice]]:
+def parts_of(step: NamedArguments, shapes: list[Shape]) -> tuple[int, list[slice]]:
     """The dimension along which a step cuts its input, and the part of each output. Those have `shapes`."""
     source = step["self"]
     dim = step["dim"] % source.ndim
