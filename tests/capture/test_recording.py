@@ -219,6 +219,28 @@ def test_tracing_in_one_thread_does_not_disturb_another():
     assert patched_names() == before
 
 
+def test_a_local_custom_function_is_freed_with_what_it_closes_over():
+    def step():
+        scale = rand(3).detach()
+
+        class Scaled(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x * scale
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * scale
+
+        run = gs.trace(lambda x, y: Scaled.apply(x).sin() * y, (rand(3), rand(3)))
+        run.rerun({"y": rand(3)}).output.sum().backward()
+        return weakref.ref(scale)
+
+    scale = step()
+    gc.collect()
+    assert scale() is None
+
+
 def test_dropped_runs_free_their_values_without_the_cycle_collector():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(4, 1))
 

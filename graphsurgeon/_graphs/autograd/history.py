@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.grad_nodes import has_saved, saved_slots, unpack_saved
 
 _FREED = "graphsurgeon.freed"
-_slots_by_type: dict[type, list[str]] = {}
+_slots_by_type = WeakKeyDictionary[type, list[str]]()  # A custom Function's class may close over tensors.
 
 
 def nodes_behind(
@@ -38,6 +39,13 @@ def nodes_behind(
 def leaves_behind(ends: Iterable[_torch.AutogradNode]) -> list[Tensor]:
     """The tensors whose `.grad` a backward pass from `ends` could fill."""
     return [node.variable for node in nodes_behind(ends) if hasattr(node, "variable")]
+
+
+def saved_names(node: _torch.AutogradNode) -> list[str]:
+    """Those under which a node of this type may save tensors."""
+    if (names := _slots_by_type.get(type(node))) is None:
+        names = _slots_by_type[type(node)] = saved_slots(node)
+    return names
 
 
 def source_among(tensors: Iterable[Tensor], candidates: Iterable[Tensor]) -> Tensor | None:
@@ -75,17 +83,13 @@ class HistoryCheck:
         return holds and not any(notes[_FREED] for notes in self._notes)
 
     def _holds_its_tensors(self, node: _torch.AutogradNode) -> bool:
-        kind = type(node)
-        if kind.__name__ in ("CopySlices", "CppFunction"):  # These hide what they saved.
+        if type(node).__name__ in ("CopySlices", "CppFunction"):  # These hide what they saved.
             if node.metadata.get(_FREED, True):
                 return False
             self._notes.append(node.metadata)
             return True
-        names = _slots_by_type.get(kind)
-        if names is None:
-            names = _slots_by_type[kind] = saved_slots(node)
         try:
-            for name in names:
+            for name in saved_names(node):
                 if has_saved(node, name):
                     self._witnesses.append((node, name))
                     return True  # A node's tensors are freed together.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -11,10 +10,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from graphsurgeon._base import _torch, tree
-from graphsurgeon._base._torch.grad_nodes import held_values, output_metas, saved_slots, sequence_number
+from graphsurgeon._base._torch.grad_nodes import held_values, output_metas, sequence_number
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._graphs.autograd.history import nodes_behind
+from graphsurgeon._graphs.autograd.history import nodes_behind, saved_names
 from graphsurgeon._graphs.autograd.timeline import attached_to
 
 if TYPE_CHECKING:
@@ -67,7 +66,7 @@ def autograd_graph(tensors: Tree, *, params: LeafNames = None) -> networkx.DiGra
             keys[node] = add(name or op, op=op, name=name, shape=_shape(leaf), dtype=leaf.dtype)
             continue
         found = [(scope, number) for number, line in enumerate(timelines) if (scope := line.scope_of(node))]
-        saved = [_describe_saved(name, tensor, counted) for name, tensor in saved_tensors(node)]
+        saved = list(_saved_by(node, counted))
         op = re.sub(r".*::", "", node.name())
         shapes, dtypes = output_metas(node)
         keys[node] = add(
@@ -117,15 +116,14 @@ def _ancestors(ends: list[_torch.AutogradNode]) -> list[_torch.AutogradNode]:
     return list(dict.fromkeys([*ordered, *(end for end in ends if end is not None)]))
 
 
-def saved_tensors(node: _torch.AutogradNode) -> Iterator[tuple[str, Tensor]]:
+def _saved_by(node: _torch.AutogradNode, counted: set[int]) -> Iterator[dict[str, Any]]:
     """What the node holds for backward. This runs no unpack hook, so a checkpoint is not recomputed."""
-    for name in saved_slots(node):
-        with contextlib.suppress(RuntimeError):  # Backward has freed it.
-            yield from ((name, held) for held in held_values(node, name) if isinstance(held, Tensor))
-
-
-def _describe_saved(name: str, tensor: Tensor, counted: set[int]) -> dict[str, Any]:
-    return {"name": name, "shape": _shape(tensor), "bytes": newly_held_bytes(tensor, counted)}
+    for name in saved_names(node):
+        try:
+            tensors = [held for held in held_values(node, name) if isinstance(held, Tensor)]
+        except RuntimeError:  # Backward has freed it.
+            continue
+        yield from ({"name": name, "shape": _shape(t), "bytes": newly_held_bytes(t, counted)} for t in tensors)
 
 
 def newly_held_bytes(tensor: Tensor, counted: set[int]) -> int:
