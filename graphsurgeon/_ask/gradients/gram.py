@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graphsurgeon._ask.gradients.pieces import CHUNK_ELEMENTS, NORM_ERROR, Outer, Piece, Routed, row_products, widened
+from graphsurgeon._ask.gradients.pieces import CHUNK_ELEMENTS, Outer, Piece, Routed, row_products, widened
+
+_NORM_ERROR = 2e-5  # The most that cancellation may add, relative to a squared norm.
 
 
 def matrices(pieces: Sequence[Piece]) -> list[list[Outer]] | None:
@@ -44,14 +46,21 @@ def _slices(count: int, size: int) -> list[slice]:
     return [slice(start, start + max(1, size)) for start in range(0, count, max(1, size))]
 
 
+def squares_by_rows(pieces: Sequence[Outer], rows: slice) -> Tensor:
+    """These samples' squared norms, from the inner products of their rows; and the sums of those terms' sizes."""
+    products = (row_products(a, b, rows) for a, b in itertools.product(pieces, pieces))
+    return torch.stack([torch.stack([terms.sum((1, 2)), terms.abs().sum((1, 2))]) for terms in products]).sum(0)
+
+
+def is_rounding(squares: Tensor, sizes: Tensor) -> Tensor:
+    """Where a sample's rows nearly cancel, as in a Siamese loss, their products are mostly rounding."""
+    return sizes * torch.finfo(sizes.dtype).eps > _NORM_ERROR * squares
+
+
 def _cancels(pieces: list[Outer]) -> bool:
-    """Whether some sample's rows nearly cancel, as in a Siamese loss, so that their products are mostly rounding."""
     length = sum(piece.right.shape[1] for piece in pieces)
-    for rows in _slices(len(pieces[0].right), CHUNK_ELEMENTS // max(1, length**2)):
-        square, size = torch.stack([a.inner(b, rows) for a, b in itertools.product(pieces, pieces)]).sum(0)
-        if (size * torch.finfo(size.dtype).eps > NORM_ERROR * square).any():
-            return True
-    return False
+    chunks = _slices(len(pieces[0].right), CHUNK_ELEMENTS // max(1, length**2))
+    return any(is_rounding(*squares_by_rows(pieces, rows)).any() for rows in chunks)
 
 
 def _add_by_rows(total: Tensor, a: Outer, b: Outer) -> None:

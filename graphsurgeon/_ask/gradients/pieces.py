@@ -10,7 +10,6 @@ from graphsurgeon._ask.gradients.sample_masks import NOBODY
 from graphsurgeon._base._torch import AutogradNode
 
 CHUNK_ELEMENTS = 2**23
-NORM_ERROR = 2e-5  # The most that cancellation may add, relative to a squared norm.
 
 
 class Piece(Protocol):
@@ -65,11 +64,6 @@ class Outer:
         if self.size is None:
             return left.T @ right
         return right.new_zeros(self.size, right.shape[1]).index_add_(0, left, right)
-
-    def inner(self, other: "Outer", rows: slice) -> Tensor:
-        """Each sample's inner product of the two gradients, from their rows'; and the sum of the terms' sizes."""
-        terms = row_products(self, other, rows)
-        return torch.stack([terms.sum((1, 2)), terms.abs().sum((1, 2))])
 
     def band(self, band: range) -> "Outer":
         """The piece for these rows of the shared matrix."""

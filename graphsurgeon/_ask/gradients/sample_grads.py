@@ -1,6 +1,5 @@
 """The result of `per_sample_grads`: gradients, norms and sums, each built from the pieces when it is asked for."""
 
-import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from graphsurgeon._ask.gradients.gram import add_products, matrices
-from graphsurgeon._ask.gradients.pieces import CHUNK_ELEMENTS, NORM_ERROR, AnyNode, Outer, Piece, Stacked, widened
+from graphsurgeon._ask.gradients.gram import add_products, is_rounding, matrices, squares_by_rows
+from graphsurgeon._ask.gradients.pieces import CHUNK_ELEMENTS, AnyNode, Outer, Piece, Stacked, widened
 from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.grad_nodes import output_shape
 from graphsurgeon._base.equality import same_contents
@@ -114,12 +113,9 @@ class PerSampleGrads(Mapping[str, Tensor]):
             is_short = 0 < length * max(1, sum(parameter.shape)) < parameter.numel()
             (pulled if self._edges_above([parameter]) else factored if is_short else others).append(parameter)
         with self._computing():
-            exact, (rough, size) = (
-                self._squares([pulled, *([each] for each in others)], slice(None)),
-                self._by_rows(factored),
-            )
-            # Where the rows' gradients nearly cancel, as in a Siamese loss, their products are mostly rounding.
-            for sample in (size * torch.finfo(size.dtype).eps > NORM_ERROR * (exact + rough)).nonzero()[:, 0].tolist():
+            exact = self._squares([pulled, *([each] for each in others)], slice(None))
+            rough, size = self._by_rows(factored)
+            for sample in is_rounding(exact + rough, size).nonzero()[:, 0].tolist():
                 rough[sample] = self._squares([[each] for each in factored], slice(sample, sample + 1))[sample]
             return (exact + rough).clamp_min(0).sqrt()
 
@@ -137,8 +133,7 @@ class PerSampleGrads(Mapping[str, Tensor]):
         for parameter in parameters:
             pieces: list[Any] = self._direct[id(parameter)]
             for rows in self._chunks(sum(piece.right.shape[1] for piece in pieces) ** 2):
-                for a, b in itertools.product(pieces, pieces):
-                    total[:, rows] += a.inner(b, rows).to(total)
+                total[:, rows] += squares_by_rows(pieces, rows).to(total)
         return total
 
     def gram(self, other: "PerSampleGrads | None" = None) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any
 from torch import fx, nn
 
 from graphsurgeon._base.errors import GraphSurgeonError
-from graphsurgeon._base.tables import percent, scaled
-from graphsurgeon._show.pictures.sketch import Item, Sketch, counted, forward_sketch, maker
+from graphsurgeon._base.tables import percent
+from graphsurgeon._show.pictures.sketch import Item, Sketch, forward_sketch, maker, work_text
 from graphsurgeon._show.pictures.step_sketch import step_sketches
 from graphsurgeon._train.rewrite.runtime.module import Rewritten
 
@@ -52,8 +52,7 @@ def _flops(sketch: Sketch) -> int:
 
 
 def _total(sketch: Sketch) -> str:
-    ops = counted(sum(not item.is_end for item in sketch.items), "op")
-    return f"{ops}, {scaled(_flops(sketch), 'FLOP')}" if _flops(sketch) else ops
+    return work_text(sum(not item.is_end for item in sketch.items), "op", _flops(sketch))
 
 
 def _place_kept_values(sketch: Sketch, once: fx.Graph, each: fx.Graph) -> None:

@@ -77,6 +77,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def work_text(count: int, noun: str, flops: int) -> str:
+    return counted(count, noun) + f", {scaled(flops, 'FLOP')}" * bool(flops)
+
+
 def abridged(words: list[str], most: int) -> str:
     return ", ".join([*words[:most], *[ELLIPSIS] * (len(words) > most)])
 
@@ -131,13 +135,9 @@ def forward_sketch(graph: fx.Graph, prefix: str = "") -> Sketch:
         key = prefix + node.name
         origins[node] = [key]
         source = os.path.basename(meta.get("source") or "")
-        item = Item(
-            key,
-            meta.get("name", node.name) if op == "input" else op,
-            meta.get("module", ""),
-            shape_text(meta.get("shape")),
-        )
-        item.scopes, item.status, item.flops = _scopes(meta.get("scope")), meta.get("status"), meta.get("flops", 0)
+        title = meta.get("name", node.name) if op == "input" else op
+        item = Item(key, title, meta.get("module", ""), shape_text(meta.get("shape")), _scopes(meta.get("scope")))
+        item.status, item.flops = meta.get("status"), meta.get("flops", 0)
         item.is_end, item.tooltip = op in ("input", "output"), f"%{node.name} {source}".strip()
         if "kernels" in meta:
             item.notes.append(_kernels_note(meta["kernels"]))

@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from graphsurgeon._base.errors import Source
-from graphsurgeon._base.tables import scaled
 from graphsurgeon._graphs.kernels.graph import Step, Value
-from graphsurgeon._show.pictures.sketch import Item, Sketch, counted
+from graphsurgeon._show.pictures.sketch import Item, Sketch, work_text
 from graphsurgeon._train.compile.account import Account, Work, total, work_of
 from graphsurgeon._train.compile.watcher import Phase
 
@@ -23,7 +22,7 @@ def works_by_line(account: Account) -> dict[Line, tuple[Work, Work]]:
 
 def step_sketches(account: Account) -> dict[str, Sketch]:
     old, new = _works(account.before), _works(account.after)
-    lines = {line: number for number, line in enumerate(works_by_line(account))}
+    lines = {line: number for number, line in enumerate({**old, **new})}
     carried = {(source, Phase.INNER) for source in account.carried}
     fates = {line: _CARRIED if line in carried else _fate(work, new.get(line)) for line, work in old.items()}
     added: dict[Line, str | None] = dict.fromkeys(carried, _CARRIED)
@@ -50,8 +49,7 @@ def _fate(old: Work, new: Work | None) -> str | None:
 
 
 def _amount(work: Work) -> str:
-    kernels = counted(work.kernels, "kernel")
-    return f"{kernels}, {scaled(work.flops, 'FLOP')}" if work.flops else kernels
+    return work_text(work.kernels, "kernel", work.flops)
 
 
 def _sketch(
