@@ -2,10 +2,13 @@
 
 import contextlib
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from graphsurgeon._base._torch import AutogradNode
+
+_slots_by_type = WeakKeyDictionary[type, list[str]]()  # A custom Function's class may close over tensors.
 
 
 def function_of(ctx: AutogradNode) -> Any:
@@ -14,8 +17,11 @@ def function_of(ctx: AutogradNode) -> Any:
 
 
 def saved_slots(node: AutogradNode) -> list[str]:
-    """The names under which an autograd node keeps tensors for backward."""
-    return [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
+    """The names under which an autograd node of this type keeps tensors for backward."""
+    if (names := _slots_by_type.get(type(node))) is None:
+        names = [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
+        _slots_by_type[type(node)] = names
+    return names
 
 
 def has_saved(node: AutogradNode, name: str) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from graphsurgeon._base import _torch
 from graphsurgeon._base._torch.grad_nodes import has_saved, saved_slots, unpack_saved
 
 _FREED = "graphsurgeon.freed"
-_slots_by_type = WeakKeyDictionary[type, list[str]]()  # A custom Function's class may close over tensors.
 
 
 def nodes_behind(
@@ -39,13 +37,6 @@ def nodes_behind(
 def leaves_behind(ends: Iterable[_torch.AutogradNode]) -> list[Tensor]:
     """The tensors whose `.grad` a backward pass from `ends` could fill."""
     return [node.variable for node in nodes_behind(ends) if hasattr(node, "variable")]
-
-
-def saved_names(node: _torch.AutogradNode) -> list[str]:
-    """Those under which a node of this type may save tensors."""
-    if (names := _slots_by_type.get(type(node))) is None:
-        names = _slots_by_type[type(node)] = saved_slots(node)
-    return names
 
 
 def source_among(tensors: Iterable[Tensor], candidates: Iterable[Tensor]) -> Tensor | None:
@@ -89,7 +80,7 @@ class HistoryCheck:
             self._notes.append(node.metadata)
             return True
         try:
-            for name in saved_names(node):
+            for name in saved_slots(node):
                 if has_saved(node, name):
                     self._witnesses.append((node, name))
                     return True  # A node's tensors are freed together.

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from graphsurgeon._base import _torch, tree
-from graphsurgeon._base._torch.grad_nodes import held_values, output_metas, sequence_number
+from graphsurgeon._base._torch.grad_nodes import held_values, output_metas, saved_slots, sequence_number
 from graphsurgeon._base.errors import GraphSurgeonError
 from graphsurgeon._base.tree import Tree
-from graphsurgeon._graphs.autograd.history import nodes_behind, saved_names
+from graphsurgeon._graphs.autograd.history import nodes_behind
 from graphsurgeon._graphs.autograd.timeline import attached_to
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ def _ancestors(ends: list[_torch.AutogradNode]) -> list[_torch.AutogradNode]:
 
 def _saved_by(node: _torch.AutogradNode, counted: set[int]) -> Iterator[dict[str, Any]]:
     """What the node holds for backward. This runs no unpack hook, so a checkpoint is not recomputed."""
-    for name in saved_names(node):
+    for name in saved_slots(node):
         try:
             tensors = [held for held in held_values(node, name) if isinstance(held, Tensor)]
         except RuntimeError:  # Backward has freed it.

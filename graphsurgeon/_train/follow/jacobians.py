@@ -192,11 +192,12 @@ def _install() -> None:
             if type(mapped) is _Rows:
                 return mapped.rows
             is_put_off = type(tree_leaves(identity)[0]) is _Identity and options.get("randomness") == "error"
-            if is_put_off and (given := transforms.jacfwd_call(mapped)) is not None:
+            given = transforms.jacfwd_call(mapped)
+            if is_put_off and given is not None:
                 func, args, argnums, has_aux = given
                 if (found := _differentiated(func, args, {}, argnums, has_aux, is_jacfwd=True)) is not None:
                     return _columns(found, has_aux)
-            if state.order and transforms.jacfwd_call(mapped) is not None:
+            if state.order and given is not None:
                 raise NeedsForwardAD
             _before_pytorchs_own()
             return vmap(mapped, **options)(tree_map_only(_Identity, _Identity.made, identity))
