@@ -129,6 +129,9 @@ def test_a_report_is_titled_for_what_ran():
     assert str(edited.gs_report) == "No call has been made yet"
     edited(x)
     assert str(edited.gs_report).startswith("The latest call ran your code, with edits")
+    with torch.no_grad():
+        small(x)
+    assert str(small.gs_report) == "The latest call ran your code"
     with pytest.warns(gs.FallbackWarning):
         torch.vmap(small)(x)
     assert "Fallback: it runs under" in str(small.gs_report)

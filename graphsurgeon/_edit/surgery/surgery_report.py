@@ -69,10 +69,9 @@ class SurgeryReport(Report):
         return self
 
     def summary(self) -> str:
-        change = (
-            "has other shapes now, or fails" if self.output_change is None else f"changes by {self.output_change:.1%}"
-        )
-        return f"The example's output {change}."
+        if self.output_change is not None:
+            return f"The example's output changes by {self.output_change:.1%}."
+        return "The example no longer runs." if self.flops[1] is None else "The example's output has other shapes now."
 
     def largest(self, count: int) -> list[str]:
         """The layers that lost most, in the model's order."""

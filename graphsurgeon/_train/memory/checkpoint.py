@@ -91,7 +91,7 @@ class CheckpointEngine(Engine):
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if local.recorder is not None or not torch.is_grad_enabled():
-            if self.report.fallback is not None:  # A plan's report stays, so that evaluating does not hide it.
+            if self.report.served_by != "plan":  # A plan's report stays, so that evaluating does not hide it.
                 self.report = RewriteReport()
             return self.fn(*args, **kwargs)
         if _torch.saved_tensor_hooks() is not None or _torch.in_func_transform() or _torch.in_forward_ad():

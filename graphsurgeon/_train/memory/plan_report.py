@@ -40,7 +40,7 @@ class MemoryReport(RewriteReport):
         return self._at_peak()
 
     def _title(self) -> str:
-        return f"A training step within {scaled(self.budget_bytes, 'B')}, for {percent(self.extra_flops)} more FLOPs"
+        return f"A step with a budget of {scaled(self.budget_bytes, 'B')}, and {percent(self.extra_flops)} more FLOPs"
 
     def _totals(self) -> list[Total]:
         return [Total("Peak", self.plain_bytes, self.peak_bytes, "B")]
